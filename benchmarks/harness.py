@@ -1,6 +1,7 @@
 """What the multi-process benchmarks share: made-up inputs, and launching themselves."""
 
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -35,3 +36,19 @@ def launch(ranks: int, *arguments: object) -> None:
 
 def metrics(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+class Plans(logging.Handler):
+    """Collects the lines in which mm announces its memory settings."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (line := record.getMessage()).startswith("Memory: about"):
+            self.lines.append(line)
+
+    @property
+    def gib(self) -> float | None:
+        return float(self.lines[-1].split()[2]) if self.lines else None

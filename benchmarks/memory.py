@@ -22,14 +22,18 @@ from mm.checkpoint import tensors
 from mm.checkpoint.format import Manifest
 from mm.checkpoint.saver import Saver
 from mm.common.progress import silent
+from mm.config.schema import Config
 from mm.device.world import connect
 from mm.parallel.layout import Layout
 from mm.parallel.mesh import Mesh
-from mm.parallel.plan import Costs, Memory
+from mm.planning.memory import TrainingMemory
+from mm.planning.settings import Settings
+from mm.planning.workload import Workload
 from mm.training.recipes.base import Job
 from mm.training.recipes.sora import SoraRecipe
 
 MODEL = {"num_layers": 24, "num_attention_heads": 12, "attention_head_dim": 64, "ffn_dim": 2304}
+PHASES = ("load", "step", "save")
 SHARED = {"in_channels", "out_channels", "patch_size", "text_dim", "freq_dim"}
 
 
@@ -38,7 +42,7 @@ def measure(root: Path, settings: list[str]) -> None:
     import_module("torch.distributed.fsdp")
     config, here = mm.load_config(settings), device.select("cpu")
     config.train = here.configure(config.train)
-    peaks = dict.fromkeys(Memory._fields, 0)
+    peaks = dict.fromkeys(PHASES, 0)
 
     def phase_ends(name: str) -> None:
         peaks[name] = max(peaks[name], here.peak_memory() - idle)
@@ -67,6 +71,13 @@ def measure(root: Path, settings: list[str]) -> None:
             (root / "peaks.json").write_text(json.dumps(worst))
 
 
+def estimates(config: Config, ranks: int) -> tuple[float, float, float]:
+    job = TrainingMemory(config, Workload.assumed(config), on_host=True)
+    parts = job(Layout(shard=ranks), Settings()).phases["step"]
+    resting, copy = parts["weights"] + parts["optimizer"] + parts["encoders"], parts["checkpoint"]
+    return resting, sum(parts.values()) - copy, resting + copy
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
@@ -88,8 +99,8 @@ def main() -> None:
         for ranks in (1, 4):
             harness.launch(ranks, __file__, root, *settings)
             measured.append(json.loads((root / "peaks.json").read_text()))
-            planned.append(Costs(config).memory(Layout(shard=ranks), "none"))
-    for index, phase in enumerate(Memory._fields):
+            planned.append(estimates(config, ranks))
+    for index, phase in enumerate(PHASES):
         cells = [
             f"{m[index] / 2**20:5.0f} ({p[index] / 2**20:5.0f}, {p[index] / m[index] - 1:+4.0%})"
             for m, p in zip(measured, planned, strict=True)

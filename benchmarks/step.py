@@ -3,10 +3,12 @@
 Each contender has its own process with the same threads. They take turns, so a noisy machine
 slows all of them. Their first results must agree. A training step is forward, backward, clipping
 and AdamW. MFU counts the published model's FLOPs for everyone, without recompute, against the
-device's measured matmul rate.
+device's measured matmul rate. Added memory is a step's tensors above those at rest. Peak memory is
+all that the process holds during a step: on a CPU its resident size, which needs Linux.
 
     python benchmarks/step.py                                  # Wan at width 384, every case
     python benchmarks/step.py --families cogvideox hunyuan ltx --cases full
+    python benchmarks/step.py --sizes 1.3b-1280 --cases lora lora-lean --set train.precision=bf16
     python benchmarks/step.py --sizes 1.3b --cases recompute denoise    # for a GPU
 """
 
@@ -48,7 +50,7 @@ class Contender:
 
     def enters(self, trial: Trial) -> bool:
         if "diffsynth" in self.name:
-            return trial.family == "wan" and trial.case != "lora"
+            return trial.family == "wan" and "lora" not in trial.case
         return trial.family == "wan" or "unfolded" not in self.name
 
     def ask(self, *command: str) -> Any:
@@ -89,7 +91,7 @@ def race(
         error = (first - expected).norm() / expected.norm()
         if not error <= slack:
             sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
-        results[contender.name] = {"added_mib": contender.ask("memory") / 2**20}
+        results[contender.name] = contender.ask("memory")
     times, rate = [], 0.0
     for _ in range(rounds):
         times.append([contender.ask("time")["seconds"] for contender in field])
@@ -108,7 +110,7 @@ def parse() -> argparse.Namespace:
     add, usual = parser.add_argument, ["mm", "mm-eager", "diffusers-eager", "diffusers-compiled"]
     add("--families", nargs="+", choices=FAMILIES, default=["wan"])
     add("--sizes", nargs="+", choices=SIZES, default=["1280", "4608"], help="in tokens")
-    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--cases", nargs="+", choices=CASES, default=[c for c in CASES if c != "lora-lean"])
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--diffsynth", metavar="PYTHON", default=sys.executable, help="the one that has DiffSynth")
     add("--rounds", type=int, default=9)
@@ -138,10 +140,13 @@ def main() -> None:
             here.release_memory()
             field = [contender for contender in everyone if contender.enters(trial)]
             results, rate = race(field, folder, a.rounds, device.DTYPES[precision])
-            print(f"\n{' '.join(trial):24} median s   min s   max s  ratio   MFU  added MiB")
+            print(
+                f"\n{' '.join(trial):24} median s   min s   max s  ratio   MFU  added MiB  peak MiB"
+            )
             for name, r in results.items():
                 r["mfu"], r["tflops"] = flops / r["median"] / rate, flops / r["median"] / 1e12
-                figures = "{median:9.3f}{min:8.3f}{max:8.3f}{ratio:7.2f}{mfu:6.0%}{added_mib:11.0f}"
+                figures = "{median:9.3f}{min:8.3f}{max:8.3f}{ratio:7.2f}{mfu:6.0%}"
+                figures += "{added_mib:11.0f}{peak_mib:10.0f}"
                 print(f"{name:24}{figures.format(**r)}", flush=True)
             print(f"matmul rate {rate / 1e12:.3f} TFLOP/s")
             report.append(trial._asdict() | {"matmul_tflops": rate / 1e12, "contenders": results})

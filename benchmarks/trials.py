@@ -17,6 +17,7 @@ CASES = {
     "full": ["train.recompute=none"],
     "recompute": ["train.recompute=selective"],
     "lora": ["train.recompute=selective", "lora.rank=16"],
+    "lora-lean": ["train.recompute=full", "lora.rank=16"],
     "denoise": ["diffusion.sampler=euler"],
 }
 SIZES = {
@@ -24,7 +25,8 @@ SIZES = {
     "1280": (5, 16, 16),
     "4608": (8, 24, 24),
     "1.3b": (21, 30, 52),
-}  # tokens
+    "1.3b-1280": (5, 16, 16),
+}  # tokens; the last two are at the real width and depth
 FAMILIES = {
     "wan": "wan2.1-t2v-1.3b",
     "cogvideox": "cogvideox-5b",
@@ -53,7 +55,7 @@ class Trial(NamedTuple):
             "ltx": {"cross_attention_dim": width},
         }
         small = {"num_layers": layers, "num_attention_heads": heads}
-        return {} if self.size == "1.3b" else small | own.get(self.family, {})
+        return {} if self.size.startswith("1.3b") else small | own.get(self.family, {})
 
     def write(self, folder: Path, overrides: list[str]) -> float:
         """Returns the FLOPs of the published model for one step of this trial."""
@@ -102,6 +104,7 @@ class Trial(NamedTuple):
             "device": here.type,
             "precision": here.with_defaults(config.train).precision,
             "kind": kind,
+            "lora": bool(config.lora),
             "shape": shape,
             "query": spec.attention_shape(shape, 1),
             "text_rows": rows,
@@ -112,4 +115,5 @@ class Trial(NamedTuple):
             "lr": LR,
         }
         (folder / "trial.json").write_text(json.dumps(settings))
-        return spec.flops(shape) * {"lora": 2, "denoise": 2 * self.steps}.get(self.case, 3)
+        passes = 2 * self.steps if self.case == "denoise" else 2 if config.lora else 3
+        return spec.flops(shape) * passes

@@ -1,37 +1,61 @@
 #!/usr/bin/env bash
-# The CUDA tests and the GPU benchmark, with random weights and no downloads.
+# The CUDA tests, the README's one-card commands and the GPU benchmark, with random weights and no
+# downloads.
 #
-#   ci/gpu.sh [--dry-run] [FOLDER]     writes FOLDER/report.json
+#   ci/gpu.sh [--dry-run] [FOLDER]     keeps FOLDER/report.json up to date as it goes
 #
 # The dry run takes the same path on the CPU, at a tiny size and without compiling.
 # PYTHON names an interpreter that has mm's dependencies, pytest and hypothesis.
+# PARTS picks from "tests one-card benchmark", to give one of them all of the time.
 set -uo pipefail
 dry=false
 if [[ ${1:-} == --dry-run ]]; then dry=true && shift; fi
 mkdir -p "${1:-runs/gpu}" && out=$(cd "${1:-runs/gpu}" && pwd) || exit 2
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-.venv/bin/python}
+parts=${PARTS:-tests one-card benchmark}
 export HF_HUB_OFFLINE=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
-rm -f "$out"/{tests.xml,eager.json,compiled.json,report.json}
+rm -f "$out"/{tests.xml,one_card.json,eager.json,compiled.json,report.json}
+# A part that is stopped cannot remove its own files, which are tens of GB.
+TMPDIR=$(mktemp -d) && export TMPDIR || exit 2
+
+report() { "$python" ci/gpu_report.py "$out" "$SECONDS"; }
+while sleep 5; do report; done >/dev/null 2>&1 &
+reporter=$!
+trap 'kill $reporter 2>/dev/null; rm -rf "$TMPDIR"' EXIT
 
 status=0
-run() { # within what is left of nine minutes, so that a slow part still leaves a report
-    local left=$((530 - SECONDS))
-    if ((left <= 0)) || ! timeout "$left" "$python" "$@"; then status=1; fi
+run() { # within what is left of nine minutes
+    local left=$((520 - SECONDS))
+    ((left > 0)) && timeout --kill-after 5 "$left" "$python" "$@"
 }
 
 if $dry; then
     tests=(tests/device/test_tuned_path.py -m "not cuda and not slow")
+    card=(--dry-run)
     race=(benchmarks/step.py --sizes tiny --rounds 1 --set train.device=cpu --contenders mm-eager)
 else
     "$python" -m mm doctor train.device=cuda || exit 1
     tests=(tests/device -m cuda)
+    card=()
     race=(benchmarks/step.py --sizes 1.3b --rounds 2 --set train.device=cuda --contenders mm)
 fi
-run -m pytest --quiet --junitxml "$out/tests.xml" "${tests[@]}"
-# One peer at a time: three copies of the model and its optimizer would not fit the card.
-run "${race[@]}" diffusers-eager --cases recompute denoise --json "$out/eager.json"
-$dry || run "${race[@]}" diffusers-compiled --cases recompute --json "$out/compiled.json"
+# The tests' models are tiny, so they can share the card while the full-size one is being written.
+if [[ $parts == *tests* ]]; then
+    run -m pytest --quiet --junitxml "$out/tests.xml" "${tests[@]}" &
+    testing=$!
+fi
+if [[ $parts == *one-card* ]]; then
+    run benchmarks/one_card.py "${card[@]}" --json "$out/one_card.json" || status=1
+fi
+if [[ $parts == *tests* ]]; then wait "$testing" || status=1; fi
+if [[ $parts == *benchmark* ]]; then
+    # One peer at a time: three copies of the model and its optimizer would not fit the card.
+    run "${race[@]}" diffusers-eager --cases recompute denoise --json "$out/eager.json" || status=1
+    $dry || run "${race[@]}" diffusers-compiled --cases recompute --json "$out/compiled.json" || status=1
+fi
 
-"$python" ci/gpu_report.py "$out" "$SECONDS" || status=1
+kill $reporter
+report || status=1
+echo "Wrote $out/report.json after $SECONDS s."
 exit $status

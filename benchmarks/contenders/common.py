@@ -50,18 +50,23 @@ def _timed(work: Work, device: str) -> dict[str, object]:
     return {"seconds": seconds, "values": values[:: max(1, len(values) // 256)].tolist()}
 
 
-def _added_memory(work: Work, device: str) -> int:
-    """The most bytes in tensors during a step, above those at rest."""
+def _memory(work: Work, device: str) -> dict[str, float]:
+    """The most in tensors during a step above those at rest, and the most in all."""
     if device != "cpu":
         runtime = torch.get_device_module(device)
         runtime.reset_peak_memory_stats()
         resting = runtime.memory_allocated()
         work()
-        return runtime.max_memory_allocated() - resting
+        peak = runtime.max_memory_allocated()
+        return {"added_mib": (peak - resting) / 2**20, "peak_mib": peak / 2**20}
+    Path("/proc/self/clear_refs").write_text("5")
+    work()
+    resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     with torch.profiler.profile(profile_memory=True) as profiler:
         work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    added = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    return {"added_mib": added / 2**20, "peak_mib": resident / 2**10}
 
 
 def serve(build: Callable[[Trial, str], Work]) -> None:
@@ -85,7 +90,7 @@ def serve(build: Callable[[Trial, str], Work]) -> None:
         elif command == "time":
             answer = _timed(work, device)
         else:
-            answer = _added_memory(work, device)
+            answer = _memory(work, device)
         if device != "cpu":  # the other contenders share the card
             torch.get_device_module(device).empty_cache()
         print(json.dumps(answer), file=answers)

@@ -17,7 +17,7 @@ from mm.parallel.engine import Engine
 from mm.parallel.layout import Layout
 from mm.parallel.mesh import Mesh
 from mm.parallel.speed import tune
-from mm.sampling.denoise import FirstFrame, Settings, sample_latents
+from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
 from mm.sampling.reuse import Reuse
 from mm.training.optimizer import AdamW
 
@@ -59,7 +59,7 @@ def _denoising(trial: Trial, config: Config) -> Work:
     tune(predictor.own_blocks(), "none", config.train.compile)
     settings = Settings(config.data.shapes[0], config.data.rate, trial.steps, trial.guidance)
 
-    def forward(inputs: Inputs, expert: int, step: tuple[int, int]) -> Tensor:
+    def forward(inputs: Inputs, call: Pass) -> Tensor:
         with here.autocast(dtype):
             return predictor(inputs)
 

@@ -20,15 +20,15 @@ def build(trial: Trial, variant: str) -> Work:
     here, dtype = device.select(trial.device), device.DTYPES[trial.precision]
     here.configure(TrainConfig(precision=trial.precision))
     here.choose_attention(trial.query, dtype)
-    stored = dtype if trial.case in ("lora", "denoise") else torch.float32
+    stored = dtype if trial.lora or trial.case == "denoise" else torch.float32
     model = getattr(diffusers, trial.kind).from_pretrained(
         trial.folder / "model", torch_dtype=stored
     )
     model.to(trial.device).train(trial.case != "denoise")
-    if trial.case == "lora":
+    if trial.lora:
         model.add_adapter(peft.LoraConfig(r=16, lora_alpha=16, target_modules=trial.lora_targets))
         cast_training_params(model)
-    if trial.case in ("recompute", "lora"):
+    if trial.lora or trial.case == "recompute":
         model.enable_gradient_checkpointing()
     if trial.case == "denoise":
         model.fuse_qkv_projections()

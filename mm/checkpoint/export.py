@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 
 from mm.checkpoint.export_vae import write_vae
+from mm.checkpoint.export_weights import write_weights
 from mm.checkpoint.source import ModelSource, find_checkpoint
 from mm.common.errors import UserError, first_line
 from mm.common.files import make_folder, write_json
 from mm.config.sources import combine
-from mm.device.cpu import HOST
 from mm.models.lora import files
 from mm.models.parts import WeightedConfig
 from mm.models.pretrained import PIPELINE_INDEX
 from mm.models.resolve import resolve
 from mm.models.spec import ModelSpec
+from mm.models.weights import shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,6 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool) -> None:
 
 def _write_pipeline(source: ModelSource, folder: Path) -> None:
     import diffusers
-    from huggingface_hub import save_torch_state_dict
 
     spec = ModelSpec.of(source.config)
     _check_portable(spec)
@@ -114,10 +113,7 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
         write_json(target / "config.json", expert.config.to_published())
-        weights = source.predictor(expert, torch.float32, HOST).state_dict()
-        pattern = "diffusion_pytorch_model{suffix}.safetensors"
-        save_torch_state_dict(weights, target, filename_pattern=pattern, metadata={"format": "pt"})
-        del weights  # before the next expert loads
+        write_weights(target, shapes_of(expert.config), source.filler(expert))
     write_json(folder / PIPELINE_INDEX, index)
 
 

@@ -27,6 +27,7 @@ _FREE = {
     "micro_batch_size",
     "device",
     "compile",
+    "memory_gb",
     "recompute",
     "activation_budget_gb",
     "offload_activations",

@@ -16,7 +16,8 @@ from mm.common.files import sync, write_json
 from mm.common.runs import CHECKPOINTS, MANIFEST, folder_name, list_checkpoints
 from mm.config.schema import CheckpointConfig
 from mm.device.cpu import HOST
-from mm.device.world import World
+from mm.device.memory import USABLE, free_host_memory
+from mm.device.world import World, local_size
 from mm.models.shards import Shard
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,24 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def save(self, shards: Mapping[str, Shard], manifest: Manifest, *, final: bool) -> None:
-        """Collective. Training goes on once the state is copied; a final save needs no copy."""
+        """Collective. Training goes on once the state is copied to the host. Without room for
+        that, and at the end, it waits while the state is written a file at a time."""
         self.wait()
-        if final:
+        if final or not self._in_background(shards):
             self._write(shards, manifest)
         else:
             copies = {name: s.like(s.local.to(HOST, copy=True)) for name, s in shards.items()}
             self._pending = self._thread.submit(self._write_and_free, copies, manifest)
+
+    def _in_background(self, shards: Mapping[str, Shard]) -> bool:
+        if self.config.background is not None:
+            return self.config.background
+        copies = local_size() * sum(shard.local.nbytes for shard in shards.values())
+        # Every rank looks before any of them copies.
+        (short,) = self._world.largest([copies > USABLE * free_host_memory()])
+        if short:
+            log.info("The host has no room for a copy of the state, so training waits to save.")
+        return not short
 
     def _write_and_free(self, copies: dict[str, Shard], manifest: Manifest) -> None:
         try:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from mm.models.predictors.base import Predictor
 from mm.models.predictors.family import Expert
 from mm.models.pretrained import PIPELINE_INDEX, Location
 from mm.models.resolve import resolve
-from mm.models.shards import Shard, shards_of
+from mm.models.shards import Fill, Shard, shards_of
 from mm.models.spec import ModelSpec
 from mm.models.weights import fill
 
@@ -77,6 +78,8 @@ class ModelSource:
             raise UserError(f"{folder} is of recipe={saved['recipe']}. Give it to {use}.")
         # The model and its clip size carry over. The machine it was trained on does not.
         tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *_PARTS)}
+        if not tree["ae"].get("tiling"):  # so decoding may still be tiled to fit this machine
+            tree["ae"] = tree["ae"] | {"tiling": None}
         tree["data"] = dict(zip(("frames", "height", "width"), manifest.shape, strict=True))
         tree["data"]["fps"] = saved["data"]["fps"]
         tree["train"] = {"seed": saved["train"]["seed"]}  # a fresh base is drawn from it again
@@ -104,16 +107,25 @@ class ModelSource:
         return predictor
 
     def fill(self, shards: Mapping[str, Shard], expert: Expert) -> None:
+        self.filler(expert)(shards)
+
+    def filler(self, expert: Expert) -> Fill:
+        """Reads and checks what it can once, and then fills any of the expert's shards."""
         if self.checkpoint and expert.suffix in self.trained and not self.config.lora:
-            self._read({expert.prefix + name: shard for name, shard in shards.items()})
-            return
+            return lambda shards: self._read({expert.prefix + n: s for n, s in shards.items()})
         if run := self.teacher.get("teacher"):
             base = ModelSource.find(run, ema=self.teacher["teacher_ema"])
-            base.fill(shards, ModelSpec.of(base.config).predictor.experts()[0])
+            fill_base = base.filler(ModelSpec.of(base.config).predictor.experts()[0])
         else:
-            fill(shards, expert, self.config.train.seed)
+            fill_base = partial(fill, expert=expert, seed=self.config.train.seed)
             self.warn_if_changed(f"predictor{expert.suffix}")
-        merge(shards, self.adapter(expert))
+        adapter = self.adapter(expert)
+
+        def fill_merged(shards: Mapping[str, Shard]) -> None:
+            fill_base(shards)
+            merge(shards, adapter)
+
+        return fill_merged
 
     def adapter(self, expert: Expert) -> Adapter:
         """Empty unless this is a LoRA run that trained this expert."""

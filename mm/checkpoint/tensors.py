@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import queue
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,10 +15,13 @@ from torch.distributed.checkpoint import planner as plans
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from mm.common.errors import UserError, first_line, some
+from mm.common.files import GIB
 from mm.device.world import World
 from mm.models.shards import Shard
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+
+FILE_BYTES = GIB  # a file ends with the tensor that fills it
 
 
 def write(folder: Path, shards: Mapping[str, Shard], world: World) -> None:
@@ -25,7 +29,7 @@ def write(folder: Path, shards: Mapping[str, Shard], world: World) -> None:
     try:
         dcp.save(
             {},
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+            storage_writer=_Writer(folder, per_thread_copy_ahead=0),
             planner=_SavePlanner(shards),
             process_group=world.group,
             no_dist=world.size == 1,
@@ -62,6 +66,24 @@ def _cause(failure: dcp.CheckpointException) -> str:
 
 def _chunk(shard: Shard) -> meta.ChunkStorageMetadata:
     return meta.ChunkStorageMetadata(torch.Size(shard.offset), shard.local.shape)
+
+
+class _Writer(dcp.FileSystemWriter):
+    """torch holds a host copy of all of a file's tensors until it closes, so files stay small."""
+
+    def write_data(self, plan: plans.SavePlan, planner: plans.SavePlanner) -> Any:
+        groups, size = list[list[plans.WriteItem]](), FILE_BYTES
+        for item in plan.items:
+            if size >= FILE_BYTES:
+                groups.append([])
+                size = 0
+            groups[-1].append(item)
+            size += item.tensor_storage_size() or 0
+        files: queue.Queue[Any] = queue.Queue()
+        for index, items in enumerate(groups):
+            name = f"{plan.storage_data.prefix}{index}.distcp"
+            files.put((Path(self.path, name), name, items))
+        return self._write_data(planner, files)
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):

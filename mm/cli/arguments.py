@@ -61,7 +61,11 @@ def _sample(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, help="default: the model's")
     add("--guidance", type=float, help="default: the model's; up to 1 turns it off")
     add("--ema", action="store_true", help="use a run's averaged weights")
-    add("--offload", action="store_true", help="keep each part on the host except while it works")
+    add(
+        "--offload",
+        action=argparse.BooleanOptionalAction,
+        help="keep each part on the host except while it works (default: if it does not fit)",
+    )
     add("--step-cache", type=int, default=1, metavar="N", help="run all blocks only every Nth step")
     add("--seed", type=int, default=0, help="default: 0")
 
@@ -107,7 +111,8 @@ def _plan(parser: argparse.ArgumentParser) -> None:
     _configs(parser)
     add = parser.add_argument
     add("--devices", type=int, required=True, metavar="N", help="up to 1024")
-    add("--memory-gb", type=float, required=True, metavar="G", help="of each device, in GiB")
+    add("--memory-gb", type=float, metavar="G", help="of a device, in GiB; or train.memory_gb")
+    add("--host-gb", type=float, metavar="G", help="of a machine, in GiB (default: no limit)")
     add("--tflops", type=float, default=400, help="a device's sustained rate (default: 400)")
     add("--node-size", type=int, default=8, help="devices in a machine (default: 8)")
     add("--node-bandwidth", type=float, default=200, help="GB/s in a machine (default: 200)")

@@ -83,14 +83,15 @@ def search(arguments: Namespace, progress: Progress) -> None:
 def plan(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
     from mm.models.resolve import load_config
-    from mm.parallel.plan import Cluster, plan
+    from mm.planning.cluster import Cluster
+    from mm.planning.plan import plan
 
-    a = arguments
-    cluster = Cluster(
-        a.devices, a.memory_gb, a.tflops, a.node_size, a.node_bandwidth, a.network_bandwidth
-    )
-    config = load_config(a.config)
-    print(reports.plan(config, cluster, plan(config, cluster), as_json=a.json))
+    a, config = arguments, load_config(arguments.config)
+    if not (limits := [gb for gb in (a.memory_gb, config.train.memory_gb) if gb is not None]):
+        raise UserError("--memory-gb is missing: the memory of one device, in GiB.")
+    links = (a.node_size, a.node_bandwidth, a.network_bandwidth)
+    cluster = Cluster(a.devices, min(limits), a.host_gb, a.tflops, *links)
+    print(reports.plan(plan(config, cluster), as_json=a.json))
 
 
 def doctor(arguments: Namespace, progress: Progress) -> int:

@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mm import __version__
-from mm.config.schema import Config
+from mm.common.files import GIB
 from mm.device import Device
 from mm.device.doctor import Finding
 
 if TYPE_CHECKING:
     from mm.data.check import Report
     from mm.models.vae.search import Candidate
-    from mm.parallel.plan import Cluster, Estimate
+    from mm.planning.fit import Estimate
+    from mm.planning.plan import Plan
 
 _ROWS, _LINES = 15, 100
 _SIZES = ("replicate", "shard", "pp", "vpp", "tp", "cp")
@@ -84,33 +85,52 @@ def doctor(device: Device, findings: Sequence[Finding]) -> str:
     )
 
 
-def plan(config: Config, cluster: "Cluster", estimates: Sequence["Estimate"], as_json: bool) -> str:
+def _row(e: "Estimate") -> dict[str, Any]:
+    from mm.planning.memory import PARTS
+
+    memory, modes = e.memory, e.recompute
+    return {name: getattr(e.layout, name) for name in _SIZES} | {
+        "recompute": next(mode for mode in ("full", "selective", "none") if modes[mode]),
+        "fits": e.fits,
+        "step_seconds": e.seconds,
+        "memory_gb": memory.peak / GIB,
+        "host_gb": e.host / GIB,
+        "settings": e.overrides,
+        "breakdown": {part: memory.phases[memory.phase].get(part, 0) / GIB for part in PARTS},
+        "phases": {phase: memory.total(phase) / GIB for phase in memory.phases},
+    }
+
+
+def plan(found: "Plan", as_json: bool) -> str:
+    (job, cluster, estimates), best = found, found.estimates[0]
     if as_json:
-        return json.dumps(
-            [
-                {name: getattr(e.layout, name) for name in _SIZES}
-                | {"recompute": e.recompute, "fits": e.fits, "step_seconds": e.seconds}
-                | {"memory_gb": max(e.memory) / 2**30}
-                for e in estimates
-            ]
-        )
-    fitting = [estimate for estimate in estimates if estimate.fits]
-    rows: list[Sequence[object]] = [(*_SIZES, "recompute", "GiB/device", "s/step", "fits")]
+        return json.dumps(list(map(_row, estimates)))
+    rows: list[Sequence[object]] = [
+        (*_SIZES, "full/selective/none", "GiB/device", "GiB/host", "s/step", "fits")
+    ]
     for e in estimates[:_ROWS]:
-        figures = (f"{max(e.memory) / 2**30:.1f}", f"{e.seconds:.3g}", "yes" if e.fits else "no")
-        rows.append((*(getattr(e.layout, name) for name in _SIZES), e.recompute, *figures))
-    advice = "None fits. Add devices, shorten the clips, or train from stored features."
-    if fitting:
-        advice = f"Fastest: {fitting[0].layout.overrides()} train.recompute={fitting[0].recompute}"
+        modes = "{full}/{selective}/{none}".format_map(e.recompute)
+        figures = (f"{e.memory.peak / GIB:.1f}", f"{e.host / GIB:.1f}", f"{e.seconds:.3g}")
+        sizes = (getattr(e.layout, name) for name in _SIZES)
+        rows.append((*sizes, modes, *figures, "yes" if e.fits else "no"))
+    if best.fits:
+        parts = (f"{n} {gib:.1f}" for n, gib in _row(best)["breakdown"].items() if gib >= 0.05)
+        advice = [
+            f"Fastest: {' '.join([best.layout.overrides(), *best.overrides])}",
+            f"Its peak ({best.memory.phase}), in GiB: {', '.join(parts) or 'under 0.1'}.",
+        ]
+    else:
+        advice = [f"None fits. {found.why_none_fits()}"]
     return "\n".join(
         [
-            f"{len(fitting)} of {len(estimates)} valid layouts fit {cluster.devices} device(s) of "
-            f"{cluster.memory_gb:g} GiB, at a global batch of {config.train.global_batch_size}.",
+            f"{sum(e.fits for e in estimates)} of {len(estimates)} valid layouts fit "
+            f"{cluster.devices} device(s) of {cluster.memory_gb:g} GiB, at a global batch of "
+            f"{job.config.train.global_batch_size}.",
             table(rows),
-            advice,
-            "These are estimates. Memory: weights, gradients, AdamW, gathered blocks, activations",
-            "and encoder weights, within 90% of a device.",
-            f"Time: FLOPs at {cluster.tflops:g} TFLOP/s, the pipeline bubble, and exchanges at",
+            *advice,
+            "These are estimates. A layout fits within 90% of a device, and counts its blocks by",
+            f"recompute. Time: FLOPs at {cluster.tflops:g} TFLOP/s, the pipeline bubble, and "
+            "exchanges at",
             f"{cluster.node_bandwidth:g} GB/s in a machine and "
             f"{cluster.network_bandwidth:g} GB/s between. Encoding is not counted.",
         ]

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from mm.common.errors import UserError, first_line
 
-MIB = 1 << 20
+MIB, GIB = 1 << 20, 1 << 30
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),

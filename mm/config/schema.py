@@ -116,7 +116,7 @@ class DataConfig(ManifestOptions):
 
 
 class TrainConfig(Section):
-    """`device`, `precision`, `compile` and `recompute` follow the machine when left out."""
+    """The settings for the device, speed and memory follow the machine when left out."""
 
     output_dir: LocalPath = Field(default="runs/default", validate_default=True)
     steps: Positive = 1000
@@ -136,6 +136,7 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     precision: Dtype | None = None
     compile: bool | None = None
+    memory_gb: Rate | None = None
     recompute: Recompute | None = None
     activation_budget_gb: Rate | None = None  # chooses `recompute` for each block
     offload_activations: bool = False
@@ -216,6 +217,7 @@ class CheckpointConfig(Section):
     every: Count = 500
     keep: Count = 3
     keep_best: Annotated[Count, BeforeValidator(_flag_as_count)] = 0
+    background: bool | None = None  # where the host has room for a copy of the state
 
 
 class EmaConfig(Section):
@@ -245,6 +247,13 @@ class PreviewConfig(Section):
     ema: bool = False
 
 
+class SamplingConfig(Section):
+    """For `mm sample` and previews. What is left out is chosen to fit `train.memory_gb`."""
+
+    batch_guidance: bool | None = None
+    tiled_decoding: bool | None = None
+
+
 class LoggingConfig(Section):
     tensorboard: bool = True
     profile_step: Positive | None = None
@@ -255,7 +264,12 @@ class LoggingConfig(Section):
 
 _DIFFUSION_KEYS = (
     *("task", "from_pretrained", "ae", "text_encoder", "image_encoder", "predictor", "diffusion"),
-    *("lora", "load_video_features", "load_text_features", "enable_encoder_dp"),
+    *("lora", "load_video_features", "load_text_features", "enable_encoder_dp", "encode_once"),
+)
+# Their defaults are plain values, but mm may choose others where they are left out or null.
+OPTIONAL_KEYS = (
+    *("load_video_features", "load_text_features", "encoder_offload_interval"),
+    *("train.offload_activations", "ae.tiling"),
 )
 
 
@@ -274,6 +288,7 @@ class Config(Section):
     options: dict[str, Any] = Field(default_factory=dict)  # of a user's own recipe
     load_video_features: bool = False
     load_text_features: bool = False
+    encode_once: bool | None = None
     enable_encoder_dp: bool = False
     encoder_offload_interval: Positive = 1
     data: DataConfig = Field(default_factory=DataConfig)
@@ -283,6 +298,7 @@ class Config(Section):
     ema: EmaConfig | None = None
     validation: ValidationConfig | None = None
     preview: PreviewConfig | None = None
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
 
     @property
@@ -296,6 +312,34 @@ class Config(Section):
             return None
         fixed = {"window": "start", "crop": "center", "caption_dropout": 0.0}
         return self.data.model_copy(update={"path": self.validation.path, **fixed})
+
+    def given(self, key: str) -> Any:
+        """The value of `name` or `section.name`; None unless the user set it."""
+        section, _, name = key.rpartition(".")
+        holder = getattr(self, section) if section else self
+        return getattr(holder, name) if holder and name in holder.model_fields_set else None
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these keys set, unchecked. None leaves a key out."""
+        changed = self.model_copy(deep=True)
+        for key, value in values.items():
+            section, _, name = key.rpartition(".")
+            holder = getattr(changed, section) if section else changed
+            setattr(
+                holder, name, type(holder).model_fields[name].default if value is None else value
+            )
+            if value is None:
+                holder.model_fields_set.discard(name)
+        return changed
+
+    def as_tree(self) -> dict[str, Any]:
+        """For JSON. What was left out stays open, so that another machine can choose again."""
+        tree = self.model_dump(mode="json")
+        for key in OPTIONAL_KEYS:
+            section, _, name = key.rpartition(".")
+            if name in (holder := (tree[section] if section else tree) or {}):
+                holder[name] = self.given(key)
+        return tree
 
     def refuse_unused(self, tree: Mapping[str, Any]) -> None:
         """A section that this recipe would ignore is a mistake."""

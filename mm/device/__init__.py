@@ -1,12 +1,14 @@
 """The only code that names a kind of device. Everything else asks `current()`."""
 
+import gc
+
 from mm.common.errors import UserError
 from mm.device.base import DTYPES, Device
 from mm.device.cpu import Cpu
 from mm.device.cuda import Cuda
 from mm.device.npu import Npu
 
-__all__ = ["DTYPES", "Device", "current", "select", "use"]
+__all__ = ["DTYPES", "Device", "current", "free_unused", "select", "use"]
 
 _KINDS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}  # in order of preference
 _current: Device = Cpu()
@@ -25,6 +27,12 @@ def use(device: Device) -> Device:
     global _current
     _current = device
     return device
+
+
+def free_unused() -> None:
+    """Also what only a reference cycle keeps alive, as it does most modules."""
+    gc.collect()
+    _current.release_memory()
 
 
 def current() -> Device:

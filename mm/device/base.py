@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from mm.common.errors import UserError
+from mm.common.files import GIB
 from mm.config.schema import TrainConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,6 +54,13 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def total_memory(self) -> int | None:
+        """The bytes that this process can have for tensors. None stands for no limit."""
+        return None
+
+    def budget_gb(self, train: TrainConfig) -> float | None:
+        return train.memory_gb or ((total := self.total_memory()) and total / GIB)
+
     @abstractmethod
     def peak_memory(self) -> int:
         """The most bytes held since `reset_peak_memory`."""
@@ -70,9 +78,7 @@ class Device(ABC):
 
     def with_defaults(self, train: TrainConfig) -> TrainConfig:
         """Fill in the settings that follow the device."""
-        tuned = {"precision": "bf16", "compile": True, "recompute": "selective"}
-        plain = {"precision": "fp32", "compile": False, "recompute": "none"}
-        defaults = tuned if self.accelerator else plain
+        defaults = usual_settings(self.accelerator)
         unset = {key: value for key, value in defaults.items() if getattr(train, key) is None}
         return train.model_copy(update=unset)
 
@@ -172,6 +178,18 @@ class _Redirected:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
+
+
+def usual_settings(accelerator: bool) -> dict[str, Any]:
+    """`recompute` applies only where no memory plan chooses it."""
+    if accelerator:
+        return {"precision": "bf16", "compile": True, "recompute": "selective"}
+    return {"precision": "fp32", "compile": False, "recompute": "none"}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words too, since the compiler and some backends raise errors of their own."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def local_index(kind: str, count: int) -> int:

@@ -38,9 +38,9 @@ class Cpu(Device):
         return f"CPU, {torch.get_num_threads()} thread(s)"
 
     def configure(self, train: TrainConfig) -> TrainConfig:
-        if launched_size() > 1:
-            # glibc's heap never gives back the holes that gathered weights leave between shards,
-            # which would cost more memory than sharding saves.
+        if launched_size() > 1 or train.memory_gb:
+            # glibc's heap never gives back the holes between the tensors that stay, which would
+            # cost more memory than sharding or recompute saves.
             with suppress(OSError, AttributeError):
                 ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         return super().configure(train)

@@ -38,6 +38,12 @@ class Cuda(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
+    def total_memory(self) -> int:
+        """Less what other programs hold, and within any cap on torch's allocator."""
+        free, whole = torch.cuda.mem_get_info(self.torch_device)
+        cap = whole * torch.cuda.get_per_process_memory_fraction(self.torch_device)
+        return int(min(free + torch.cuda.memory_reserved(self.torch_device), cap))
+
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.torch_device)
 

@@ -36,6 +36,10 @@ class Npu(Device):
     def synchronize(self) -> None:
         self._runtime.synchronize(self.torch_device)
 
+    def total_memory(self) -> int:
+        free, _ = self._runtime.mem_get_info(self.torch_device)
+        return int(free + self._runtime.memory_reserved(self.torch_device))
+
     def peak_memory(self) -> int:
         return int(self._runtime.max_memory_allocated(self.torch_device))
 

@@ -57,6 +57,10 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
         return tensor.tolist()
 
+    def smallest(self, limit: float | None) -> float | None:
+        """The tightest of the ranks' limits. None is no limit."""
+        return min(filter(None, self.gather(limit)), default=None)
+
     def everywhere(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. A user's mistake on any rank is raised on all of them."""
         outcome: T | UserError
@@ -87,6 +91,11 @@ class World:
 def launched_size() -> int:
     """How many processes the job has, also before they connect."""
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_size() -> int:
+    """How many of the job's processes share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager

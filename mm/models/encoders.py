@@ -19,7 +19,7 @@ from mm.models.image_encoders import ClipVision
 from mm.models.spec import ModelSpec
 from mm.models.text_encoders.base import TextEncoder
 
-_TEXT_CACHE_BYTES = 64 * MIB
+TEXT_CACHE_BYTES = 64 * MIB
 
 
 class Encoders:
@@ -43,8 +43,6 @@ class Encoders:
     def build(
         cls, spec: ModelSpec, precision: torch.dtype, *, video: bool = True, text: bool = True
     ) -> "Encoders":
-        if precision == torch.float16:  # T5 overflows in it
-            precision = torch.float32
         return cls(
             spec.ae.build() if video else None,
             [encoder.build(precision) for encoder in spec.text_encoders] if text else [],
@@ -65,18 +63,19 @@ class Encoders:
         current().release_memory()
 
     @contextmanager
-    def at_hand(self) -> Iterator[None]:
+    def at_hand(self, text: bool = True) -> Iterator[None]:
+        """Without `text`, parked text encoders stay on the host."""
         if not self._parked:
             yield
             return
-        self._move_to(current().torch_device)
+        self._move_to(current().torch_device, text)
         try:
             yield
         finally:
             self.park()
 
-    def _move_to(self, device: torch.device) -> None:
-        for module in (self.ae, self.image, *self.text):
+    def _move_to(self, device: torch.device, text: bool = True) -> None:
+        for module in (self.ae, self.image, *(self.text if text else ())):
             if module is not None:
                 module.to(device)
 
@@ -119,7 +118,7 @@ class Encoders:
             states = tuple(encoder.encode(caption) for encoder in self.text)
         self._recent[caption] = states
         self._recent_bytes += sum(tensor.nbytes for tensor in states)
-        while self._recent_bytes > _TEXT_CACHE_BYTES:
+        while self._recent_bytes > TEXT_CACHE_BYTES:
             self._recent_bytes -= sum(t.nbytes for t in self._recent.popitem(last=False)[1])
         return states
 

@@ -44,6 +44,10 @@ class Text(NamedTuple):
         spare = (max_length - states.shape[1]) * fixed
         return cls(F.pad(states, (0, 0, 0, spare)) if spare else states, lengths, max_length)
 
+    def only(self, index: int) -> "Text":
+        """One caption, as a batch of its own."""
+        return Text.stack([self.states[index, : self.lengths[index]]], self.max_length)
+
 
 @dataclass
 class Features:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,10 @@ class Location:
                 return Path(found)
             except errors.EntryNotFoundError:
                 return None
+
+    def cached_file(self, name: str) -> Path | None:
+        """One file, if it is on this machine already."""
+        return replace(self, offline=True).file(name)
 
     def json(self, name: str) -> dict[str, Any]:
         if path := self.file(name):

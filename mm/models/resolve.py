@@ -6,7 +6,7 @@ from typing import Any
 
 from mm.common.errors import UserError, some
 from mm.config.recipes import VaeConfig
-from mm.config.schema import Config, LoraConfig
+from mm.config.schema import OPTIONAL_KEYS, Config, LoraConfig
 from mm.config.sources import Source, Tree, combine, merge
 from mm.config.validation import validate
 from mm.config.values import Shape
@@ -31,7 +31,7 @@ def load_config(*sources: ConfigSource) -> Config:
     flat: list[Source] = []
     for source in sources:
         if isinstance(source, Config):
-            flat.append(source.model_dump(mode="json"))
+            flat.append(source.as_tree())
         elif isinstance(source, Sequence) and not isinstance(source, str):
             flat.extend(source)
         else:
@@ -43,6 +43,7 @@ def resolve(tree: Tree, *, read_published: bool = True) -> Config:
     """Without `read_published`, the tree must be complete: nothing is looked up on disk."""
     if read_published:
         tree = teacher.inherit(tree)
+    tree = _without_nulls(tree)
     plain = {key: value for key, value in tree.items() if key not in KINDS}
     config = validate(Config, plain, other_keys=PART_KEYS)
     config.refuse_unused(tree)
@@ -73,6 +74,14 @@ def resolve(tree: Tree, *, read_published: bool = True) -> Config:
         if config.lora:
             _complete_lora(config.lora, predictor, read_published)
     return config
+
+
+def _without_nulls(tree: Tree, prefix: str = "") -> Tree:
+    return {
+        key: _without_nulls(value, f"{key}.") if isinstance(value, dict) and not prefix else value
+        for key, value in tree.items()
+        if value is not None or f"{prefix}{key}" not in OPTIONAL_KEYS
+    }
 
 
 def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConfig | None:

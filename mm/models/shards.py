@@ -1,5 +1,6 @@
 """A rank's piece of a globally named tensor: the unit that is loaded, updated and saved."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,9 @@ class Shard:
     def like(self, tensor: Tensor) -> "Shard":
         """Other values at the same place."""
         return replace(self, local=tensor)
+
+
+Fill = Callable[[Mapping[str, Shard]], None]  # sets the values of shards, by their names
 
 
 def is_distributed(tensor: Tensor) -> bool:

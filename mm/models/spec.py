@@ -72,6 +72,13 @@ class ModelSpec:
         trained = self.diffusion.condition_frames
         return self.predictor.conditioning == "frames" or bool(trained and trained[0] < 1)
 
+    @property
+    def text_widths(self) -> list[int]:
+        """Where an encoder's config is not at hand, the width that the predictor takes."""
+        widths = [encoder.width for encoder in self.text_encoders]
+        taken = [getattr(self.predictor, key) for key in self.predictor.text_widths_needed(widths)]
+        return [width or taken[index % len(taken)] for index, width in enumerate(widths)]
+
     def lead_frames(self, latent_frames: int) -> int:
         """How many latent frames go in front to fill a temporal patch."""
         return -latent_frames % self.predictor.patch[0]

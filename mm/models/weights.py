@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -84,9 +85,14 @@ def load_published(
 
 def initialise(shards: Mapping[str, Shard], seed: int, prefix: str) -> None:
     """Each tensor is drawn whole from (seed, name) and then sliced, so no layout shows in it."""
-    for name, shard in shards.items():
+
+    def draw(name: str, shard: Shard) -> None:
         generator = torch.Generator().manual_seed(derive(seed, prefix + name))
         shard.local.copy_(_fresh(name, shard.shape, generator)[shard.index])
+
+    # A generator uses one core, which would take minutes over a large model.
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        list(pool.map(draw, shards, shards.values()))
 
 
 def _fresh(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -1,7 +1,5 @@
 """This rank's share of a SoRAModel, and the gradients of one global batch."""
 
-import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, repeat
 from typing import Any
@@ -20,15 +18,13 @@ from mm.models.packing import CARRIER, pack, unpack
 from mm.models.predictors.base import Hidden, Inputs, Predictor, Transformer
 from mm.models.predictors.family import Expert
 from mm.models.sora import Batch, Posed, SoRAModel
-from mm.parallel.activations import Activations
 from mm.parallel.context import split_tokens
 from mm.parallel.graphs import Graphs
 from mm.parallel.mesh import Mesh
+from mm.parallel.recompute import uniform, waiting
 from mm.parallel.schedule import schedule_for
 from mm.parallel.sharding import Totals, meet_replicas_once, reshard, shard, summed
 from mm.parallel.speed import tune
-
-log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -40,13 +36,15 @@ class Engine:
         fill: Callable[[Predictor], None],
         *,
         frozen: bool = False,
+        recompute: Sequence[Recompute] = (),
     ) -> None:
-        """`fill` gives each stage its first values, once it is laid out."""
+        """`fill` gives each stage its first values, once it is laid out. `recompute` has a mode
+        for each of this rank's blocks, in place of the config's one for all."""
         self.config, self.mesh, self.expert, self.frozen = config, mesh, expert, frozen
         self.layout = layout = mesh.layout
         self.precision = DTYPES[config.train.precision or "fp32"]
         self.models: list[SoRAModel] = []
-        self._modes = iter(self._recompute_modes())
+        self._modes = iter(recompute if recompute and not frozen else self._uniform_modes())
         for blocks in layout.stages(expert.config.dimensions.blocks)[mesh.pp :: layout.pp]:
             fill(predictor := self._lay_out(blocks))
             model = SoRAModel(
@@ -62,25 +60,12 @@ class Engine:
         self.totals = Totals(self.parameters, mesh, config.train.global_batch_size)
         self._schedule = schedule_for(self.models, mesh)
 
-    def _recompute_modes(self) -> Iterable[Recompute]:
-        """For each of this rank's blocks."""
-        train = self.config.train
-        mode = "none" if self.frozen else train.recompute or "none"
-        if self.frozen or not self.expert.config.family.splittable:
+    def _uniform_modes(self) -> Iterable[Recompute]:
+        mode = "none" if self.frozen else self.config.train.recompute or "none"
+        if not self.expert.config.family.splittable:
             return repeat(mode)
-        activations = Activations(self.config, self.layout, self.mesh.pp, self.precision.itemsize)
-        if not train.activation_budget_gb:
-            return activations.uniform(mode)
-        # Every rank checks every stage, so that none stops alone.
-        for rank in range(self.layout.pp):
-            Activations(self.config, self.layout, rank, self.precision.itemsize).within(
-                train.activation_budget_gb
-            )
-        modes = activations.within(train.activation_budget_gb)
-        log.info(
-            "Recompute: %s.", ", ".join(f"{m} in {n} block(s)" for m, n in Counter(modes).items())
-        )
-        return modes
+        blocks = self.layout.blocks_on(self.mesh.pp, self.expert.config.dimensions.blocks)
+        return uniform(mode, len(blocks), self.layout)
 
     def _lay_out(self, blocks: range) -> Predictor:
         """On the meta device until the last line, so only this rank's pieces take memory."""
@@ -100,7 +85,8 @@ class Engine:
             if layout.cp > 1:
                 split_tokens(predictor, mesh.cp_group)
         own = predictor.own_blocks()
-        modes, offload = list(islice(self._modes, len(own))), train.offload_activations
+        modes = list(islice(self._modes, len(own)))
+        offload = waiting(len(own), layout) if train.offload_activations else 0
         tune(own, modes, train.compile, offload=offload, varying=not train.cuda_graph)
         if train.cuda_graph and isinstance(predictor, Transformer):
             predictor.run_blocks = Graphs(predictor)  # type: ignore[method-assign]

@@ -55,6 +55,11 @@ class Layout:
         return self.dp * self.pp * self.cp * self.tp
 
     @property
+    def sharers(self) -> int:
+        """Ranks that shard one copy of the weights."""
+        return self.shard * self.cp
+
+    @property
     def uses_fsdp(self) -> bool:
         return self.dp * self.cp > 1
 
@@ -104,6 +109,10 @@ class Layout:
         # Later stages take the remainder, since the first also holds the encoders.
         sizes = self.layers_per_stage or [(blocks + index) // count for index in range(count)]
         return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+    def blocks_on(self, rank: int, blocks: int) -> list[int]:
+        """Those of a pipeline rank."""
+        return [block for stage in self.stages(blocks)[rank :: self.pp] for block in stage]
 
     def forward_count(self, micro_batches: int) -> int:
         """The interleaved schedule needs a multiple of pp. With exactly pp, the first rank never

@@ -18,11 +18,11 @@ from torch.utils.checkpoint import (
 from mm.config.values import Recompute
 from mm.device import current
 from mm.models.predictors.base import Block
+from mm.parallel.offload import offloaded
 
 Forward = Callable[..., Any]
 # Kinds of block, batch sizes, masks and gradient modes multiply. Past this, torch runs eagerly.
 _VARIANTS = 64
-_SMALLEST_OFFLOADED = 1 << 18  # bytes
 
 
 def tune(
@@ -30,10 +30,11 @@ def tune(
     recompute: Recompute | Sequence[Recompute] | None,
     compile_blocks: bool | None,
     *,
-    offload: bool = False,
+    offload: int = 0,
     varying: bool = True,
 ) -> None:
-    """`recompute` is one mode for all, or one a block. Lengths that are `varying` compile once."""
+    """`recompute` is one mode for all, or one a block. The first `offload` blocks keep their
+    activations on the host. Lengths that are `varying` compile once."""
     for index, block in enumerate(blocks):
         mode = recompute if recompute is None or isinstance(recompute, str) else recompute[index]
         forward, ours = block.forward, isinstance(block, Block)
@@ -43,7 +44,7 @@ def tune(
             torch._dynamo.config.recompile_limit = _VARIANTS
             forward = torch.compile(forward)  # blocks share their code, so it compiles once
             forward = _with_any_length(forward) if ours and varying else forward
-        block.forward = _offloaded(forward) if offload else forward
+        block.forward = offloaded(forward, block) if index < offload else forward
 
 
 def _recomputed(forward: Forward, selective: bool, random: bool) -> Forward:
@@ -77,21 +78,3 @@ def _with_any_length(forward: Forward) -> Forward:
         return forward(video, text, time, context)
 
     return marked
-
-
-def _offloaded(forward: Forward) -> Forward:
-    """What the backward pass needs waits on the host."""
-
-    def pack(tensor: Tensor) -> tuple[Tensor, bool]:
-        weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-        moves = not weight and tensor.nbytes >= _SMALLEST_OFFLOADED
-        return (current().stash(tensor) if moves else tensor.detach()), moves
-
-    def unpack(packed: tuple[Tensor, bool]) -> Tensor:
-        return current().unstash(packed[0]) if packed[1] else packed[0]
-
-    def offloaded(*inputs: Any, **named: Any) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return forward(*inputs, **named)
-
-    return offloaded

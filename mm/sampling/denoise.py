@@ -16,8 +16,17 @@ from mm.models.spec import ModelSpec
 
 # From latents [1, C, T, H, W] and a step's index, one prediction a prompt: [prompts, C, T, H, W].
 Predict = Callable[[Tensor, int], Tensor]
-# The same, from a predictor's inputs, the expert's index, and the steps done and in all.
-Forward = Callable[[Inputs, int, tuple[int, int]], Tensor]
+
+
+class Pass(NamedTuple):
+    """Which call of the predictor this is."""
+
+    expert: int
+    step: tuple[int, int]  # done, and in all
+    prompt: int  # above 0 only if the prompts run one after the other
+
+
+Forward = Callable[[Inputs, Pass], Tensor]
 
 
 class Settings(NamedTuple):
@@ -25,6 +34,7 @@ class Settings(NamedTuple):
     fps: float
     steps: int
     guidance: float
+    batch_guidance: bool = True
 
     def prompts(self, spec: ModelSpec) -> int:
         """Two if a negative prompt runs beside the prompt."""
@@ -49,7 +59,10 @@ def sample_latents(
     progress: Progress = silent,
 ) -> Tensor:
     """[C, t, h, w]. `text` holds this rank's prompts; a later pipeline stage has none."""
-    family, count = spec.predictor.family, len(text[0].lengths) if text else 1
+    family, batches = spec.predictor.family, [text]
+    if not settings.batch_guidance:
+        batches = [tuple(t.only(index) for t in text) for index in range(settings.prompts(spec))]
+    count = len(batches[0][0].lengths) if text else 1
     sampler = spec.diffusion.start_sampling(settings.steps, spec.tokens(settings.shape), generator)
     times, scale = sampler.timesteps.tolist(), spec.diffusion.num_train_timesteps
     lowest = [expert.noise[0] * scale for expert in spec.predictor.experts()]
@@ -68,7 +81,12 @@ def sample_latents(
         noisy, cell = each(with_clean_frame(latents[0])), spec.cell(settings.fps)
         inputs = Inputs(noisy, each(timestep), text, condition, image, settings.guidance, cell)
         expert = next(number for number, low in enumerate(lowest) if times[index] >= low)
-        return forward(inputs, expert, (index, len(times)))
+        return torch.cat(
+            [
+                forward(inputs._replace(text=own), Pass(expert, (index, len(times)), prompt))
+                for prompt, own in enumerate(batches)
+            ]
+        )
 
     frames, *area = spec.ae.latent_shape(settings.shape)
     lead = spec.lead_frames(frames)

@@ -43,9 +43,7 @@ def sample_files(
         world.on_main(lambda: _prepare(jobs[0][1]))
         for index, (prompt, path) in enumerate(jobs):
             seeded = request._replace(seed=request.seed + index)
-            latents = pipeline.latents(
-                prompt, seeded, world.size, progress if world.is_main else silent
-            )
+            latents = pipeline.latents(prompt, seeded, world, progress if world.is_main else silent)
             world.on_main(lambda: _finish(pipeline, latents, path, request.settings.fps))  # noqa: B023
 
 
@@ -75,7 +73,8 @@ def _finish(pipeline: Pipeline, latents: Tensor, path: Path, fps: float) -> None
     except Exception as error:
         raise UserError(
             f"Decoding failed: {first_line(error)}\nThe latents are kept. Decode them with "
-            f"--latents {kept} in place of the prompt; ae.tiling=true needs less memory."
+            f"--latents {kept} in place of the prompt; "
+            "sampling.tiled_decoding=true needs less memory."
         ) from error
     kept.unlink()
     log.info("Wrote %s.", path)

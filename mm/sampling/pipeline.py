@@ -22,6 +22,7 @@ from mm.data.images import fit, open_image, upright
 from mm.data.media import Framing, Media
 from mm.device import DTYPES, current
 from mm.device.cpu import HOST
+from mm.device.world import World
 from mm.models.encoders import Encoders
 from mm.models.lora.layers import merge
 from mm.models.predictors.base import Inputs, Predictor, Transformer
@@ -30,8 +31,10 @@ from mm.models.sora import stack_text
 from mm.models.spec import ModelSpec
 from mm.parallel.inference import Team
 from mm.parallel.speed import tune
+from mm.planning.sampling import Video
 from mm.sampling.adapters import LoraSource, read_lora
-from mm.sampling.denoise import FirstFrame, Settings, sample_latents
+from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
+from mm.sampling.fitting import Fitter
 from mm.sampling.reuse import Reuse
 
 log = logging.getLogger(__name__)
@@ -55,12 +58,12 @@ def load(
     *overrides: str,
     lora: LoraSource | Sequence[LoraSource] = (),
     ema: bool = False,
-    offload: bool = False,
+    offload: bool | None = None,
 ) -> "Pipeline":
     """Open a run, a checkpoint, a diffusers folder or a hub id.
 
     Overrides are `key=value`. Each LoRA is `PATH` or `PATH:STRENGTH`. With `offload`, each part
-    is on the device only while it works.
+    is on the device only while it works. Left out, that is chosen where a video needs it to fit.
     """
     loras = [lora] if isinstance(lora, str | os.PathLike) else lora
     return Pipeline(ModelSource.find(model, overrides, ema), loras, offload)
@@ -69,13 +72,16 @@ def load(
 class Pipeline:
     """`generate` and `fps` are public. Weights load on first use, after the settings' checks."""
 
-    def __init__(self, source: ModelSource, loras: Sequence[LoraSource], offload: bool) -> None:
-        self._source, self.config, self._offload = source, source.config, offload
+    def __init__(
+        self, source: ModelSource, loras: Sequence[LoraSource], offload: bool | None
+    ) -> None:
+        self._source, self.config = source, source.config
         self.spec = ModelSpec.of(self.config)
         self._loras = [read_lora(lora, self.spec.predictor) for lora in loras]
         self.device = device.select(self.config.train.device)
         self.config.train = self.device.configure(self.config.train)
         self.precision = DTYPES[self.spec.predictor.dtype or self.config.train.precision or "fp32"]
+        self._fitter = Fitter(self.config, self.precision, offload)
         self._query: tuple[int, ...] = ()
         self._teams: dict[tuple[int, int], Team] = {}
         self.fps = self.config.data.rate
@@ -150,50 +156,64 @@ class Pipeline:
 
     @torch.no_grad()
     def latents(
-        self, prompt: str, request: Request, ranks: int = 1, progress: Progress = silent
+        self, prompt: str, request: Request, world: World | None = None, progress: Progress = silent
     ) -> Tensor:
         """Denoised latents [C, t, h, w]. With several ranks, all of them share this one video."""
         device.use(self.device)
         prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
-        if (key := (ranks, len(prompts))) not in self._teams:
+        world = world or World()
+        if (key := (world.size, len(prompts))) not in self._teams:
             self._teams[key] = Team(self.config, *key)
         team, generator = self._teams[key], torch.Generator().manual_seed(request.seed)
+        mine = team.mine(prompts)
+        self._fit(Video(request.settings.shape, len(mine), team.cp, bool(request.image)), world)
+        batched = self._fitter.settings.batch_guidance or len(mine) == 1
+        settings = request.settings._replace(batch_guidance=batched)
         with self._text.at_hand():
-            states = [self._text.encode_caption(caption) for caption in team.mine(prompts)]
+            states = [self._text.encode_caption(caption) for caption in mine]
         text, first = stack_text(self.spec, states), self._first_frame(request, generator)
-        if (
-            query := self.spec.attention_shape(request.settings.shape, len(states), team.cp)
-        ) != self._query:
+        query = self.spec.attention_shape(settings.shape, len(mine) if batched else 1, team.cp)
+        if query != self._query:
             self._query = query
             self.device.choose_attention(query, self.precision)
 
         with ExitStack() as stack:
-            running: dict[int, tuple[Predictor, Reuse | None]] = {}
+            running: dict[int, Predictor] = {}
+            reuses: dict[int, Reuse] = {}  # of the running expert, by prompt
 
-            def forward(inputs: Inputs, expert: int, step: tuple[int, int]) -> Tensor:
-                if expert not in running:
+            def forward(inputs: Inputs, call: Pass) -> Tensor:
+                if call.expert not in running:
+                    reuses.clear()
                     stack.close()  # the expert before it is finished
-                    running[expert] = stack.enter_context(self._running(expert, team, request))
-                predictor, reuse = running[expert]
-                if reuse:
-                    reuse.step = step
+                    running[call.expert] = stack.enter_context(self._running(call.expert, team))
+                if isinstance(predictor := running[call.expert], Transformer):
+                    reuse = reuses.setdefault(call.prompt, Reuse(predictor, request.step_cache))
+                    predictor.run_blocks, reuse.step = reuse, call.step  # type: ignore[method-assign]
                 with current().autocast(self.precision):
                     return team.all_prompts(predictor(inputs))
 
-            return sample_latents(
-                self.spec, forward, text, first, request.settings, generator, progress
-            )
+            return sample_latents(self.spec, forward, text, first, settings, generator, progress)
+
+    @property
+    def _offload(self) -> bool:
+        return self._fitter.settings.offload
+
+    def _fit(self, video: Video, world: World) -> None:
+        before = self._offload
+        self._fitter.fit(video, world)
+        if self._offload and not before:  # smaller videos may have left parts on the device
+            for predictor in vars(self).get("_predictors", ()):
+                predictor.to(HOST)
+            for name in {"_text", "_video"} & set(vars(self)):
+                getattr(self, name).park()
 
     @contextmanager
-    def _running(
-        self, expert: int, team: Team, request: Request
-    ) -> Iterator[tuple[Predictor, Reuse | None]]:
-        predictor, reuse = self._predictors[expert].to(self.device.torch_device), None
+    def _running(self, expert: int, team: Team) -> Iterator[Predictor]:
+        predictor = self._predictors[expert].to(self.device.torch_device)
         if isinstance(predictor, Transformer):
             team.split(predictor)
-            predictor.run_blocks = reuse = Reuse(predictor, request.step_cache)  # type: ignore[method-assign]
         try:
-            yield predictor, reuse
+            yield predictor
         finally:
             vars(predictor).pop("run_blocks", None)
             if self._offload:
@@ -216,9 +236,12 @@ class Pipeline:
     @torch.no_grad()
     def decode(self, latents: Tensor) -> np.ndarray:
         device.use(self.device)
+        if not self._fitter.video:  # latents from a file
+            self._fit(Video(self.spec.ae.clip_shape(latents.shape[1:]), prompts=0), World())
         assert self._video.ae is not None
+        tiled = self._fitter.settings.tiled_decoding
         with self._video.at_hand():
-            clip = self._video.ae.decode(current().upload(latents))
+            clip = self._video.ae.decode(current().upload(latents), tiled)
         if not clip.isfinite().all():
             raise UserError("The video has values that are not finite. Try train.precision=fp32.")
         return (clip / 2 + 0.5).clamp(0, 1).permute(1, 2, 3, 0).contiguous().numpy(force=True)

@@ -1,7 +1,7 @@
 """`mm encode`: fill the feature store with whatever it lacks."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 from mm import device
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
+from mm.config.schema import Config
 from mm.data.clips import channels_first, read_frames
 from mm.data.loader import prefetch
 from mm.data.media import ClipError, Framing
@@ -40,27 +41,35 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
         progress = progress if world.is_main else silent
         data = Clips(config, world, progress)
         digests = world.on_main(lambda: {key: part.weights_digest() for key, part in parts.items()})
-        stores = [Store(config, dataset, digests) for dataset in data.datasets]
-        world.on_main(stores[0].create)
-        for store in stores:
-            store.identify_clips(world, progress)
+        fill_store(config, data, digests, world, progress)
 
-        def build(video: bool) -> Encoders:
-            precision = device.DTYPES[config.train.precision or "fp32"]
-            return Encoders.build(ModelSpec.of(config), precision, video=video, text=not video)
 
-        # One encoder at a time, and none if there is nothing for it to do.
-        texts = sum(world.everywhere(lambda: _encode_captions(stores, world, build, progress)))
-        here.release_memory()
-        latents, skipped = 0, 0
-        for store in stores:
-            shares = world.everywhere(partial(_encode_clips, store, world, build, progress))
-            failures = [error for _, errors in shares for error in errors]
-            for error in failures:
-                log.warning("Skipping %s", error)
-            store.dataset.require_usable({error.name: error.reason for error in failures})
-            latents += sum(count for count, _ in shares)
-            skipped += len(failures) + len(store.dataset.skipped)
+def fill_store(
+    config: Config, data: Clips, digests: Mapping[str, str], world: World, progress: Progress
+) -> None:
+    """Collective. The encoders are freed again."""
+    stores = [Store(config, dataset, digests) for dataset in data.datasets]
+    world.on_main(stores[0].create)
+    for store in stores:
+        store.identify_clips(world, progress)
+
+    def build(video: bool) -> Encoders:
+        precision = device.DTYPES[config.train.precision or "fp32"]
+        return Encoders.build(ModelSpec.of(config), precision, video=video, text=not video)
+
+    # One encoder at a time, and none if there is nothing for it to do.
+    texts = sum(world.everywhere(lambda: _encode_captions(stores, world, build, progress)))
+    latents, skipped = 0, 0
+    for store in stores:
+        device.free_unused()
+        shares = world.everywhere(partial(_encode_clips, store, world, build, progress))
+        failures = [error for _, errors in shares for error in errors]
+        for error in failures:
+            log.warning("Skipping %s", error)
+        store.dataset.require_usable({error.name: error.reason for error in failures})
+        latents += sum(count for count, _ in shares)
+        skipped += len(failures) + len(store.dataset.skipped)
+    device.free_unused()
     log.info(
         "Encoded %d latent(s) and %d text(s) into %s; %d clip(s) skipped.",
         *(latents, texts, stores[0].root, skipped),

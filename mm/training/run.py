@@ -3,28 +3,33 @@
 import logging
 import math
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from mm import device
 from mm.checkpoint import resume, tensors
 from mm.checkpoint.format import EMA, Manifest, latest_intact
 from mm.checkpoint.saver import Saver, tidy
-from mm.common.errors import UserError
+from mm.common.errors import UserError, first_line
 from mm.common.files import write_json
 from mm.common.progress import Progress, silent
 from mm.config.schema import Config
+from mm.config.sources import Tree
+from mm.device.base import is_out_of_memory
 from mm.device.world import World, connect, launched_size
 from mm.models.resolve import ConfigSource, load_config
 from mm.models.spec import ModelSpec
 from mm.parallel.layout import Layout
 from mm.parallel.mesh import Mesh
 from mm.training.ema import Ema
+from mm.training.fitting import Fitter
 from mm.training.logs.boards import require_wandb
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.mirror import Mirror, check_url
 from mm.training.loop import Loop
 from mm.training.optimizer import LOSS_SCALE
 from mm.training.recipes.base import Data, Job, Recipe
+from mm.training.recipes.clips import Clips
 from mm.training.recipes.custom import CustomRecipe
 from mm.training.recipes.distill import DistillRecipe
 from mm.training.recipes.sora import SoraRecipe
@@ -44,7 +49,7 @@ def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
     if config.logging.mirror:
         check_url(config.logging.mirror)
     ours = config.is_diffusion and ModelSpec.of(config).predictor.family.splittable
-    for key in ("cuda_graph", "activation_budget_gb"):
+    for key in ("cuda_graph", "activation_budget_gb", "memory_gb"):
         if getattr(config.train, key) and not ours:
             raise UserError(f"train.{key} is for the video transformers only. Remove it.")
     layout = Layout.of(config, launched_size())
@@ -52,7 +57,10 @@ def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
         config.train.compile = bool(config.train.compile)
         config.train.recompute = config.train.recompute or "none"
     target = device.select(config.train.device)
-    config.train = target.configure(config.train)
+    # Recompute stays open until it is fitted to the device.
+    config.train = target.configure(config.train).model_copy(
+        update={"recompute": config.train.recompute}
+    )
 
     run, logs = Path(config.train.output_dir), config.logging
     with ExitStack() as stack:
@@ -74,6 +82,9 @@ def _start(
     if folder and saved:
         resume.check_settings(folder, saved, config)
     data = kind.read_data(config, world, progress)
+    done, fitter = saved.step if saved else 0, None
+    if isinstance(data, Clips) and config.is_diffusion and done < config.train.steps:
+        fitter = Fitter(config, layout, world, data, done)  # before any weights are downloaded
     digests = world.on_main(lambda: kind.digests(config, resuming=bool(saved)))
     if folder and saved:
         resume.check_contents(folder, saved, data.fingerprint, digests)
@@ -83,14 +94,46 @@ def _start(
             return
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
     mesh = Mesh(layout, config.parallel.timeout_seconds)
-    job = Job(config, world, mesh, progress, digests, saved.step if saved else 0)
-    with closing(kind(job, data)) as recipe:
-        ema = Ema(recipe.weights(), config.ema.decay) if config.ema else None
-        if folder:
-            world.everywhere(lambda: _restore(folder, recipe, ema))
-            log.info("Resuming from %s.", folder)
-        _run(job, data, recipe, ema)
+    job = Job(config, world, mesh, progress, digests, done)
+    while error := _attempt(kind, job, data, fitter, folder):
+        device.free_unused()
+        if not (fitter and fitter.step_down()):
+            raise UserError(
+                f"The first step ran out of memory, and there are no leaner settings left to "
+                f"choose: {error}\nUse smaller clips, train.micro_batch_size=1 or more devices."
+            )
     log.info("Trained to step %d in %s%s.", config.train.steps, run, data.closing_words())
+
+
+def _attempt(
+    kind: type[Recipe], job: Job, data: Data, fitter: Fitter | None, folder: Path | None
+) -> str | None:
+    """Train to the end. If one process runs out of memory before its first update, nothing has
+    changed yet: return the error's words, and let go of all that it held."""
+    config, steps = job.config, list[int]()
+
+    def progress(task: str, done: int, total: int, note: str = "") -> None:
+        steps[:] = [done] if task == "train" else steps
+        job.progress(task, done, total, note)
+
+    try:
+        fitted = replace(fitter.prepare(job) if fitter else job, progress=progress)
+        with closing(kind(fitted, data)) as recipe:
+            ema = Ema(recipe.weights(), config.ema.decay) if config.ema else None
+            if folder:
+                job.world.everywhere(lambda: _restore(folder, recipe, ema))
+                log.info("Resuming from %s.", folder)
+            _run(fitted, config.as_tree(), data, recipe, ema)
+    except RuntimeError as error:
+        if not is_out_of_memory(error) or job.world.size > 1:
+            raise
+        if steps and steps[0] > job.done:
+            raise UserError(
+                f"Ran out of memory after step {steps[0]}: {first_line(error)}\nThe checkpoints "
+                "are intact. Resume with leaner settings, such as a lower train.memory_gb."
+            ) from None
+        return first_line(error)
+    return None
 
 
 def _restore(folder: Path, recipe: Recipe, ema: Ema | None) -> None:
@@ -102,9 +145,10 @@ def _restore(folder: Path, recipe: Recipe, ema: Ema | None) -> None:
         ema.restart()
 
 
-def _run(job: Job, data: Data, recipe: Recipe, ema: Ema | None) -> None:
+def _run(job: Job, settings: Tree, data: Data, recipe: Recipe, ema: Ema | None) -> None:
+    """`settings` are the ones to record: the user's, without those chosen for this machine."""
     config, world, run = job.config, job.world, Path(job.config.train.output_dir)
-    settings, held_out, opened = config.model_dump(mode="json"), data.held_out_fingerprint, []
+    held_out, opened = data.held_out_fingerprint, []
 
     def open_folder() -> None:
         tidy(run, job.done)

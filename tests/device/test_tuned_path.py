@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 
 import mm
-from mm.parallel import speed
+from mm.parallel import offload
 from mm.parallel.layout import Layout
 from tests.support import families, runs
 
@@ -40,7 +40,7 @@ def test_compiled_blocks_follow_eager_ones(check, target):
 
 
 def test_offloaded_activations_change_nothing(check, target, monkeypatch):
-    monkeypatch.setattr(speed, "_SMALLEST_OFFLOADED", 0)
+    monkeypatch.setattr(offload, "_SMALLEST", 0)
     check(target, "train.offload_activations=true", "train.recompute=selective")
 
 

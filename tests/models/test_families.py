@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -37,40 +36,11 @@ def predict(model, batch):
         return model(batch), seen[0]
 
 
-def run_theirs(pipeline, inputs):
-    """Each transformer as its own pipeline calls it."""
-    model, (latents, timesteps, (text, *pooled), *_) = pipeline.transformer, inputs
-    kind, (_, _, frames, height, width) = type(model).__name__, latents.shape
-    states = F.pad(text.states, (0, 0, 0, text.max_length - text.states.shape[1]))
-    mask = (torch.arange(text.max_length) < torch.tensor(text.lengths)[:, None]).float()
-    if timesteps.ndim == 2:
-        tokens = height * width // (4 if "Wan" in kind else 1)
-        timesteps = repeat(timesteps, "b t -> b (t n)", n=tokens)
-    if "Wan" in kind:
-        if inputs.condition is not None:
-            first = (torch.arange(frames) == 0).view(frames, 1, 1).expand_as(latents)
-            latents = torch.cat([latents, first, inputs.condition], dim=1)
-        return model(latents, timesteps, states, inputs.image).sample
-    if "CogVideoX" in kind:
-        rotary = None
-        if model.config.use_rotary_positional_embeddings:
-            size = (8 * height, 8 * width, frames)
-            rotary = pipeline._prepare_rotary_positional_embeddings(*size, "cpu")
-        output = model(latents.transpose(1, 2), states, timesteps, image_rotary_emb=rotary)
-        return output.sample.transpose(1, 2)
-    if "Hunyuan" in kind:
-        guidance = torch.full_like(timesteps, 1000)
-        return model(latents, timesteps, states, mask, pooled[0].states[:, 0], guidance).sample
-    tokens = rearrange(latents, "b c t h w -> b (t h w) c")
-    output = model(tokens, states, timesteps, mask, frames, height, width, (4 / 8, 16, 16)).sample
-    return rearrange(output, "b (t h w) c -> b c t h w", t=frames, h=height)
-
-
 @every_case
 def test_output_and_gradients_match_diffusers(case, saved):
     model, pipeline = build(case, saved), families.open_pipeline(saved(case.model), case.task)
     prediction, inputs = predict(model, two_samples(model))
-    expected = run_theirs(pipeline, inputs)
+    expected = families.run_theirs(pipeline, inputs)
     torch.testing.assert_close(prediction.output, expected, atol=1e-4, rtol=0)
     for output in (prediction.output, expected):
         F.mse_loss(output, prediction.goal.target).backward()
@@ -123,7 +93,7 @@ def test_flop_counts_are_near_torchs_count_of_diffusers(name, saved):
     inputs = predict(model, two_samples(model)[:1])[1]
     math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     with math_only, FlopCounterMode(display=False) as counter:
-        run_theirs(families.open_pipeline(saved(name), "t2v"), inputs)
+        families.run_theirs(families.open_pipeline(saved(name), "t2v"), inputs)
     # The refiner's attention over padding is left out: at full size it is below a thousandth.
     refiner = 4 * 256**2 * 24 * (name == "hunyuan")
     assert model.spec.flops((9, 32, 64)) + refiner == pytest.approx(counter.get_total_flops(), 0.01)

@@ -1,16 +1,12 @@
-import json
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mm
-from mm.cli import main
 from mm.models.packing import pack, unpack
 from mm.parallel.context import shares
-from mm.parallel.layout import Layout, valid_layouts
-from mm.parallel.plan import Costs
+from mm.parallel.layout import Layout
 
 
 @pytest.mark.parametrize(
@@ -65,39 +61,3 @@ def test_packing_is_exact_in_both_directions(specs):
     torch.autograd.backward([*got, other[4]], [*slopes, None])
     for tensor, arrived, slope in zip(tensors, got, slopes, strict=True):
         assert torch.equal(arrived, tensor) and torch.equal(tensor.grad, slope)
-
-
-def planned(capsys, *arguments):
-    assert main(["plan", *arguments, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def test_plan_ranks_every_valid_layout_for_1024_devices(capsys):
-    settings = ["wan2.1-t2v-14b", "train.global_batch_size=256"]
-    rows = planned(capsys, *settings, "--devices", "1024", "--memory-gb", "80")
-    assert len(rows) == len(list(valid_layouts(mm.load_config(settings), 1024, (1, 2, 4))))
-    fitting = [row for row in rows if row["fits"]]
-    assert fitting == sorted(fitting, key=lambda row: row["step_seconds"]) == rows[: len(fitting)]
-    assert fitting and all((row["memory_gb"] <= 72) == row["fits"] for row in rows)
-
-
-def test_plan_says_when_nothing_fits(capsys):
-    assert main(["plan", "wan2.1-t2v-14b", "--devices", "1", "--memory-gb", "80"]) == 0
-    assert "None fits" in capsys.readouterr().out
-    assert main(["plan", "demo", "--devices", "2048", "--memory-gb", "80"]) == 2
-
-
-def test_planned_activations_are_close_to_what_autograd_keeps(job):
-    config = mm.load_config(job, "data.height=256", "data.width=256")
-    model, kept = mm.SoRAModel(config), {}
-
-    def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    sample = model.encode(torch.zeros(3, 5, 256, 256), "a", 0)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        prediction = model([sample])
-    memory = Costs(config).memory(Layout(), "none")
-    assert prediction.output.requires_grad
-    assert memory.step - memory.load == pytest.approx(sum(kept.values()), rel=0.2)

@@ -15,8 +15,7 @@ from mm.models.features import Features, Visuals
 from mm.models.predictors.attention import CrossAttention
 from mm.models.predictors.wan import WanBlock
 from mm.models.spec import ModelSpec
-from mm.parallel import speed
-from mm.parallel.activations import GIB, Activations
+from mm.parallel import offload
 from mm.parallel.engine import Engine
 from mm.parallel.layout import Layout
 from mm.parallel.mesh import Mesh
@@ -76,46 +75,12 @@ def test_the_host_waits_for_the_device_only_when_the_step_is_over(saved, monkeyp
     assert len(updates) == 1
 
 
-def kept_bytes(engine):
-    """What the blocks add to the tensors that live between the forward and the backward pass."""
-    (model,), batch, totals = engine.models, [sample(engine, (5, 16, 16), 5)], []
-    model(batch)  # fills the position tables
-    for _ in range(2):
-        with torch.profiler.profile(profile_memory=True) as profiler:
-            prediction = model(batch)
-        events = profiler.profiler.kineto_results.events()
-        totals.append(sum(event.nbytes() for event in events if event.name() == "[memory]"))
-        del prediction
-        model.predictor.run_blocks = lambda hidden, context: hidden
-    return totals[0] - totals[1]
-
-
-def test_a_budget_buys_less_recompute_and_holds(job):
-    job += ["data.frames=17", "data.height=128", "data.width=128", "predictor.from_pretrained=null"]
-    job += ["predictor.num_layers=8", "predictor.ffn_dim=192", "predictor.attention_head_dim=12"]
-    model, seen = Activations(mm.load_config(job), Layout(), 0, 4), []
-    for share in (0.18, 0.25, 0.6, 1):
-        budget = share * model.peak(model.uniform("none")) / GIB
-        modes = model.within(budget)
-        kept = kept_bytes(engine_of(*job, f"train.activation_budget_gb={budget}"))
-        assert 0.6 * budget * GIB < kept <= budget * GIB
-        seen.append(sorted(set(modes)))
-    assert seen == [
-        ["full", "none", "selective"],
-        ["none", "selective"],
-        ["none", "selective"],
-        ["none"],
-    ]
-    with pytest.raises(mm.UserError, match="GiB that full recompute needs"):
-        engine_of(*job, "train.activation_budget_gb=1e-6")
-
-
 def test_offload_moves_activations_and_leaves_weights(job, monkeypatch):
     moved, stash = [], Cpu.stash
-    monkeypatch.setattr(speed, "_SMALLEST_OFFLOADED", 1024)
-    monkeypatch.setattr(Cpu, "stash", lambda s, t: moved.append(tuple(t.shape)) or stash(s, t))
+    monkeypatch.setattr(offload, "_SMALLEST", 1024)
+    monkeypatch.setattr(Cpu, "stash", lambda s, t: moved.append(t.numel()) or stash(s, t))
     mm.train(job, "train.offload_activations=true", "train.steps=1")
-    assert (1, 12, 48) in moved and not {(48, 64), (64, 48), (48, 48)} & set(moved)
+    assert 12 * 48 in moved and not {48 * 64, 48 * 48} & set(moved)
 
 
 class Replay(torch.autograd.Function):

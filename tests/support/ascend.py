@@ -80,6 +80,8 @@ def install(patch, calls):
         "set_device": lambda device: None,
         "get_device_name": lambda device_name=None: "Ascend double",
         "synchronize": lambda device=None: None,
+        "mem_get_info": lambda device=None: (60 << 30, 64 << 30),
+        "memory_reserved": lambda device=None: 0,
         "max_memory_allocated": lambda device=None: 123,
         "reset_peak_memory_stats": lambda device=None: None,
         "empty_cache": lambda: None,

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import diffusers
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
+from einops import rearrange, repeat
 from PIL import Image
 
 from tests.support import media
@@ -264,6 +266,35 @@ def open_pipeline(folder, task):
     pipeline = getattr(diffusers, kind).from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def run_theirs(pipeline, inputs):
+    """Each transformer as its own pipeline calls it."""
+    model, (latents, timesteps, (text, *pooled), *_) = pipeline.transformer, inputs
+    kind, (_, _, frames, height, width) = type(model).__name__, latents.shape
+    states = F.pad(text.states, (0, 0, 0, text.max_length - text.states.shape[1]))
+    mask = (torch.arange(text.max_length) < torch.tensor(text.lengths)[:, None]).float()
+    if timesteps.ndim == 2:
+        tokens = height * width // (4 if "Wan" in kind else 1)
+        timesteps = repeat(timesteps, "b t -> b (t n)", n=tokens)
+    if "Wan" in kind:
+        if inputs.condition is not None:
+            first = (torch.arange(frames) == 0).view(frames, 1, 1).expand_as(latents)
+            latents = torch.cat([latents, first, inputs.condition], dim=1)
+        return model(latents, timesteps, states, inputs.image).sample
+    if "CogVideoX" in kind:
+        rotary = None
+        if model.config.use_rotary_positional_embeddings:
+            size = (8 * height, 8 * width, frames)
+            rotary = pipeline._prepare_rotary_positional_embeddings(*size, "cpu")
+        output = model(latents.transpose(1, 2), states, timesteps, image_rotary_emb=rotary)
+        return output.sample.transpose(1, 2)
+    if "Hunyuan" in kind:
+        guidance = torch.full_like(timesteps, 1000)
+        return model(latents, timesteps, states, mask, pooled[0].states[:, 0], guidance).sample
+    tokens = rearrange(latents, "b c t h w -> b (t h w) c")
+    output = model(tokens, states, timesteps, mask, frames, height, width, (4 / 8, 16, 16)).sample
+    return rearrange(output, "b (t h w) c -> b c t h w", t=frames, h=height)
 
 
 def their_frames(pipeline, prompt, **settings):

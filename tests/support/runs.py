@@ -98,11 +98,25 @@ def lines_written(run):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def launch_many(ranks, folder, commands):
-    """Each named command's outcome on each rank."""
+def launch_many(ranks, folder, commands, compiler="aot_eager"):
+    """Each named command's outcome on each rank. The usual compiler traces, and builds no C++."""
     folder.mkdir(parents=True)
     words = {name: [str(word) for word in command] for name, command in commands.items()}
     (folder / "commands.json").write_text(json.dumps(words))
-    finish(torchrun(ranks, "-m", "tests.support.worker", folder / "commands.json"))
+    worker = ["-m", "tests.support.worker", folder / "commands.json", compiler]
+    finish(torchrun(ranks, *worker), timeout=1800)
     results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in commands}
+
+
+def on_card(*words, **options):
+    """A command for `simulate`. The options are those of `simulated._perform`."""
+    return {"words": [*map(str, words), "train.device=cuda"], **options}
+
+
+def simulate(folder, commands):
+    """Each named command's outcome on the simulated accelerator."""
+    folder.mkdir(parents=True)
+    (folder / "commands.json").write_text(json.dumps(commands))
+    finish([sys.executable, "-m", "tests.support.simulated", folder / "commands.json"])
+    return json.loads((folder / "outcomes.json").read_text())

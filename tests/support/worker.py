@@ -17,6 +17,7 @@ import torch.distributed as dist
 import mm
 from mm.cli import main
 from mm.data import loader
+from mm.device.cpu import Cpu
 from mm.models.encoders import Encoders
 from tests.support import ascend
 
@@ -43,21 +44,25 @@ if __name__ == "__main__":
     count_calls(Encoders, "encode_clip", calls)
     count_calls(Encoders, "encode_caption", calls)
     count_calls(loader, "read_frames", calls)
+    count_calls(Cpu, "stash", calls)
+    backend = sys.argv[2]
     dist.init_process_group("gloo")
     for name, command in json.loads(listing.read_text()).items():
         print("starting", name, flush=True)
         calls.clear()
-        faulthandler.dump_traceback_later(180, exit=True)  # a deadlock fails with its place
+        faulthandler.dump_traceback_later(
+            600 if backend == "inductor" else 180, exit=True
+        )  # a deadlock fails with its place
         with (
             pytest.MonkeyPatch.context() as patch,
             contextlib.redirect_stderr(io.StringIO()) as said,
         ):
             if "train.device=npu" in command:
                 ascend.install(patch, calls)
-            if "train.compile=true" in command:  # traced whole, without waiting for C++
+            if "train.compile=true" in command:
                 torch.compiler.reset()
                 patch.setattr(
-                    torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
+                    torch, "compile", partial(torch.compile, backend=backend, fullgraph=True)
                 )
             status = predict(*command[1:]) if command[0] == "predict" else main(command)
         results[name] = {"status": status, "said": said.getvalue(), "calls": Counter(calls)}

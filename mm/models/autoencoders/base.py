@@ -1,6 +1,7 @@
 """What every autoencoder offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -17,8 +18,13 @@ class Autoencoder(nn.Module, ABC):
         """[3, T, H, W] in -1..1 to normalised fp32 latents."""
 
     @abstractmethod
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         """Normalised latents [C, t, h, w] to fp32 [3, T, H, W], nominally in -1..1."""
+
+    @property
+    def tile(self) -> tuple[int, int] | None:
+        """The pixel rows and columns of a tile, if it can work in tiles."""
+        return None
 
 
 class AutoencoderConfig(WeightedConfig, ABC):
@@ -36,6 +42,19 @@ class AutoencoderConfig(WeightedConfig, ABC):
             width // self.spatial_factor,
         )
 
+    def clip_shape(self, latent_shape: Sequence[int]) -> Shape:
+        frames, height, width = latent_shape
+        side = self.spatial_factor
+        return (frames - 1) * self.temporal_factor + 1, height * side, width * side
+
     @abstractmethod
     def build(self) -> Autoencoder:
         """Loaded, frozen and on the current device."""
+
+    def outline(self) -> Autoencoder:
+        """The same layers on the meta device, without reading or downloading any weights."""
+        return self.build()
+
+    @property
+    def always_tiles(self) -> bool:
+        return False

@@ -28,5 +28,5 @@ class Pixels(Autoencoder):
     def encode(self, clip: Tensor) -> Visuals:
         return Visuals(F.avg_pool2d(clip.float(), self.factor))
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         return F.interpolate(latents.float(), scale_factor=self.factor, mode="bicubic")

@@ -1,12 +1,14 @@
 """The families' own VAEs, from diffusers, with their latents normalised."""
 
 from abc import abstractmethod
+from inspect import signature
 from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from mm.common.files import read_json
 from mm.config.values import Positive
 from mm.device import DTYPES, current
 from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig
@@ -44,6 +46,26 @@ class VaeConfig(AutoencoderConfig):
         wrapped = Vae(vae, *self.statistics(vae), self.sample, self.by_frame)
         return wrapped.to(current().torch_device).eval()
 
+    def typical_architecture(self) -> dict[str, Any]:
+        """Where the published model of this geometry differs from diffusers' defaults."""
+        return {"latent_channels": self.latent_channels}
+
+    def outline(self) -> Autoencoder:
+        import diffusers
+
+        kind = getattr(diffusers, self.published_as[0])
+        file = self.location and self.location.cached_file("config.json")
+        settings = read_json(file) if file else self.typical_architecture()
+        known = signature(kind).parameters
+        with torch.device("meta"):
+            vae = kind(**{key: value for key, value in settings.items() if key in known})
+            wrapped = Vae(vae, 0.0, 1.0, self.sample, self.by_frame)
+        return wrapped.to(DTYPES[self.dtype or "fp32"]).eval()
+
+    @property
+    def always_tiles(self) -> bool:
+        return self.tiling
+
 
 def _geometry(channels: int, temporal: float, spatial: int) -> dict[str, Any]:
     return {
@@ -61,6 +83,14 @@ class WanVaeConfig(VaeConfig):
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
         temporal, spatial = (published.get(f"scale_factor_{n}") for n in ("temporal", "spatial"))
         return _geometry(published.get("z_dim", 16), temporal or 4, spatial or 8)
+
+    def typical_weight_count(self) -> int:
+        return 705_000_000 if self.spatial_factor == 16 else self.typical_weights
+
+    def typical_architecture(self) -> dict[str, Any]:
+        wan_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "is_residual": True, "patch_size": 2}
+        wan_2_2 |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+        return {"z_dim": self.latent_channels, **(wan_2_2 if self.spatial_factor == 16 else {})}
 
     def statistics(self, vae: Any) -> tuple[Any, Any]:
         return vae.config.latents_mean, vae.config.latents_std
@@ -121,6 +151,15 @@ class KlVaeConfig(VaeConfig):
         levels = len(published.get("block_out_channels", [64]))
         return _geometry(published.get("latent_channels", 4), 1, 2 ** (levels - 1))
 
+    def typical_architecture(self) -> dict[str, Any]:
+        return super().typical_architecture() | {
+            "block_out_channels": [128, 256, 512, 512],
+            "down_block_types": ["DownEncoderBlock2D"] * 4,
+            "up_block_types": ["UpDecoderBlock2D"] * 4,
+            "layers_per_block": 2,
+            "sample_size": 512,
+        }
+
     def statistics(self, vae: Any) -> tuple[Any, Any]:
         return vae.config.shift_factor or 0.0, 1 / vae.config.scaling_factor
 
@@ -148,8 +187,19 @@ class Vae(Autoencoder):
             (mean - self.mean) / self.std, logvar - 2 * self.std.log() if self.spread else None
         )
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         raw = self._batched(latents * self.std + self.mean)
         # Later LTX decoders are told how noisy their input is: not at all.
         noise_level = [raw.new_zeros(1)] if self.vae.config.get("timestep_conditioning") else []
-        return self._single(self.vae.decode(raw, *noise_level).sample)
+        usual = self.vae.use_tiling
+        self.vae.use_tiling = usual or tiled  # for this call alone, so that no latent is tiled
+        try:
+            return self._single(self.vae.decode(raw, *noise_level).sample)
+        finally:
+            self.vae.use_tiling = usual
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        if self.by_frame:
+            return (self.vae.tile_sample_min_size,) * 2
+        return self.vae.tile_sample_min_height, self.vae.tile_sample_min_width

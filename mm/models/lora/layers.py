@@ -46,12 +46,21 @@ def targets(predictor: Predictor, wanted: Sequence[str] | None) -> list[str]:
     return [name for name in layers if f".{name}".endswith(endings)]
 
 
-def inject(predictor: Predictor, config: LoraConfig, base_dtype: torch.dtype) -> None:
-    """Freeze the predictor in `base_dtype`, and add adapters in fp32."""
+def inject(
+    predictor: Predictor,
+    config: LoraConfig,
+    base_dtype: torch.dtype,
+    names: list[str] | None = None,
+) -> None:
+    """Freeze the predictor in `base_dtype`, and add fp32 adapters to `names` or the config's."""
     import peft
 
-    names = targets(predictor, config.target_modules)
+    from mm.models.lora.linear import LoraLinear
+
+    names = targets(predictor, config.target_modules) if names is None else names
     predictor.requires_grad_(False).store_matrices_in(base_dtype)
+    if not names:
+        return
     rank, alpha = config.sizes
     settings = peft.LoraConfig(
         r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False
@@ -63,11 +72,11 @@ def inject(predictor: Predictor, config: LoraConfig, base_dtype: torch.dtype) ->
         )
         or None
     )
+    settings._register_custom_module({nn.Linear: LoraLinear})
     with torch.device("meta"):
         peft.inject_adapter_in_model(settings, predictor)
     for name in names:
         layer = predictor.get_submodule(name)
-        layer.cast_input_dtype_enabled = False  # type: ignore[assignment]  # autocast does that
         for factor in (layer.get_submodule("lora_A"), layer.get_submodule("lora_B")):
             factor.float().requires_grad_(True)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mm.config.values import Shape
 from mm.models.features import Text
-from mm.models.predictors.layers import Padding, Rotary
+from mm.models.predictors.layers import Padding, Rotary, gather_rows
 
 
 # Named tuples, because FSDP2, recompute and the compiler all look inside them for tensors.
@@ -54,7 +54,7 @@ class Context(NamedTuple):
     def per_token(self, modulation: Tensor) -> Sequence[Tensor]:
         """From [B, 1 or T, N, D] to N tensors that broadcast to the video states."""
         parts = modulation.unbind(2)
-        return parts if self.frames is None else [p.index_select(1, self.frames) for p in parts]
+        return parts if self.frames is None else [gather_rows(p, self.frames) for p in parts]
 
     def lengths(self) -> list[tuple[Tensor | None, int]]:
         """Its tensors' dimensions that follow the clip's size or the caption's length."""
@@ -167,13 +167,16 @@ class Transformer(Predictor, ABC):
         blocks = self.named_blocks().items()
         return {f"{block}.{name}" for block, module in blocks for name in module.cuts()}
 
+    def drop_blocks(self, names: Sequence[str]) -> None:
+        for name in names:
+            holder, index = name.split(".")
+            getattr(self, holder).add_module(index, None)
+
     def keep_stage(self, blocks: range) -> None:
         """Drop what other pipeline stages own. The rest keeps its global names."""
         names = list(self.named_blocks())
         self.pre_process, self.post_process = blocks.start == 0, blocks.stop == len(names)
-        for name in names[: blocks.start] + names[blocks.stop :]:
-            holder, index = name.split(".")
-            getattr(self, holder).add_module(index, None)
+        self.drop_blocks(names[: blocks.start] + names[blocks.stop :])
         for name in {name.partition(".")[0] for name, _ in self.named_parameters()}:
             needed = self.post_process if name in self.head_names else self.pre_process
             if not needed and name not in self.block_lists:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -111,7 +111,7 @@ class CogVideoXConfig(TransformerConfig):
         return CogVideoX(self)
 
 
-@lru_cache(maxsize=8)
+@layers.cached_table(8)
 def _absolute(grid: Shape, width: int, scales: tuple[float, float], device: torch.device) -> Tensor:
     """[L, width]: sines then cosines, of the frame, then the column, then the row."""
     positions = np.indices(grid).reshape(3, -1) / [[scales[0]], [scales[1]], [scales[1]]]

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,23 @@ class Rotary(NamedTuple):
 
 
 Axes = tuple[tuple[float, ...], ...]  # the positions along time, rows and columns
+Table = TypeVar("Table", bound=Callable[..., Any])
+_TABLES: list[Any] = []
+
+
+def cached_table(count: int) -> Callable[[Table], Table]:
+    """Keeps the position tables of the last `count` grids, until `forget_tables`."""
+
+    def decorate(function: Table) -> Table:
+        _TABLES.append(cached := lru_cache(count)(function))
+        return cast(Table, cached)
+
+    return decorate
+
+
+def forget_tables() -> None:
+    for table in _TABLES:
+        table.cache_clear()
 
 
 def counted(grid: Shape) -> Axes:
@@ -34,12 +51,13 @@ def frequencies(count: int, theta: float = 10_000.0) -> np.ndarray:
     return theta ** -(np.arange(count) / max(count, 1))
 
 
-def constant(values: np.ndarray, device: torch.device) -> Tensor:
+def constant(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # cached tables are later used in training too
-        return torch.from_numpy(values.astype(np.float32)).to(device)
+        single = values if isinstance(values, Tensor) else values.astype(np.float32)
+        return torch.as_tensor(single).to(device, copy=True)
 
 
-@lru_cache(maxsize=32)
+@cached_table(32)
 def rotary_table(
     axes: Axes, pairs: tuple[int, ...], device: torch.device, theta: float = 10_000.0
 ) -> Rotary:
@@ -51,7 +69,7 @@ def rotary_table(
     )
 
 
-@lru_cache(maxsize=8)
+@cached_table(8)
 def position_table(grid: Shape, width: int, device: torch.device) -> Tensor:
     """[L, width] absolute positions, as plane waves that run obliquely through space and time.
 
@@ -85,17 +103,29 @@ class Padding(NamedTuple):
 
     @classmethod
     def plan(cls, query: Sequence[int], keys: int, repeats: int) -> "Padding":
+        """With any repeats, the last two keys must both be padding."""
         device, all_keys = current(), keys + repeats - 1
         if not device.bias_is_faster(query, keys, all_keys):
             return cls(None, torch.arange(all_keys, device=device.torch_device).clamp(max=keys - 1))
         bias = torch.zeros(1, 1, 1, keys, device=device.torch_device)
-        bias[..., -1].fill_(math.log(repeats))
+        if repeats > 1:
+            # bf16 would round the count by up to 1.6%. So the last key gets a logarithm that
+            # bf16 holds exactly, and the key before it stands for the rest.
+            exact = math.floor(32 * math.log(repeats)) / 32
+            bias[..., -1].fill_(exact)
+            bias[..., -2].fill_(math.log(1 + repeats - math.exp(exact)))
         return cls(bias, None)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.rows is not None:
-            k, v = k.index_select(1, self.rows), v.index_select(1, self.rows)
+            k, v = (gather_rows(x, self.rows).to(x.dtype) for x in (k, v))
         return current().attention(q, k, v, self.bias)
+
+
+def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """x[:, rows] in fp32. The backward pass adds a repeated row's gradients one at a time, and in
+    half precision a sum of hundreds stops growing."""
+    return x.float().index_select(1, rows)
 
 
 class Norm(nn.Module):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import ClassVar, Self
 
 import torch
@@ -82,7 +81,7 @@ class LtxConfig(TransformerConfig):
         return Ltx(self)
 
 
-@lru_cache(maxsize=8)
+@layers.cached_table(8)
 def _rotary(
     grid: Shape, cell: tuple[float, float], heads: int, width: int, device: torch.device
 ) -> layers.Rotary:
@@ -95,9 +94,7 @@ def _rotary(
     rates = 10_000.0 ** torch.linspace(0, 1, width // 6) * math.pi / 2
     angles = (rates[:, None] * (torch.cartesian_prod(*axes)[:, None] * 2 - 1)).flatten(1)
     angles = F.pad(angles, (width // 2 - angles.shape[1], 0)).unflatten(1, (heads, -1))
-    return layers.Rotary(
-        *(layers.constant(t.numpy(), device) for t in (angles.cos(), angles.sin()))
-    )
+    return layers.Rotary(*(layers.constant(t, device) for t in (angles.cos(), angles.sin())))
 
 
 class LtxBlock(Block):

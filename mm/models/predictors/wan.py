@@ -219,7 +219,7 @@ class Wan(Transformer):
     def _padded(self, texts: Sequence[Text]) -> tuple[Tensor, int]:
         """Wan pads text with zero rows and attends to them, so they cannot be masked.
 
-        They are identical keys, though, and one can stand for the rest. Cross-attention has no
+        They are identical keys, though, and two can stand for the rest. Cross-attention has no
         positions, so several encoders' states simply follow each other.
         """
         width, full = self.config.text_dim, sum(text.max_length for text in texts)
@@ -227,7 +227,7 @@ class Wan(Transformer):
         states = torch.cat(widened, dim=1)
         used, rows = states.shape[1], full
         if self.config.fold_text_padding:
-            rows = min(full, (used // _KEY_MULTIPLE + 1) * _KEY_MULTIPLE)
+            rows = min(full, ((used + 1) // _KEY_MULTIPLE + 1) * _KEY_MULTIPLE)
         return F.pad(states, (0, 0, 0, rows - used)), full - rows + 1
 
     def context(self, hidden: Hidden) -> Context:

@@ -52,13 +52,18 @@ class TextEncoderConfig(WeightedConfig, ABC):
     def states(self, model: Any, ids: Tensor, length: int) -> Tensor:
         """[S, width], from ids [1, tokens] of which the first `length` are not padding."""
 
+    def dtype_at(self, precision: torch.dtype) -> torch.dtype:
+        """T5 overflows in fp16, so that has to be asked for by `dtype`."""
+        usual = torch.float32 if precision == torch.float16 else precision
+        return DTYPES.get(self.dtype or "", usual)
+
     def build(self, precision: torch.dtype) -> "TextEncoder":
         """Loaded, frozen and on the current device, in `precision` unless `dtype` is set."""
         import transformers
 
         folder, tokenizer = self.fetch("text_encoder")[0].parent, self.load_tokenizer()
         kind = getattr(transformers, self.architecture)
-        dtype = DTYPES.get(self.dtype or "", precision)
+        dtype = self.dtype_at(precision)
         model = load_frozen(kind, folder, dtype, current().torch_device, self.unused_weights)
         return TextEncoder(self, tokenizer, model).eval()
 

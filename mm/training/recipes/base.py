@@ -1,7 +1,7 @@
 """What the loop asks of a recipe. Every method that computes is collective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +10,7 @@ import numpy as np
 
 from mm.common.progress import Progress
 from mm.config.schema import Config
-from mm.config.values import Shape
+from mm.config.values import Recompute, Shape
 from mm.device.world import World
 from mm.models.shards import Shard
 from mm.parallel.mesh import Mesh
@@ -35,6 +35,7 @@ class Job:
     progress: Progress
     digests: Mapping[str, str]  # of the weights that it starts from
     done: int  # steps in the checkpoint that will be read
+    recompute: Sequence[Recompute] = ()  # for each of this rank's blocks, where a plan chose it
 
 
 class StepResult(NamedTuple):

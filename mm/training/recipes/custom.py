@@ -93,10 +93,10 @@ class CustomRecipe(Recipe):
             flat := [n for n, w in data.module.named_parameters() if not w.ndim]
         ):
             raise UserError(f"FSDP2 cannot shard the scalar {flat[0]}. Give it the shape [1].")
-        tune(
-            _blocks(data.module), train.recompute, train.compile, offload=train.offload_activations
-        )
-        shard(self.root, _blocks(data.module), mesh, self.precision)
+        blocks = list(_blocks(data.module))
+        offload = len(blocks) if train.offload_activations else 0
+        tune(blocks, train.recompute, train.compile, offload=offload)
+        shard(self.root, blocks, mesh, self.precision)
         parameters = {n: w for n, w in self.root.named_parameters() if w.requires_grad}
         self.optimizers = [AdamW(parameters, train)]
         self._totals = Totals(parameters, mesh, train.global_batch_size)

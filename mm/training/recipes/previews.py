@@ -25,7 +25,7 @@ from mm.models.sora import stack_text
 from mm.models.spec import ModelSpec
 from mm.parallel.engine import Engine
 from mm.parallel.feed import features_of
-from mm.sampling.denoise import FirstFrame, Settings, sample_latents
+from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
 from mm.training.recipes.base import Job, Panel
 
 States = tuple[Tensor, ...]
@@ -132,19 +132,21 @@ class Previewer:
             clips = [(v.label, self._sample(row, v, self.settings.seed + index)) for v in variants]
             if self._shows and index == turn * self.mesh.layout.dp + self.mesh.dp:
                 clips += [] if row.truth is None else [("ground truth", row.truth)]
-                with self._decoder.at_hand():
+                with self._decoder.at_hand(text=False):
                     pictures = [(label, self._picture(clip)) for label, clip in clips]
                 shown.append((index, row.caption, pictures))
         shown = sorted(self.job.world.collect(shown), key=lambda entry: entry[0])
         return Panel(name, [entry[2] for entry in shown], [entry[1] for entry in shown])
 
     def _sample(self, row: _Row, variant: Variant, seed: int) -> Tensor:
-        settings = Settings(row.shape, self.job.config.data.rate, variant.steps, variant.guidance)
+        config = self.job.config
+        batched = config.sampling.batch_guidance is not False
+        settings = Settings(row.shape, config.data.rate, variant.steps, variant.guidance, batched)
         prompts = [row.text, self._negative][: settings.prompts(self.spec)]
         text = stack_text(self.spec, prompts) if row.text else ()
 
-        def forward(inputs: Inputs, expert: int, step: tuple[int, int]) -> Tensor:
-            return variant.engines[expert].predict(inputs)
+        def forward(inputs: Inputs, call: Pass) -> Tensor:
+            return variant.engines[call.expert].predict(inputs)
 
         generator = torch.Generator().manual_seed(seed)
         return sample_latents(self.spec, forward, text, row.first, settings, generator)
@@ -152,5 +154,6 @@ class Previewer:
     def _picture(self, clip: Tensor) -> np.ndarray:
         assert self._decoder.ae is not None
         if clip.is_floating_point():
-            clip = self._decoder.ae.decode(current().upload(clip))
+            tiled = bool(self.job.config.sampling.tiled_decoding)
+            clip = self._decoder.ae.decode(current().upload(clip), tiled)
         return as_picture(clip.to(HOST))

@@ -24,6 +24,7 @@ from mm.models.sora import Batch
 from mm.models.spec import ModelSpec
 from mm.parallel.engine import Engine
 from mm.parallel.feed import Feed, StepData, features_of, with_fillers
+from mm.planning.settings import storable
 from mm.training.optimizer import AdamW
 from mm.training.recipes.base import Job, Panel, Recipe, StepResult
 from mm.training.recipes.clips import Clips
@@ -44,6 +45,11 @@ class SoraRecipe(Recipe):
             raise UserError(
                 "load_video_features and load_text_features need data.cache_dir, the folder that "
                 "mm encode fills. Set it, or set both to false."
+            )
+        if config.encode_once and not storable(config):
+            raise UserError(
+                "encode_once=true has nothing to store. Leave load_video_features and "
+                "load_text_features out: it sets them itself."
             )
         return Clips(config, world, progress)
 
@@ -95,7 +101,9 @@ class SoraRecipe(Recipe):
             if config.lora and not frozen and not resuming:
                 weights.fill_adapters(predictor, expert, config)
 
-        return Engine(config, self.job.mesh, expert, fill, frozen=frozen)
+        return Engine(
+            config, self.job.mesh, expert, fill, frozen=frozen, recompute=self.job.recompute
+        )
 
     def fill_base(self, shards: Mapping[str, Shard], expert: Expert) -> None:
         weights.fill(shards, expert, self.config.train.seed)

@@ -1,0 +1,28 @@
+"""peft's LoRA layer, with fewer passes over the activations."""
+
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+
+class LoraLinear(lora.Linear):
+    """peft writes the update, scales it and adds it: three tensors as large as the output.
+
+    Here the scale goes on the narrow middle, and the second product adds itself to the output.
+    """
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        base, down, up = self.base_layer, self.lora_A["default"], self.lora_B["default"]
+        if not isinstance(base, nn.Linear):  # cut by tensor parallelism
+            return base(x) + up(down(x) * self.scaling["default"])
+        rows = x.flatten(0, -2)
+        middle, output = down(rows) * self.scaling["default"], base(rows)
+        factor = up.weight.to(output.dtype).T
+        # Selective recompute keeps the output of a layer that narrows, so that must stay as it is.
+        if torch.compiler.is_compiling() or base.in_features > base.out_features:
+            output = output.addmm(middle, factor)
+        else:
+            output.addmm_(middle, factor)
+        return output.unflatten(0, x.shape[:-1])

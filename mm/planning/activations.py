@@ -1,0 +1,97 @@
+"""What one pipeline rank's blocks hold in a step, and how much each should recompute."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from mm.common.files import GIB
+from mm.config.values import Recompute
+from mm.parallel.layout import Layout
+from mm.parallel.recompute import uniform, waiting
+from mm.planning.predictor import PredictorMemory
+from mm.planning.settings import Settings
+
+Modes = Sequence[Recompute]
+
+
+class Activations:
+    """In bytes."""
+
+    def __init__(self, model: PredictorMemory, layout: Layout, rank: int) -> None:
+        train, size = model.config.train, model.spec.predictor.dimensions
+        self.model, self.layout = model, layout
+        self.blocks = layout.blocks_on(rank, size.blocks)
+        samples = train.global_batch_size // layout.dp
+        self.micro_batches = layout.forward_count(samples // train.micro_batch_size)
+        in_flight = layout.pp - rank + (layout.pp - 1) / layout.vpp * (layout.vpp > 1)
+        self._in_flight = min(in_flight, self.micro_batches)
+        self._waiting = waiting(len(self.blocks), layout)
+        self.around = model.blocks[0]["full"].around
+        self._passes = [self._scaled(block) for block in self.blocks]
+
+    def _scaled(self, block: int) -> dict[Recompute, tuple[float, float, float]]:
+        """For each mode: what is kept, the part of that which can be offloaded, and the work."""
+        layout, model, traced = self.layout, self.model, self.model.blocks[block]
+        # Autocast's copies of trained weights. They follow no tokens, and FSDP2 needs none.
+        cast = model.precision.itemsize < 4 and not model.config.lora
+        copies = cast * model.precision.itemsize * model.block_weights(1)[block].matrices
+        mine = copies / layout.tp * (not layout.uses_fsdp)
+
+        def share(cut: float) -> float:
+            return (1 - cut + cut / layout.tp) / layout.cp
+
+        scaled = {}
+        for mode, (kept, cut, _, work) in traced.items():
+            whole, work_share = mode == "none", share(traced["none"].cut)
+            kept = (kept - copies * whole) * share(cut) + mine * whole
+            work = work * work_share if whole else max(0, work - copies) * work_share + mine
+            scaled[mode] = (kept, kept, work)
+        if not model.config.train.compile:  # torch then holds the chosen outputs out of our reach
+            kept, _, work = scaled["selective"]
+            scaled["selective"] = (kept, scaled["full"][0], work)
+        return scaled
+
+    def modes(self, settings: Settings) -> Modes:
+        if not settings.activation_budget_gb:
+            return uniform(settings.recompute or "none", len(self.blocks), self.layout)
+        fitting = bisect_right(self.ladder, settings.activation_budget_gb * GIB, key=self.budget)
+        return self.ladder[max(0, fitting - 1)]
+
+    @cached_property
+    def ladder(self) -> list[Modes]:
+        """From full recompute to none, a block at a time. Every block gets to selective first,
+        since that saves the most time for a byte."""
+        rungs: list[Modes] = [uniform("full", len(self.blocks), self.layout)]
+        mode: Recompute
+        for mode in ("selective", "none"):
+            for index in reversed(range(self._waiting)):
+                rungs.append([*rungs[-1][:index], mode, *rungs[-1][index + 1 :]])
+        return rungs
+
+    def budget(self, modes: Modes) -> float:
+        """What `train.activation_budget_gb` bounds: all that is kept, and one block rebuilt."""
+        kept = sum(passes[mode][0] for passes, mode in zip(self._passes, modes, strict=True))
+        return kept * self._in_flight + self._passes[-1]["none"][0] * (modes[-1] != "none")
+
+    def _moved(self, modes: Modes) -> list[float]:
+        pairs = enumerate(zip(self._passes, modes, strict=True))
+        return [passes[mode][1] * (index < self._waiting) for index, (passes, mode) in pairs]
+
+    def offloaded(self, modes: Modes) -> float:
+        """Of one micro-batch."""
+        return sum(self._moved(modes))
+
+    def on_host(self, modes: Modes) -> float:
+        """torch rounds pinned memory up to a power of two, which is exact for a block's input."""
+        rounded = (1 << int(size - 1).bit_length() for size in self._moved(modes) if size)
+        return sum(rounded) * self._in_flight
+
+    def during_backward(self, modes: Modes, offload: bool) -> Iterator[float]:
+        """The peak while each block is back-propagated, from the first block to the last."""
+        away = self._moved(modes) if offload else [0.0] * len(modes)
+        each = [passes[mode] for passes, mode in zip(self._passes, modes, strict=True)]
+        staying = sum(kept for kept, _, _ in each) - sum(away)
+        held = self.around * self._in_flight + staying * (self._in_flight - 1)
+        for (kept, _, work), gone in zip(each, away, strict=True):
+            yield held + kept + work
+            held += kept - gone

@@ -1,0 +1,96 @@
+"""What the frozen encoders take: their weights, their activations and their features."""
+
+import math
+from functools import cached_property, lru_cache
+
+import torch
+
+from mm.config.values import Shape
+from mm.device import DTYPES
+from mm.device.cpu import HOST
+from mm.models.autoencoders.base import AutoencoderConfig
+from mm.models.spec import ModelSpec
+from mm.planning.tracing import LiveBytes, shapes_only
+
+_LONGEST_TRACED = 34  # latent frames; beyond that, memory grows evenly with length
+
+
+class EncoderMemory:
+    """In bytes. The autoencoder and the image encoder count together, as `video`."""
+
+    def __init__(self, spec: ModelSpec, precision: torch.dtype) -> None:
+        self.spec, self.precision = spec, precision
+
+    @cached_property
+    def video_weights(self) -> float:
+        parts = [part for part in (self.spec.ae, self.spec.image_encoder) if part]
+        return sum(part.weight_count() * DTYPES[part.dtype or "fp32"].itemsize for part in parts)
+
+    @cached_property
+    def text_weights(self) -> float:
+        parts = self.spec.text_encoders
+        return sum(part.weight_count() * part.dtype_at(self.precision).itemsize for part in parts)
+
+    @cached_property
+    def text_work(self) -> float:
+        """A layer's states in fp32, and a few copies of its attention scores."""
+        sizes = zip(self.spec.text_encoders, self.spec.text_widths, strict=True)
+        return max(4 * e.max_length * width * (32 + e.max_length / 16) for e, width in sizes)
+
+    @cached_property
+    def caption(self) -> float:
+        """The states of the longest one."""
+        sizes = zip(self.spec.text_encoders, self.spec.text_widths, strict=True)
+        return sum(e.max_length * width * e.dtype_at(self.precision).itemsize for e, width in sizes)
+
+    def latents(self, shape: Shape) -> float:
+        """A clip's mean and variance, and its condition if it has one."""
+        ae, tensors = self.spec.ae, 2 + (self.spec.predictor.conditioning == "channels")
+        return 4 * tensors * ae.latent_channels * math.prod(ae.latent_shape(shape))
+
+    def encoding(self, shape: Shape) -> float:
+        return self._work(shape, decoding=False, tiled=self.spec.ae.always_tiles)
+
+    def decoding(self, shape: Shape, tiled: bool) -> float:
+        work = self._work(shape, decoding=True, tiled=tiled or self.spec.ae.always_tiles)
+        return max(work, 5 * _pixels(shape))  # joining its pieces, and scaling the colours
+
+    @cached_property
+    def _tile(self) -> tuple[int, int] | None:
+        return self.spec.ae.outline().tile
+
+    def _work(self, shape: Shape, decoding: bool, tiled: bool) -> float:
+        frames, height, width = shape
+        if tiled and self._tile and (height > self._tile[0] or width > self._tile[1]):
+            tile = (frames, min(height, self._tile[0]), min(width, self._tile[1]))
+            # Besides one tile: the clip, or the overlapping tiles that are done.
+            return self._whole(tile, decoding) + _pixels(shape) * (1 + decoding)
+        return self._whole(shape, decoding)
+
+    def _whole(self, shape: Shape, decoding: bool) -> float:
+        ae, (frames, height, width) = self.spec.ae, shape
+        if frames > (longest := 1 + _LONGEST_TRACED * ae.temporal_factor):
+            half, full = (
+                self._whole((n, height, width), decoding) for n in (longest // 2 + 1, longest)
+            )
+            return full + max(0, full - half) * (frames - longest) / (longest // 2)
+        return _trace(type(ae), ae.model_dump_json(), shape, decoding)
+
+
+def _pixels(shape: Shape) -> int:
+    return 4 * 3 * math.prod(shape)
+
+
+@lru_cache(maxsize=64)
+def _trace(kind: type[AutoencoderConfig], settings: str, shape: Shape, decoding: bool) -> int:
+    """It takes seconds, and a search for what fits asks again and again."""
+    ae = kind.model_validate_json(settings)
+    outline = ae.outline()
+    with shapes_only(), torch.no_grad():
+        outline.to_empty(device=HOST)
+        with LiveBytes() as live:
+            if decoding:
+                outline.decode(torch.empty(ae.latent_channels, *ae.latent_shape(shape)))
+            else:
+                outline.encode(torch.empty(3, *shape))
+    return live.peak

@@ -1,0 +1,198 @@
+"""Choosing what the user left unset: the fastest settings that fit. `mm train` and `mm plan`
+both come here."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from mm.common.errors import UserError
+from mm.common.files import GIB
+from mm.device.memory import USABLE
+from mm.parallel.layout import Layout
+from mm.planning.activations import Modes
+from mm.planning.cluster import Cluster
+from mm.planning.memory import Memory, TrainingMemory
+from mm.planning.settings import Settings, as_overrides, given, storable
+from mm.planning.timing import step_seconds
+
+_SAMPLES_A_VISIT = 32  # that parked encoders encode each time they come to the device
+_RETRY_SHARE = 0.85  # of an estimate that turned out too low
+_NOTICEABLE = 0.98  # a smaller saving is not worth loading the weights again
+
+
+@dataclass(frozen=True)
+class Estimate:
+    layout: Layout
+    settings: Settings
+    chosen: dict[str, Any]  # the settings that were not the user's, by config key
+    modes: Sequence[Modes]  # of each pipeline rank's blocks
+    memory: Memory
+    host: float  # bytes of a machine
+    seconds: float
+    fits: bool
+
+    @property
+    def overrides(self) -> list[str]:
+        return as_overrides(self.chosen)
+
+    @property
+    def recompute(self) -> Counter[str]:
+        """How many blocks have each mode."""
+        return Counter(mode for modes in self.modes for mode in modes)
+
+
+def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
+    """If nothing fits, what comes closest."""
+    _check_activation_budget(job, layout)
+    tried = list[Estimate]()
+    for group in _groups(job, layout):
+        tried += [_least_recompute(job, layout, cluster, settings) for settings in group]
+        if any(estimate.fits for estimate in tried):
+            break
+
+    def excess(estimate: Estimate) -> float:
+        return max(1.0, _fullness(estimate.memory, cluster))
+
+    best = min(tried, key=lambda estimate: (excess(estimate), estimate.fits * estimate.seconds))
+    if job.config.checkpoint.background is not None:
+        return best
+    # It comes last: it saves a wait now and then, where less recompute speeds up every step.
+    saving = _estimate(job, layout, cluster, replace(best.settings, background_save=True))
+    return saving if excess(saving) <= excess(best) else best
+
+
+def fit_each(job: TrainingMemory, layouts: Iterable[Layout], cluster: Cluster) -> list[Estimate]:
+    """Those that fit, fastest first; then the others, smallest first."""
+    estimates, refusal = [], None
+    for layout in layouts:
+        try:
+            estimates.append(fit(job, layout, cluster))
+        except UserError as error:  # the user's activation budget is too small for this one
+            refusal = error
+    if refusal and not estimates:
+        raise refusal
+    return sorted(estimates, key=lambda e: (not e.fits, e.seconds if e.fits else e.memory.peak))
+
+
+def leaner(job: TrainingMemory, failed: Estimate, cluster: Cluster) -> Estimate | None:
+    """The next choice after one that ran out of memory. The step is the likeliest cause, so the
+    other phases shrink only when it cannot."""
+    step, peak = failed.memory.total("step"), failed.memory.peak
+    limits = replace(cluster, step_gb=_RETRY_SHARE * step / GIB)
+    if (estimate := fit(job, failed.layout, limits)).memory.total("step") < _NOTICEABLE * step:
+        return estimate
+    limits = replace(cluster, step_gb=step / GIB, memory_gb=_RETRY_SHARE * peak / USABLE / GIB)
+    estimate = fit(job, failed.layout, limits)
+    smaller = estimate.memory.peak < _NOTICEABLE * peak and estimate.memory.total("step") <= step
+    return estimate if smaller else None
+
+
+def encodes_once(job: TrainingMemory) -> bool:
+    """Whether a feature store is worth filling, whatever the memory."""
+    config = job.config
+    if config.encode_once is not None:
+        return config.encode_once
+    return job.workload.repeats and not job.on_host and _may_store(job)
+
+
+def _may_store(job: TrainingMemory) -> bool:
+    config = job.config
+    online = config.enable_encoder_dp or config.encoder_offload_interval > 1  # as the user asks
+    return bool(storable(config)) and not online and job.store_size() <= job.workload.disk
+
+
+def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
+    """A group is tried only if nothing in those before it fits. Recompute is still open."""
+    config, own, moves = job.config, given(job.config), not job.on_host
+    share = config.train.global_batch_size // layout.dp
+
+    def options(field: str, usual: Any, lean: Any, possible: object) -> list[Any]:
+        return [own[field]] if field in own else [usual, lean] if possible else [usual]
+
+    store = encodes_once(job)
+    for tiled, once in product(
+        options("tiled_decoding", False, True, config.preview),
+        options("encode_once", store, True, not store and _may_store(job)),
+    ):
+        saving = own.get("background_save", False)
+        base = Settings(encode_once=once, tiled_decoding=tiled, background_save=saving)
+        interval, parks = max(2, _SAMPLES_A_VISIT // share), moves and job.online_weights(base)
+        yield [
+            replace(base, offload_activations=o, encoder_offload_interval=i, batch_guidance=b)
+            for o, i, b in product(
+                options("offload_activations", False, True, moves and not config.train.cuda_graph),
+                options("encoder_offload_interval", 1, interval, parks),
+                options("batch_guidance", True, False, config.preview),
+            )
+        ]
+
+
+def _least_recompute(
+    job: TrainingMemory, layout: Layout, cluster: Cluster, base: Settings
+) -> Estimate:
+    train = job.config.train
+    if train.activation_budget_gb or train.recompute:
+        own = {"recompute": train.recompute, "activation_budget_gb": train.activation_budget_gb}
+        return _estimate(job, layout, cluster, replace(base, **own))  # type: ignore[arg-type]
+    none, selective, full = (replace(base, recompute=m) for m in ("none", "selective", "full"))
+    if base.offload_activations:  # less recompute is more to copy, so either may be faster
+        estimates = [_estimate(job, layout, cluster, each) for each in (full, selective)]
+        return min(estimates, key=lambda e: e.seconds if e.fits else math.inf)
+
+    # The first pipeline rank keeps the most. Its ladder gives the budgets that are worth trying.
+    ranks = [job.activations(layout, rank) for rank in range(layout.pp)]
+    least = max(rank.budget(rank.ladder[0]) for rank in ranks)
+    choices = [full]
+    for modes in ranks[0].ladder[1:-1]:
+        if modes == ranks[0].modes(selective) and layout.pp == 1:
+            choices.append(selective)
+        elif (budget := ranks[0].budget(modes)) >= least:
+            choices.append(replace(base, activation_budget_gb=_rounded_up(budget / GIB)))
+    choices.append(none)
+    fitting = bisect_left(choices, True, key=lambda s: _fullness(job(layout, s), cluster) > 1)
+    return _estimate(job, layout, cluster, choices[max(0, fitting - 1)])
+
+
+def _rounded_up(value: float) -> float:
+    """To four digits."""
+    places = 3 - math.floor(math.log10(value))
+    return round(math.floor(value * 10**places + 1) / 10**places, places)
+
+
+def _fullness(memory: Memory, cluster: Cluster) -> float:
+    """The largest share of any limit. Up to 1 fits."""
+    return max(
+        memory.peak / cluster.usable,
+        memory.total("step") / GIB / (cluster.step_gb or math.inf),
+        memory.host * cluster.local_devices / cluster.usable_host,
+    )
+
+
+def _estimate(
+    job: TrainingMemory, layout: Layout, cluster: Cluster, settings: Settings
+) -> Estimate:
+    memory = job(layout, settings)
+    return Estimate(
+        layout,
+        settings,
+        settings.chosen(job.config),
+        [job.activations(layout, rank).modes(settings) for rank in range(layout.pp)],
+        memory,
+        memory.host * cluster.local_devices,
+        step_seconds(job, layout, settings, cluster),
+        _fullness(memory, cluster) <= 1,
+    )
+
+
+def _check_activation_budget(job: TrainingMemory, layout: Layout) -> None:
+    ranks = (job.activations(layout, rank) for rank in range(layout.pp))
+    least = max(rank.budget(rank.ladder[0]) for rank in ranks) / GIB
+    if (budget := job.config.train.activation_budget_gb) and budget < least:
+        raise UserError(
+            f"train.activation_budget_gb={budget:g} is below the {least:.3g} GiB that full "
+            "recompute needs. Raise it, lower train.micro_batch_size, or raise parallel.cp."
+        )

@@ -1,0 +1,205 @@
+"""The memory of a training job, phase by phase. docs/memory.md states the model."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from mm.checkpoint.tensors import FILE_BYTES
+from mm.config.schema import Config
+from mm.device import DTYPES
+from mm.models.encoders import TEXT_CACHE_BYTES
+from mm.models.spec import ModelSpec
+from mm.parallel.layout import Layout
+from mm.planning.activations import Activations
+from mm.planning.encoders import EncoderMemory
+from mm.planning.predictor import PredictorMemory, Weights
+from mm.planning.settings import Settings, storable
+from mm.planning.workload import Workload
+
+PARTS = (
+    *("weights", "gradients", "optimizer", "gathered", "activations"),
+    *("encoders", "encoder_activations", "features", "checkpoint"),
+)
+Bytes = dict[str, float]  # by part
+
+
+class Memory(NamedTuple):
+    phases: Mapping[str, Bytes]  # each on the device where it is largest
+    host: float  # of the fullest process
+
+    @property
+    def phase(self) -> str:
+        """The one that needs most."""
+        return max(self.phases, key=self.total)
+
+    @property
+    def peak(self) -> float:
+        return self.total(self.phase)
+
+    def total(self, phase: str) -> float:
+        return sum(self.phases[phase].values())
+
+
+class TrainingMemory:
+    """For one config whose precision is filled in, on any layout and with any settings."""
+
+    def __init__(self, config: Config, workload: Workload, on_host: bool) -> None:
+        self.config, self.workload, self.on_host = config, workload, on_host
+        self.spec = ModelSpec.of(config)
+        self.precision = DTYPES[config.train.precision or "fp32"]
+        self.predictor = PredictorMemory(config, self.precision, workload.largest)
+        self.encoders = EncoderMemory(self.spec, self.precision)
+        self.activations = cache(lambda layout, rank: Activations(self.predictor, layout, rank))
+
+    def online(self, settings: Settings) -> tuple[bool, bool]:
+        """Whether clips, and captions, are encoded during training."""
+        stored = storable(self.config) if settings.encode_once else {}
+        return (
+            not (self.config.load_video_features or "load_video_features" in stored),
+            not (self.config.load_text_features or "load_text_features" in stored),
+        )
+
+    def online_weights(self, settings: Settings) -> float:
+        video, text = self.online(settings)
+        return (video and self.encoders.video_weights) + (text and self.encoders.text_weights)
+
+    def store_size(self) -> float:
+        """At most, if every clip has one caption."""
+        kinds, encoders = storable(self.config), self.encoders
+        return sum(
+            count * encoders.latents(shape) * ("load_video_features" in kinds)
+            + count * encoders.caption * ("load_text_features" in kinds)
+            for shape, count in self.workload.clips.items()
+        )
+
+    def __call__(self, layout: Layout, settings: Settings) -> Memory:
+        ranks = [self._on_rank(layout, rank, settings) for rank in range(layout.pp)]
+        phases: dict[str, Bytes] = {}
+        for name, parts in (item for rank in ranks for item in rank.phases.items()):
+            phases[name] = max(phases.get(name, {}), parts, key=lambda p: sum(p.values()))
+        return Memory(phases, max(rank.host for rank in ranks))
+
+    def _on_rank(self, layout: Layout, rank: int, settings: Settings) -> Memory:
+        config, encoders, (video, text) = self.config, self.encoders, self.online(settings)
+        state, saved = self._state(layout, rank)
+        encodes = rank == 0 or config.enable_encoder_dp
+        online = self.online_weights(settings) * encodes
+        parked = settings.encoder_offload_interval > 1 and not self.on_host
+        features, loaded, held_out = self._data(layout, settings) if encodes else (0, 0, 0)
+        saves = 0 < config.checkpoint.every < config.train.steps and settings.background_save
+        # A preview from stored latents brings an autoencoder of its own, which waits on the host.
+        decoder = encoders.video_weights if config.preview and rank == 0 and not video else 0
+
+        rest = state | {"encoders": online * (not parked), "features": features}
+        if self.on_host:
+            rest["encoders"] += decoder
+            rest |= {"features": features + loaded + held_out, "checkpoint": saved * saves}
+        gathered = self._gathered(layout, rank)
+        phases = {"step": rest | self._backward(layout, rank, settings) | {"gathered": gathered}}
+        if settings.encode_once:  # before anything else is loaded, and one encoder at a time
+            filling = (self._encoding(*kind) for kind in self._stored_kinds())
+            phases["store"] = max(filling, key=lambda parts: sum(parts.values()))
+        if online or (encodes and video):
+            phases["encode"] = rest | self._encoding(video, text)
+        if config.validation:
+            phases["validation"] = rest | {
+                "gathered": gathered,
+                "activations": self.predictor.forward(self.workload.largest, 1) / layout.cp,
+                "features": rest["features"] + held_out * (not self.on_host),
+            }
+        if config.preview:
+            work = self.predictor.forward(self.workload.largest, 1 + settings.batch_guidance)
+            phases["preview"] = rest | {"gathered": gathered, "activations": work / layout.cp}
+        if config.preview and rank == 0:
+            shapes, tiled = self.workload.extremes, settings.tiled_decoding
+            arrives = encoders.video_weights * (not self.on_host and (parked or not video))
+            phases["decode"] = rest | {
+                "encoders": rest["encoders"] + arrives,
+                "encoder_activations": max(encoders.decoding(shape, tiled) for shape in shapes),
+            }
+        if self.on_host:
+            return Memory(phases, max(sum(parts.values()) for parts in phases.values()))
+
+        activations = self.activations(layout, rank)
+        host = online * parked + decoder + loaded + held_out
+        host += saved if saves else min(saved, FILE_BYTES)
+        if settings.offload_activations:
+            host += activations.on_host(activations.modes(settings))
+        # An encoder's weights pass through the host as they load.
+        return Memory(phases, max(host, online, phases.get("store", {}).get("encoders", 0)))
+
+    def _stored_kinds(self) -> list[tuple[bool, bool]]:
+        return [("video" in flag, "text" in flag) for flag in storable(self.config)]
+
+    def _encoding(self, video: bool, text: bool) -> Bytes:
+        encoders = self.encoders
+        clips = max(map(encoders.encoding, self.workload.extremes)) if video else 0
+        return {
+            "encoders": (video and encoders.video_weights) + (text and encoders.text_weights),
+            "encoder_activations": max(clips, text and encoders.text_work),
+        }
+
+    def _held(self, layout: Layout, rank: int) -> tuple[list[Weights], Weights]:
+        """A pipeline rank's blocks and what surrounds them, before sharding."""
+        blocks, (embed, head) = self.predictor.block_weights(layout.tp), self.predictor.end_weights
+        ends = Weights.sum([embed] * (rank == 0) + [head] * (rank == layout.pp - 1))
+        return [blocks[index] for index in self.activations(layout, rank).blocks], ends
+
+    def _trained(self, weights: Weights) -> float:
+        return 4 * (weights.adapters if self.config.lora else weights.total)
+
+    def _state(self, layout: Layout, rank: int) -> tuple[dict[str, float], float]:
+        """What stays between steps, and the size of this rank's part of a checkpoint."""
+        config, (blocks, ends), sharers = self.config, self._held(layout, rank), layout.sharers
+        held, experts = Weights.sum([*blocks, ends]), self.spec.predictor.experts()
+        training = sum(expert.chosen for expert in experts)
+        # The bases of a LoRA, a teacher, and an expert that only previews use.
+        frozen = training * bool(config.lora) + bool(config.distill)
+        frozen += (len(experts) - training) * bool(config.preview)
+        trained = training * self._trained(held) / sharers
+        optimizer = (2 + bool(config.ema)) * trained  # two moments, and the moving average
+        weights = trained + frozen * held.frozen_bytes(self.precision) / sharers
+        return {"weights": weights, "optimizer": optimizer}, trained + optimizer
+
+    def _gathered(self, layout: Layout, rank: int) -> float:
+        """Two blocks, one's full gradient and the buffer that reduces it, and the ends in fp32."""
+        if not layout.uses_fsdp:
+            return 0.0
+        (blocks, ends), size = self._held(layout, rank), self.precision.itemsize
+        block = max(blocks)
+        gradient = self._trained(block) * (size / 4 + 2)
+        return 2 * size * (block.total + block.adapters) + gradient + 8 * ends.total
+
+    def _backward(self, layout: Layout, rank: int, settings: Settings) -> Bytes:
+        """The fullest moment. With a single micro-batch, gradients arise as activations go."""
+        activations, (blocks, ends) = self.activations(layout, rank), self._held(layout, rank)
+        sizes = [self._trained(weights) / layout.sharers for weights in (ends, *blocks)]
+        gradients = [*accumulate(reversed(sizes), initial=0.0)][::-1][2:]
+        if activations.micro_batches > 1:
+            gradients = [sum(sizes)] * len(blocks)
+        peaks = activations.during_backward(
+            activations.modes(settings), settings.offload_activations and not self.on_host
+        )
+        last = (sum(sizes), activations.around)
+        moment = max(last, *zip(gradients, peaks, strict=True), key=sum)
+        return {"gradients": moment[0], "activations": moment[1]}
+
+    def _data(self, layout: Layout, settings: Settings) -> tuple[float, float, float]:
+        """Features on the device, samples that the loader has ready, and the held-out features."""
+        config, encoders, shape = self.config, self.encoders, self.workload.largest
+        (video, text), share = self.online(settings), config.train.global_batch_size // layout.dp
+        sample = encoders.latents(shape) + encoders.caption
+        read = 3 * math.prod(shape) if video else sample
+        features = sample * share * settings.encoder_offload_interval
+        features += read * min(share, 4) * (not self.on_host)  # uploaded ahead
+        captions = sum(self.workload.clips.values()) or math.inf
+        features += text * min(TEXT_CACHE_BYTES, captions * encoders.caption)
+        draws = config.validation.draws if config.validation and not self.on_host else 1
+        held_out = math.ceil(self.workload.held_out / layout.dp) * draws * sample
+        return (
+            features,
+            read * max(2 * config.data.workers, min(share, 8 * config.data.workers)),
+            held_out,
+        )

@@ -1,0 +1,67 @@
+"""`mm plan`: every valid layout of a cluster, each with the settings that `mm train` would take."""
+
+import logging
+from typing import NamedTuple
+
+from mm.common.errors import UserError, first_line
+from mm.config.schema import Config
+from mm.data.dataset import scan
+from mm.device.base import usual_settings
+from mm.device.cpu import Cpu
+from mm.models.spec import ModelSpec
+from mm.parallel.layout import valid_layouts
+from mm.planning.advice import advice, shortage
+from mm.planning.cluster import Cluster
+from mm.planning.fit import Estimate, fit_each
+from mm.planning.memory import TrainingMemory
+from mm.planning.workload import Workload
+
+log = logging.getLogger(__name__)
+
+MAX_DEVICES = 1024
+
+
+class Plan(NamedTuple):
+    job: TrainingMemory
+    cluster: Cluster
+    estimates: list[Estimate]  # those that fit, fastest first; then the others, smallest first
+
+    def why_none_fits(self) -> str:
+        closest = self.estimates[0]
+        return f"{shortage(closest, self.cluster)}\n{advice(self.job, closest, self.cluster)}"
+
+
+def plan(config: Config, cluster: Cluster) -> Plan:
+    if cluster.devices > MAX_DEVICES:
+        raise UserError(f"--devices {cluster.devices} is above the limit of {MAX_DEVICES}.")
+    if not (predictor := ModelSpec.of(config).predictor).family.splittable:
+        raise UserError(f"mm plan has no cost model for {predictor.model_id}.")
+    if not (layouts := list(valid_layouts(config, cluster.devices, vpps=(1, 2, 4)))):
+        even = cluster.devices * config.train.micro_batch_size
+        raise UserError(
+            f"No layout is valid on {cluster.devices} devices with "
+            f"train.global_batch_size={config.train.global_batch_size}. Try {even}."
+        )
+    on_host = config.train.device == Cpu.type
+    usual = usual_settings(accelerator=not on_host)
+    config = config.with_values(
+        {
+            f"train.{k}": usual[k]
+            for k in ("precision", "compile")
+            if getattr(config.train, k) is None
+        }
+    )
+    job = TrainingMemory(config, _workload(config), on_host)
+    return Plan(job, cluster, fit_each(job, layouts, cluster))
+
+
+def _workload(config: Config) -> Workload:
+    """A cluster is often planned on a machine that does not have the data."""
+    if config.data.path:
+        try:
+            datasets = [scan(data) for data in (config.data, config.held_out) if data]
+            datasets[0].require_usable({})
+            return Workload.of(config, datasets)
+        except UserError as error:
+            log.warning("Planning without the data. %s", first_line(error))
+    return Workload.assumed(config)

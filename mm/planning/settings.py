@@ -1,0 +1,63 @@
+"""The settings that trade memory for time, and leave the result as it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mm.config.schema import Config
+from mm.config.values import Recompute
+
+# Each field's config key.
+KEYS = {
+    "recompute": "train.recompute",
+    "activation_budget_gb": "train.activation_budget_gb",
+    "offload_activations": "train.offload_activations",
+    "encode_once": "encode_once",
+    "encoder_offload_interval": "encoder_offload_interval",
+    "batch_guidance": "sampling.batch_guidance",
+    "tiled_decoding": "sampling.tiled_decoding",
+    "background_save": "checkpoint.background",
+}
+TILED = "are decoded in tiles, as the last way to fit. That changes the pictures slightly."
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults take the most memory."""
+
+    recompute: Recompute | None = None
+    activation_budget_gb: float | None = None  # in place of `recompute`
+    offload_activations: bool = False
+    encode_once: bool = False
+    encoder_offload_interval: int = 1
+    batch_guidance: bool = True
+    tiled_decoding: bool = False  # the one that changes a result: the pictures, slightly
+    background_save: bool = True
+
+    def chosen(self, config: Config) -> dict[str, Any]:
+        """By config key, those that are neither the user's nor the defaults."""
+        own, plain = given(config), Settings()
+        fields = (f for f in KEYS if f not in own and getattr(self, f) != getattr(plain, f))
+        return {KEYS[field]: getattr(self, field) for field in fields}
+
+
+def given(config: Config) -> dict[str, Any]:
+    """What the user set, by field."""
+    values = {field: config.given(key) for field, key in KEYS.items()}
+    if config.given("ae.tiling") is not None and values["tiled_decoding"] is None:
+        values["tiled_decoding"] = config.given("ae.tiling")
+    return {field: value for field, value in values.items() if value is not None}
+
+
+def storable(config: Config) -> dict[str, bool]:
+    """The flags that `encode_once` sets: of the features that are the same in every epoch."""
+    fixed = config.data.window == "start" and config.data.crop == "center"
+    flags = ["load_video_features"] * fixed + ["load_text_features"]
+    return {flag: True for flag in flags if config.given(flag) is None}
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    def text(value: Any) -> str:
+        return "null" if value is None else str(value).lower()
+
+    return [f"{key}={text(value)}" for key, value in values.items()]

@@ -1,0 +1,57 @@
+"""The time of a training step. docs/parallel.md states the model."""
+
+from statistics import fmean
+
+from mm.parallel.layout import Layout
+from mm.planning.cluster import Cluster
+from mm.planning.memory import TrainingMemory
+from mm.planning.settings import Settings
+
+
+def step_seconds(
+    job: TrainingMemory, layout: Layout, settings: Settings, cluster: Cluster
+) -> float:
+    ranks = (_micro_batch(job, layout, rank, settings, cluster) for rank in range(layout.pp))
+    micro, replicas = max(ranks)
+    slots = job.activations(layout, 0).micro_batches + (layout.pp - 1) / layout.vpp
+    seconds = micro * slots + max(0.0, replicas - micro / 2)
+    if (interval := settings.encoder_offload_interval) > 1:
+        seconds += cluster.round_trip(job.online_weights(settings)) / interval
+    return seconds
+
+
+def _micro_batch(
+    job: TrainingMemory, layout: Layout, rank: int, settings: Settings, cluster: Cluster
+) -> tuple[float, float]:
+    """The seconds of one on this pipeline rank, and of the replicas' exchange once a step."""
+    config, size, shape = job.config, job.spec.predictor.dimensions, job.workload.largest
+    activations = job.activations(layout, rank)
+    modes, blocks = activations.modes(settings), len(activations.blocks)
+    tokens = job.spec.tokens(shape) * config.train.micro_batch_size
+    flops = job.spec.flops(shape) * config.train.micro_batch_size / size.blocks
+    attention = 4 * tokens * job.spec.tokens(shape) * size.width
+
+    # Frozen weights need no gradients, and a student's targets take three forward passes.
+    passes = 3 - bool(config.lora) + 3 * bool(config.distill)
+    again = {"none": 0, "selective": flops - attention, "full": flops}
+    work = sum(passes * flops + again[mode] for mode in modes)
+    compute = work / (layout.tp * layout.cp) / (cluster.tflops * 1e12)
+    if settings.offload_activations:
+        compute += cluster.round_trip(activations.offloaded(modes))
+
+    value = job.precision.itemsize
+    states = value * size.width * tokens / layout.cp
+    forwards = 1 + fmean(mode != "none" for mode in modes)
+    # A block all-reduces three times forward and five times backward; each is two rings.
+    tp = 2 * (3 * forwards + 5) * cluster.seconds(states, layout.tp, 1)
+    cp = 4 * (forwards + 1) * cluster.seconds(states / layout.tp, layout.cp, layout.tp)
+    block = max(job.predictor.block_weights(layout.tp))
+    gradient = 4 * (block.adapters if config.lora else block.total)
+    rings = (value * block.total, value * block.total, gradient)
+    fsdp = sum(cluster.seconds(ring, layout.sharers, layout.tp) for ring in rings)
+    handoff = cluster.seconds(2 * states, min(2, layout.pp), layout.ranks // layout.pp)
+    replicas = cluster.seconds(
+        gradient / layout.sharers, layout.replicate, layout.sharers * layout.tp
+    )
+    micro = max(compute + blocks * (tp + cp), blocks * fsdp) + 2 * layout.vpp * handoff
+    return micro, 2 * blocks * replicas

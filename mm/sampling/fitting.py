@@ -1,0 +1,54 @@
+"""Fitting each size of video to the device."""
+
+import logging
+from functools import cached_property
+
+import torch
+
+from mm.common.files import GIB
+from mm.config.schema import Config
+from mm.device import current
+from mm.device.world import World
+from mm.planning.sampling import SamplingMemory, SamplingSettings, Video, as_arguments
+from mm.planning.settings import TILED
+
+log = logging.getLogger(__name__)
+
+
+class Fitter:
+    """`settings` are those for the last `video`. Once parts are offloaded, they stay so."""
+
+    def __init__(self, config: Config, precision: torch.dtype, offload: bool | None) -> None:
+        self._config, self._precision, self._offload = config, precision, offload
+        self._memory_gb = current().budget_gb(config.train)
+        self.video: Video | None = None
+        own = config.sampling
+        self._given = self.settings = SamplingSettings(
+            bool(offload), own.batch_guidance is not False, bool(own.tiled_decoding)
+        )
+
+    @cached_property
+    def _memory(self) -> SamplingMemory:
+        return SamplingMemory(self._config, self._precision, not current().accelerator)
+
+    def fit(self, video: Video, world: World) -> None:
+        """Collective."""
+        if video != self.video and (memory_gb := world.smallest(self._memory_gb)):
+            offload = self.settings.offload or self._offload
+            self.settings = world.on_main(lambda: self._choose(video, offload, memory_gb))
+        self.video = video
+
+    def _choose(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
+        settings = self._memory.fit(video, offload, memory_gb)
+        log.info(
+            "Memory: about %.3g of %.3g GiB, with %s.",
+            *(self._memory.peak(video, settings) / GIB, memory_gb),
+            " ".join(as_arguments(settings)) or "everything on the device",
+        )
+        if (
+            settings.tiled_decoding
+            and not self._config.given("ae.tiling")
+            and not self._given.tiled_decoding
+        ):
+            log.warning("Videos %s", TILED)
+        return settings

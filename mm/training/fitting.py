@@ -1,0 +1,97 @@
+"""Fitting a diffusion job to its devices, and again if its first step still runs out of memory."""
+
+import logging
+from dataclasses import replace
+
+from mm.common.errors import UserError
+from mm.common.files import GIB
+from mm.config.schema import Config
+from mm.device import current
+from mm.device.memory import free_host_memory
+from mm.device.world import World, local_size
+from mm.models.spec import ModelSpec
+from mm.parallel.layout import Layout
+from mm.planning.advice import advice, shortage
+from mm.planning.cluster import Cluster
+from mm.planning.fit import Estimate, encodes_once, fit, leaner
+from mm.planning.memory import TrainingMemory
+from mm.planning.settings import TILED, storable
+from mm.planning.workload import Workload, store_folder
+from mm.training.encode import fill_store
+from mm.training.recipes.base import Job
+from mm.training.recipes.clips import Clips
+
+log = logging.getLogger(__name__)
+
+
+class Fitter:
+    """Every method is collective. The main rank decides."""
+
+    def __init__(
+        self, config: Config, layout: Layout, world: World, data: Clips, done: int
+    ) -> None:
+        self.config, self.layout, self.world, self.data = config, layout, world, data
+        here, train = current(), config.train
+        workload = world.on_main(lambda: Workload.of(config, data.datasets, done))
+        self._job = TrainingMemory(config, workload, on_host=not here.accelerator)
+        memory_gb = world.smallest(here.budget_gb(train))
+        # A CPU job has a limit only if the user gives one.
+        host_gb = world.smallest(max(1, free_host_memory()) / GIB) if here.accelerator else None
+        self._cluster = Cluster(world.size, memory_gb, host_gb, node_size=local_size())
+        self._estimate: Estimate | None = None
+        if ModelSpec.of(config).predictor.family.splittable and (
+            memory_gb or train.activation_budget_gb
+        ):
+            self._estimate = world.on_main(self._first_choice)
+            self._announce(self._estimate)
+
+    def _first_choice(self) -> Estimate:
+        estimate = fit(self._job, self.layout, self._cluster)
+        if not estimate.fits:
+            raise UserError(
+                f"This job does not fit. {shortage(estimate, self._cluster)}\n"
+                f"{advice(self._job, estimate, self._cluster)}"
+            )
+        return estimate
+
+    def step_down(self) -> bool:
+        """Take the next cheaper choice, if there is one. For one process."""
+        if not (estimate := self._estimate and leaner(self._job, self._estimate, self._cluster)):
+            return False
+        log.warning("The first step ran out of memory. Starting it again with less.")
+        self._estimate = estimate
+        self._announce(estimate)
+        return True
+
+    def _announce(self, estimate: Estimate) -> None:
+        limit = f" of {self._cluster.memory_gb:.3g}" if self._cluster.memory_gb else ""
+        modes = ", ".join(f"{mode} in {count}" for mode, count in estimate.recompute.items())
+        log.info(
+            "Memory: about %.3g%s GiB a device, with %s. Recompute: %s block(s).",
+            *(estimate.memory.peak / GIB, limit),
+            *(" ".join(estimate.overrides) or "your settings", modes),
+        )
+        if estimate.chosen.get("sampling.tiled_decoding"):
+            log.warning("Previews %s", TILED)
+
+    def prepare(self, job: Job) -> Job:
+        """The job with the chosen settings, and its feature store filled if it gets one."""
+        config, estimate = self.config, self._estimate
+        if estimate:
+            config = config.with_values(estimate.chosen)
+            job = replace(job, recompute=estimate.modes[job.mesh.pp])
+        else:
+            config = config.with_values({"train": current().with_defaults(config.train)})
+        if config.encode_once if estimate else self.world.on_main(lambda: encodes_once(self._job)):
+            kinds, folder = storable(config), store_folder(config)
+            log.info(
+                "Encoding %s once, into %s (up to %.3g GiB).",
+                " and ".join("clips" if "video" in flag else "captions" for flag in kinds),
+                *(folder, self._job.store_size() / GIB),
+            )
+            config = config.with_values(kinds | {"data.cache_dir": str(folder)})
+            # A kind that the user loads is theirs to fill: its encoder may not be here.
+            others = {"load_video_features": False, "load_text_features": False}
+            filling = config.with_values(others | kinds)
+            fill_store(filling, self.data, job.digests, self.world, job.progress)
+        return replace(job, config=config)

@@ -1,0 +1,55 @@
+"""What a GPU runs by default, all together on each layout: bf16, blocks that are really compiled,
+selective recompute and a memory plan. The clips are large enough for activations to be offloaded.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import mm
+from tests.support import pipelines, runs
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("accelerator-defaults")]
+
+BF16 = "train.precision=bf16"
+DEFAULTS = [BF16, "train.compile=true", "train.recompute=selective", "train.memory_gb=8"]
+LAYOUTS = {
+    "shard": [],
+    "replicate": ["parallel.replicate=2"],
+    "pp": ["parallel.pp=2"],
+    "tp": ["parallel.tp=2"],
+    "cp": ["parallel.cp=2"],
+}
+KEPT = {"kept": [], "offloaded": ["train.offload_activations=true"]}
+
+
+@pytest.fixture(scope="module")
+def jobs(saved, clips, tmp_path_factory):
+    root = tmp_path_factory.mktemp("defaults")
+    base = [*pipelines.SMALL_JOB, f"from_pretrained={saved('wan')}", f"data.path={clips}"]
+    base += ["data.frames=9", "data.height=768", "data.width=1024", "train.steps=2"]
+    # Latents without an autoencoder, which would take most of the time at this size.
+    base += ["ae.model_id=pixels", "ae.spatial_factor=16", "predictor.from_pretrained=null"]
+    base += ["predictor.in_channels=3", "predictor.out_channels=3", "data.workers=0"]
+
+    def settings(name, *more):
+        return [*base, *more, f"train.output_dir={root / name}"]
+
+    commands = {
+        f"{layout}-{kept}": ["train", *settings(f"{layout}-{kept}", *DEFAULTS, *split, *moved)]
+        for layout, split in LAYOUTS.items()
+        for kept, moved in KEPT.items()
+    }
+    outcomes = runs.launch_many(2, root / "launch", commands, compiler="inductor")
+    return SimpleNamespace(root=root, outcomes=outcomes, plain=mm.train(settings("plain")))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_defaults_follow_plain_fp32_and_offload_changes_nothing(jobs, layout):
+    kept, offloaded = (f"{layout}-{name}" for name in KEPT)
+    for stays, moves in zip(jobs.outcomes[kept], jobs.outcomes[offloaded], strict=True):
+        assert stays["status"] == moves["status"] == 0, (stays, moves)
+        assert "stash" not in stays["calls"] and moves["calls"]["stash"] > 0
+    runs.assert_same_curve(jobs.root / kept, jobs.plain, 0.01)
+    np.testing.assert_array_equal(*(runs.curve(jobs.root / name) for name in (kept, offloaded)))

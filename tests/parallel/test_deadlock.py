@@ -1,0 +1,79 @@
+"""Pipeline ranks' messages, replayed as if each blocked until its peer took it.
+
+gloo buffers sends, so a run over it cannot show an order that would hang NCCL.
+"""
+
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from mm.device.groups import disconnect
+from mm.parallel.layout import Layout
+from mm.parallel.mesh import Mesh
+
+
+class Stage(torch.nn.Module):
+    received = None
+
+    def set_input_tensor(self, tensor):
+        self.received = tensor[0] if isinstance(tensor, list) else tensor
+
+
+def messages(layout, rank, count, backward):
+    """One rank's, in order: (is a send, peer, what must match at the other end)."""
+    from mm.parallel.pipeline import MegatronSchedule
+
+    found, stages = deque(), [Stage() for _ in range(layout.vpp)]
+
+    def note(sending, tensor, peer, group):
+        found.append((sending, peer, (group is dist.group.WORLD, tensor.dtype)))
+        if not sending:
+            tensor.data.fill_(1)  # every shape is [1, 1, 1]
+        return SimpleNamespace(wait=lambda: None)
+
+    def forward(stage, index):
+        received = stages[stage].received
+        output = torch.ones(1, 1, 1, requires_grad=True) * (1 if received is None else received)
+        return output.sum() if (rank, stage) == (layout.pp - 1, layout.vpp - 1) else output
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.pp)
+    try:
+        with pytest.MonkeyPatch.context() as patch, torch.set_grad_enabled(backward):
+            patch.setattr(dist, "isend", lambda tensor, dst, group: note(True, tensor, dst, group))
+            patch.setattr(dist, "irecv", lambda tensor, src, group: note(False, tensor, src, group))
+            MegatronSchedule(stages, Mesh(layout, 60))(forward, count)
+    finally:
+        disconnect()
+    return found
+
+
+def hangs(layout, count, backward):
+    queues = [messages(layout, rank, count, backward) for rank in range(layout.pp)]
+    assert all(queues)
+
+    def deliver(rank):
+        sending, peer, kind = queues[rank][0] if queues[rank] else (False, 0, None)
+        if matched := sending and queues[peer] and queues[peer][0] == (False, rank, kind):
+            queues[rank].popleft()
+            queues[peer].popleft()
+        return matched
+
+    while any(map(deliver, range(layout.pp))):
+        continue
+    return any(queues)
+
+
+@pytest.mark.parametrize("vpp", [1, 2, 4])
+@pytest.mark.parametrize("pp", [2, 3, 4, 8])
+def test_no_schedule_deadlocks(pp, vpp):
+    layout = Layout(pp=pp, vpp=vpp, megatron=True)
+    counts = {layout.forward_count(asked) for asked in (1, 2, pp, 3 * pp)}
+    assert [(n, back) for n in counts for back in (True, False) if hangs(layout, n, back)] == []
+
+
+def test_the_replay_finds_the_deadlock_that_fillers_prevent():
+    assert hangs(Layout(pp=2, vpp=2, megatron=True), 2, True)

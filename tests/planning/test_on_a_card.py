@@ -1,0 +1,158 @@
+"""Jobs with no memory settings, on a simulated card that counts its bytes and can run out."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mm
+from mm.common.files import GIB, MIB
+from tests.support import pipelines, runs
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("on-a-card")]
+
+FP32 = "train.precision=fp32"
+# Deep enough that activations decide, under the autoencoder's peak or above it.
+DEEP = [
+    *("data.frames=9", "data.height=128", "data.width=128", "predictor.from_pretrained=null"),
+    *("predictor.num_layers=12", "predictor.ffn_dim=192", "train.steps=2"),
+    *("ae.model_id=pixels", "ae.spatial_factor=4", "text_encoder.max_length=16"),
+    *("predictor.in_channels=3", "predictor.out_channels=3", "lora.rank=4"),
+]
+CARDS = {"none": 160, "mixed": 60, "lean": 24, "offloaded": 15}  # MiB
+STORES = {
+    "repeats": [],
+    "seen-once": ["train.steps=3"],
+    "random-crop": ["data.crop=random"],
+    "declined": ["encode_once=false"],
+    "own-flag": ["load_text_features=false"],
+}
+PREVIEW = ["data.frames=5", "data.height=384", "data.width=384", "train.steps=1"]
+PREVIEW += ["train.global_batch_size=1", "preview.batch=1", "preview.steps=1"]
+VIDEO = {"frames": 5, "height": 384, "width": 384, "steps": 2}
+
+
+@pytest.fixture(scope="module")
+def jobs(wan, clips, tmp_path_factory):
+    root, card = tmp_path_factory.mktemp("card"), runs.on_card
+    base = [*pipelines.SMALL_JOB, f"from_pretrained={wan}", f"data.path={clips}", "data.workers=0"]
+
+    def train(name, *settings):
+        return ["train", *base, *settings, f"train.output_dir={root / name}"]
+
+    def sample(name, mib, *more):
+        size = (word for key, value in VIDEO.items() for word in (f"--{key}", value))
+        words = ["sample", wan, "--prompt", "a", *size, FP32, *more]
+        return card(
+            *words, "--output", root / f"{name}.npy", reported=mib * MIB, capacity=mib * MIB
+        )
+
+    commands = {
+        name: card(*train(name, *DEEP), reported=mib * MIB, capacity=mib * MIB)
+        for name, mib in CARDS.items()
+    }
+    commands |= {
+        name: card(*train(name, FP32, "train.steps=6", *own), reported=GIB)
+        for name, own in STORES.items()
+    }
+    commands |= {
+        "resumed": card(*train("repeats", FP32, "train.steps=7"), reported=GIB),
+        "overstated": card(*train("overstated", *DEEP), reported=90 * MIB, capacity=60 * MIB),
+        "hopeless": card(*train("hopeless", *DEEP), reported=24 * MIB, capacity=8 * MIB),
+        "insisted": card(
+            *train("insisted", *DEEP, "train.recompute=none", "train.offload_activations=false"),
+            reported=GIB,
+            capacity=60 * MIB,
+        ),
+        "preview": card(*train("preview", FP32, *PREVIEW), reported=80 * MIB, capacity=80 * MIB),
+        "whole": sample("whole", 200),
+        "tiled": sample("tiled", 80),
+    }
+    return SimpleNamespace(
+        root=root, train=train, outcomes=runs.simulate(root / "launch", commands)
+    )
+
+
+def succeeded(jobs, name):
+    assert jobs.outcomes[name]["status"] == 0, jobs.outcomes[name]["said"]
+    return SimpleNamespace(**jobs.outcomes[name])
+
+
+def estimates(outcome):
+    return [GIB * float(gib) for gib in re.findall(r"Memory: about ([\d.]+)", outcome.said)]
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_a_job_fits_its_card_as_estimated_and_keeps_its_curve(jobs, name):
+    outcome = succeeded(jobs, name)
+    assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
+    assert ("train.recompute=none" in outcome.said) == (name == "none")
+    assert ("train.offload_activations=true" in outcome.said) == (name == "offloaded")
+    runs.assert_same_curve(jobs.root / name, jobs.root / "none", 0)
+
+
+def test_a_first_step_that_runs_out_starts_again_with_less(jobs):
+    outcome = succeeded(jobs, "overstated")
+    tried = estimates(outcome)
+    assert len(tried) == 1 + outcome.said.count("Starting it again") > 1
+    assert tried == sorted(set(tried), reverse=True) and tried[-1] > 45 * MIB
+    runs.assert_same_curve(jobs.root / "overstated", jobs.root / "none", 0)
+
+
+@pytest.mark.parametrize("name", ["hopeless", "insisted"])
+def test_with_nothing_left_to_choose_the_job_says_so(jobs, name):
+    outcome = jobs.outcomes[name]
+    assert outcome["status"] == 2 and "no leaner settings" in outcome["said"]
+    assert ("train.offload_activations=true" in outcome["said"]) == (name == "hopeless")
+
+
+@pytest.mark.parametrize(
+    ("name", "encoded", "stored"),
+    [
+        ("repeats", 6, ["text", "video"]),
+        ("seen-once", 6, []),
+        ("random-crop", 12, ["text"]),
+        ("declined", 12, []),
+        ("own-flag", 6, ["video"]),
+    ],
+)
+def test_what_repeats_is_encoded_once_and_the_curve_stays(jobs, name, encoded, stored):
+    outcome, store = succeeded(jobs, name), jobs.root / name / "features"
+    assert outcome.calls["encode_clip"] == encoded
+    assert sorted(path.name for path in store.glob("*") if path.is_dir()) == stored
+    if stored:
+        (most,) = re.findall(rf"into {re.escape(str(store))} \(up to ([\d.e-]+) GiB", outcome.said)
+        assert (
+            sum(path.stat().st_size for path in store.rglob("*.safetensors"))
+            < 1.5 * float(most) * GIB
+        )
+    steps = f"train.steps={len(runs.metrics(jobs.root / name))}"
+    runs.assert_same_curve(
+        jobs.root / name, mm.train(jobs.train(f"host-{name}", *STORES[name], steps)[1:])
+    )
+
+
+def test_a_resumed_run_encodes_nothing_again(jobs):
+    assert succeeded(jobs, "resumed").calls == {}
+
+
+def test_a_video_is_decoded_in_tiles_only_as_an_announced_last_resort(jobs, wan):
+    for name, own in (("whole", []), ("tiled", ["ae.tiling=true"])):
+        outcome = succeeded(jobs, name)
+        assert ("warning: Videos are decoded in tiles" in outcome.said) == (name == "tiled")
+        assert outcome.peak < 1.05 * estimates(outcome)[0]
+        expected = mm.load(wan, "train.device=cpu", *own).generate("a", **VIDEO)
+        np.testing.assert_allclose(np.load(jobs.root / f"{name}.npy"), expected, atol=2e-4, rtol=0)
+
+
+def test_tiled_previews_leave_the_training_latents_whole(jobs):
+    assert "warning: Previews are decoded in tiles" in succeeded(jobs, "preview").said
+    reference = mm.train(jobs.train("host-preview", *PREVIEW)[1:])
+    runs.assert_same_curve(jobs.root / "preview", reference, 1e-6)
+    got, expected = (
+        np.array(Image.open(run / "previews/step-000001-batch.png"), int)
+        for run in (jobs.root / "preview", reference)
+    )
+    assert 0 < np.abs(got - expected).mean() < 10

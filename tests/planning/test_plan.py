@@ -1,0 +1,143 @@
+"""`mm plan`, at the published models' real sizes."""
+
+import json
+from functools import cache
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mm
+from mm.cli import main
+from mm.common.files import GIB
+from mm.models.spec import ModelSpec
+from mm.parallel.layout import Layout, valid_layouts
+from mm.planning.cluster import Cluster
+from mm.planning.encoders import EncoderMemory
+from mm.planning.fit import fit
+from mm.planning.plan import plan
+
+SMALL, LARGE, LORA = "wan2.1-t2v-1.3b", "wan2.1-t2v-14b", "lora.rank=32"
+EIGHT = [LARGE, "train.global_batch_size=8"]
+
+
+@pytest.fixture
+def planned(capsys):
+    def planned(*arguments, devices=1, gib=80):
+        sizes = ["--devices", str(devices), "--memory-gb", str(gib)]
+        assert main(["plan", *arguments, *sizes, "--json"]) == 0
+        rows = json.loads(capsys.readouterr().out)
+        return next(row for row in rows if row["shard"] == devices)  # the default layout
+
+    return planned
+
+
+@cache
+def model_of(*settings):
+    return plan(mm.load_config(settings), Cluster(1, 80)).job
+
+
+@pytest.mark.parametrize(
+    ("job", "devices", "gib", "billions", "each"),
+    [
+        ([SMALL, LORA], 1, 16, 1.42, 2),
+        ([SMALL], 1, 40, 1.42, 12),
+        ([LARGE, LORA], 1, 80, 14.3, 2),
+        (EIGHT, 8, 80, 14.3, 12 / 8),
+    ],
+)
+def test_the_readmes_jobs_fit_with_defaults_alone(planned, job, devices, gib, billions, each):
+    row = planned(*job, devices=devices, gib=gib)
+    assert row["fits"] and 0.8 * gib < row["memory_gb"] <= 0.9 * gib
+    assert "encode_once=true" in row["settings"] and row["breakdown"]["encoders"] == 0
+    assert sum(row["breakdown"].values()) == pytest.approx(row["memory_gb"])
+    resting = row["breakdown"]["weights"] + row["breakdown"]["optimizer"] * (LORA not in job)
+    assert resting == pytest.approx(billions * 1e9 * each / GIB, rel=0.1)
+
+
+def test_the_settings_of_a_row_are_overrides_that_give_that_row(planned):
+    row = planned(SMALL, LORA, "data.crop=random", gib=16)
+    again = planned(SMALL, LORA, "data.crop=random", *row["settings"], gib=80)
+    assert again == row | {"settings": []}
+
+
+@pytest.mark.parametrize(
+    ("preset", "encoding", "decoding"), [(SMALL, 5.6, 7.6), ("cogvideox-2b", 12.5, 29.5)]
+)
+def test_the_autoencoders_activations_are_those_traced_on_the_meta_device(
+    preset, encoding, decoding
+):
+    config = mm.load_config(preset)
+    memory, (shape,) = EncoderMemory(ModelSpec.of(config), torch.bfloat16), config.data.shapes
+    found = memory.encoding(shape), memory.decoding(shape, tiled=False)
+    assert found == pytest.approx((encoding * GIB, decoding * GIB), rel=0.02)
+    assert memory.decoding(shape, tiled=True) < found[1] / 2
+
+
+def test_previews_and_validation_count_and_tiles_come_last(planned):
+    watched = ["cogvideox-2b", LORA, "preview.prompts=a", "validation.path=elsewhere"]
+    roomy, tight = planned(*watched, gib=40), planned(*watched, gib=24)
+    assert set(roomy["phases"]) == {"store", "step", "validation", "preview", "decode"}
+    assert (
+        roomy["phases"]["decode"] > 29.5 and "sampling.tiled_decoding=true" not in roomy["settings"]
+    )
+    assert tight["fits"] and "sampling.tiled_decoding=true" in tight["settings"]
+    assert not planned(*watched, "ae.tiling=false", gib=24)["fits"]
+
+
+def test_a_host_without_room_for_a_copy_saves_in_pieces(planned):
+    roomy, tight = (planned(*EIGHT, *host, devices=8) for host in ([], ["--host-gb", "128"]))
+    assert roomy["host_gb"] == pytest.approx(14.3e9 * 12 / GIB, rel=0.02)
+    assert tight["fits"] and tight["host_gb"] < 0.9 * 128
+    assert set(tight["settings"]) - set(roomy["settings"]) == {"checkpoint.background=false"}
+
+
+def test_offloaded_activations_and_parked_encoders_count_on_the_host(planned):
+    row = planned(SMALL, LORA, "encode_once=false", gib=24)
+    parked = planned(SMALL, LORA, "encoder_offload_interval=4", gib=24)
+    assert row["fits"] and parked["host_gb"] > 11 and "encode_once=true" not in parked["settings"]
+    offloaded = planned(LARGE, LORA, gib=52)
+    assert "train.offload_activations=true" in offloaded["settings"] and offloaded["host_gb"] > 12
+
+
+@given(
+    st.lists(st.floats(8, 150), min_size=2, max_size=4),
+    st.sampled_from([(), ("train.recompute=selective",), ("train.offload_activations=false",)]),
+)
+def test_more_memory_is_never_slower_and_the_users_keys_stay(budgets, own):
+    job = model_of(SMALL, LORA, *own)
+    found = [fit(job, Layout(), Cluster(1, gib)) for gib in sorted(budgets)]
+    for gib, estimate in zip(sorted(budgets), found, strict=True):
+        assert estimate.fits == (estimate.memory.peak <= 0.9 * gib * GIB)
+        assert not {word.partition("=")[0] for word in own} & set(estimate.chosen)
+        if "train.recompute=selective" in own:
+            assert estimate.recompute == {"selective": 29, "none": 1}
+    for less, more in pairwise(found):
+        assert not less.fits or (more.fits and more.seconds <= less.seconds)
+
+
+def test_plan_ranks_every_valid_layout_for_1024_devices(capsys):
+    settings = [LARGE, "train.global_batch_size=256"]
+    assert main(["plan", *settings, "--devices", "1024", "--memory-gb", "80", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert len(rows) == len(list(valid_layouts(mm.load_config(settings), 1024, (1, 2, 4))))
+    fitting = [row for row in rows if row["fits"]]
+    assert fitting == sorted(fitting, key=lambda row: row["step_seconds"]) == rows[: len(fitting)]
+    assert fitting and all((row["memory_gb"] <= 72) == row["fits"] for row in rows)
+
+
+def test_plan_says_when_nothing_fits(capsys):
+    assert main(["plan", LARGE, "--devices", "1", "--memory-gb", "80"]) == 0
+    said = capsys.readouterr().out
+    assert "None fits" in said and f"\n  {LORA}\n" in said
+    assert main(["plan", "demo", "--devices", "2048", "--memory-gb", "80"]) == 2
+    assert main(["plan", "demo", "--devices", "1"]) == 2
+
+
+def test_the_data_decides_the_sizes_and_whether_to_store(planned, job):
+    job += ["train.device=cuda", "data.buckets=[[5,32,48],[81,480,832]]"]
+    assert planned(*job)["memory_gb"] < 0.1 < planned(*job, "data.path=elsewhere")["memory_gb"]
+    assert "encode_once=true" in planned(*job)["settings"]
+    assert "encode_once=true" not in planned(*job, "train.steps=3")["settings"]

@@ -1,0 +1,251 @@
+"""An accelerator without hardware, which `train.device=cuda` selects once it is installed.
+
+Its tensors are torch's PrivateUse1 kind, over the host's memory, and each operator runs the CPU's
+kernel. So values are real, while `.numpy()` or a stray CPU tensor fails as it does on a GPU. It
+counts the bytes that it holds, and can run out. Importing this changes torch for the whole
+process: tests start it with `runs.simulate`.
+"""
+
+import contextlib
+import ctypes
+import gc
+import io
+import json
+import math
+import sys
+import traceback
+import weakref
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map
+
+import mm
+from mm import device
+from mm.cli import main
+from mm.models.encoders import Encoders
+from mm.models.predictors import attention, layers
+from mm.parallel import offload
+
+aten = torch.ops.aten
+_CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_DLPACK_CPU, _DLPACK_OTHER = 1, 12
+# As on CUDA, these take tensors of both devices.
+_MAY_MIX = {aten.copy_, aten._copy_from, aten.index, aten._index_put_impl_}
+# Their CPU kernels read no values, so they serve any device.
+_METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}
+_METADATA |= {"set_.source_Tensor", "set_.source_Storage_storage_offset", "is_set_to"}
+_DISPATCHED_BY_DEVICE = {"copy_", "convolution", "convolution_backward", "remainder.Scalar"}
+_AUTOCAST = ("linear", "addmm", "mm", "bmm", "matmul", "conv2d", "conv3d")
+
+
+class _Runtime(backend_registration._DummyBackendModule):
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        torch.set_rng_state(state)
+
+    def device(self, index):
+        return contextlib.nullcontext()
+
+
+backend_registration._setup_privateuseone_for_python_backend("sim", _Runtime())
+torch.autograd.set_multithreading_enabled(False)
+SIM = torch.device("sim", 0)
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Card:
+    held = peak = 0
+    capacity = math.inf  # what it really has
+    reported = None  # what it tells mm
+
+    @classmethod
+    def allocate(cls, storage):
+        if cls.held + (size := storage.nbytes()) > cls.capacity:
+            raise torch.OutOfMemoryError(f"The simulated device is out of memory for {size} bytes")
+        cls.held += size
+        cls.peak = max(cls.peak, cls.held)
+        weakref.finalize(storage, cls.free, size)
+
+    @classmethod
+    def free(cls, size):
+        cls.held -= size
+
+
+def _alias(tensor, dlpack_device):
+    """The same memory on the other device, through a DLPack capsule with its device rewritten."""
+    view = partial(aten.as_strided.default.redispatch, _CPU_KERNELS)
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    capsule = torch._C._to_dlpack(view(tensor, [count], [1], 0))
+    (ctypes.c_int32 * 2).from_address(_capsule_address(capsule, b"dltensor") + 8)[:] = (
+        dlpack_device,
+        0,
+    )
+    whole = torch._C._from_dlpack(capsule)
+    return view(whole, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _check_as_cuda_does(operator, args, leaves):
+    strays = any(torch.is_tensor(x) and x.is_cpu and x.ndim for x in leaves)
+    if strays and operator.overloadpacket not in _MAY_MIX:
+        raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
+    if any(isinstance(x, torch.Generator) for x in leaves):
+        raise RuntimeError(f"A CPU generator cannot draw on the device, in {operator}")
+    if operator.overloadpacket is aten._fused_adamw_:
+        for group in zip(*args[:4], strict=True):
+            assert len({(t.dtype, t.is_contiguous()) for t in group}) == 1, "layouts differ"
+
+
+def _run(operator, *args, **kwargs):
+    leaves, originals = tree_leaves((args, kwargs)), {}
+    _check_as_cuda_does(operator, args, leaves)
+
+    def to_host(x):
+        if isinstance(x, torch.device):
+            return torch.device("cpu") if x.type == SIM.type else x
+        if not torch.is_tensor(x) or x.device != SIM:
+            return x
+        empty = partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype)
+        host = _alias(x, _DLPACK_CPU) if x.numel() else empty()
+        originals[id(host)] = host, x
+        return host
+
+    def to_device(x):
+        if not torch.is_tensor(x) or any(x is given for given in leaves):
+            return x
+        _, given = originals.get(id(x), (None, None))
+        if given is not None and (x.shape, x.stride()) == (given.shape, given.stride()):
+            return given
+        made = _alias(x, _DLPACK_OTHER)
+        Card.allocate(made.untyped_storage())
+        if given is None:
+            return made
+        return aten.set_.source_Tensor.redispatch(_CPU_KERNELS, given, made)  # a resized `out`
+
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch.autocast("cpu", enabled=False):
+        return tree_map(to_device, operator(*tree_map(to_host, args), **tree_map(to_host, kwargs)))
+
+
+def _in_low_precision(operator, *args, **kwargs):
+    dtype = torch.get_autocast_dtype(SIM.type)
+    with torch.autocast(SIM.type, enabled=False):
+        return operator(*(x.to(dtype) if torch.is_tensor(x) else x for x in args), **kwargs)
+
+
+def _register_kernels():
+    kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        native = has(qualified, "CPU") and not has(qualified, "CompositeImplicitAutograd")
+        if namespace == "aten" and (native or name in _DISPATCHED_BY_DEVICE):
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(aten, packet), overload or "default")
+            kernel = partial(operator.redispatch, _CPU_KERNELS)
+            kernels.impl(
+                name, kernel if name in _METADATA else partial(_run, operator), "PrivateUse1"
+            )
+    for name in _AUTOCAST:
+        kernels.impl(name, partial(_in_low_precision, getattr(aten, name)), "AutocastPrivateUse1")
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    return kernels, fallbacks
+
+
+_LIBRARIES = _register_kernels()  # registrations end with these objects
+
+
+class Simulated(device.Device):
+    type, backend, torch_device = SIM.type, "gloo", SIM
+
+    @staticmethod
+    def available():
+        return True
+
+    def describe(self):
+        return "a simulated accelerator"
+
+    def with_defaults(self, train):
+        return super().with_defaults(train.model_copy(update={"compile": bool(train.compile)}))
+
+    def synchronize(self):
+        """Every kernel finishes before it returns."""
+
+    def release_memory(self):
+        """Nothing is cached."""
+
+    def total_memory(self):
+        return Card.reported
+
+    def peak_memory(self):
+        return Card.peak
+
+    def reset_peak_memory(self):
+        Card.peak = Card.held
+
+    def upload(self, tensor):
+        if tensor.is_cpu and torch._debug_has_internal_overlap(tensor) == 1:
+            raise RuntimeError("CUDA cannot pin an expanded tensor")
+        return tensor.to(SIM)
+
+    def attention(self, q, k, v, mask=None):
+        """Fused, as on a GPU: the scores are never held."""
+        if mask is not None and not mask.is_floating_point():
+            mask = torch.zeros_like(mask, dtype=v.dtype).masked_fill(~mask, -math.inf)
+        mask = None if mask is None else mask.to(v.dtype)
+        q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
+        fused = aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(q, k, v, attn_mask=mask)[0].transpose(1, 2)
+
+
+# Mistakes that a CPU forgives.
+_PLANTS = {
+    "table": lambda patch: patch.setattr(layers, "constant", lambda v, _: torch.tensor(v).float()),
+    "mask": lambda patch: patch.setattr(
+        attention, "visible_keys", lambda lengths, rows: torch.ones(1, 1, 1, rows, dtype=torch.bool)
+    ),
+}
+
+
+def _count_calls(patch, owner, name, calls):
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args: calls.update([name]) or original(*args))
+
+
+def _perform(words, reported=None, capacity=math.inf, plant=None):
+    layers.forget_tables()
+    gc.collect()
+    calls, before = Counter(), Card.held
+    Card.reported, Card.capacity, Card.peak = reported, before + capacity, before
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
+        patch.setattr(offload, "_SMALLEST", 1024)
+        for name in ("encode_clip", "encode_caption"):
+            _count_calls(patch, Encoders, name, calls)
+        if plant:
+            _PLANTS[plant](patch)
+        try:
+            if words[0] == "predict":
+                torch.save(mm.predict(*words[2:]), words[1])
+            status = 0 if words[0] == "predict" else main(words)
+        except Exception:
+            status = 1
+            traceback.print_exc()
+    return {"status": status, "said": said.getvalue(), "peak": Card.peak - before, "calls": calls}
+
+
+if __name__ == "__main__":
+    device._KINDS["cuda"] = Simulated
+    listing = Path(sys.argv[1])
+    commands = json.loads(listing.read_text())
+    results = {name: _perform(**command) for name, command in commands.items()}
+    listing.with_name("outcomes.json").write_text(json.dumps(results))
