@@ -21,13 +21,13 @@ from mm.common.files import GIB, MIB
 from mm.planning.cluster import Cluster
 from mm.planning.plan import plan
 
-SHAPE, BUDGETS = (8, 256, 256), (2.4, 1.6, 1.1)  # 2,048 tokens; GiB
-SIZE = {"num_layers": 16, "num_attention_heads": 6, "attention_head_dim": 64}
+SHAPE, BUDGETS = (8, 128, 128), (1.6, 1.0, 0.62)  # 512 tokens a clip; GiB
+SIZE = {"num_layers": 16, "num_attention_heads": 3, "attention_head_dim": 64}
 SIZE |= {"in_channels": 3, "out_channels": 3}
 FAMILIES = {
-    "wan": {"ffn_dim": 1536, "patch_size": [1, 2, 2], "absolute_positions": False},
+    "wan": {"ffn_dim": 768, "patch_size": [1, 2, 2], "absolute_positions": False},
     "cogvideox": {"text_embed_dim": 512, "use_rotary_positional_embeddings": True},
-    "ltx_video": {"caption_channels": 512, "cross_attention_dim": 384},
+    "ltx_video": {"caption_channels": 512, "cross_attention_dim": 192},
 }
 
 
@@ -38,7 +38,7 @@ def settings(family: str, root: Path) -> list[object]:
         {"predictor": {"model_id": family, **SIZE, **FAMILIES[family]}},
         {"data": dict(zip(("frames", "height", "width"), SHAPE, strict=True))},
         *(f"ae.spatial_factor={factor}", f"data.path={root}/clips", "train.recompute=null"),
-        *("train.steps=3", "train.global_batch_size=1", "train.micro_batch_size=1"),
+        *("train.steps=3", "train.global_batch_size=8", "train.micro_batch_size=8"),
     ]
 
 

@@ -4,7 +4,8 @@ Each contender has its own process with the same threads. They take turns, so a 
 slows all of them. Their first results must agree. A training step is forward, backward, clipping
 and AdamW. MFU counts the published model's FLOPs for everyone, without recompute, against the
 device's measured matmul rate. Added memory is a step's tensors above those at rest. Peak memory is
-all that the process holds during a step: on a CPU its resident size, which needs Linux.
+all that the process holds during a step: on a CPU its resident size without mapped files, which
+needs Linux.
 
     python benchmarks/step.py                                  # Wan at width 384, every case
     python benchmarks/step.py --families cogvideox hunyuan ltx --cases full

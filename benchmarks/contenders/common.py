@@ -1,7 +1,9 @@
 """The side of a contender that the driver talks to. It needs only torch and safetensors."""
 
+import gc
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -61,7 +63,8 @@ def _memory(work: Work, device: str) -> dict[str, float]:
         return {"added_mib": (peak - resting) / 2**20, "peak_mib": peak / 2**20}
     Path("/proc/self/clear_refs").write_text("5")
     work()
-    resident = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    resident = int(status["VmHWM"]) - int(status["RssFile"])  # mapped files can be dropped
     with torch.profiler.profile(profile_memory=True) as profiler:
         work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -81,6 +84,7 @@ def serve(build: Callable[[Trial, str], Work]) -> None:
         if command == "load":
             work, folder = None, Path(arguments[0])
             torch.compiler.reset()
+            gc.collect()
             settings = json.loads((folder / "trial.json").read_text())
             tensors = load_file(folder / "inputs.safetensors", device := settings["device"])
             torch.set_float32_matmul_precision(

@@ -88,9 +88,9 @@ def doctor(device: Device, findings: Sequence[Finding]) -> str:
 def _row(e: "Estimate") -> dict[str, Any]:
     from mm.planning.memory import PARTS
 
-    memory, modes = e.memory, e.recompute
+    memory = e.memory
     return {name: getattr(e.layout, name) for name in _SIZES} | {
-        "recompute": next(mode for mode in ("full", "selective", "none") if modes[mode]),
+        "recompute": e.most_recompute,
         "fits": e.fits,
         "step_seconds": e.seconds,
         "memory_gb": memory.peak / GIB,

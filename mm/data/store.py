@@ -33,7 +33,7 @@ from mm.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
 DECODER_VERSION = 1  # raise it when the same file and settings start to give other pixels
-_INDEX = "store.json"
+INDEX = "store.json"
 Item = TypeVar("Item")
 
 
@@ -50,7 +50,7 @@ def stored_parts(config: Config) -> dict[str, WeightedConfig]:
 
 def read_index(config: Config) -> dict[str, str]:
     """The digest of each encoder's weights when it last filled the store, by their source."""
-    path = Path(config.data.cache_dir or "", _INDEX)
+    path = Path(config.data.cache_dir or "", INDEX)
     if not config.data.cache_dir or not path.exists():
         return {}
     index = read_json(path)
@@ -97,7 +97,7 @@ class Store:
         make_folder(self.root, "data.cache_dir")
         parts = stored_parts(self.config).items()
         weights = read_index(self.config) | {str(p.location): self.digests[key] for key, p in parts}
-        write_json(self.root / _INDEX, {"format_version": FORMAT_VERSION, "weights": weights})
+        write_json(self.root / INDEX, {"format_version": FORMAT_VERSION, "weights": weights})
 
     def identify_clips(self, world: World, progress: Progress) -> None:
         """Collective. Hashes every clip's bytes, once for each version of its file."""

@@ -8,7 +8,7 @@ from mm.device.cpu import Cpu
 from mm.device.cuda import Cuda
 from mm.device.npu import Npu
 
-__all__ = ["DTYPES", "Device", "current", "free_unused", "select", "use"]
+__all__ = ["DTYPES", "Device", "current", "free_unused", "planned_kind", "select", "use"]
 
 _KINDS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}  # in order of preference
 _current: Device = Cpu()
@@ -21,6 +21,11 @@ def select(name: str = "auto") -> Device:
     elif not _KINDS[name].available():
         raise UserError(f"train.device={name}, but {_KINDS[name].missing}. Use train.device=cpu.")
     return use(_KINDS[name]())
+
+
+def planned_kind(name: str) -> type[Device]:
+    """For a plan, which is often made on another machine: `auto` stands for a GPU."""
+    return _KINDS[Cuda.type if name == "auto" else name]
 
 
 def use(device: Device) -> Device:

@@ -42,6 +42,12 @@ class Device(ABC):
     backend: ClassVar[str]  # for collectives
     missing: ClassVar[str] = ""  # why `available` can be false
     accelerator: ClassVar[bool] = True
+    # Of the `train` section. A memory plan, where there is one, chooses `recompute` instead.
+    defaults: ClassVar[dict[str, Any]] = {
+        "precision": "bf16",
+        "compile": True,
+        "recompute": "selective",
+    }
     torch_device: torch.device
 
     @staticmethod
@@ -78,8 +84,7 @@ class Device(ABC):
 
     def with_defaults(self, train: TrainConfig) -> TrainConfig:
         """Fill in the settings that follow the device."""
-        defaults = usual_settings(self.accelerator)
-        unset = {key: value for key, value in defaults.items() if getattr(train, key) is None}
+        unset = {key: value for key, value in self.defaults.items() if getattr(train, key) is None}
         return train.model_copy(update=unset)
 
     def configure(self, train: TrainConfig) -> TrainConfig:
@@ -178,13 +183,6 @@ class _Redirected:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
-
-
-def usual_settings(accelerator: bool) -> dict[str, Any]:
-    """`recompute` applies only where no memory plan chooses it."""
-    if accelerator:
-        return {"precision": "bf16", "compile": True, "recompute": "selective"}
-    return {"precision": "fp32", "compile": False, "recompute": "none"}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,7 @@ class Cpu(Device):
     type = "cpu"
     backend = "gloo"
     accelerator = False
+    defaults: ClassVar = {"precision": "fp32", "compile": False, "recompute": "none"}
     torch_device = HOST
 
     def __init__(self) -> None:

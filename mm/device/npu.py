@@ -2,12 +2,11 @@
 
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from mm.config.schema import TrainConfig
 from mm.device.base import AdamWUpdate, Device, local_index
 
 
@@ -15,6 +14,8 @@ class Npu(Device):
     type = "npu"
     backend = "hccl"
     missing = "torch-npu (the npu extra) is not installed or finds no Ascend device"
+    # Compiling needs a separate Triton for Ascend, and the operators below are fused already.
+    defaults: ClassVar = Device.defaults | {"compile": False}
 
     def __init__(self) -> None:
         self._operators = import_module("torch_npu")
@@ -52,10 +53,6 @@ class Npu(Device):
     def seed(self, value: int) -> None:
         super().seed(value)
         self._runtime.manual_seed(value)
-
-    def with_defaults(self, train: TrainConfig) -> TrainConfig:
-        # Compiling needs a separate Triton for Ascend, and the operators below are fused already.
-        return super().with_defaults(train.model_copy(update={"compile": bool(train.compile)}))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is not None and mask.is_floating_point():

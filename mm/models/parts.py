@@ -15,6 +15,8 @@ from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.config.schema import Part
 from mm.config.values import Dtype
+from mm.device.base import is_out_of_memory
+from mm.device.cpu import HOST
 from mm.models.pretrained import Location, open_safetensors
 
 
@@ -49,6 +51,7 @@ class PretrainedConfig(PartConfig):
 
 class WeightedConfig(PretrainedConfig):
     neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {"dtype"}
+    unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, and read by no model
 
     dtype: Dtype | None = None
 
@@ -88,7 +91,8 @@ class WeightedConfig(PretrainedConfig):
         count = 0
         for path in self.location.weight_files():
             with open_safetensors(path) as file:
-                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+                used = (name for name in file.keys() if not name.startswith(self.unused_weights))  # noqa: SIM118
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in used)
         return count
 
     def typical_weight_count(self) -> int:
@@ -117,13 +121,17 @@ def load_frozen(
     `unneeded` those of layers whose output we never read.
     """
     library = kind.__module__.partition(".")[0]
-    options = {"dtype" if library == "transformers" else "torch_dtype": dtype}
+    options: dict[str, Any] = {"dtype" if library == "transformers" else "torch_dtype": dtype}
+    if library == "transformers" and device != HOST:  # a large text encoder may not fit the host
+        options["device_map"] = device
     try:
         with _quiet(library):
             model, report = kind.from_pretrained(
                 folder, use_safetensors=True, output_loading_info=True, **options
             )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"Cannot load the weights in {folder}: {first_line(error)}") from None
     extra = [name for name in report["unexpected_keys"] if not name.startswith(unused)]
     missing = [name for name in report["missing_keys"] if not name.startswith(unneeded)]

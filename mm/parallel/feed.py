@@ -56,6 +56,12 @@ def with_fillers(batches: list[list[Features]], count: int) -> list[list[Feature
     return batches + [filler] * (count - len(batches))
 
 
+def samples_ahead(config: Config, share: int) -> int:
+    """How many the loader has ready, on a rank that takes `share` a step."""
+    workers = config.data.workers
+    return max(2 * workers, config.train.micro_batch_size, min(share, 8 * workers))
+
+
 class Feed:
     def __init__(
         self, config: Config, reader: SampleReader, mesh: Mesh, encoders: Encoders, first_step: int
@@ -73,9 +79,8 @@ class Feed:
         self._jobs = self._my_jobs(first_step)
         samples = (sample for job in self._my_jobs(first_step) for sample in job)
         share = train.global_batch_size // layout.dp
-        ahead = max(2 * workers, train.micro_batch_size, min(share, 8 * workers))
         self._ahead = min(share, max(train.micro_batch_size, 4))
-        self._loaded = prefetch(reader, samples, workers, ahead)
+        self._loaded = prefetch(reader, samples, workers, samples_ahead(config, share))
         self._uploaded: deque[Loaded] = deque()
         if config.encoder_offload_interval > 1:
             encoders.park()

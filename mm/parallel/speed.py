@@ -23,6 +23,7 @@ from mm.parallel.offload import offloaded
 Forward = Callable[..., Any]
 # Kinds of block, batch sizes, masks and gradient modes multiply. Past this, torch runs eagerly.
 _VARIANTS = 64
+_FEW_KEYS = 8  # queries for each key, from which attention is cheap to repeat, as it is to text
 
 
 def tune(
@@ -59,12 +60,20 @@ def _recomputed(forward: Forward, selective: bool, random: bool) -> Forward:
 
 
 def _keep_what_is_dear(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Keep what costs the most work for each stored value: attention, and the layer that narrows
-    a feed-forward's states again."""
+    """Keep what costs the most work for each stored value: attention over many keys, and the layer
+    that narrows a feed-forward's states again."""
     narrows = operator is torch.ops.aten.addmm.default and args[2].shape[0] > 2 * args[2].shape[1]
-    if narrows or current().is_attention(operator):
+    if narrows or (
+        current().is_attention(operator) and _FEW_KEYS * _size(args[1]) > _size(args[0])
+    ):
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _size(tensor: Tensor) -> int:
+    """While compiling, that of the first call: comparing the symbols would compile again."""
+    count: Any = tensor.numel()
+    return count.node.hint if isinstance(count, torch.SymInt) else count
 
 
 def _with_any_length(forward: Forward) -> Forward:

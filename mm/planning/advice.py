@@ -13,7 +13,7 @@ from mm.parallel.layout import Layout, valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, fit, fit_each
 from mm.planning.memory import TrainingMemory
-from mm.planning.settings import KEYS, as_overrides
+from mm.planning.settings import FLAGS, KEYS, as_overrides
 from mm.planning.workload import Workload
 
 _RANK = 32
@@ -25,8 +25,8 @@ _PHASES = {
     "preview": "a preview",
     "decode": "decoding a preview",
 }
-# Keys that tie the planner's hands when they are set.
-_BINDING = (*KEYS.values(), "load_video_features", "load_text_features", "enable_encoder_dp")
+# Keys that narrow the choice when they are set, with the values that leave it open.
+_OPEN = dict.fromkeys((*KEYS.values(), *FLAGS)) | {"enable_encoder_dp": False}
 
 
 def shortage(closest: Estimate, cluster: Cluster) -> str:
@@ -45,52 +45,52 @@ def shortage(closest: Estimate, cluster: Cluster) -> str:
 
 
 def advice(job: TrainingMemory, closest: Estimate, cluster: Cluster) -> str:
-    lines = [f"\n  {' '.join(words)}" for words in _remedies(job, closest.layout, cluster)]
+    lines = [" ".join(words) for words in _remedies(job, closest.layout, cluster)]
     if closest.memory.peak > cluster.usable:
         enough = math.ceil(100 * closest.memory.peak / USABLE / GIB) / 100
-        lines.append(f"\n  train.memory_gb={enough:g}, on a device that has as much")
-    return "Any one of these would fit:" + "".join(lines) if lines else "Free some of it."
+        lines.append(f"train.memory_gb={enough:g}, on a device that has as much")
+    return "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
 
 
 def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator[list[str]]:
+    """First those that keep the result. If none is enough, the others build on them."""
     config = job.config
 
     def attempt(values: dict[str, Any], workload: Workload = job.workload) -> Estimate | None:
         changed = TrainingMemory(config.with_values(values), workload, job.on_host)
         return estimate if (estimate := fit(changed, layout, cluster)).fits else None
 
-    # Each change builds on those that keep the result as it is.
-    same: dict[str, Any] = {}
-    stored = {key for key in _BINDING if key.startswith("load_") and config.given(key)}
-    if own := [key for key in _BINDING if config.given(key) is not None and key not in stored]:
-        singles = [[key] for key in own] if len(own) > 1 else []
-        for keys in (*singles, own):
-            if attempt(same := dict.fromkeys(keys)):
-                yield as_overrides({k: False if k == "enable_encoder_dp" else None for k in keys})
-                return
-        same.pop("enable_encoder_dp", None)
+    same = {key: free for key, free in _OPEN.items() if config.given(key) not in (None, free)}
+    same = {key: free for key, free in same.items() if not (key in FLAGS and config.given(key))}
     if config.train.micro_batch_size > 1:
         same["train.micro_batch_size"] = 1
-        if attempt(same):
-            yield as_overrides(same)
+    for values in [{key: value} for key, value in same.items()] + [same] * (len(same) > 1):
+        if estimate := attempt(values):
+            yield as_overrides(_spelled_out(values, estimate))
             return
     if (other := fit_each(job, [layout, *valid_layouts(config, cluster.devices)], cluster)[0]).fits:
         yield [other.layout.overrides()]
 
     if not config.lora and attempt(same | {"lora": LoraConfig(rank=_RANK)}):
         yield as_overrides(same | {"lora.rank": _RANK})
-    if config.train.precision == "fp32" and attempt(same | {"train.precision": "bf16"}):
-        yield as_overrides(same | {"train.precision": "bf16"})
-    if config.preview and attempt(same | {"preview": None}):
-        yield as_overrides(same | {"preview": None})
+    changes: list[tuple[object, dict[str, Any]]] = [
+        (config.train.precision == "fp32", {"train.precision": "bf16"}),
+        (hasattr(config.ae, "tiling") and not job.spec.ae.always_tiles, {"ae.tiling": True}),
+        (config.preview, {"preview": None}),
+    ]
+    yield from (as_overrides(same | c) for applies, c in changes if applies and attempt(same | c))
     for shape in _smaller(job):
-        clips = {shape: sum(job.workload.clips.values())}
-        if attempt(same, replace(job.workload, clips=clips)):
+        if attempt(same, replace(job.workload, clips={shape: sum(job.workload.clips.values())})):
             sizes = dict(zip(("data.frames", "data.height", "data.width"), shape, strict=True))
-            yield as_overrides(
-                same | ({"data.buckets": None} if config.data.buckets else {}) | sizes
-            )
+            buckets = {"data.buckets": None} if config.data.buckets else {}
+            yield as_overrides(same | buckets | sizes)
             return
+
+
+def _spelled_out(values: dict[str, Any], estimate: Estimate) -> dict[str, Any]:
+    """In place of null, the value that was then chosen."""
+    chosen = {"train.recompute": estimate.most_recompute} | estimate.chosen
+    return {key: chosen.get(key, value) for key, value in values.items()}
 
 
 def _smaller(job: TrainingMemory) -> Iterator[Shape]:

@@ -44,6 +44,10 @@ class Estimate:
         """How many blocks have each mode."""
         return Counter(mode for modes in self.modes for mode in modes)
 
+    @property
+    def most_recompute(self) -> str:
+        return next(mode for mode in ("full", "selective", "none") if self.recompute[mode])
+
 
 def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
     """If nothing fits, what comes closest."""

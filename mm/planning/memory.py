@@ -11,6 +11,7 @@ from mm.config.schema import Config
 from mm.device import DTYPES
 from mm.models.encoders import TEXT_CACHE_BYTES
 from mm.models.spec import ModelSpec
+from mm.parallel.feed import samples_ahead
 from mm.parallel.layout import Layout
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
@@ -127,8 +128,7 @@ class TrainingMemory:
         host += saved if saves else min(saved, FILE_BYTES)
         if settings.offload_activations:
             host += activations.on_host(activations.modes(settings))
-        # An encoder's weights pass through the host as they load.
-        return Memory(phases, max(host, online, phases.get("store", {}).get("encoders", 0)))
+        return Memory(phases, host)
 
     def _stored_kinds(self) -> list[tuple[bool, bool]]:
         return [("video" in flag, "text" in flag) for flag in storable(self.config)]
@@ -198,8 +198,4 @@ class TrainingMemory:
         features += text * min(TEXT_CACHE_BYTES, captions * encoders.caption)
         draws = config.validation.draws if config.validation and not self.on_host else 1
         held_out = math.ceil(self.workload.held_out / layout.dp) * draws * sample
-        return (
-            features,
-            read * max(2 * config.data.workers, min(share, 8 * config.data.workers)),
-            held_out,
-        )
+        return features, read * samples_ahead(config, share), held_out

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from mm.common.errors import UserError, first_line
 from mm.config.schema import Config
 from mm.data.dataset import scan
-from mm.device.base import usual_settings
-from mm.device.cpu import Cpu
+from mm.device import planned_kind
 from mm.models.spec import ModelSpec
 from mm.parallel.layout import valid_layouts
 from mm.planning.advice import advice, shortage
@@ -42,16 +41,10 @@ def plan(config: Config, cluster: Cluster) -> Plan:
             f"No layout is valid on {cluster.devices} devices with "
             f"train.global_batch_size={config.train.global_batch_size}. Try {even}."
         )
-    on_host = config.train.device == Cpu.type
-    usual = usual_settings(accelerator=not on_host)
-    config = config.with_values(
-        {
-            f"train.{k}": usual[k]
-            for k in ("precision", "compile")
-            if getattr(config.train, k) is None
-        }
-    )
-    job = TrainingMemory(config, _workload(config), on_host)
+    kind = planned_kind(config.train.device)
+    unset = (key for key in ("precision", "compile") if getattr(config.train, key) is None)
+    config = config.with_values({f"train.{key}": kind.defaults[key] for key in unset})
+    job = TrainingMemory(config, _workload(config), on_host=not kind.accelerator)
     return Plan(job, cluster, fit_each(job, layouts, cluster))
 
 

@@ -18,6 +18,7 @@ KEYS = {
     "tiled_decoding": "sampling.tiled_decoding",
     "background_save": "checkpoint.background",
 }
+FLAGS = ("load_video_features", "load_text_features")
 TILED = "are decoded in tiles, as the last way to fit. That changes the pictures slightly."
 
 
@@ -52,8 +53,7 @@ def given(config: Config) -> dict[str, Any]:
 def storable(config: Config) -> dict[str, bool]:
     """The flags that `encode_once` sets: of the features that are the same in every epoch."""
     fixed = config.data.window == "start" and config.data.crop == "center"
-    flags = ["load_video_features"] * fixed + ["load_text_features"]
-    return {flag: True for flag in flags if config.given(flag) is None}
+    return {flag: True for flag in (FLAGS if fixed else FLAGS[1:]) if config.given(flag) is None}
 
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from mm.config.schema import Config
 from mm.config.values import Shape
 from mm.data.dataset import Dataset
+from mm.data.store import INDEX
 
 _DISK_SHARE = 0.5  # of the free space; checkpoints need the rest
 
@@ -20,7 +21,7 @@ def store_folder(config: Config) -> Path:
 
 
 def _room(folder: Path) -> float:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     return _DISK_SHARE * shutil.disk_usage(existing).free * os.access(existing, os.W_OK)
 
 
@@ -38,7 +39,7 @@ class Workload:
         clips = sum((Counter(dataset.counts()) for dataset in datasets), Counter[Shape]())
         held_out = min(len(datasets[-1]), config.validation.max_clips) if config.validation else 0
         # A run that has filled its own store goes on with it.
-        filled = done > 0 and not config.data.cache_dir and folder.exists()
+        filled = done > 0 and not config.data.cache_dir and (folder / INDEX).exists()
         repeats = filled or (train.steps - done) * train.global_batch_size > len(datasets[0])
         return cls(clips, held_out, repeats, math.inf if filled else _room(folder))
 

@@ -9,13 +9,12 @@ from mm.config.schema import Config
 from mm.device import current
 from mm.device.memory import free_host_memory
 from mm.device.world import World, local_size
-from mm.models.spec import ModelSpec
 from mm.parallel.layout import Layout
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, encodes_once, fit, leaner
 from mm.planning.memory import TrainingMemory
-from mm.planning.settings import TILED, storable
+from mm.planning.settings import FLAGS, TILED, storable
 from mm.planning.workload import Workload, store_folder
 from mm.training.encode import fill_store
 from mm.training.recipes.base import Job
@@ -39,9 +38,8 @@ class Fitter:
         host_gb = world.smallest(max(1, free_host_memory()) / GIB) if here.accelerator else None
         self._cluster = Cluster(world.size, memory_gb, host_gb, node_size=local_size())
         self._estimate: Estimate | None = None
-        if ModelSpec.of(config).predictor.family.splittable and (
-            memory_gb or train.activation_budget_gb
-        ):
+        limited = memory_gb or train.activation_budget_gb
+        if limited and self._job.spec.predictor.family.splittable:
             self._estimate = world.on_main(self._first_choice)
             self._announce(self._estimate)
 
@@ -91,7 +89,6 @@ class Fitter:
             )
             config = config.with_values(kinds | {"data.cache_dir": str(folder)})
             # A kind that the user loads is theirs to fill: its encoder may not be here.
-            others = {"load_video_features": False, "load_text_features": False}
-            filling = config.with_values(others | kinds)
+            filling = config.with_values(dict.fromkeys(FLAGS, False) | kinds)
             fill_store(filling, self.data, job.digests, self.world, job.progress)
         return replace(job, config=config)

@@ -46,14 +46,15 @@ def sample(engine, latent_shape, caption):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "wan lora.rank=2"])
 def test_blocks_compile_whole_and_once_for_every_bucket_and_caption(saved, monkeypatch, name):
+    name, *more = name.split()
     torch.compiler.reset()
     device.current()._threads = 8  # more than the heads
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
     engine = engine_of(
-        f"from_pretrained={saved(name)}", "train.compile=true", "train.recompute=selective"
+        f"from_pretrained={saved(name)}", "train.compile=true", "train.recompute=selective", *more
     )
     for shape, caption in (((3, 4, 6), 5), ((5, 6, 6), 21), ((1, 10, 4), 42), ((3, 4, 6), 100)):
         engine.accumulate([[sample(engine, shape, caption)]], 1.0)

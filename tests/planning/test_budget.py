@@ -104,7 +104,7 @@ def test_a_budget_keeps_the_curve_and_takes_the_plans_settings(job, tmp_path, ca
 @pytest.mark.parametrize(
     ("own", "first"),
     [
-        (["train.recompute=none"], "train.recompute=null"),
+        (["train.recompute=none"], "train.recompute=selective"),
         (["train.micro_batch_size=2"], "train.micro_batch_size=1"),
         ([], "data.frames="),
     ],

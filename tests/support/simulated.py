@@ -167,6 +167,7 @@ _LIBRARIES = _register_kernels()  # registrations end with these objects
 
 class Simulated(device.Device):
     type, backend, torch_device = SIM.type, "gloo", SIM
+    defaults = device.Device.defaults | {"compile": False}
 
     @staticmethod
     def available():
@@ -174,9 +175,6 @@ class Simulated(device.Device):
 
     def describe(self):
         return "a simulated accelerator"
-
-    def with_defaults(self, train):
-        return super().with_defaults(train.model_copy(update={"compile": bool(train.compile)}))
 
     def synchronize(self):
         """Every kernel finishes before it returns."""

@@ -67,7 +67,6 @@ class PredictorConfig(WeightedConfig, ABC):
     """Settings carry the names that they have in the diffusers config."""
 
     family: ClassVar[Family]
-    unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, and read by no model
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
     ours: ClassVar[frozenset[str]] = frozenset()  # settings that diffusers' model does not have
 

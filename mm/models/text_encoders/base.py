@@ -22,7 +22,6 @@ _DOWNLOADS = (*_TOKENIZER_FILES, "config.json")  # which may name the tokenizer'
 
 class TextEncoderConfig(WeightedConfig, ABC):
     architecture: ClassVar[str]  # its class in transformers
-    unused_weights: ClassVar[tuple[str, ...]] = ()  # that a published file may also hold
     weights_per_squared_width: ClassVar[int] = 338  # as in UMT5-XXL
     neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"tokenizer"}
 
