@@ -15,8 +15,6 @@ from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.config.schema import Part
 from mm.config.values import Dtype
-from mm.device.base import is_out_of_memory
-from mm.device.cpu import HOST
 from mm.models.pretrained import Location, open_safetensors
 
 
@@ -114,24 +112,20 @@ def load_frozen(
     unused: tuple[str, ...] = (),
     unneeded: tuple[str, ...] = (),
 ) -> Any:
-    """Load a diffusers or transformers model, strictly, straight onto the device.
+    """Load a diffusers or transformers model, strictly, and move it to the device.
 
     Both libraries only warn about a missing weight and then initialise it at random.
     `unused` names the prefixes that the file may hold beyond the model's own weights, and
     `unneeded` those of layers whose output we never read.
     """
     library = kind.__module__.partition(".")[0]
-    options: dict[str, Any] = {"dtype" if library == "transformers" else "torch_dtype": dtype}
-    if library == "transformers" and device != HOST:  # a large text encoder may not fit the host
-        options["device_map"] = device
+    options = {"dtype" if library == "transformers" else "torch_dtype": dtype}
     try:
         with _quiet(library):
             model, report = kind.from_pretrained(
                 folder, use_safetensors=True, output_loading_info=True, **options
             )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        if is_out_of_memory(error):
-            raise
         raise UserError(f"Cannot load the weights in {folder}: {first_line(error)}") from None
     extra = [name for name in report["unexpected_keys"] if not name.startswith(unused)]
     missing = [name for name in report["missing_keys"] if not name.startswith(unneeded)]

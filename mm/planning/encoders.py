@@ -18,8 +18,8 @@ _LONGEST_TRACED = 34  # latent frames; beyond that, memory grows evenly with len
 class EncoderMemory:
     """In bytes. The autoencoder and the image encoder count together, as `video`."""
 
-    def __init__(self, spec: ModelSpec, precision: torch.dtype) -> None:
-        self.spec, self.precision = spec, precision
+    def __init__(self, spec: ModelSpec, precision: torch.dtype, on_host: bool = False) -> None:
+        self.spec, self.precision, self.on_host = spec, precision, on_host
 
     @cached_property
     def video_weights(self) -> float:
@@ -74,7 +74,7 @@ class EncoderMemory:
                 self._whole((n, height, width), decoding) for n in (longest // 2 + 1, longest)
             )
             return full + max(0, full - half) * (frames - longest) / (longest // 2)
-        return _trace(type(ae), ae.model_dump_json(), shape, decoding)
+        return _trace(type(ae), ae.model_dump_json(), shape, decoding, self.on_host)
 
 
 def _pixels(shape: Shape) -> int:
@@ -82,13 +82,15 @@ def _pixels(shape: Shape) -> int:
 
 
 @lru_cache(maxsize=64)
-def _trace(kind: type[AutoencoderConfig], settings: str, shape: Shape, decoding: bool) -> int:
+def _trace(
+    kind: type[AutoencoderConfig], settings: str, shape: Shape, decoding: bool, on_host: bool
+) -> int:
     """It takes seconds, and a search for what fits asks again and again."""
     ae = kind.model_validate_json(settings)
     outline = ae.outline()
     with shapes_only(), torch.no_grad():
         outline.to_empty(device=HOST)
-        with LiveBytes() as live:
+        with LiveBytes(on_host) as live:
             if decoding:
                 outline.decode(torch.empty(ae.latent_channels, *ae.latent_shape(shape)))
             else:

@@ -186,7 +186,7 @@ def _estimate(
         settings.chosen(job.config),
         [job.activations(layout, rank).modes(settings) for rank in range(layout.pp)],
         memory,
-        memory.host * cluster.local_devices,
+        max(memory.host, memory.loading) * cluster.local_devices,
         step_seconds(job, layout, settings, cluster),
         _fullness(memory, cluster) <= 1,
     )

@@ -28,7 +28,8 @@ Bytes = dict[str, float]  # by part
 
 class Memory(NamedTuple):
     phases: Mapping[str, Bytes]  # each on the device where it is largest
-    host: float  # of the fullest process
+    host: float  # of the fullest process, while it trains
+    loading: float = 0  # before that, as an encoder's weights pass through the host
 
     @property
     def phase(self) -> str:
@@ -51,7 +52,7 @@ class TrainingMemory:
         self.spec = ModelSpec.of(config)
         self.precision = DTYPES[config.train.precision or "fp32"]
         self.predictor = PredictorMemory(config, self.precision, workload.largest)
-        self.encoders = EncoderMemory(self.spec, self.precision)
+        self.encoders = EncoderMemory(self.spec, self.precision, on_host)
         self.activations = cache(lambda layout, rank: Activations(self.predictor, layout, rank))
 
     def online(self, settings: Settings) -> tuple[bool, bool]:
@@ -80,7 +81,7 @@ class TrainingMemory:
         phases: dict[str, Bytes] = {}
         for name, parts in (item for rank in ranks for item in rank.phases.items()):
             phases[name] = max(phases.get(name, {}), parts, key=lambda p: sum(p.values()))
-        return Memory(phases, max(rank.host for rank in ranks))
+        return Memory(phases, max(rank.host for rank in ranks), ranks[0].loading)
 
     def _on_rank(self, layout: Layout, rank: int, settings: Settings) -> Memory:
         config, encoders, (video, text) = self.config, self.encoders, self.online(settings)
@@ -99,8 +100,10 @@ class TrainingMemory:
             rest |= {"features": features + loaded + held_out, "checkpoint": saved * saves}
         gathered = self._gathered(layout, rank)
         phases = {"step": rest | self._backward(layout, rank, settings) | {"gathered": gathered}}
-        if settings.encode_once:  # before anything else is loaded, and one encoder at a time
-            filling = (self._encoding(*kind) for kind in self._stored_kinds())
+        # A store is filled before anything else is loaded, and by one encoder at a time.
+        flags = storable(config) if settings.encode_once else {}
+        filling = [self._encoding("video" in flag, "text" in flag) for flag in flags]
+        if filling:
             phases["store"] = max(filling, key=lambda parts: sum(parts.values()))
         if online or (encodes and video):
             phases["encode"] = rest | self._encoding(video, text)
@@ -128,10 +131,7 @@ class TrainingMemory:
         host += saved if saves else min(saved, FILE_BYTES)
         if settings.offload_activations:
             host += activations.on_host(activations.modes(settings))
-        return Memory(phases, host)
-
-    def _stored_kinds(self) -> list[tuple[bool, bool]]:
-        return [("video" in flag, "text" in flag) for flag in storable(self.config)]
+        return Memory(phases, host, max([online, *(parts["encoders"] for parts in filling)]))
 
     def _encoding(self, video: bool, text: bool) -> Bytes:
         encoders = self.encoders

@@ -35,7 +35,7 @@ class SamplingMemory:
     def __init__(self, config: Config, precision: torch.dtype, on_host: bool) -> None:
         self.config, self.precision, self.on_host = config, precision, on_host
         self.spec = ModelSpec.of(config)
-        self._encoders = EncoderMemory(self.spec, precision)
+        self._encoders = EncoderMemory(self.spec, precision, on_host)
         self._predictor = PredictorMemory(config, precision, config.data.shapes[0])
 
     def peak(self, video: Video, settings: SamplingSettings) -> float:

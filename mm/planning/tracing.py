@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,8 +21,10 @@ from mm.models.predictors.layers import forget_tables
 class LiveBytes(TorchDispatchMode):
     """Of the tensors that operators make inside it, by the `label` of the moment."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_host: bool = False) -> None:
+        """A convolution on the host works on copies of its tensors, in a layout of its own."""
         super().__init__()
+        self._on_host = on_host
         self.label, self.by_label, self.peak = "", Counter[str](), 0
 
     @property
@@ -36,7 +39,9 @@ class LiveBytes(TorchDispatchMode):
             for key in made.keys() - _storages((args, kwargs)).keys():  # views make none
                 self.by_label[self.label] += (size := made[key].nbytes())
                 weakref.finalize(made[key], self.by_label.subtract, {self.label: size})
-            self.peak = max(self.peak, self.now)
+            copies = self._on_host and operator is torch.ops.aten.convolution.default
+            workspace = args[1].nbytes + max(args[0].nbytes, result.nbytes) if copies else 0
+            self.peak = max(self.peak, self.now + workspace)
         return result
 
 

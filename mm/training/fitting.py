@@ -69,6 +69,11 @@ class Fitter:
             *(estimate.memory.peak / GIB, limit),
             *(" ".join(estimate.overrides) or "your settings", modes),
         )
+        if estimate.host > self._cluster.usable_host:  # only while loading, which swap may cover
+            log.warning(
+                "Loading the encoders can take %.3g GiB of the host's memory, and %.3g are free.",
+                *(estimate.host / GIB, self._cluster.host_gb),
+            )
         if estimate.chosen.get("sampling.tiled_decoding"):
             log.warning("Previews %s", TILED)
 
