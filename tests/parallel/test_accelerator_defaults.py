@@ -1,5 +1,5 @@
 """What a GPU runs by default, all together on each layout: bf16, blocks that are really compiled,
-selective recompute and a memory plan. The clips are large enough for activations to be offloaded.
+selective recompute, a memory plan and a store. The clips are large enough to be offloaded.
 """
 
 from types import SimpleNamespace
@@ -12,8 +12,8 @@ from tests.support import pipelines, runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("accelerator-defaults")]
 
-BF16 = "train.precision=bf16"
-DEFAULTS = [BF16, "train.compile=true", "train.recompute=selective", "train.memory_gb=8"]
+DEFAULTS = ["train.precision=bf16", "train.compile=true", "train.recompute=selective"]
+DEFAULTS += ["train.memory_gb=8", "encode_once=true"]
 LAYOUTS = {
     "shard": [],
     "replicate": ["parallel.replicate=2"],

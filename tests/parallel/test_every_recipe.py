@@ -16,7 +16,7 @@ PP, MEGATRON, REPLICATE = "parallel.pp=2", "parallel.mode=megatron", "parallel.r
 LAYOUTS = {
     "sora": {
         "shard": [],
-        "pp": [PP],
+        "pp": [PP, "sampling.batch_guidance=false"],
         "pp-vpp": [PP, "parallel.vpp=2", "enable_encoder_dp=true", "encoder_offload_interval=2"],
         "tp": ["parallel.tp=2"],
         "cp": ["parallel.cp=2"],

@@ -47,6 +47,7 @@ FURTHER = {
     "pp-tp": (4, [PP, TP, SHARED, "encoder_offload_interval=2", MICRO]),
     "tp-shard": (4, [TP, MICRO]),
     "pp-vpp-replicate": (4, [PP, VPP, "parallel.replicate=2", MICRO, *WATCHED]),
+    "budget-pp": (2, [PP, MICRO, "train.activation_budget_gb=0.004"]),
     "pp4": (4, ["parallel.pp=4"]),
 }
 BF16 = {"bf16-fsdp2": (4, [CP]), "bf16-megatron": (4, [PP, VPP])}

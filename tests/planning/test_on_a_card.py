@@ -31,6 +31,7 @@ STORES = {
 }
 PREVIEW = ["data.frames=5", "data.height=384", "data.width=384", "train.steps=1"]
 PREVIEW += ["train.global_batch_size=1", "preview.batch=1", "preview.steps=1"]
+HEAVY = ["predictor.from_pretrained=null", "predictor.freq_dim=400000"]  # 73 MiB of weights
 VIDEO = {"frames": 5, "height": 384, "width": 384, "steps": 2}
 
 
@@ -69,6 +70,7 @@ def jobs(wan, clips, tmp_path_factory):
         "preview": card(*train("preview", FP32, *PREVIEW), reported=80 * MIB, capacity=80 * MIB),
         "whole": sample("whole", 200),
         "tiled": sample("tiled", 80),
+        "parts": sample("parts", 130, *HEAVY),
     }
     return SimpleNamespace(
         root=root, train=train, outcomes=runs.simulate(root / "launch", commands)
@@ -145,6 +147,13 @@ def test_a_video_is_decoded_in_tiles_only_as_an_announced_last_resort(jobs, wan)
         assert outcome.peak < 1.05 * estimates(outcome)[0]
         expected = mm.load(wan, "train.device=cpu", *own).generate("a", **VIDEO)
         np.testing.assert_allclose(np.load(jobs.root / f"{name}.npy"), expected, atol=2e-4, rtol=0)
+
+
+def test_parts_that_do_not_fit_together_take_turns(jobs, wan):
+    outcome = succeeded(jobs, "parts")
+    assert "with --offload.\n" in outcome.said and "tiles" not in outcome.said
+    expected = mm.load(wan, "train.device=cpu", *HEAVY).generate("a", **VIDEO)
+    np.testing.assert_allclose(np.load(jobs.root / "parts.npy"), expected, atol=2e-4, rtol=0)
 
 
 def test_tiled_previews_leave_the_training_latents_whole(jobs):

@@ -18,6 +18,7 @@ from mm.planning.cluster import Cluster
 from mm.planning.encoders import EncoderMemory
 from mm.planning.fit import fit
 from mm.planning.plan import plan
+from mm.planning.sampling import SamplingMemory, Video, as_arguments
 
 SMALL, LARGE, LORA = "wan2.1-t2v-1.3b", "wan2.1-t2v-14b", "lora.rank=32"
 EIGHT = [LARGE, "train.global_batch_size=8"]
@@ -80,11 +81,27 @@ def test_previews_and_validation_count_and_tiles_come_last(planned):
     watched = ["cogvideox-2b", LORA, "preview.prompts=a", "validation.path=elsewhere"]
     roomy, tight = planned(*watched, gib=40), planned(*watched, gib=24)
     assert set(roomy["phases"]) == {"store", "step", "validation", "preview", "decode"}
+    assert roomy["host_gb"] > 10  # the text encoder, as it loads
     assert (
         roomy["phases"]["decode"] > 29.5 and "sampling.tiled_decoding=true" not in roomy["settings"]
     )
     assert tight["fits"] and "sampling.tiled_decoding=true" in tight["settings"]
     assert not planned(*watched, "ae.tiling=false", gib=24)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("gib", "arguments"),
+    [
+        (40, []),
+        (30, ["sampling.batch_guidance=false"]),
+        (20, ["--offload"]),
+    ],
+)
+def test_a_video_gives_up_the_least_that_it_can(gib, arguments):
+    """At 720p, with tiles asked for, the denoising passes are what needs most."""
+    config = mm.load_config(SMALL, "ae.tiling=true")
+    memory, video = SamplingMemory(config, torch.bfloat16, False), Video((161, 720, 1280), 2)
+    assert as_arguments(memory.fit(video, None, gib)._replace(tiled_decoding=False)) == arguments
 
 
 def test_a_host_without_room_for_a_copy_saves_in_pieces(planned):
