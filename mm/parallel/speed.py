@@ -3,6 +3,7 @@
 Each replaces a block's `forward` in place. Names stay global, and FSDP2's hooks stay outside.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import (
 from mm.config.values import Recompute
 from mm.device import current
 from mm.models.predictors.base import Block
+from mm.models.shards import is_distributed
 from mm.parallel.offload import offloaded
 
 Forward = Callable[..., Any]
@@ -39,19 +41,26 @@ def tune(
     for index, block in enumerate(blocks):
         mode = recompute if recompute is None or isinstance(recompute, str) else recompute[index]
         forward, ours = block.forward, isinstance(block, Block)
-        if mode in ("selective", "full"):
-            forward = _recomputed(forward, selective=mode == "selective", random=not ours)
+        # torch 2.13 fails on a compiled graph that both has DTensor weights and repeats attention.
+        # So there, selective keeps all attention, and full recomputes around the graph.
+        cut = bool(compile_blocks) and any(map(is_distributed, block.parameters()))
+        if mode == "selective":
+            forward = _recomputed(forward, not ours, partial(_keep_what_is_dear, cut))
+        elif mode == "full" and not cut:
+            forward = _recomputed(forward, not ours)
         if compile_blocks:
             torch._dynamo.config.recompile_limit = _VARIANTS
             forward = torch.compile(forward)  # blocks share their code, so it compiles once
             forward = _with_any_length(forward) if ours and varying else forward
+        if mode == "full" and cut:
+            forward = _recomputed(forward, not ours)
         block.forward = offloaded(forward, block) if index < offload else forward
 
 
-def _recomputed(forward: Forward, selective: bool, random: bool) -> Forward:
+def _recomputed(forward: Forward, random: bool, policy: Forward | None = None) -> Forward:
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": random}
-    if selective:
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _keep_what_is_dear)
+    if policy:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
 
     def recomputed(*inputs: Any, **named: Any) -> Any:
         return checkpoint(forward, *inputs, **options, **named)
@@ -59,21 +68,22 @@ def _recomputed(forward: Forward, selective: bool, random: bool) -> Forward:
     return recomputed
 
 
-def _keep_what_is_dear(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _keep_what_is_dear(
+    all_attention: bool, context: Any, operator: Any, *args: Any, **kwargs: Any
+) -> CheckpointPolicy:
     """Keep what costs the most work for each stored value: attention over many keys, and the layer
     that narrows a feed-forward's states again."""
     narrows = operator is torch.ops.aten.addmm.default and args[2].shape[0] > 2 * args[2].shape[1]
-    if narrows or (
-        current().is_attention(operator) and _FEW_KEYS * _size(args[1]) > _size(args[0])
-    ):
+    attends = current().is_attention(operator)
+    if narrows or (attends and (all_attention or _FEW_KEYS * _size(args[1]) > _size(args[0]))):
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def _size(tensor: Tensor) -> int:
     """While compiling, that of the first call: comparing the symbols would compile again."""
-    count: Any = tensor.numel()
-    return count.node.hint if isinstance(count, torch.SymInt) else count
+    sizes: Any = tensor.shape
+    return math.prod(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
 
 
 def _with_any_length(forward: Forward) -> Forward:

@@ -19,6 +19,7 @@ LAYOUTS = {
     "replicate": ["parallel.replicate=2"],
     "pp": ["parallel.pp=2"],
     "tp": ["parallel.tp=2"],
+    "tp-full": ["parallel.tp=2", "train.recompute=full"],
     "cp": ["parallel.cp=2"],
 }
 KEPT = {"kept": [], "offloaded": ["train.offload_activations=true"]}

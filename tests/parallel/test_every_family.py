@@ -18,6 +18,9 @@ EXTRA = {"encoder-dp": ["parallel.pp=2", "enable_encoder_dp=true"]}
 # What an accelerator does by default.
 TUNED = [*STORED, "train.compile=true", "train.recompute=selective"]
 COMPILED = {f"compiled-{name}": [*TUNED, *LAYOUTS[name]] for name in ("tp", "cp")}
+COMPILED |= {
+    f"compiled-full-{name}": [*TUNED, "train.recompute=full", *LAYOUTS[name]] for name in LAYOUTS
+}
 RUNS = [
     *product(families.CASES[:1], ["full"], COMPILED),
     *product(families.CASES, KINDS, LAYOUTS),

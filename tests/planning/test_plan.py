@@ -77,6 +77,7 @@ def test_the_autoencoders_activations_are_those_traced_on_the_meta_device(
     assert memory.decoding(shape, tiled=True) < found[1] / 2
 
 
+@pytest.mark.slow
 def test_previews_and_validation_count_and_tiles_come_last(planned):
     watched = ["cogvideox-2b", LORA, "preview.prompts=a", "validation.path=elsewhere"]
     roomy, tight = planned(*watched, gib=40), planned(*watched, gib=24)
@@ -97,6 +98,7 @@ def test_previews_and_validation_count_and_tiles_come_last(planned):
         (20, ["--offload"]),
     ],
 )
+@pytest.mark.slow
 def test_a_video_gives_up_the_least_that_it_can(gib, arguments):
     """At 720p, with tiles asked for, the denoising passes are what needs most."""
     config = mm.load_config(SMALL, "ae.tiling=true")
@@ -145,6 +147,7 @@ def test_plan_ranks_every_valid_layout_for_1024_devices(capsys):
     assert fitting and all((row["memory_gb"] <= 72) == row["fits"] for row in rows)
 
 
+@pytest.mark.slow
 def test_plan_says_when_nothing_fits(capsys):
     assert main(["plan", LARGE, "--devices", "1", "--memory-gb", "80"]) == 0
     said = capsys.readouterr().out
