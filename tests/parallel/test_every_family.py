@@ -53,7 +53,7 @@ def jobs(saved, clips, tmp_path_factory):
         # The store keeps the matrix quick. The reference encodes online, so it is tested too.
         source = (EXTRA | COMPILED).get(run[2]) or [*STORED, *LAYOUTS[run[2]]]
         commands.setdefault(f"encode-{run[0]}", ["encode", *settings(*run)])
-        micro = f"train.micro_batch_size={1 if run[2] in ('shard', 'encoder-dp') else 2}"
+        micro = f"train.micro_batch_size={1 if run[2].endswith(('shard', 'encoder-dp')) else 2}"
         commands[name_of(run)] = ["train", *settings(*run), *source, micro]
     return SimpleNamespace(
         root=root, settings=settings, outcomes=runs.launch_many(2, root / "launch", commands)
