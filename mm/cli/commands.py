@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 
 from mm.common.errors import UserError
+from mm.common.files import GIB
 from mm.common.progress import Progress
 
 
@@ -76,7 +77,7 @@ def search(arguments: Namespace, progress: Progress) -> None:
     from mm.models.vae.search import search
 
     a = arguments
-    found = search(load_config(a.config), a.compression, a.max_parameters, a.memory_gb * 2**30)
+    found = search(load_config(a.config), a.compression, a.max_parameters, a.memory_gb * GIB)
     print(reports.search(found))
 
 

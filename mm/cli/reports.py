@@ -67,7 +67,7 @@ def search(found: Sequence["Candidate"]) -> str:
     rows: list[Sequence[object]] = [("time", "space", "parameters", "GiB", *found[0].settings)]
     for settings, (_, temporal, spatial), parameters, memory in found:
         rows.append(
-            (temporal, spatial, f"{parameters:,}", f"{memory / 2**30:.2f}", *settings.values())
+            (temporal, spatial, f"{parameters:,}", f"{memory / GIB:.2f}", *settings.values())
         )
     keys = (f"'vae.architecture.{key}={value}'" for key, value in found[0].settings.items())
     return f"{table(rows)}\nLargest: {' '.join(keys)}"

@@ -148,13 +148,12 @@ def _least_recompute(
         return min(estimates, key=lambda e: e.seconds if e.fits else math.inf)
 
     # The first pipeline rank keeps the most. Its ladder gives the budgets that are worth trying.
-    ranks = [job.activations(layout, rank) for rank in range(layout.pp)]
-    least = max(rank.budget(rank.ladder[0]) for rank in ranks)
+    first, least = job.activations(layout, 0), _least_budget(job, layout)
     choices = [full]
-    for modes in ranks[0].ladder[1:-1]:
-        if modes == ranks[0].modes(selective) and layout.pp == 1:
+    for modes in first.ladder[1:-1]:
+        if modes == first.modes(selective) and layout.pp == 1:
             choices.append(selective)
-        elif (budget := ranks[0].budget(modes)) >= least:
+        elif (budget := first.budget(modes)) >= least:
             choices.append(replace(base, activation_budget_gb=_rounded_up(budget / GIB)))
     choices.append(none)
     fitting = bisect_left(choices, True, key=lambda s: _fullness(job(layout, s), cluster) > 1)
@@ -192,9 +191,14 @@ def _estimate(
     )
 
 
-def _check_activation_budget(job: TrainingMemory, layout: Layout) -> None:
+def _least_budget(job: TrainingMemory, layout: Layout) -> float:
+    """The bytes of activations that full recompute needs, on the fullest pipeline rank."""
     ranks = (job.activations(layout, rank) for rank in range(layout.pp))
-    least = max(rank.budget(rank.ladder[0]) for rank in ranks) / GIB
+    return max(rank.budget(rank.ladder[0]) for rank in ranks)
+
+
+def _check_activation_budget(job: TrainingMemory, layout: Layout) -> None:
+    least = _least_budget(job, layout) / GIB
     if (budget := job.config.train.activation_budget_gb) and budget < least:
         raise UserError(
             f"train.activation_budget_gb={budget:g} is below the {least:.3g} GiB that full "

@@ -110,10 +110,12 @@ def _attempt(
 ) -> str | None:
     """Train to the end. If one process runs out of memory before its first update, nothing has
     changed yet: return the error's words, and let go of all that it held."""
-    config, steps = job.config, list[int]()
+    config, reached = job.config, job.done
 
     def progress(task: str, done: int, total: int, note: str = "") -> None:
-        steps[:] = [done] if task == "train" else steps
+        nonlocal reached
+        if task == "train":
+            reached = done
         job.progress(task, done, total, note)
 
     try:
@@ -127,9 +129,9 @@ def _attempt(
     except RuntimeError as error:
         if not is_out_of_memory(error) or job.world.size > 1:
             raise
-        if steps and steps[0] > job.done:
+        if reached > job.done:
             raise UserError(
-                f"Ran out of memory after step {steps[0]}: {first_line(error)}\nThe checkpoints "
+                f"Ran out of memory after step {reached}: {first_line(error)}\nThe checkpoints "
                 "are intact. Resume with leaner settings, such as a lower train.memory_gb."
             ) from None
         return first_line(error)
