@@ -2,6 +2,7 @@ import functools
 import os
 import sys
 import tempfile
+from importlib.metadata import version
 
 os.environ["XDG_CACHE_HOME"], _user_cache = tempfile.mkdtemp(), os.environ.get("XDG_CACHE_HOME")
 # Tests get their own memo files, but share the hub's downloads with the user.
@@ -14,9 +15,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 import torch
 from hypothesis import settings
+from packaging.version import Version
 
 from mm import device
-from tests.support import downloads, families, media, pipelines
+from tests.support import downloads, families, hubs, media, pipelines
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +28,8 @@ settings.load_profile("seeded")
 def _on_the_host(request):
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if "hunyuan" in request.node.name and Version(version("transformers")).release < (5, 22):
+        pytest.skip("HunyuanVideo is refused on this version of transformers")
     device.select("cpu")
 
 
@@ -39,6 +43,19 @@ def wan(tmp_path_factory):
 def saved(tmp_path_factory):
     """The folder of any family's tiny pipeline, by its name."""
     return functools.cache(lambda name: families.save(name, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty hub cache, with the hub offline. Call it with an id and a folder to add a model."""
+    return hubs.offline(tmp_path / "hub", monkeypatch)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A hub on 127.0.0.1, and an empty cache."""
+    with hubs.serving(tmp_path / "hub", monkeypatch) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from mm.checkpoint.source import ModelSource, find_checkpoint
 from mm.common.errors import UserError, first_line
 from mm.common.files import make_folder, write_json
 from mm.config.sources import combine
-from mm.models.lora import files
+from mm.models.lora import locate, writing
 from mm.models.parts import WeightedConfig
 from mm.models.pretrained import PIPELINE_INDEX
 from mm.models.resolve import resolve
@@ -52,7 +52,7 @@ def export(
             config = resolve(combine([manifest.config, *overrides]), read_published=False)
             write_vae(config, checkpoint, scratch, ema)
         elif adapters_only:
-            _write_adapters(ModelSource.of(*found, overrides, ema), scratch, comfyui)
+            _write_adapters(ModelSource.of(*found, overrides, ema), scratch, comfyui, manifest.step)
         else:
             _write_pipeline(ModelSource.of(*found, overrides, ema), scratch)
         if replace:
@@ -65,15 +65,28 @@ def export(
     log.info("Exported %s to %s.", checkpoint, output)
 
 
-def _write_adapters(source: ModelSource, folder: Path, comfyui: bool) -> None:
+def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
+    assert source.config.lora
+    rank, alpha = source.config.lora.sizes
     for expert in ModelSpec.of(source.config).predictor.experts():
-        if adapter := source.adapter(expert):
-            path = files.place_in(folder, expert)
-            path.parent.mkdir(exist_ok=True)
-            if comfyui:
-                files.write_comfyui(path, adapter, expert.config)
-            else:
-                files.write_diffusers(path, adapter, expert.config)
+        if not (adapter := source.adapter(expert)):
+            continue
+        base = expert.config.location
+        facts = {
+            # A folder goes by its name: the file will be shared, and its path is private.
+            "base_model": base and (Path(base.root).name if base.is_local else base.root),
+            "rank": rank,
+            "alpha": alpha if comfyui else rank,
+            "step": step,
+            "expert": expert.name,
+        }
+        path = folder / locate.file_name(expert)
+        write = writing.write_comfyui if comfyui else writing.write_diffusers
+        write(path, adapter, expert.config, {k: str(v) for k, v in facts.items() if v})
+        if expert.name and not comfyui:
+            usual = folder / locate.DIFFUSERS_PAIR[expert.name]
+            usual.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, usual)
 
 
 def _write_pipeline(source: ModelSource, folder: Path) -> None:

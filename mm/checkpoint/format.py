@@ -32,6 +32,7 @@ class Manifest(BaseModel):
     weights: dict[str, str]  # a digest of each part's published weights
     val_loss: float | None = None
     held_out: str = ""  # identifies what that loss was measured on
+    stated: list[str] | None = None  # the keys that the user set when the run began
     files: dict[str, tuple[int, int]] = {}  # size and CRC-32
 
 

@@ -1,4 +1,4 @@
-"""What `MODEL` can be: a run, a checkpoint, a diffusers folder or a hub id."""
+"""What `MODEL` can be: a run, a checkpoint, a preset, a diffusers folder or a hub id."""
 
 import logging
 import os
@@ -15,13 +15,13 @@ from mm.checkpoint.format import EMA, Manifest, latest_intact, verify
 from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint
 from mm.config.schema import Config
-from mm.config.sources import combine
+from mm.config.sources import combine, find_preset, merge_sources
 from mm.device.world import World
 from mm.models.lora.layers import DOWN, UP, Adapter, Factors, linear_layers, merge, targets
 from mm.models.predictors.base import Predictor
 from mm.models.predictors.family import Expert
 from mm.models.pretrained import PIPELINE_INDEX, Location
-from mm.models.resolve import resolve
+from mm.models.resolve import load_config, resolve
 from mm.models.shards import Fill, Shard, shards_of
 from mm.models.spec import ModelSpec
 from mm.models.weights import fill
@@ -29,7 +29,7 @@ from mm.models.weights import fill
 log = logging.getLogger(__name__)
 
 # One sample at a time: no batch size can be at odds with the layout.
-_ONE_SAMPLE = {"train": {"global_batch_size": 1}}
+_ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1}}
 _PARTS = ("ae", "text_encoder", "image_encoder", "predictor", "diffusion")
 
 
@@ -63,10 +63,18 @@ class ModelSource:
     def find(
         cls, model: str | os.PathLike[str], overrides: Sequence[str] = (), ema: bool = False
     ) -> "ModelSource":
+        name = os.fspath(model)
+        if not Path(name).is_dir() and (preset := find_preset(name)):
+            config = load_config(preset, _ONE_SAMPLE, overrides)
+            if ema or not getattr(config.predictor, "from_pretrained", None):
+                raise UserError(
+                    f"The preset {name} has no {'EMA' if ema else 'published'} weights. Train it, "
+                    "and give the run as MODEL."
+                )
+            return cls(config)
         if found := find_checkpoint(model, ema):
             return cls.of(*found, overrides, ema)
-        pipeline = {"from_pretrained": os.fspath(model)}
-        return cls(resolve(combine([pipeline, _ONE_SAMPLE, *overrides])))
+        return cls(load_config({"from_pretrained": name}, _ONE_SAMPLE, overrides))
 
     @classmethod
     def of(
@@ -77,13 +85,17 @@ class ModelSource:
             use = "ae.from_pretrained" if saved.get("vae") else "mm.predict"
             raise UserError(f"{folder} is of recipe={saved['recipe']}. Give it to {use}.")
         # The model and its clip size carry over. The machine it was trained on does not.
+        before = resolve(saved, read_published=False)
+        saved = (
+            before.as_tree()
+        )  # with the keys that came after it, so that they get no new default
         tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *_PARTS)}
         if not tree["ae"].get("tiling"):  # so decoding may still be tiled to fit this machine
             tree["ae"] = tree["ae"] | {"tiling": None}
         tree["data"] = dict(zip(("frames", "height", "width"), manifest.shape, strict=True))
         tree["data"]["fps"] = saved["data"]["fps"]
         tree["train"] = {"seed": saved["train"]["seed"]}  # a fresh base is drawn from it again
-        experts = ModelSpec.of(resolve(saved, read_published=False)).predictor.experts()
+        experts = ModelSpec.of(before).predictor.experts()
         trained = tuple(expert.suffix for expert in experts if expert.chosen)
         moved = any("from_pretrained=" in override for override in overrides)
         if saved["lora"]:
@@ -91,6 +103,7 @@ class ModelSource:
         elif moved and len(trained) == len(experts):  # the predictor's first source need not exist
             tree["predictor"] = tree["predictor"] | {"from_pretrained": None}
         config = resolve(combine([tree, _ONE_SAMPLE, *overrides]), read_published=moved)
+        config.record_stated(merge_sources(overrides).stated)
         return cls(config, folder, trained, ema, saved["distill"] or {}, manifest.weights)
 
     def warn_if_changed(self, key: str) -> None:

@@ -33,7 +33,11 @@ def _overrides(parser: argparse.ArgumentParser) -> None:
 
 def _sample(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a run, a checkpoint, a diffusers folder or a hub id")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a run, a checkpoint, a preset, a diffusers folder or a hub id",
+    )
     _overrides(parser)
     what = parser.add_mutually_exclusive_group(required=True).add_argument
     what("--prompt", metavar="TEXT")
@@ -46,14 +50,14 @@ def _sample(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a .mp4, .gif, .png or .npy file; with --prompts, a folder",
     )
-    add("--negative-prompt", metavar="TEXT")
+    add("--negative-prompt", metavar="TEXT", help="default: the preset's, or none")
     add("--image", type=Path, metavar="FILE", help="the first frame, for image-to-video")
     add(
         "--lora",
         action="append",
         default=[],
-        metavar="PATH[:STRENGTH]",
-        help="a file, a folder, a run or a hub id; may be repeated",
+        metavar="PATH[:STRENGTH][@high|@low]",
+        help="a file, a folder, a run, a hub id or owner/repo/file.safetensors; may be repeated",
     )
     for name in ("frames", "height", "width"):
         add(f"--{name}", type=int, help="default: what the run trained on")

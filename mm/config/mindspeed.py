@@ -1,6 +1,8 @@
 """MindSpeed-MM's Wan model JSON, translated to our keys. What is not known here passes through."""
 
 import logging
+import re
+from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError
@@ -12,7 +14,10 @@ _PREDICTOR_NAMES = {
     "num_heads": "num_attention_heads",
     "in_dim": "in_channels",
     "out_dim": "out_channels",
+    "seperated_timestep": "expand_timesteps",
 }
+_TASKS = {"t2v": "t2v", "wan2.2-t2v": "t2v", "i2v": "i2v", "wan2.2-i2v": "i2v", "ti2v": "i2v"}
+_PLACEHOLDER = re.compile(r"Wan2[\w.\-]*-Diffusers/\w+/?")  # for its examples' users to replace
 _RUNTIME = {
     "": ("patch",),
     "predictor": (
@@ -68,6 +73,7 @@ def translate(tree: Tree, source: object) -> Tree:
                 convert(tree[key], tree)
     except (TypeError, KeyError, ZeroDivisionError, AttributeError) as error:
         raise UserError(f"{source}: {key} has a missing or mistyped value ({error}).") from None
+    _drop_placeholders(tree, source)
     if ignored:
         log.warning(
             "%s: these only tune MindSpeed-MM, and are ignored: %s.", source, ", ".join(ignored)
@@ -75,13 +81,25 @@ def translate(tree: Tree, source: object) -> Tree:
     return tree
 
 
+def _drop_placeholders(tree: Tree, source: object) -> None:
+    """They look like hub ids, and would be blamed on the hub."""
+    for key in ("ae", "text_encoder", "image_encoder"):
+        path = str(tree[key].get("from_pretrained")) if isinstance(tree.get(key), dict) else ""
+        if _PLACEHOLDER.fullmatch(path) and not Path(path).exists():
+            del tree[key]["from_pretrained"]
+            log.warning(
+                "%s: there is no folder %s, so %s follows from_pretrained.", source, path, key
+            )
+
+
 def _predictor(part: Tree, tree: Tree) -> None:
     part |= {ours: part.pop(name) for name, ours in _PREDICTOR_NAMES.items() if name in part}
     width, image = part.pop("hidden_size"), part.pop("img_dim", 1280)
     part["attention_head_dim"] = width / part["num_attention_heads"]
-    task = part.pop("model_type", "t2v")
-    tree.setdefault("task", task)
-    if task == "i2v":
+    if (kind := part.pop("model_type", "t2v")) not in _TASKS:
+        raise UserError(f"predictor.model_type={kind} is not supported, only {', '.join(_TASKS)}.")
+    tree.setdefault("task", _TASKS[kind])
+    if kind == "i2v":  # only Wan 2.1 has image attention
         part |= {"image_dim": image, "added_kv_proj_dim": width}
     if dtype := part.pop("dtype", None):
         tree.setdefault("train", {}).setdefault("precision", dtype)

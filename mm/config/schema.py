@@ -10,12 +10,14 @@ from pydantic import (
     BeforeValidator,
     Discriminator,
     Field,
+    PrivateAttr,
     SerializeAsAny,
     Tag,
     model_validator,
 )
 
 from mm.common.errors import UserError, nearest
+from mm.config.origins import Origins, flatten
 from mm.config.recipes import DistillConfig, VaeConfig
 from mm.config.values import (
     Amount,
@@ -242,7 +244,7 @@ class PreviewConfig(Section):
     batch: Annotated[int, Field(ge=0, le=64), Number] = 2  # samples of the step's own batch
     steps: Annotated[int, Field(gt=0, le=1000), Number] | None = None
     guidance: Amount | None = None
-    negative_prompt: str = ""
+    negative_prompt: str | None = None
     seed: Annotated[int, Field(ge=0, lt=1 << 62), Number] = 0
     ema: bool = False
 
@@ -300,6 +302,7 @@ class Config(Section):
     preview: PreviewConfig | None = None
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
+    _origins: Origins = PrivateAttr(default_factory=Origins)
 
     @property
     def is_diffusion(self) -> bool:
@@ -318,6 +321,13 @@ class Config(Section):
         section, _, name = key.rpartition(".")
         holder = getattr(self, section) if section else self
         return getattr(holder, name) if holder and name in holder.model_fields_set else None
+
+    def record_stated(self, keys: frozenset[str]) -> None:
+        self._origins = Origins(keys, flatten(self.as_tree()))
+
+    def stated_keys(self) -> frozenset[str]:
+        """Those that came from the user, and not from a preset, the weights or a default."""
+        return self._origins.stated_in(self.as_tree())
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with these keys set, unchecked. None leaves a key out."""

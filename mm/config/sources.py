@@ -5,12 +5,14 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.files import MIB, read_text
 from mm.config import mindspeed
+from mm.config.origins import flatten
 from mm.config.parsing import MAX_DEPTH, parse_json, parse_yaml
+from mm.config.schema import Config
 
 MAX_BYTES = MIB
 Tree = dict[str, Any]
@@ -26,20 +28,43 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.json"))}
 
 
-def combine(sources: Iterable[Source]) -> Tree:
-    """Files, presets and mappings merge left to right; then overrides apply in order."""
-    tree: Tree = {}
-    overrides = []
+def find_preset(name: str) -> Path | None:
+    return presets().get(name.lower().removesuffix(".json"))
+
+
+class Merged(NamedTuple):
+    tree: Tree
+    stated: frozenset[str]  # the dotted keys that the user set, and not a preset
+
+
+def merge_sources(sources: Iterable[Source | Config]) -> Merged:
+    """Files, presets, mappings and configs merge left to right; then overrides apply in order."""
+    layers: list[Merged] = []
+    overrides: list[Tree] = []
     for source in sources:
-        if isinstance(source, Mapping):
-            tree = _layer(tree, copy.deepcopy(dict(source)))
+        if isinstance(source, Config):
+            layers.append(Merged(source.as_tree(), source.stated_keys()))
+        elif isinstance(source, Mapping):
+            layers.append(_stated(copy.deepcopy(dict(source))))
         elif isinstance(source, str) and (match := _OVERRIDE.fullmatch(source)):
-            overrides.append(match.groups())
+            overrides.append({match[1]: _value(*match.groups())})
         else:
-            tree = _layer(tree, _read(os.fspath(source)))
-    for key, text in overrides:
-        tree = _layer(tree, {key: _value(key, text)})
-    return tree
+            path = _find(os.fspath(source))
+            is_preset = path.resolve() in map(Path.resolve, presets().values())
+            layers.append(Merged(_read(path), frozenset()) if is_preset else _stated(_read(path)))
+    tree, stated = Tree(), frozenset[str]()
+    for layer in (*layers, *map(_stated, overrides)):
+        tree = _layer(tree, layer.tree)
+        stated = stated.difference(flatten(layer.tree)) | layer.stated
+    return Merged(tree, stated)
+
+
+def combine(sources: Iterable[Source]) -> Tree:
+    return merge_sources(sources).tree
+
+
+def _stated(tree: Tree) -> Merged:
+    return Merged(tree, frozenset(flatten(tree)))
 
 
 def _layer(tree: Tree, update: Tree) -> Tree:
@@ -88,23 +113,25 @@ def _merge_items(items: list[Any], update: Tree) -> list[Any]:
     return items
 
 
-def _read(name: str) -> Tree:
+def _find(name: str) -> Path:
     path = Path(name).expanduser()
-    if not path.exists() or path.is_dir():
-        known = presets()
-        preset = name.lower().removesuffix(".json")
-        if preset in known:
-            path = known[preset]
-        elif path.is_dir():
-            raise UserError(
-                f"{name} is a folder, not a config. For a run, give {path / 'config.json'}; "
-                f"for a diffusers pipeline, from_pretrained={name}."
-            )
-        else:
-            raise UserError(
-                f"{name} is not a file, a preset or a key=value override."
-                f"{did_you_mean(preset, known)} Presets: {', '.join(known)}."
-            )
+    if path.exists() and not path.is_dir():
+        return path
+    if preset := find_preset(name):
+        return preset
+    if path.is_dir():
+        raise UserError(
+            f"{name} is a folder, not a config. For a run, give {path / 'config.json'}; "
+            f"for a diffusers pipeline, from_pretrained={name}."
+        )
+    known = presets()
+    raise UserError(
+        f"{name} is not a file, a preset or a key=value override."
+        f"{did_you_mean(name.removesuffix('.json'), known)} Presets: {', '.join(known)}."
+    )
+
+
+def _read(path: Path) -> Tree:
     text = read_text(path, MAX_BYTES)
     tree = (parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, path)
     if not isinstance(tree, dict):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from mm.common.errors import UserError, first_line, some
 from mm.common.files import read_json
 from mm.common.memo import Memo, digest_of, sha256
+from mm.models.hub import MissingFile, OutOfReach, explained
 
 PIPELINE_INDEX = "model_index.json"
 _HUB_ID = re.compile(r"\w[\w.\-]*(/\w[\w.\-]*)?")
@@ -50,35 +51,51 @@ class Location:
     def __str__(self) -> str:
         return f"{self.root}/{self.subfolder}" if self.subfolder else self.root
 
-    def file(self, name: str) -> Path | None:
-        """One file, downloaded if need be; None if there is none of that name."""
+    def require(self, name: str) -> Path:
+        """One file, downloaded if need be."""
         if self.is_local:
-            path = Path(str(self)) / name
-            return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+            if not (path := Path(str(self)) / name).is_file():
+                raise MissingFile(f"{self} has no {name}.")
+            return path
+        from huggingface_hub import hf_hub_download
 
-        with self._hub():
-            try:
-                found = hf_hub_download(
-                    self.root, name, subfolder=self.subfolder, local_files_only=self.offline
-                )
-                return Path(found)
-            except errors.EntryNotFoundError:
-                return None
+        inside = self._inside(name)
+        with explained(self.root, inside):
+            return Path(hf_hub_download(self.root, inside, local_files_only=self.offline))
+
+    def file(self, name: str) -> Path | None:
+        """None if there is no such file, or none to be had."""
+        with suppress(MissingFile, OutOfReach):
+            return self.require(name)
+        return None
 
     def cached_file(self, name: str) -> Path | None:
         """One file, if it is on this machine already."""
         return replace(self, offline=True).file(name)
 
     def json(self, name: str) -> dict[str, Any]:
-        if path := self.file(name):
-            return read_json(path)
-        if self.is_local:
-            raise UserError(f"{self} has no {name}.")
-        raise UserError(
-            f"{self} is not a folder, and the hub gave no {name} for it. "
-            "Check the name and the connection."
-        )
+        return read_json(self.require(name))
+
+    def names(self, suffix: str) -> list[str]:
+        """Of the files here and one folder down. None of them is downloaded."""
+        folder = Path(str(self))
+        if not self.is_local:
+            from huggingface_hub import list_repo_files, snapshot_download
+
+            try:
+                with explained(self.root):
+                    listed, start = list_repo_files(self.root), self._inside("")
+                names = (name.removeprefix(start) for name in listed if name.startswith(start))
+                return sorted(n for n in names if n.endswith(suffix) and n.count("/") < 2)
+            except OutOfReach:
+                with explained(self.root):
+                    cached = snapshot_download(self.root, allow_patterns=[], local_files_only=True)
+                folder = Path(str(cached), self.subfolder or "")
+        found = (*folder.glob(f"*{suffix}"), *folder.glob(f"*/*{suffix}"))
+        return sorted(path.relative_to(folder).as_posix() for path in found)
+
+    def _inside(self, name: str) -> str:
+        return f"{self.subfolder}/{name}" if self.subfolder else name
 
     def folder(self, patterns: Sequence[str]) -> Path:
         """A local folder that holds at least the files that match."""
@@ -88,7 +105,7 @@ class Location:
         from huggingface_hub.utils import disable_progress_bars
 
         inside = self.subfolder or ""
-        with self._hub(), disable_progress_bars():  # these files are small, and usually cached
+        with explained(self.root), disable_progress_bars():  # they are small, and usually cached
             wanted = [str(Path(inside, pattern)) for pattern in patterns]
             return Path(str(snapshot_download(self.root, allow_patterns=wanted)), inside)
 
@@ -120,12 +137,3 @@ class Location:
             if not key.startswith("_") and not key.endswith("_version")
         }
         return digest_of(sorted(named + hashed), settings)
-
-    @contextmanager
-    def _hub(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the client's errors share no base with its transport's
-            raise UserError(
-                f"{self.root} is not a folder, and the hub did not serve it: {first_line(error)}"
-            ) from None

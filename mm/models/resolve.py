@@ -1,26 +1,31 @@
 """From what the user wrote to a complete, checked config. No weights are read here."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, some
+from mm.config.origins import flatten
 from mm.config.recipes import VaeConfig
 from mm.config.schema import OPTIONAL_KEYS, Config, LoraConfig
-from mm.config.sources import Source, Tree, combine, merge
+from mm.config.sources import Source, Tree, merge, merge_sources
 from mm.config.validation import validate
 from mm.config.values import Shape
 from mm.models import teacher
-from mm.models.lora import files as lora_files
+from mm.models.lora import locate, start
 from mm.models.lora.layers import targets
 from mm.models.predictors import PREDICTORS
-from mm.models.predictors.family import PredictorConfig
-from mm.models.pretrained import PIPELINE_INDEX, Location
+from mm.models.predictors.family import Expert, PredictorConfig
+from mm.models.pretrained import Location
 from mm.models.registry import KINDS, PART_KEYS, PartReader
 from mm.models.spec import ModelSpec, check_multiples, check_size
 from mm.models.vae import architectures
 
+log = logging.getLogger(__name__)
+
 ConfigSource = Source | Config | Sequence[Source]
+_ROUNDING = 0.00501  # of a noise level that is written with two decimals
 
 
 def load_config(*sources: ConfigSource) -> Config:
@@ -28,19 +33,26 @@ def load_config(*sources: ConfigSource) -> Config:
 
     Raises `mm.UserError`, naming the key, if the result could not train.
     """
-    flat: list[Source] = []
+    flat: list[Source | Config] = []
     for source in sources:
-        if isinstance(source, Config):
-            flat.append(source.as_tree())
-        elif isinstance(source, Sequence) and not isinstance(source, str):
+        if isinstance(source, Sequence) and not isinstance(source, str):
             flat.extend(source)
         else:
             flat.append(source)
-    return resolve(combine(flat))
+    tree, stated = merge_sources(flat)
+    config = resolve(tree, stated=stated)
+    config.record_stated(stated)
+    return config
 
 
-def resolve(tree: Tree, *, read_published: bool = True) -> Config:
-    """Without `read_published`, the tree must be complete: nothing is looked up on disk."""
+def resolve(
+    tree: Tree, *, read_published: bool = True, stated: frozenset[str] | None = None
+) -> Config:
+    """Without `read_published`, the tree must be complete: nothing is looked up on disk.
+
+    `stated` are the keys that the user set, if some came from a preset.
+    """
+    stated = frozenset(flatten(tree)) if stated is None else stated
     if read_published:
         tree = teacher.inherit(tree)
     tree = _without_nulls(tree)
@@ -55,20 +67,19 @@ def resolve(tree: Tree, *, read_published: bool = True) -> Config:
     if config.from_pretrained and read_published:
         pipeline = Location.parse(config.from_pretrained, "from_pretrained")
         config.from_pretrained = pipeline.root
-        if pipeline.is_local and not pipeline.file(PIPELINE_INDEX):
-            raise UserError(
-                f"from_pretrained: {pipeline} has no {PIPELINE_INDEX}, so it is not a diffusers "
-                "pipeline. Wan publishes those under names that end in -Diffusers; mm export "
-                "makes one from a run."
-            )
-    predictor = _read_parts(config, tree, PartReader(pipeline, read_published))
+    reader = PartReader(pipeline, read_published, stated)
+    reader.check_pipeline()
+    predictor = _read_parts(config, tree, reader)
     _complete_data(config, predictor)
     if predictor:
         spec = ModelSpec.of(config)
         predictor.check_parts(spec.ae.latent_channels, [t.width for t in spec.text_encoders])
         for shape in config.data.shapes:
             spec.check_shape(shape, _shape_keys(config, shape))
+        if read_published:
+            _complete_expert(spec, stated)
         _complete_task(config, spec)
+        _complete_decoding(config, spec)
         if config.recipe == "distill":
             teacher.complete(config, spec)
         if config.lora:
@@ -90,9 +101,10 @@ def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConf
     predictor = found if isinstance(found, PredictorConfig) else None
     family = predictor and predictor.family
     config.ae = reader.part("ae", tree.get("ae"), {"model_id": family.ae} if family else {})
-    config.diffusion = reader.part(
-        "diffusion", tree.get("diffusion"), family.diffusion if family else {}
-    )
+    objective = family.diffusion if family else {}
+    if predictor and reader.read_published:  # a stored config that lacks a key predates it
+        objective = predictor.diffusion_defaults(reader.stated)
+    config.diffusion = reader.part("diffusion", tree.get("diffusion"), objective)
     usual = predictor.text_defaults() if predictor else [{}]
     sections = _as_list(tree.get("text_encoder"), len(usual))
     text = [
@@ -139,6 +151,29 @@ def _complete_vae(config: Config, read_published: bool) -> None:
         check_multiples(shape, _shape_keys(config, shape), (temporal, spatial, spatial))
 
 
+def _complete_expert(spec: ModelSpec, stated: frozenset[str]) -> None:
+    """A noise range that lies within one expert's, up to rounding, means that expert."""
+    experts, (low, high) = spec.predictor.experts(), spec.diffusion.noise_range
+
+    def share(expert: Expert) -> float:
+        return min(high, expert.noise[1]) - max(low, expert.noise[0])
+
+    main, rest = max(experts, key=share), min(experts, key=share)
+    if main is rest or share(rest) > _ROUNDING or share(main) <= 0:
+        return
+    asked = f"diffusion.noise_range=[{low:.4g}, {high:.4g}] is the {main.name}-noise expert's"
+    if not main.chosen:
+        raise UserError(f"{asked}, but predictor.expert={rest.name}. Remove one of the two.")
+    if rest.chosen and not ("predictor.expert" in stated and share(rest) > 0):
+        spec.predictor.choose_expert(main.name)
+        log.info("%s, so only that one trains.", asked)
+
+
+def _complete_decoding(config: Config, spec: ModelSpec) -> None:
+    if spec.ae.decodes_in_tiles and config.given("ae.tiling") is not False:
+        config.sampling.tiled_decoding = config.sampling.tiled_decoding is not False
+
+
 def _complete_task(config: Config, spec: ModelSpec) -> None:
     predictor, diffusion = spec.predictor, spec.diffusion
     by_channels = predictor.conditioning == "channels"
@@ -168,12 +203,10 @@ def _complete_task(config: Config, spec: ModelSpec) -> None:
 def _complete_lora(lora: LoraConfig, predictor: PredictorConfig, read_published: bool) -> None:
     layers, needed, rank = predictor.build(), set[str](), 0
     if lora.from_pretrained and read_published:
-        if (local := Path(lora.from_pretrained).expanduser()).exists():
-            lora.from_pretrained = str(local.resolve())
-        for path in lora_files.find(
-            lora.from_pretrained, "lora.from_pretrained", predictor
-        ).values():
-            adapter = lora_files.read(path, predictor)
+        name, expert = locate.split_expert(lora.from_pretrained)
+        if (local := Path(name).expanduser()).exists():
+            lora.from_pretrained = f"{local.absolute()}{expert and '@'}{expert}"
+        for adapter in start.adapters(lora.from_pretrained, predictor, warn=True).values():
             needed |= set(adapter)
             rank = max(rank, *(len(factors.down) for factors in adapter.values()))
         lora.rank = lora.rank or rank

@@ -1,5 +1,6 @@
 """The composite model: clip -> encode -> features -> noise -> predict -> loss."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -182,7 +183,8 @@ class SoRAModel(nn.Module):
         if lead := self.spec.lead_frames(clean.shape[1]):
             clean = _repeat_first(clean, lead)
             mask = None if mask is None else _repeat_first(mask, lead)
-        problem = self.diffusion.noise(clean, generator, sample.noise or self.expert.noise)
+        span, patch = sample.noise or self.expert.noise, math.prod(self.spec.predictor.patch)
+        problem = self.diffusion.noise(clean, generator, span, patch)
         if given := self.diffusion.clean_frames(clean.shape[1], generator):
             problem.latents[:, :given] = clean[:, :given]
             mask = torch.ones_like(clean) if mask is None else mask.clone()

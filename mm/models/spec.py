@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from mm.common.errors import UserError, nearest
 from mm.config.schema import Config
 from mm.config.values import MAX_CLIP_PIXELS, MAX_FRAMES, MAX_SIDE, Shape
-from mm.models.autoencoders.base import AutoencoderConfig
-from mm.models.diffusion.base import Diffusion
+from mm.models.autoencoders.base import AutoencoderConfig, DecodeNoise
+from mm.models.diffusion.base import Diffusion, Guidance
 from mm.models.image_encoders import ClipVisionConfig
 from mm.models.parts import PartConfig, WeightedConfig
 from mm.models.predictors.family import PredictorConfig
@@ -115,11 +117,24 @@ class ModelSpec:
         sides = (self.ae.spatial_factor * patch[1], self.ae.spatial_factor * patch[2])
         check_multiples(shape, names, (temporal, *sides))
 
-    def sampling_defaults(self) -> tuple[int, float]:
+    def sampling_defaults(self) -> tuple[int, Guidance]:
         """Steps and guidance."""
         own, family = self.diffusion, self.predictor.family
         guidance = family.guidance if own.sample_guidance is None else own.sample_guidance
+        if isinstance(guidance, tuple) and len(self.predictor.experts()) == 1:
+            guidance = guidance[0]
         return own.sample_steps or family.steps, guidance
+
+    def negative_prompt(self, given: str | None = None) -> str:
+        return self.diffusion.sample_negative_prompt if given is None else given
+
+    def decode_noise(self, generator: torch.Generator) -> DecodeNoise:
+        own = self.diffusion
+        return DecodeNoise(own.decode_timestep, own.decode_noise_scale, generator)
+
+    def check_libraries(self) -> None:
+        for encoder in self.text_encoders:
+            encoder.check_library()
 
 
 def check_multiples(shape: Shape, names: Sequence[str], steps: Shape) -> None:

@@ -49,6 +49,7 @@ def complete(config: Config, spec: ModelSpec) -> None:
     if not isinstance(diffusion, FlowMatching) or len(spec.predictor.experts()) > 1:
         raise UserError("recipe=distill needs a flow-matching model with a single expert.")
     steps, guidance = spec.sampling_defaults()
+    assert not isinstance(guidance, tuple), "there is one expert"
     distill.teacher_steps = distill.teacher_steps or steps
     distill.guidance = guidance if distill.guidance is None else distill.guidance
     diffusion.sampler, diffusion.sample_steps, diffusion.sample_guidance = "euler", distill.steps, 1

@@ -11,8 +11,8 @@ from torch import Tensor
 from mm.common.errors import UserError, some
 from mm.common.seeding import derive
 from mm.config.schema import Config
-from mm.models.lora import files
-from mm.models.lora.layers import DOWN, UP, start_from
+from mm.models.lora import start
+from mm.models.lora.layers import DOWN, UP
 from mm.models.predictors.base import Predictor
 from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.pretrained import open_safetensors
@@ -41,9 +41,8 @@ def fill_adapters(predictor: Predictor, expert: Expert, config: Config) -> None:
     shards = {name: s for name, s in shards_of(predictor).items() if name.endswith((DOWN, UP))}
     initialise(shards, config.train.seed, expert.prefix)
     if source := config.lora.from_pretrained:
-        found = files.find(source, "lora.from_pretrained", ModelSpec.of(config).predictor)
-        if path := found.get(expert.suffix):
-            start_from(shards, files.read(path, expert.config), config.lora)
+        adapters = start.adapters(source, ModelSpec.of(config).predictor, warn=False)
+        start.start_from(shards, adapters.get(expert.suffix, {}), config.lora)
 
 
 def shapes_of(config: PredictorConfig) -> Shapes:

@@ -1,47 +1,93 @@
-"""`--lora PATH[:STRENGTH]`."""
+"""`--lora PATH[:STRENGTH][@high|@low]`."""
 
+import logging
 import math
 import os
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
+
+from torch import nn
 
 from mm.checkpoint.source import ModelSource
 from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint, is_run
-from mm.models.lora import files
-from mm.models.lora.layers import Adapter, linear_layers
-from mm.models.predictors.family import PredictorConfig
+from mm.models.lora import locate
+from mm.models.lora.layers import Adapter
+from mm.models.lora.names import own_layers, predictor_layers, text_layers
+from mm.models.lora.reading import PREDICTOR, has_text_layers, read
+from mm.models.lora.updates import Update, merge_updates
+from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 LoraSource = str | os.PathLike[str]
 
 
-def read_lora(source: LoraSource, config: PredictorConfig) -> tuple[dict[str, Adapter], float]:
-    """Each expert's adapter, by its suffix, and the strength."""
-    name, strength = _split(os.fspath(source))
-    if not (is_run(Path(name)) or is_checkpoint(Path(name))):
-        found = files.find(name, "--lora", config)
-        return {suffix: files.read(path, config) for suffix, path in found.items()}, strength
+class Lora(NamedTuple):
+    updates: dict[str, list[Update]]  # by part: predictor, predictor_2, text_encoder.0, ...
+    strength: float
+
+    def merge_into(self, model: nn.Module, part: str) -> None:
+        merge_updates(model, self.updates.get(part, ()), self.strength)
+
+
+def read_lora(source: LoraSource, model: ModelSource) -> Lora:
+    spec, (name, wanted, strength) = ModelSpec.of(model.config), _split(os.fspath(source))
+    found: dict[str, Path] | dict[str, Adapter]
+    if is_run(Path(name)) or is_checkpoint(Path(name)):
+        found = _adapters_of(name, spec.predictor)
+    else:
+        found = locate.find(name, "--lora", log.warning)
+    # A run's own predictor.expert says what it trained, not what this adapter is for.
+    firm = "predictor.expert" in model.config.stated_keys()
+    updates = defaultdict[str, list[Update]](list)
+    for expert, item in locate.route(
+        found, wanted, spec.predictor, f"--lora {name}", log.warning, firm
+    ):
+        for part, own in _updates(item, expert, spec).items():
+            updates[part + expert.suffix * (part == PREDICTOR)] += own
+        if expert.name:
+            log.info("--lora %s applies to the %s-noise expert.", name, expert.name)
+    return Lora(dict(updates), strength)
+
+
+def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Update]]:
+    if isinstance(item, dict):
+        layers = own_layers(expert.config.build())
+        return {PREDICTOR: [Update(layers[name]["weight"], own) for name, own in item.items()]}
+    assert isinstance(item, Path)
+    parts = {PREDICTOR: predictor_layers(expert.config)}
+    if has_text_layers(item):
+        encoders = enumerate(spec.text_encoders)
+        parts |= {f"text_encoder.{index}": text_layers(e.outline()) for index, e in encoders}
+    return read(item, parts, expert.config, log.warning)
+
+
+def _adapters_of(name: str, config: PredictorConfig) -> dict[str, Adapter]:
     run = ModelSource.find(name, ())
     theirs = ModelSpec.of(run.config).predictor
-    shapes = [
-        {n: m.weight.shape for n, m in linear_layers(c.build()).items()} for c in (theirs, config)
-    ]
-    if (
-        not run.config.lora
-        or shapes[0] != shapes[1]
-        or len(theirs.experts()) != len(config.experts())
-    ):
+    adapters = {e.name: adapter for e in theirs.experts() if (adapter := run.adapter(e))}
+    trained, ours = (own_layers(c.build()) for c in (theirs, config))
+    fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
+    if not (adapters and fits and theirs.dimensions == config.dimensions):
         raise UserError(f"--lora: {name} is not a LoRA run of this architecture.")
-    return {expert.suffix: run.adapter(expert) for expert in theirs.experts()}, strength
+    return adapters
 
 
-def _split(text: str) -> tuple[str, float]:
+def _split(text: str) -> tuple[str, str, float]:
+    """The name, the expert and the strength. The last two may come in either order."""
+    text, expert = locate.split_expert(text)
     name, colon, number = text.rpartition(":")
     if not colon or Path(text).exists():
-        return text, 1.0
+        return text, expert, 1.0
     try:
         if math.isfinite(strength := float(number)):
-            return name, strength
+            return (*((name, expert) if expert else locate.split_expert(name)), strength)
     except ValueError:
         pass
-    raise UserError(f"--lora: {text} does not exist, and {number} is not a strength.")
+    raise UserError(
+        f"--lora: {text} does not exist, and {number} is not a strength. The form is "
+        "PATH[:STRENGTH][@high|@low]."
+    )

@@ -1,6 +1,6 @@
 """From noise to latents, with classifier-free guidance. Previews and `mm sample` share this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from mm.common.progress import Progress, silent
 from mm.config.values import Shape
 from mm.device import current
-from mm.models.diffusion.base import Sampler
+from mm.models.diffusion.base import Guidance, Sampler
 from mm.models.features import Text
 from mm.models.predictors.base import Inputs
 from mm.models.spec import ModelSpec
@@ -33,12 +33,16 @@ class Settings(NamedTuple):
     shape: Shape
     fps: float
     steps: int
-    guidance: float
+    guidance: Guidance
     batch_guidance: bool = True
+
+    def guidance_of(self, expert: int) -> float:
+        return self.guidance[expert] if isinstance(self.guidance, tuple) else self.guidance
 
     def prompts(self, spec: ModelSpec) -> int:
         """Two if a negative prompt runs beside the prompt."""
-        return 1 + (self.guidance > 1 and not spec.predictor.family.embedded_guidance)
+        guided = max(self.guidance_of(0), self.guidance_of(-1)) > 1
+        return 1 + (guided and not spec.predictor.family.embedded_guidance)
 
 
 class FirstFrame(NamedTuple):
@@ -66,6 +70,11 @@ def sample_latents(
     sampler = spec.diffusion.start_sampling(settings.steps, spec.tokens(settings.shape), generator)
     times, scale = sampler.timesteps.tolist(), spec.diffusion.num_train_timesteps
     lowest = [expert.noise[0] * scale for expert in spec.predictor.experts()]
+    experts = [next(number for number, low in enumerate(lowest) if time >= low) for time in times]
+    guidance = [
+        spec.diffusion.guidance_at(own, time, settings.steps) if own > 1 else 1.0
+        for own, time in zip(map(settings.guidance_of, experts), times, strict=True)
+    ]
 
     def each(tensor: Tensor) -> Tensor:
         return tensor.expand(count, *tensor.shape)
@@ -79,8 +88,9 @@ def sample_latents(
             timestep = timestep * (torch.arange(latents.shape[2], device=timestep.device) > 0)
         condition, image = (None if given is None else each(given) for given in first[1:])
         noisy, cell = each(with_clean_frame(latents[0])), spec.cell(settings.fps)
-        inputs = Inputs(noisy, each(timestep), text, condition, image, settings.guidance, cell)
-        expert = next(number for number, low in enumerate(lowest) if times[index] >= low)
+        expert = experts[index]
+        embedded = settings.guidance_of(expert)
+        inputs = Inputs(noisy, each(timestep), text, condition, image, embedded, cell)
         return torch.cat(
             [
                 forward(inputs._replace(text=own), Pass(expert, (index, len(times)), prompt))
@@ -92,7 +102,7 @@ def sample_latents(
     lead = spec.lead_frames(frames)
     outer = (spec.ae.latent_channels, lead + frames)[:: -1 if family.frames_first else 1]
     noise = current().upload(torch.randn((1, *outer, *area), generator=generator))
-    latents = denoise(predict, sampler, noise, settings.guidance, family.frames_first, progress)
+    latents = denoise(predict, sampler, noise, guidance, family.frames_first, progress)
     return with_clean_frame(latents[0, :, lead:])
 
 
@@ -100,11 +110,11 @@ def denoise(
     predict: Predict,
     sampler: Sampler,
     noise: Tensor,
-    guidance: float,
+    guidance: Sequence[float],
     frames_first: bool,
     progress: Progress,
 ) -> Tensor:
-    """With two prompts, the second is the negative one.
+    """With two prompts, the second is the negative one. `guidance` is by step.
 
     With `frames_first`, the noise is [1, T, C, H, W] and the scheduler works in that order, so that
     the noise which it adds lands where it does in diffusers.
@@ -119,7 +129,7 @@ def denoise(
         prediction = swapped(predict(swapped(sampler.as_input(latents, index)), index)).float()
         if len(prediction) == 2:
             wanted, unwanted = prediction.chunk(2)
-            prediction = unwanted + guidance * (wanted - unwanted)
+            prediction = unwanted + guidance[index] * (wanted - unwanted)
         latents = sampler.step(prediction, index, latents).float()
         progress("sample", index + 1, steps)
     return swapped(latents)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Generator, Tensor
 
 from mm.common.errors import UserError, first_line
 from mm.common.files import MIB, make_folder, read_text, replacing
@@ -43,8 +43,10 @@ def sample_files(
         world.on_main(lambda: _prepare(jobs[0][1]))
         for index, (prompt, path) in enumerate(jobs):
             seeded = request._replace(seed=request.seed + index)
-            latents = pipeline.latents(prompt, seeded, world, progress if world.is_main else silent)
-            world.on_main(lambda: _finish(pipeline, latents, path, request.settings.fps))  # noqa: B023
+            denoised = pipeline.latents(
+                prompt, seeded, world, progress if world.is_main else silent
+            )
+            world.on_main(lambda: _finish(pipeline, *denoised, path, request.settings.fps))  # noqa: B023
 
 
 def decode_file(pipeline: Pipeline, kept: Path, path: Path, fps: float) -> None:
@@ -53,7 +55,7 @@ def decode_file(pipeline: Pipeline, kept: Path, path: Path, fps: float) -> None:
         latents = file.get_tensor("latents").float()
     if latents.ndim != 4 or len(latents) != pipeline.spec.ae.latent_channels:
         raise UserError(f"{kept} holds latents of shape {list(latents.shape)}, not this model's.")
-    write_video(path, pipeline.decode(latents), fps)
+    write_video(path, pipeline.decode(latents, Generator().manual_seed(0)), fps)
     log.info("Wrote %s.", path)
 
 
@@ -62,14 +64,16 @@ def _prepare(path: Path) -> None:
     make_folder(path.parent, "--output")
 
 
-def _finish(pipeline: Pipeline, latents: Tensor, path: Path, fps: float) -> None:
+def _finish(
+    pipeline: Pipeline, latents: Tensor, generator: Generator, path: Path, fps: float
+) -> None:
     """Denoising can take an hour, so the latents are on disk until the video is.
 
     They are saved first, because the system may kill a decoder that runs out of memory.
     """
     kept = _keep(latents, path)
     try:
-        write_video(path, pipeline.decode(latents), fps)
+        write_video(path, pipeline.decode(latents, generator), fps)
     except Exception as error:
         raise UserError(
             f"Decoding failed: {first_line(error)}\nThe latents are kept. Decode them with "

@@ -24,9 +24,7 @@ from mm.device import DTYPES, current
 from mm.device.cpu import HOST
 from mm.device.world import World
 from mm.models.encoders import Encoders
-from mm.models.lora.layers import merge
 from mm.models.predictors.base import Inputs, Predictor, Transformer
-from mm.models.shards import shards_of
 from mm.models.sora import stack_text
 from mm.models.spec import ModelSpec
 from mm.parallel.inference import Team
@@ -60,9 +58,9 @@ def load(
     ema: bool = False,
     offload: bool | None = None,
 ) -> "Pipeline":
-    """Open a run, a checkpoint, a diffusers folder or a hub id.
+    """Open a run, a checkpoint, a preset, a diffusers folder or a hub id.
 
-    Overrides are `key=value`. Each LoRA is `PATH` or `PATH:STRENGTH`. With `offload`, each part
+    Overrides are `key=value`. Each LoRA is `PATH[:STRENGTH][@high|@low]`. With `offload`, each part
     is on the device only while it works. Left out, that is chosen where a video needs it to fit.
     """
     loras = [lora] if isinstance(lora, str | os.PathLike) else lora
@@ -77,7 +75,8 @@ class Pipeline:
     ) -> None:
         self._source, self.config = source, source.config
         self.spec = ModelSpec.of(self.config)
-        self._loras = [read_lora(lora, self.spec.predictor) for lora in loras]
+        self.spec.check_libraries()
+        self._loras = [read_lora(lora, source) for lora in loras]
         self.device = device.select(self.config.train.device)
         self.config.train = self.device.configure(self.config.train)
         self.precision = DTYPES[self.spec.predictor.dtype or self.config.train.precision or "fp32"]
@@ -104,7 +103,7 @@ class Pipeline:
         """One video: float32 [T, H, W, 3] in 0..1."""
         size = (frames, height, width)
         request = self.request(negative_prompt, image, size, fps, steps, guidance, seed, step_cache)
-        return self.decode(self.latents(prompt, request))
+        return self.decode(*self.latents(prompt, request))
 
     def request(
         self,
@@ -122,10 +121,9 @@ class Pipeline:
         t, h, w = (default if value is None else value for value, default in asked)
         self.spec.check_shape((t, h, w), ("frames", "height", "width"))
         steps = usual[0] if steps is None else steps
-        guidance = usual[1] if guidance is None else guidance
         if not 0 < steps <= MAX_STEPS:
             raise UserError(f"steps={steps} must be between 1 and {MAX_STEPS}.")
-        if not 0 <= guidance < math.inf:
+        if guidance is not None and not 0 <= guidance < math.inf:
             raise UserError(f"guidance={guidance} must be 0 or more; up to 1 turns it off.")
         if not -(2**63) <= seed < 2**63:
             raise UserError(f"seed={seed} must fit in 64 bits.")
@@ -135,8 +133,11 @@ class Pipeline:
             log.warning(
                 "This model takes guidance as an input, so the negative prompt has no effect."
             )
-        settings = Settings((t, h, w), fps or self.fps, steps, guidance)
-        return Request(settings, seed, negative_prompt or "", self._picture(image), step_cache)
+        settings = Settings(
+            (t, h, w), fps or self.fps, steps, usual[1] if guidance is None else guidance
+        )
+        negative = self.spec.negative_prompt(negative_prompt)
+        return Request(settings, seed, negative, self._picture(image), step_cache)
 
     def _picture(self, image: Picture | None) -> Image.Image | None:
         needed = self.spec.predictor.conditioning == "channels"
@@ -157,8 +158,11 @@ class Pipeline:
     @torch.no_grad()
     def latents(
         self, prompt: str, request: Request, world: World | None = None, progress: Progress = silent
-    ) -> Tensor:
-        """Denoised latents [C, t, h, w]. With several ranks, all of them share this one video."""
+    ) -> tuple[Tensor, torch.Generator]:
+        """Denoised latents [C, t, h, w], and the generator that decoding goes on drawing from.
+
+        With several ranks, all of them share this one video.
+        """
         device.use(self.device)
         prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
         world = world or World()
@@ -192,7 +196,8 @@ class Pipeline:
                 with current().autocast(self.precision):
                     return team.all_prompts(predictor(inputs))
 
-            return sample_latents(self.spec, forward, text, first, settings, generator, progress)
+            latents = sample_latents(self.spec, forward, text, first, settings, generator, progress)
+        return latents, generator
 
     @property
     def _offload(self) -> bool:
@@ -234,14 +239,16 @@ class Pipeline:
         return FirstFrame(visuals.sample(generator) if drawn else visuals.mean)
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> np.ndarray:
+    def decode(self, latents: Tensor, generator: torch.Generator) -> np.ndarray:
         device.use(self.device)
         if not self._fitter.video:  # latents from a file
             self._fit(Video(self.spec.ae.clip_shape(latents.shape[1:]), prompts=0), World())
         assert self._video.ae is not None
         tiled = self._fitter.settings.tiled_decoding
         with self._video.at_hand():
-            clip = self._video.ae.decode(current().upload(latents), tiled)
+            clip = self._video.ae.decode(
+                current().upload(latents), tiled, self.spec.decode_noise(generator)
+            )
         if not clip.isfinite().all():
             raise UserError("The video has values that are not finite. Try train.precision=fp32.")
         return (clip / 2 + 0.5).clamp(0, 1).permute(1, 2, 3, 0).contiguous().numpy(force=True)
@@ -251,8 +258,8 @@ class Pipeline:
         predictors, home = [], HOST if self._offload else self.device.torch_device
         for expert in self.spec.predictor.experts():
             predictor = self._source.predictor(expert, self.precision, home)
-            for adapters, strength in self._loras:
-                merge(shards_of(predictor), adapters.get(expert.suffix, {}), strength)
+            for lora in self._loras:
+                lora.merge_into(predictor, f"predictor{expert.suffix}")
             tune(predictor.own_blocks(), "none", self.config.train.compile)
             predictors.append(predictor)
         return predictors
@@ -268,6 +275,9 @@ class Pipeline:
 
     def _encoders(self, video: bool) -> Encoders:
         encoders = Encoders.build(self.spec, self.precision, video=video, text=not video)
+        for index, encoder in enumerate(encoders.text):
+            for lora in self._loras:
+                lora.merge_into(encoder.model, f"text_encoder.{index}")
         if self._offload:
             encoders.park()
         return encoders

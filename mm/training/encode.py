@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mm import device
+from mm.checkpoint.defaults import as_in_its_run
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
 from mm.config.schema import Config
@@ -34,6 +35,8 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
         raise UserError("data.cache_dir is missing. Set it to a folder for the features.")
     if not (config.load_video_features or config.load_text_features):
         config = load_config(config, "load_video_features=true", "load_text_features=true")
+    ModelSpec.of(config).check_libraries()
+    config = as_in_its_run(config)
     parts = stored_parts(config)
     here = device.select(config.train.device)
     config.train = here.configure(config.train.model_copy(update={"cuda_graph": False}))
@@ -79,8 +82,10 @@ def fill_store(
 def _encode_captions(
     stores: list[Store], world: World, build: Callable[[bool], Encoders], progress: Progress
 ) -> int:
-    preview = stores[0].config.preview
-    prompts = [*preview.prompts, preview.negative_prompt] if preview else []
+    config = stores[0].config
+    preview, negative = config.preview, ModelSpec.of(config).negative_prompt
+    prompts = [*preview.prompts, negative(preview.negative_prompt)] if preview else []
+    prompts += [negative()] if config.distill else []
     mine = dict(entry for store in stores for entry in store.my_captions(world, prompts))
     todo = [(caption, path) for caption, path in mine.items() if not is_done(path)]
     if todo:

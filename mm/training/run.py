@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mm import device
 from mm.checkpoint import resume, tensors
+from mm.checkpoint.defaults import keep_defaults
 from mm.checkpoint.format import EMA, Manifest, latest_intact
 from mm.checkpoint.saver import Saver, tidy
 from mm.common.errors import UserError, first_line
@@ -46,6 +47,8 @@ def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
     config = load_config(*sources)
     config.data.require_path()
     require_wandb(config)
+    if config.is_diffusion:
+        ModelSpec.of(config).check_libraries()
     if config.logging.mirror:
         check_url(config.logging.mirror)
     ours = config.is_diffusion and ModelSpec.of(config).predictor.family.splittable
@@ -79,7 +82,9 @@ def _start(
 ) -> None:
     run = Path(config.train.output_dir)
     folder, saved = latest_intact(run, world) or (None, None)
+    stated = saved.stated if saved else sorted(config.stated_keys())
     if folder and saved:
+        config = keep_defaults(config, saved)
         resume.check_settings(folder, saved, config)
     data = kind.read_data(config, world, progress)
     done, fitter = saved.step if saved else 0, None
@@ -92,9 +97,11 @@ def _start(
         if saved.step >= config.train.steps:
             log.info("%s is already at step %d. Raise train.steps to go on.", run, saved.step)
             return
+    if not saved and (key := _missing_weights(config)):
+        log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
     mesh = Mesh(layout, config.parallel.timeout_seconds)
-    job = Job(config, world, mesh, progress, digests, done)
+    job = Job(config, world, mesh, progress, digests, done, stated=stated)
     while error := _attempt(kind, job, data, fitter, folder):
         device.free_unused()
         if not (fitter and fitter.step_down()):
@@ -103,6 +110,16 @@ def _start(
                 f"choose: {error}\nUse smaller clips, train.micro_batch_size=1 or more devices."
             )
     log.info("Trained to step %d in %s%s.", config.train.steps, run, data.closing_words())
+
+
+def _missing_weights(config: Config) -> str | None:
+    """The key that would name them."""
+    if config.vae:
+        return None if config.vae.from_pretrained else "vae.from_pretrained"
+    taught = config.distill and config.distill.teacher
+    if not config.is_diffusion or taught or ModelSpec.of(config).predictor.from_pretrained:
+        return None
+    return "predictor.from_pretrained" if config.from_pretrained else "from_pretrained"
 
 
 def _attempt(
@@ -166,6 +183,7 @@ def _run(job: Job, settings: Tree, data: Data, recipe: Recipe, ema: Ema | None) 
             weights=dict(job.digests),
             val_loss=val_loss if val_loss is not None and math.isfinite(val_loss) else None,
             held_out=held_out,
+            stated=job.stated,
         )
         saver.save(recipe.state() | (ema.state if ema else {}), manifest, final=final)
 

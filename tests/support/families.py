@@ -1,6 +1,8 @@
 """A tiny random diffusers pipeline for every family and task."""
 
 import json
+import shutil
+from functools import partial
 from typing import NamedTuple
 
 import diffusers
@@ -11,6 +13,8 @@ import transformers
 from einops import rearrange, repeat
 from PIL import Image
 
+import mm
+from mm.config.sources import combine
 from tests.support import media
 from tests.support.pipelines import (
     letter_tokenizer,
@@ -142,7 +146,7 @@ def _hunyuan():
     )
 
 
-def _ltx():
+def _ltx(version="0.9"):
     transformer = diffusers.LTXVideoTransformer3DModel(
         num_layers=2,
         num_attention_heads=4,
@@ -161,15 +165,16 @@ def _ltx():
         decoder_layers_per_block=(1,) * 5,
         spatio_temporal_scaling=halvings,
         decoder_spatio_temporal_scaling=halvings,
+        timestep_conditioning=version != "0.9",
     )
     vae.latents_mean.normal_()
     vae.latents_std.uniform_(0.5, 2)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(
-        use_dynamic_shifting=True,
+        use_dynamic_shifting=version != "0.9.5",
         base_image_seq_len=1024,
         base_shift=0.95,
         max_shift=2.05,
-        shift_terminal=0.1,
+        shift_terminal=None if version == "0.9.5" else 0.1,
     )
     return diffusers.LTXPipeline(
         scheduler, vae.eval(), text_encoder("t5"), letter_tokenizer(), randomise(transformer, 0)
@@ -223,10 +228,32 @@ _BUILDERS = {
 }
 
 
+_VERSIONS = {f"ltx-{version}": partial(_ltx, version) for version in ("0.9.1", "0.9.5")}
+
+
 def save(name, folder):
     torch.manual_seed(0)
-    (_BUILDERS | _IMAGE_MODELS)[name]().save_pretrained(folder)
+    (_BUILDERS | _IMAGE_MODELS | _VERSIONS)[name]().save_pretrained(folder)
     return folder
+
+
+def edited(folder, copy, file="model_index.json", **changes):
+    shutil.copytree(folder, copy)
+    (copy / file).write_text(json.dumps(json.loads((copy / file).read_text()) | changes))
+    return copy
+
+
+def tiny_preset(preset, folder):
+    """Overrides that point a preset at a tiny pipeline of its kind."""
+    tiny, stated = mm.load_config(f"from_pretrained={folder}").as_tree(), combine([preset])
+    tiny["text_encoder"] = tiny["text_encoder"][0]
+    sizes = [
+        f"{part}.{key}={json.dumps(tiny[part][key])}"
+        for part in ("predictor", "ae", "text_encoder", "image_encoder")
+        for key in stated.get(part, ())
+        if key not in ("model_id", "boundary_ratio", "expand_timesteps", "max_length")
+    ]
+    return [f"from_pretrained={folder}", *sizes]
 
 
 class Case(NamedTuple):
@@ -305,9 +332,8 @@ def their_frames(pipeline, prompt, **settings):
         settings["frame_rate"] = FPS
     size = {"num_frames": FRAMES, "height": HEIGHT, "width": WIDTH, "num_inference_steps": STEPS}
     generator = torch.Generator("cpu").manual_seed(3)
-    return pipeline(prompt=prompt, generator=generator, output_type="np", **size | settings).frames[
-        0
-    ]
+    settings = size | {"output_type": "np"} | settings
+    return pipeline(prompt=prompt, generator=generator, **settings).frames[0]
 
 
 def our_frames(model, task, scratch, prompt, *flags):

@@ -2,12 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from mm.config.values import Positive, Shape
 from mm.models.features import Visuals
 from mm.models.parts import WeightedConfig
+
+
+class DecodeNoise(NamedTuple):
+    """For a decoder that also denoises: what is mixed into sampled latents, and what it is told."""
+
+    timestep: float
+    scale: float
+    generator: Generator
 
 
 class Autoencoder(nn.Module, ABC):
@@ -18,7 +27,9 @@ class Autoencoder(nn.Module, ABC):
         """[3, T, H, W] in -1..1 to normalised fp32 latents."""
 
     @abstractmethod
-    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
+    def decode(
+        self, latents: Tensor, tiled: bool = False, noise: DecodeNoise | None = None
+    ) -> Tensor:
         """Normalised latents [C, t, h, w] to fp32 [3, T, H, W], nominally in -1..1."""
 
     @property
@@ -29,6 +40,8 @@ class Autoencoder(nn.Module, ABC):
 
 class AutoencoderConfig(WeightedConfig, ABC):
     """The first frame has a latent frame of its own; `temporal_factor` more share each other."""
+
+    decodes_in_tiles: ClassVar[bool] = False  # by default, because its authors do
 
     latent_channels: Positive
     temporal_factor: Positive

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from mm.config.values import Positive
-from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig
+from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
 from mm.models.features import Visuals
 
 
@@ -28,5 +28,7 @@ class Pixels(Autoencoder):
     def encode(self, clip: Tensor) -> Visuals:
         return Visuals(F.avg_pool2d(clip.float(), self.factor))
 
-    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
+    def decode(
+        self, latents: Tensor, tiled: bool = False, noise: DecodeNoise | None = None
+    ) -> Tensor:
         return F.interpolate(latents.float(), scale_factor=self.factor, mode="bicubic")

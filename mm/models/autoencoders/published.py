@@ -11,8 +11,8 @@ from torch import Tensor
 from mm.common.files import read_json
 from mm.config.values import Positive
 from mm.device import DTYPES, current
-from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig
-from mm.models.features import Visuals
+from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
+from mm.models.features import Visuals, normal_like
 from mm.models.parts import load_frozen
 
 
@@ -114,6 +114,7 @@ class CogVideoXVaeConfig(VaeConfig):
 class HunyuanVaeConfig(CogVideoXVaeConfig):
     published_as: ClassVar = ("AutoencoderKLHunyuanVideo",)
     typical_weights: ClassVar = 246_000_000
+    decodes_in_tiles: ClassVar = True
 
 
 class LtxVaeConfig(VaeConfig):
@@ -187,10 +188,14 @@ class Vae(Autoencoder):
             (mean - self.mean) / self.std, logvar - 2 * self.std.log() if self.spread else None
         )
 
-    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
-        raw = self._batched(latents * self.std + self.mean)
-        # Later LTX decoders are told how noisy their input is: not at all.
-        noise_level = [raw.new_zeros(1)] if self.vae.config.get("timestep_conditioning") else []
+    def decode(
+        self, latents: Tensor, tiled: bool = False, noise: DecodeNoise | None = None
+    ) -> Tensor:
+        raw, denoises = latents * self.std + self.mean, self.vae.config.get("timestep_conditioning")
+        if denoises and noise:
+            raw = raw.lerp(normal_like(raw, noise.generator), noise.scale)
+        raw = self._batched(raw)
+        noise_level = [raw.new_full((1,), noise.timestep if noise else 0)] if denoises else []
         usual = self.vae.use_tiling
         self.vae.use_tiling = usual or tiled  # for this call alone, so that no latent is tiled
         try:

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import torch
-from pydantic import model_validator
+from pydantic import Discriminator, Tag, model_validator
 from torch import Tensor
 
 from mm.config.values import Amount, Positive, Share
@@ -13,6 +13,11 @@ from mm.models.parts import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"
 Span = tuple[float, float]  # of noise levels, where 0 is clean and 1 is pure noise
+Guidance = float | tuple[float, float]  # or one for each expert, high noise first
+_GuidanceKey = Annotated[
+    Annotated[Amount, Tag("<one>")] | Annotated[tuple[Amount, Amount], Tag("<two>")],
+    Discriminator(lambda value: "<two>" if isinstance(value, list | tuple) else "<one>"),
+]
 
 
 class Noised(NamedTuple):
@@ -35,7 +40,10 @@ class Diffusion(PretrainedConfig, ABC):
     neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {
         "sample_steps",
         "sample_guidance",
+        "sample_negative_prompt",
         "sampler",
+        "decode_timestep",
+        "decode_noise_scale",
     }
 
     num_train_timesteps: Positive = 1000
@@ -43,7 +51,11 @@ class Diffusion(PretrainedConfig, ABC):
     condition_frames: list[Share] | None = None  # item k: the chance of k clean latent frames
     # For a model whose family's sampling defaults do not suit it.
     sample_steps: Positive | None = None
-    sample_guidance: Amount | None = None
+    sample_guidance: _GuidanceKey | None = None
+    sample_negative_prompt: str = ""
+    # For a decoder that also denoises. The others ignore them.
+    decode_timestep: Share = 0.0
+    decode_noise_scale: Share = 0.0
 
     @model_validator(mode="after")
     def _ranges(self) -> Self:
@@ -63,9 +75,17 @@ class Diffusion(PretrainedConfig, ABC):
     def within(self, span: Span) -> Span:
         return max(span[0], self.noise_range[0]), min(span[1], self.noise_range[1])
 
+    def guidance_at(self, guidance: float, timestep: float, steps: int) -> float:
+        return guidance
+
     @abstractmethod
-    def noise(self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1)) -> Noised:
-        """Draw a timestep within the span, and noise, for fp32 latents [C, T, H, W]."""
+    def noise(
+        self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
+    ) -> Noised:
+        """Draw a timestep within the span, and noise, for fp32 latents [C, T, H, W].
+
+        `patch` latents make a token.
+        """
 
     @abstractmethod
     def scheduler(self) -> Any:

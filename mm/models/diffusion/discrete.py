@@ -34,6 +34,7 @@ class Discrete(Diffusion):
     """The defaults are CogVideoX 2B's. The noise schedule is the diffusers scheduler's own."""
 
     published_as: ClassVar = (_DDIM, _DPM, *_PLAIN)
+    neutral: ClassVar = Diffusion.neutral | {"dynamic_guidance"}
 
     prediction_type: Literal["epsilon", "v_prediction"] = "v_prediction"
     beta_start: Beta = 0.00085
@@ -43,6 +44,7 @@ class Discrete(Diffusion):
     rescale_betas_zero_snr: bool = True
     snr_gamma: Rate | None = None  # min-SNR weighting: the SNR above which steps count less
     sampler: Literal["ddim", "dpm"] | None = None  # the published one, else DDIM
+    dynamic_guidance: bool = False  # CogVideoX's, which varies from step to step
 
     @model_validator(mode="after")
     def _learnable(self) -> Self:
@@ -67,7 +69,9 @@ class Discrete(Diffusion):
 
         return CogVideoXDDIMScheduler(**self.model_dump(include=_SCHEDULE)).alphas_cumprod.tolist()
 
-    def noise(self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1)) -> Noised:
+    def noise(
+        self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
+    ) -> Noised:
         low, high = (level * self.num_train_timesteps for level in self.within(span))
         timestep = int(torch.randint(math.floor(low), math.ceil(high), (), generator=generator))
         share, noise = self.signal_shares[timestep], normal_like(clean, generator)
@@ -80,6 +84,13 @@ class Discrete(Diffusion):
             return 1.0
         snr = share / (1 - share)
         return min(snr, self.snr_gamma) / (snr if self.prediction_type == "epsilon" else snr + 1)
+
+    def guidance_at(self, guidance: float, timestep: float, steps: int) -> float:
+        if not self.dynamic_guidance:
+            return guidance
+        # The authors subtract the timestep, not the step's number, so this swings and is no ramp.
+        phase = ((steps - timestep) / steps) ** 5
+        return 1 + guidance * (1 - math.cos(math.pi * phase)) / 2
 
     def scheduler(self) -> Any:
         import diffusers

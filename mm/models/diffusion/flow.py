@@ -16,6 +16,7 @@ from mm.models.features import normal_like
 
 _EULER, _UNIPC = "FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"
 _EDGE = 1e-9  # keeps logits and quantiles finite
+_LTX_SHIFTS = (1024, 0.95), (4096, 2.05)  # tokens, and the mean logit that they train at
 
 
 def shifted(level: float, shift: float) -> float:
@@ -24,16 +25,17 @@ def shifted(level: float, shift: float) -> float:
 
 
 class FlowMatching(Diffusion):
-    neutral: ClassVar = Diffusion.neutral | {"sample_shift", "even_sigmas"}
+    neutral: ClassVar = Diffusion.neutral | {"sample_shift", "even_sigmas", "linear_quadratic"}
 
     shift: Rate = 1.0  # above 1, more of training goes to high noise
-    timesteps: Literal["uniform", "logit_normal"] = "uniform"
+    timesteps: Literal["uniform", "logit_normal", "shifted_logit_normal"] = "uniform"
     logit_mean: float = 0.0
     logit_std: Rate = 1.0
     weighting: Literal["none", "bell"] = "none"  # bell favours middling noise, as MindSpeed-MM does
     sampler: Literal["euler", "unipc"] | None = None  # the published one, else Euler
     sample_shift: Rate | None = None  # the published one, else `shift`
     even_sigmas: bool = False  # sample at 1, 1 - 1/n, ..., 1/n before the shift
+    linear_quadratic: bool = False  # sample on that schedule, unless `sample_shift` is set
 
     @classmethod
     def recognises(cls, published: dict[str, Any]) -> bool:
@@ -47,27 +49,32 @@ class FlowMatching(Diffusion):
             "num_train_timesteps": published.get("num_train_timesteps", 1000),
         }
 
-    def noise(self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1)) -> Noised:
+    def noise(
+        self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
+    ) -> Noised:
+        logits = NormalDist(self.logit_mean, self.logit_std)
+        if self.timesteps == "shifted_logit_normal":
+            logits += _by_tokens(math.prod(clean.shape[1:]) // patch, *_LTX_SHIFTS)
         # Drawing a quantile keeps the distribution's shape within any span.
-        low, high = (self._quantile(shifted(sigma, 1 / self.shift)) for sigma in self.within(span))
+        low, high = (self._quantile(shifted(s, 1 / self.shift), logits) for s in self.within(span))
         quantile = low + (high - low) * torch.rand((), generator=generator).item()
-        sigma = shifted(self._level(quantile), self.shift)
+        sigma = shifted(self._level(quantile, logits), self.shift)
         noise = normal_like(clean, generator)
         weight = _bell(sigma) / _mean_bell(self.shift) if self.weighting == "bell" else 1.0
         timestep = sigma * self.num_train_timesteps
         return Noised(clean.lerp(noise, sigma), noise - clean, timestep, weight)
 
-    def _quantile(self, level: float) -> float:
+    def _quantile(self, level: float, logits: NormalDist) -> float:
         if self.timesteps == "uniform":
             return level
         logit = math.log(max(level, _EDGE) / max(1 - level, _EDGE))
-        return NormalDist(self.logit_mean, self.logit_std).cdf(logit)
+        return logits.cdf(logit)
 
-    def _level(self, quantile: float) -> float:
+    def _level(self, quantile: float, logits: NormalDist) -> float:
         if self.timesteps == "uniform":
             return quantile
         inside = min(max(quantile, _EDGE), 1 - _EDGE)
-        return (1 + math.tanh(NormalDist(self.logit_mean, self.logit_std).inv_cdf(inside) / 2)) / 2
+        return (1 + math.tanh(logits.inv_cdf(inside) / 2)) / 2
 
     def scheduler(self) -> Any:
         import diffusers
@@ -88,12 +95,14 @@ class FlowMatching(Diffusion):
 
     def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
         scheduler, options = self.scheduler(), dict[str, Any]()
-        if self.even_sigmas:
+        if self.linear_quadratic and not self.sample_shift:
+            options["sigmas"] = _linear_quadratic(steps)
+        elif self.even_sigmas:
             options["sigmas"] = np.linspace(1, 1 / steps, steps)
         if (known := scheduler.config).get("use_dynamic_shifting"):  # longer videos shift more
             few, many = known.get("base_image_seq_len", 256), known.get("max_image_seq_len", 4096)
             least, most = known.get("base_shift", 0.5), known.get("max_shift", 1.15)
-            options["mu"] = least + (most - least) * (tokens - few) / (many - few)
+            options["mu"] = _by_tokens(tokens, (few, least), (many, most))
         scheduler.set_timesteps(steps, device=current().torch_device, **options)
         scheduler.set_begin_index(0)
 
@@ -103,6 +112,19 @@ class FlowMatching(Diffusion):
             return scheduler.step(prediction, time, latents, return_dict=False, **extra)[0]
 
         return Sampler(scheduler.timesteps.float(), step)
+
+
+def _by_tokens(tokens: int, short: tuple[int, float], long: tuple[int, float]) -> float:
+    """On the line through two points, and beyond them."""
+    return short[1] + (long[1] - short[1]) * (tokens - short[0]) / (long[0] - short[0])
+
+
+def _linear_quadratic(steps: int) -> np.ndarray:
+    """Half of the steps go evenly from 1 to 0.975. A parabola continues that line down to 0."""
+    index, even = np.arange(steps), max(steps // 2, 1)
+    slope = 0.025 / even
+    late = np.maximum(index - even, 0) / max(steps - even, 1)
+    return 1 - slope * index - (1 - slope * steps) * late**2
 
 
 def _shift_key(scheduler: str) -> str:

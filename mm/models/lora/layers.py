@@ -21,6 +21,9 @@ class Factors(NamedTuple):
     up: Tensor  # [outputs, rank]
     scale: float  # alpha / rank
 
+    def dense(self, device: torch.device) -> Tensor:
+        return self.scale * self.up.to(device).float() @ self.down.to(device).float()
+
 
 Adapter = dict[str, Factors]  # by layer name
 
@@ -81,24 +84,10 @@ def inject(
             factor.float().requires_grad_(True)
 
 
-def start_from(shards: Mapping[str, Shard], adapter: Adapter, config: LoraConfig) -> None:
-    """Make fresh adapters compute what `adapter` does. A higher rank keeps its fresh rows."""
-    rank, alpha = config.sizes
-    for name, (down, up, scale) in adapter.items():
-        if shard := shards.get(f"{name}.{DOWN}"):
-            rows, columns = shard.index
-            given = down[rows, columns]
-            shard.local[: len(given)].copy_(given)
-        if shard := shards.get(f"{name}.{UP}"):
-            whole = torch.zeros(shard.shape)
-            whole[:, : len(down)] = up * (scale * rank / alpha)
-            shard.local.copy_(whole[shard.index])
-
-
 @torch.no_grad()
-def merge(shards: Mapping[str, Shard], adapter: Adapter, strength: float = 1.0) -> None:
+def merge(shards: Mapping[str, Shard], adapter: Adapter) -> None:
     for name, (down, up, scale) in adapter.items():
         if shard := shards.get(f"{name}.weight"):
             weight, (rows, columns) = shard.local, shard.index
             change = up[rows].to(weight.device) @ down[:, columns].to(weight.device)
-            weight.copy_(weight.float() + strength * scale * change)
+            weight.copy_(weight.float() + scale * change)

@@ -41,6 +41,14 @@ class CogVideoXConfig(TransformerConfig):
         text_encoders=[{"model_id": "t5", "max_length": 226, "padding": "kept"}],
         diffusion={"model_id": "discrete"},
         frames_first=True,
+        original_names={  # ComfyUI's own
+            r"^transformer_blocks": "blocks",
+            r"attn1\.to_out\.0$": "attn_out",
+            r"attn1\.(to_)?": "",
+            r"ff\.net\.0\.proj$": "ff_proj",
+            r"ff\.net\.2$": "ff_out",
+            r"^time_embedding\.": "time_embedding_",
+        },
     )
 
     num_layers: Positive = 30

@@ -1,16 +1,22 @@
 """What a family declares about itself, so that no other code has to know it by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 
 from mm.common.errors import UserError
+from mm.common.files import read_json
 from mm.config.values import Positive, Shape
 from mm.models.parts import WeightedConfig
 from mm.models.predictors.base import Predictor
+from mm.models.pretrained import PIPELINE_INDEX, Location
+
+# From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
+ReadJson = Callable[[str], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,12 @@ class Family:
     # Regular expressions from our layer names to those of the authors' code, which ComfyUI and
     # kohya use. Layers that get one name are fused there, in the order that we define them.
     original_names: Mapping[str, str] = field(default_factory=dict)
+    # From those names to others that adapter files use. Each applies on its own.
+    other_spellings: Mapping[str, str] = field(default_factory=dict)
+    swapped_halves: tuple[str, ...] = ()  # our layers whose outputs have the other order there
+    image_layers: str = (
+        ""  # matches, with "_" for ".", those that only image-conditioned models have
+    )
 
 
 class Dimensions(NamedTuple):
@@ -52,7 +64,8 @@ class Expert(NamedTuple):
     config: "PredictorConfig"
     suffix: str = ""  # of its folder in a pipeline, and of its names in a checkpoint
     noise: tuple[float, float] = (0.0, 1.0)
-    chosen: bool = True  # whether training, or a single LoRA file, applies to it
+    chosen: bool = True  # whether it trains
+    name: str = ""  # high or low, if there are two
 
     @property
     def prefix(self) -> str:
@@ -84,9 +97,18 @@ class PredictorConfig(WeightedConfig, ABC):
         return settings
 
     @classmethod
-    def read_pipeline(cls, index: dict[str, Any]) -> dict[str, Any]:
-        """Our settings, from the pipeline's model_index.json."""
+    def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
+        """The settings that follow from the pipeline's other files, if not at their defaults."""
         return {}
+
+    def check_pipeline(self, index: dict[str, Any]) -> None:
+        """Refuse settings that the pipeline cannot serve. `index` is empty if it is not at hand."""
+
+    def fetch(self, key: str) -> list[Path]:
+        if self.from_pretrained and self.subfolder == self.family.component:
+            index = Location(self.from_pretrained).file(PIPELINE_INDEX)
+            self.check_pipeline(read_json(index) if index else {})
+        return super().fetch(key)
 
     @classmethod
     def _architecture(cls) -> set[str]:
@@ -96,6 +118,10 @@ class PredictorConfig(WeightedConfig, ABC):
         settings = self.model_dump(mode="json", include=self._architecture())
         return {"_class_name": self.published_as[0], **self.fixed, **settings}
 
+    def to_dict(self) -> dict[str, Any]:
+        """Older versions of peft call this on a model's `config`."""
+        return self.model_dump()
+
     def to_pipeline(self, frame_conditioned: bool) -> dict[str, Any]:
         """What an exported model_index.json needs beyond its parts."""
         return {}
@@ -103,6 +129,10 @@ class PredictorConfig(WeightedConfig, ABC):
     def experts(self) -> list[Expert]:
         """From the most noise to the least."""
         return [Expert(self)]
+
+    def choose_expert(self, name: str) -> None:
+        """Train only that one, of a model with two."""
+        raise NotImplementedError
 
     def with_subfolder(self, subfolder: str | None) -> Self:
         return self.model_copy(update={"subfolder": subfolder})
@@ -119,6 +149,10 @@ class PredictorConfig(WeightedConfig, ABC):
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
         return self.family.shape, self.family.fps
+
+    def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
+        """`stated` are the config keys that the user set."""
+        return self.family.diffusion
 
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
         return self.family.text_encoders

@@ -1,8 +1,8 @@
 """LTX-Video: one token a latent, rotary positions in seconds and pixels, masked cross-attention."""
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from mm.config.values import Positive, Rate, Shape
 from mm.device import current
+from mm.models.autoencoders.published import LtxVaeConfig
 from mm.models.predictors import attention, layers
 from mm.models.predictors.base import Block, Context, Hidden, Inputs, TextKeys, Transformer
-from mm.models.predictors.family import Conditioning, Family, TransformerConfig
+from mm.models.predictors.family import Conditioning, Family, ReadJson, TransformerConfig
+from mm.models.pretrained import PIPELINE_INDEX
 
 _TIME_WAVES = 256
 _FULL_SECONDS, _FULL_PIXELS = 20, 2048  # positions run from -1 to 1 over these
+_LATER_PIPELINE = "LTXConditionPipeline"  # diffusers' class for version 0.9.5 and later
 
 
 class LtxConfig(TransformerConfig):
@@ -31,6 +34,7 @@ class LtxConfig(TransformerConfig):
         "attention_bias": True,
         "attention_out_bias": True,
     }
+    ours: ClassVar = frozenset({"causal_stride"})
     family: ClassVar = Family(
         pipelines={"t2v": "LTXPipeline", "i2v": "LTXImageToVideoPipeline"},
         shape=(161, 512, 704),
@@ -40,7 +44,11 @@ class LtxConfig(TransformerConfig):
         text_encoders=[{"model_id": "t5", "max_length": 128, "padding": "encoded"}],
         diffusion={"model_id": "flow_matching", "even_sigmas": True, "timesteps": "logit_normal"},
         samples_image_latents=True,
-        original_names={r"^proj_in": "patchify_proj", r"^time_embed": "adaln_single"},
+        original_names={
+            r"^proj_in": "patchify_proj",
+            r"^time_embed": "adaln_single",
+            r"norm_([qk])$": r"\1_norm",
+        },
     )
 
     num_layers: Positive = 28
@@ -51,6 +59,8 @@ class LtxConfig(TransformerConfig):
     out_channels: Positive = 128
     caption_channels: Positive = 4096
     norm_eps: Rate = 1e-6
+    # From 0.9.5, positions count the first latent as one frame, and each later one as this many.
+    causal_stride: Positive | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -59,6 +69,33 @@ class LtxConfig(TransformerConfig):
         if self.cross_attention_dim != self.width:
             raise ValueError(f"predictor.cross_attention_dim must be the width, {self.width}")
         return self
+
+    @classmethod
+    def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
+        """No file states the version, but 0.9.5 is the first without a shift in its scheduler."""
+        vae, scheduler = read("vae/config.json"), read("scheduler/scheduler_config.json")
+        shifts = scheduler.get("use_dynamic_shifting") or scheduler.get("shift", 1) != 1
+        named = read(PIPELINE_INDEX).get("_class_name") == _LATER_PIPELINE
+        if scheduler and not shifts and (named or vae.get("timestep_conditioning")):
+            return {"causal_stride": LtxVaeConfig.read_published(vae)["temporal_factor"]}
+        return {}
+
+    def to_pipeline(self, frame_conditioned: bool) -> dict[str, Any]:
+        return {"_class_name": _LATER_PIPELINE} if self.causal_stride else {}
+
+    def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
+        own_levels = "diffusion.logit_mean" in stated or "diffusion.shift" in stated
+        return {
+            **self.family.diffusion,
+            "timesteps": "logit_normal" if own_levels else "shifted_logit_normal",
+            "linear_quadratic": bool(self.causal_stride),
+            "decode_timestep": 0.05,
+            "decode_noise_scale": 0.025,
+        }
+
+    def text_defaults(self) -> Sequence[Mapping[str, Any]]:
+        later = [{"model_id": "t5", "max_length": 256}]  # which masks its padding
+        return later if self.causal_stride else self.family.text_encoders
 
     @property
     def conditioning(self) -> Conditioning:
@@ -83,7 +120,12 @@ class LtxConfig(TransformerConfig):
 
 @layers.cached_table(8)
 def _rotary(
-    grid: Shape, cell: tuple[float, float], heads: int, width: int, device: torch.device
+    grid: Shape,
+    cell: tuple[float, float],
+    causal_stride: int | None,
+    heads: int,
+    width: int,
+    device: torch.device,
 ) -> layers.Rotary:
     """The angles run across all heads. They reach 15,000 radians, where fp32's rounding is part
     of what the weights learned, so unlike the other families' these are not more precise."""
@@ -91,6 +133,9 @@ def _rotary(
     axes = [
         torch.arange(n).float() * step / full for n, (step, full) in zip(grid, spans, strict=True)
     ]
+    if causal_stride:
+        frames = ((torch.arange(grid[0]) - 1) * causal_stride + 1).clamp(min=0)
+        axes[0] = frames.float() * (cell[0] / causal_stride) / _FULL_SECONDS
     rates = 10_000.0 ** torch.linspace(0, 1, width // 6) * math.pi / 2
     angles = (rates[:, None] * (torch.cartesian_prod(*axes)[:, None] * 2 - 1)).flatten(1)
     angles = F.pad(angles, (width // 2 - angles.shape[1], 0)).unflatten(1, (heads, -1))
@@ -160,7 +205,7 @@ class Ltx(Transformer):
         )
 
     def context(self, hidden: Hidden) -> Context:
-        sizes = (self.config.num_attention_heads, self.config.width)
+        sizes = (self.config.causal_stride, self.config.num_attention_heads, self.config.width)
         return Context(
             math.prod(hidden.grid),
             _rotary(hidden.grid, hidden.cell, *sizes, hidden.video.device),

@@ -15,7 +15,15 @@ from mm.device import current
 from mm.models.features import Text
 from mm.models.predictors import attention, layers
 from mm.models.predictors.base import Block, Context, Hidden, Inputs, TextKeys, Transformer
-from mm.models.predictors.family import Conditioning, Dimensions, Expert, Family, TransformerConfig
+from mm.models.predictors.family import (
+    Conditioning,
+    Dimensions,
+    Expert,
+    Family,
+    ReadJson,
+    TransformerConfig,
+)
+from mm.models.pretrained import PIPELINE_INDEX
 
 _KEY_MULTIPLE = 8  # attention kernels like aligned lengths
 _MASK_CHANNELS = 4  # one for each frame that a latent frame stands for
@@ -51,8 +59,15 @@ class WanConfig(TransformerConfig):
             r"condition_embedder\.time_proj": "time_projection.1",
             r"condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
             r"condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
+            r"condition_embedder\.image_embedder\.norm1": "img_emb.proj.0",
+            r"condition_embedder\.image_embedder\.norm2": "img_emb.proj.4",
+            r"norm_added_k$": "norm_k_img",
+            r"\.norm2$": ".norm3",
             r"^proj_out": "head.head",
+            r"^scale_shift_table": "head.modulation",
+            r"scale_shift_table": "modulation",
         },
+        image_layers=r"_img$|^img_emb_|_add_[kv]_proj$|_norm_added_k$|_image_embedder_",
     )
 
     num_layers: Positive = 40
@@ -88,8 +103,36 @@ class WanConfig(TransformerConfig):
         return self
 
     @classmethod
-    def read_pipeline(cls, index: dict[str, Any]) -> dict[str, Any]:
-        return {key: index[key] for key in ("boundary_ratio", "expand_timesteps") if key in index}
+    def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
+        index = read(PIPELINE_INDEX)
+        return {key: index[key] for key in ("boundary_ratio", "expand_timesteps") if index.get(key)}
+
+    def check_pipeline(self, index: dict[str, Any]) -> None:
+        low = self.experts()[-1].config.location
+        second = any(index.get("transformer_2") or ()) or (low and low.cached_file("config.json"))
+        if index and self.boundary_ratio and not second:
+            raise UserError(
+                f"predictor.boundary_ratio={self.boundary_ratio} needs two experts, and "
+                f"{self.from_pretrained} has one. Remove the setting, or the preset that makes it."
+            )
+        if index.get("boundary_ratio") and "boundary_ratio" not in self.model_fields_set:
+            raise UserError(
+                f"{self.from_pretrained} has two experts, but its {PIPELINE_INDEX} was out of "
+                "reach when the config was read. It is here now: run the command again."
+            )
+
+    def check_published(self, key: str, published: dict[str, Any]) -> None:
+        channels = published.get("in_channels", 16)
+        if self.conditioning == "channels" and channels == self.out_channels:
+            image = " and the image attention layers" * bool(self.image_dim)
+            raise UserError(
+                f"{key}.in_channels={self.in_channels} is an image-to-video model, and the weights "
+                f"at {self.location} are text-to-video: they lack {self.in_channels - channels} "
+                f"input channels of patch_embedding{image}. Use I2V weights; or a text-to-video "
+                "config with task=i2v, which gives the first frame as a clean latent; or "
+                f"{key}.from_pretrained=null, to train from scratch."
+            )
+        super().check_published(key, published)
 
     def to_pipeline(self, frame_conditioned: bool) -> dict[str, Any]:
         if self.absolute_positions:
@@ -102,9 +145,16 @@ class WanConfig(TransformerConfig):
             return super().experts()
         low = self.with_subfolder(self.subfolder and f"{self.subfolder}_2")
         return [
-            Expert(self, "", (self.boundary_ratio, 1.0), self.expert != "low"),
-            Expert(low, "_2", (0.0, self.boundary_ratio), self.expert != "high"),
+            Expert(self, "", (self.boundary_ratio, 1.0), self.expert != "low", "high"),
+            Expert(low, "_2", (0.0, self.boundary_ratio), self.expert != "high", "low"),
         ]
+
+    def choose_expert(self, name: str) -> None:
+        self.expert = "high" if name == "high" else "low"
+
+    def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
+        ti2v = spatial_factor == 16  # no other Wan has that autoencoder
+        return ((121, 704, 1280), 24) if ti2v else super().usual_clip(spatial_factor)
 
     @property
     def conditioning(self) -> Conditioning | None:

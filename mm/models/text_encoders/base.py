@@ -51,6 +51,19 @@ class TextEncoderConfig(WeightedConfig, ABC):
     def states(self, model: Any, ids: Tensor, length: int) -> Tensor:
         """[S, width], from ids [1, tokens] of which the first `length` are not padding."""
 
+    def check_library(self) -> None:
+        """Refuse a version of transformers that would give wrong states."""
+
+    def outline(self) -> nn.Module:
+        """The model on the meta device. Only its config is read."""
+        import transformers
+
+        if self.location is None:
+            raise UserError("text_encoder.from_pretrained is missing.")
+        kind = getattr(transformers, self.architecture)
+        with torch.device("meta"):
+            return kind(kind.config_class.from_dict(self.location.json("config.json")))
+
     def dtype_at(self, precision: torch.dtype) -> torch.dtype:
         """T5 overflows in fp16, so that has to be asked for by `dtype`."""
         usual = torch.float32 if precision == torch.float16 else precision
@@ -92,6 +105,7 @@ class TextEncoderConfig(WeightedConfig, ABC):
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        self.check_library()
         folder = self.tokenizer_folder()
         # Without a vocabulary, transformers builds a tokenizer that maps every word to "unknown".
         if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):

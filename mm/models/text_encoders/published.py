@@ -2,8 +2,10 @@
 
 from typing import Any, ClassVar, Literal
 
+from packaging.version import Version
 from torch import Tensor
 
+from mm.common.errors import UserError
 from mm.config.values import Count, Positive, Rate
 from mm.models.text_encoders.base import TextEncoderConfig
 
@@ -42,6 +44,16 @@ class LlamaConfig(TextEncoderConfig):
 
     max_length: Positive = 256
     skip_layers: Count = 2
+
+    def check_library(self) -> None:
+        import transformers
+
+        if Version(transformers.__version__).release < (5, 22):
+            raise UserError(
+                f"HunyuanVideo needs transformers 5.22 or newer, and this is "
+                f"{transformers.__version__}, whose Llama tokenizer drops the spaces from prompts. "
+                "Upgrade it, and encode any stored captions again."
+            )
 
     @staticmethod
     def _template() -> dict[str, Any]:

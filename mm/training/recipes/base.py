@@ -36,6 +36,7 @@ class Job:
     digests: Mapping[str, str]  # of the weights that it starts from
     done: int  # steps in the checkpoint that will be read
     recompute: Sequence[Recompute] = ()  # for each of this rank's blocks, where a plan chose it
+    stated: list[str] | None = None  # the keys that the user set when the run began
 
 
 class StepResult(NamedTuple):

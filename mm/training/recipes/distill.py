@@ -54,7 +54,8 @@ class DistillRecipe(SoraRecipe):
         ) > 1 and not self.spec.predictor.family.embedded_guidance
         self._stops = cache(self._grid)
         if job.mesh.pp == 0:
-            (self._no_text,) = caption_states(job, self.reader, self.encoders, [""])
+            negative = [self.spec.negative_prompt()]
+            (self._negative,) = caption_states(job, self.reader, self.encoders, negative)
 
     def fill_base(self, shards: Mapping[str, Shard], expert: Expert) -> None:
         if self._source:
@@ -110,8 +111,8 @@ class DistillRecipe(SoraRecipe):
         wanted = self.teacher.predict(inputs._replace(guidance=guidance))
         if not self._guided:
             return wanted
-        no_text = stack_text(self.spec, [self._no_text] * len(wanted))
-        return self.teacher.predict(inputs._replace(text=no_text)).lerp(wanted, guidance)
+        negative = stack_text(self.spec, [self._negative] * len(wanted))
+        return self.teacher.predict(inputs._replace(text=negative)).lerp(wanted, guidance)
 
     def preview(self, step: int) -> list[Panel]:
         assert self.previewer and self.settings.teacher_steps

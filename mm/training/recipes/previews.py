@@ -18,6 +18,8 @@ from mm.data.order import Sample, fixed_samples, order_of
 from mm.data.sheets import as_picture
 from mm.device import DTYPES, current
 from mm.device.cpu import HOST
+from mm.models.autoencoders.base import DecodeNoise
+from mm.models.diffusion.base import Guidance
 from mm.models.encoders import Encoders
 from mm.models.features import Features, Visuals
 from mm.models.predictors.base import Inputs
@@ -37,7 +39,7 @@ class Variant(NamedTuple):
     label: str
     engines: Sequence[Engine]  # one an expert
     steps: int
-    guidance: float
+    guidance: Guidance
 
 
 class _Row(NamedTuple):
@@ -86,7 +88,8 @@ class Previewer:
         prompts = self.settings.prompts
         texts: list[States] = [()] * (len(prompts) + 1)
         if self.mesh.pp == 0:
-            texts = caption_states(job, reader, encoders, [*prompts, self.settings.negative_prompt])
+            negative = self.spec.negative_prompt(self.settings.negative_prompt)
+            texts = caption_states(job, reader, encoders, [*prompts, negative])
         self._negative, self._prompts = texts[-1], []
         starts = fixed_samples(dataset, len(prompts))
         for index in self._mine(len(prompts)):
@@ -129,16 +132,16 @@ class Previewer:
     def _panel(self, name: str, rows: list[_Row], count: int, variants: Sequence[Variant]) -> Panel:
         shown = []
         for turn, (index, row) in enumerate(zip(self._mine(count), rows, strict=True)):
-            clips = [(v.label, self._sample(row, v, self.settings.seed + index)) for v in variants]
+            clips = [(v.label, *self._sample(row, v, self.settings.seed + index)) for v in variants]
             if self._shows and index == turn * self.mesh.layout.dp + self.mesh.dp:
-                clips += [] if row.truth is None else [("ground truth", row.truth)]
+                clips += [] if row.truth is None else [("ground truth", row.truth, None)]
                 with self._decoder.at_hand(text=False):
-                    pictures = [(label, self._picture(clip)) for label, clip in clips]
+                    pictures = [(label, self._picture(clip, noise)) for label, clip, noise in clips]
                 shown.append((index, row.caption, pictures))
         shown = sorted(self.job.world.collect(shown), key=lambda entry: entry[0])
         return Panel(name, [entry[2] for entry in shown], [entry[1] for entry in shown])
 
-    def _sample(self, row: _Row, variant: Variant, seed: int) -> Tensor:
+    def _sample(self, row: _Row, variant: Variant, seed: int) -> tuple[Tensor, DecodeNoise | None]:
         config = self.job.config
         batched = config.sampling.batch_guidance is not False
         settings = Settings(row.shape, config.data.rate, variant.steps, variant.guidance, batched)
@@ -149,11 +152,12 @@ class Previewer:
             return variant.engines[call.expert].predict(inputs)
 
         generator = torch.Generator().manual_seed(seed)
-        return sample_latents(self.spec, forward, text, row.first, settings, generator)
+        latents = sample_latents(self.spec, forward, text, row.first, settings, generator)
+        return latents, self.spec.decode_noise(generator)
 
-    def _picture(self, clip: Tensor) -> np.ndarray:
+    def _picture(self, clip: Tensor, noise: DecodeNoise | None) -> np.ndarray:
         assert self._decoder.ae is not None
         if clip.is_floating_point():
             tiled = bool(self.job.config.sampling.tiled_decoding)
-            clip = self._decoder.ae.decode(current().upload(clip), tiled)
+            clip = self._decoder.ae.decode(current().upload(clip), tiled, noise)
         return as_picture(clip.to(HOST))

@@ -1,0 +1,62 @@
+"""A resumed run keeps the defaults that it began with, whatever presets and families say now."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mm.checkpoint.format import Damaged, Manifest, read_manifest
+from mm.common.errors import some
+from mm.common.runs import list_checkpoints
+from mm.config.schema import Config
+from mm.models.resolve import resolve
+
+log = logging.getLogger(__name__)
+
+_SOURCE = {"model_id", "from_pretrained", "subfolder"}
+# The keys whose defaults belong to a model. None stands for all of a section's settings.
+_KEPT: dict[str, tuple[str, ...] | None] = {
+    "diffusion": None,
+    "predictor": ("boundary_ratio", "expand_timesteps", "expert", "causal_stride"),
+    "text_encoder": ("max_length", "padding"),
+    "data": ("frames", "height", "width", "fps"),
+    "distill": ("teacher_steps", "guidance"),
+}
+
+
+def keep_defaults(config: Config, saved: Manifest) -> Config:
+    """What the user sets now, or set then, stays as it is for `check_settings` to judge."""
+    before, config = resolve(saved.config, read_published=False), config.model_copy(deep=True)
+    if not config.is_diffusion or type(before.predictor) is not type(config.predictor):
+        return config
+    stated, kept = config.stated_keys().union(saved.stated or ()), []
+    if config.data.buckets or before.data.buckets:
+        stated |= {"data.frames", "data.height", "data.width"}
+    for section, old, new in _sections(before, config):
+        for name in _KEPT[section] or sorted(type(new).model_fields.keys() - _SOURCE):
+            key, value = f"{section}.{name}", getattr(old, name, None)
+            if key not in stated and value != getattr(new, name, None):
+                kept.append(f"{key}={value!r} (now {str(getattr(new, name))[:24]})")
+                setattr(new, name, value)
+    if kept:
+        log.warning("This run keeps the defaults that it began with: %s.", some(kept, 12))
+    return config
+
+
+def as_in_its_run(config: Config) -> Config:
+    """So that `mm encode` stores what the run in `train.output_dir` reads, if it is its store."""
+    for folder in reversed(list_checkpoints(Path(config.train.output_dir))):
+        try:
+            saved = read_manifest(folder)
+        except Damaged:
+            continue
+        same = saved.config["data"]["cache_dir"] == config.data.cache_dir
+        return keep_defaults(config, saved) if same else config
+    return config
+
+
+def _sections(before: Config, now: Config) -> Iterator[tuple[str, Any, Any]]:
+    for section in _KEPT:
+        old, new = getattr(before, section), getattr(now, section)
+        pairs = zip(old, new, strict=False) if isinstance(new, list) else [(old, new)]
+        yield from ((section, a, b) for a, b in pairs if b and type(a) is type(b))

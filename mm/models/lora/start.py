@@ -1,0 +1,73 @@
+"""`lora.from_pretrained`: training that starts from an adapter file."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from mm.common.errors import UserError, some
+from mm.config.schema import LoraConfig
+from mm.models.lora import locate
+from mm.models.lora.layers import DOWN, UP, Adapter, Factors, linear_layers
+from mm.models.lora.names import predictor_layers
+from mm.models.lora.reading import PREDICTOR, read
+from mm.models.predictors.family import PredictorConfig
+from mm.models.shards import Shard
+
+log = logging.getLogger(__name__)
+
+_KEY = "lora.from_pretrained"
+
+
+def adapters(source: str, config: PredictorConfig, warn: bool) -> dict[str, Adapter]:
+    """For each expert that trains and has one, by its suffix."""
+    say: locate.Say = log.warning if warn else log.debug
+    name, wanted = locate.split_expert(source)
+    routed = locate.route(locate.find(name, _KEY, say), wanted, config, f"{_KEY}={name}", say)
+    if not any(expert.chosen for expert, _ in routed):
+        raise UserError(f"{_KEY}={source} is for the expert that predictor.expert leaves out.")
+    for expert, path in routed:
+        if not expert.chosen:
+            say("%s is not used, since the %s-noise expert does not train.", path, expert.name)
+    for name in {e.name for e in config.experts() if e.chosen} - {e.name for e, _ in routed}:
+        say("%s has nothing for the %s-noise expert, which starts afresh.", source, name)
+    return {e.suffix: _trainable(path, e.config, say) for e, path in routed if e.chosen}
+
+
+def _trainable(path: Path, config: PredictorConfig, say: locate.Say) -> Adapter:
+    updates = read(path, {PREDICTOR: predictor_layers(config)}, config, say)[PREDICTOR]
+    layers = {f"{name}.weight": m for name, m in linear_layers(config.build()).items()}
+    plain = {
+        update.target: update.delta
+        for update in updates
+        if isinstance(update.delta, Factors)
+        and update.magnitude is None
+        and all(piece.name in layers for piece in update.target)
+    }
+    if others := [update.target[0].name for update in updates if update.target not in plain]:
+        raise UserError(
+            f"{_KEY}: only plain LoRA on linear layers can be trained further, and {path} changes "
+            f"{some(others, 3)} in another way. It can be sampled with --lora."
+        )
+    adapter: Adapter = {}
+    for target, (down, up, scale) in plain.items():
+        for piece, part in zip(target, up.split([piece.size for piece in target]), strict=True):
+            fresh = torch.zeros(layers[piece.name].out_features, len(down))
+            layer = piece.name.removesuffix(".weight")
+            adapter.setdefault(layer, Factors(down.float(), fresh, scale)).up[piece.rows] = part
+    return adapter
+
+
+def start_from(shards: Mapping[str, Shard], adapter: Adapter, config: LoraConfig) -> None:
+    """Make fresh adapters compute what `adapter` does. A higher rank keeps its fresh rows."""
+    rank, alpha = config.sizes
+    for name, (down, up, scale) in adapter.items():
+        if shard := shards.get(f"{name}.{DOWN}"):
+            rows, columns = shard.index
+            given = down[rows, columns]
+            shard.local[: len(given)].copy_(given)
+        if shard := shards.get(f"{name}.{UP}"):
+            whole = torch.zeros(shard.shape)
+            whole[:, : len(down)] = up * (scale * rank / alpha)
+            shard.local.copy_(whole[shard.index])
