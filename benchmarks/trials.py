@@ -33,6 +33,11 @@ FAMILIES = {
     "hunyuan": "hunyuan-video",
     "ltx": "ltx-video",
 }
+# The peers run at diffusers' defaults, where a preset has its authors'.
+AS_DIFFUSERS = {
+    "cogvideox": ["diffusion.sampler=null", "diffusion.dynamic_guidance=false"],
+    "ltx": ["text_encoder.max_length=128"],
+}
 CAPTION_TOKENS, GUIDANCE, LR = 60, 5.0, 1e-5
 
 
@@ -62,6 +67,7 @@ class Trial(NamedTuple):
         sources = [
             FAMILIES[self.family],
             {"predictor": self.architecture()},
+            *AS_DIFFUSERS.get(self.family, ()),
             *CASES[self.case],
             *overrides,
         ]

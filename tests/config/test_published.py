@@ -45,6 +45,18 @@ def test_a_preset_follows_the_experts_of_other_weights(saved, request, caplog, p
     assert "boundary_ratio=0.8, and the preset" in caplog.text
 
 
+@pytest.mark.parametrize("preset", ["ltx-video", "ltx-video-0.9.5"])
+@pytest.mark.parametrize(
+    ("model", "stride"), [("ltx", None), ("ltx-0.9.1", None), ("ltx-0.9.5", 4)]
+)
+def test_a_preset_follows_the_version_of_ltx_weights(saved, preset, model, stride):
+    config = mm.load_config(preset, f"from_pretrained={saved(model)}", "text_encoder.width=16")
+    assert (config.predictor.causal_stride, config.diffusion.linear_quadratic) == (
+        stride,
+        bool(stride),
+    )
+
+
 def test_a_preset_for_two_experts_refuses_weights_with_one(saved, hub):
     sizes = families.tiny_preset("wan2.2-t2v-a14b", saved("wan"))
     with pytest.raises(mm.UserError, match="boundary_ratio=0.875 needs two experts"):

@@ -70,6 +70,11 @@ def test_each_ltx_sample_follows_its_own_token_count(saved):
     assert logit(4, 32, 32) - logit(1, 32, 32) == pytest.approx(1.1, abs=1e-3)
 
 
+def test_hunyuan_trains_on_a_shifted_logit_normal():
+    """A shift of s adds log s to the logit."""
+    assert_distributed(levels(mm.load_config("hunyuan-video").diffusion), logit_normal(math.log(7)))
+
+
 def test_a_users_own_logit_mean_stays_the_mean():
     config = mm.load_config("ltx-video", "diffusion.logit_mean=0.5")
     assert_distributed(levels(config.diffusion, 7392), logit_normal(0.5))
@@ -80,7 +85,6 @@ def test_a_users_own_logit_mean_stays_the_mean():
     [
         *[("wan2.1-t2v-1.3b", 3), ("wan2.1-t2v-14b", 3), ("wan2.1-i2v-14b", 3)],
         *[("wan2.2-ti2v-5b", 5), ("wan2.2-t2v-a14b", 12), ("wan2.2-i2v-a14b", 5)],
-        ("hunyuan-video", 7),
     ],
 )
 def test_each_expert_trains_on_its_part_of_the_shifted_line(preset, shift):

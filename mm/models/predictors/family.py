@@ -98,7 +98,7 @@ class PredictorConfig(WeightedConfig, ABC):
 
     @classmethod
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
-        """The settings that follow from the pipeline's other files, if not at their defaults."""
+        """The settings that follow from the pipeline's other files."""
         return {}
 
     def check_pipeline(self, index: dict[str, Any]) -> None:

@@ -74,9 +74,14 @@ class LtxConfig(TransformerConfig):
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
         """No file states the version, but 0.9.5 is the first without a shift in its scheduler."""
         vae, scheduler = read("vae/config.json"), read("scheduler/scheduler_config.json")
-        shifts = scheduler.get("use_dynamic_shifting") or scheduler.get("shift", 1) != 1
+        if scheduler.get("use_dynamic_shifting"):
+            return {"causal_stride": None}
         named = read(PIPELINE_INDEX).get("_class_name") == _LATER_PIPELINE
-        if scheduler and not shifts and (named or vae.get("timestep_conditioning")):
+        if (
+            scheduler
+            and scheduler.get("shift", 1) == 1
+            and (named or vae.get("timestep_conditioning"))
+        ):
             return {"causal_stride": LtxVaeConfig.read_published(vae)["temporal_factor"]}
         return {}
 
