@@ -10,6 +10,7 @@ from mm.common.errors import some
 from mm.common.runs import list_checkpoints
 from mm.config.schema import Config
 from mm.models.resolve import resolve
+from mm.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
     stated, kept = config.stated_keys().union(saved.stated or ()), []
     if config.data.buckets or before.data.buckets:
         stated |= {"data.frames", "data.height", "data.width"}
+    experts = len(ModelSpec.of(config).predictor.experts())
     for section, old, new in _sections(before, config):
         for name in _KEPT[section] or sorted(type(new).model_fields.keys() - _SOURCE):
             key, value = f"{section}.{name}", getattr(old, name, None)
@@ -40,6 +42,11 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
                 setattr(new, name, value)
     if kept:
         log.warning("This run keeps the defaults that it began with: %s.", some(kept, 12))
+    if len(ModelSpec.of(config).predictor.experts()) < experts:
+        log.warning(
+            "This run trains the high-noise expert alone, on all noise, and these weights have "
+            "two. Start it again in another train.output_dir."
+        )
     return config
 
 

@@ -12,10 +12,10 @@ import torch
 
 from mm.checkpoint import tensors
 from mm.checkpoint.format import EMA, Manifest, latest_intact, verify
-from mm.common.errors import UserError
+from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint
 from mm.config.schema import Config
-from mm.config.sources import combine, find_preset, merge_sources
+from mm.config.sources import combine, find_preset, merge_sources, presets
 from mm.device.world import World
 from mm.models.lora.layers import DOWN, UP, Adapter, Factors, linear_layers, merge, targets
 from mm.models.predictors.base import Predictor
@@ -74,7 +74,11 @@ class ModelSource:
             return cls(config)
         if found := find_checkpoint(model, ema):
             return cls.of(*found, overrides, ema)
-        return cls(load_config({"from_pretrained": name}, _ONE_SAMPLE, overrides))
+        try:
+            return cls(load_config({"from_pretrained": name}, _ONE_SAMPLE, overrides))
+        except UserError as error:
+            plain = "/" not in name and not Path(name).is_dir()
+            raise UserError(f"{error}{did_you_mean(name, presets()) * plain}") from None
 
     @classmethod
     def of(

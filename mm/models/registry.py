@@ -51,7 +51,7 @@ class PartReader:
     pipeline: Location | None
     read_published: bool
     stated: frozenset[str]  # the keys that the user set, and not a preset
-    _unread: set[str] = field(default_factory=set)  # hub ids that did not answer
+    unread: dict[str, UserError] = field(default_factory=dict)  # why a hub id was not served
 
     def part(
         self, name: str, section: Any, defaults: Mapping[str, Any] | None = None, index: int = 0
@@ -131,15 +131,14 @@ class PartReader:
         if cached := location.cached_file(name):
             return read_json(cached)
         own = self.pipeline and self.pipeline.root == location.root
-        if location.root in self._unread or (own and "from_pretrained" not in self.stated):
+        if location.root in self.unread or (own and "from_pretrained" not in self.stated):
             return {}
         try:
             return location.json(name)
         except MissingFile:
             raise
         except UserError as error:
-            self._unread.add(location.root)
-            log.warning("%s Going by the config alone until weights are needed.", error)
+            self.unread[location.root] = error
             return {}
 
     def _check_listed(self, key: str, part: Location) -> None:

@@ -70,6 +70,8 @@ def resolve(
     reader = PartReader(pipeline, read_published, stated)
     reader.check_pipeline()
     predictor = _read_parts(config, tree, reader)
+    for error in reader.unread.values():
+        log.warning("%s Going by the config alone until weights are needed.", error)
     _complete_data(config, predictor)
     if predictor:
         spec = ModelSpec.of(config)

@@ -127,6 +127,8 @@ def test_what_the_hub_refuses_gets_its_cause_and_cure(saved, server, held, messa
 def test_an_offline_hub_is_named_as_the_cause(hub):
     with pytest.raises(mm.UserError, match="cache lacks .* out of reach"):
         mm.load(ID)
+    with pytest.raises(mm.UserError, match="Did you mean wan2.1-t2v-1.3b"):
+        mm.load("wan2.1-t2v-1.3")
 
 
 @pytest.mark.parametrize("scratch", [False, True])

@@ -9,12 +9,13 @@ from PIL import Image
 
 import mm
 from mm.cli import main
-from tests.support import families, media, pipelines, recipes, runs
+from tests.support import adapters, families, media, pipelines, recipes, runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
 
 FP32 = "train.precision=fp32"
 CASES = {str(case): case for case in families.CASES}
+CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd"]
 OTHERS = ["lora", "online", "parked", "offloaded", "distill", "vae", "own"]
 SAMPLE = ["--prompt", "a cat", "--height", 32, "--width", 32, "--steps", 2]
@@ -68,11 +69,16 @@ def jobs(saved, clips, held_out, tmp_path_factory):
         commands[f"{name}-sample"] = card(*sample(name, "card", FP32, *offload))
         commands[f"{name}-bf16"] = card(*train(name, "bf16"))
     lora = root / "card/lora"
+    layer, foreign = "blocks.0.ffn.0", root / "foreign.safetensors"
+    shapes = {"lokr_w1": (8, 6), "lokr_w2": (8, 8), "dora_scale": (64, 1), "diff_b": (64,)}
+    adapters.save(foreign, {(layer, role): torch.ones(shape) for role, shape in shapes.items()})
     commands |= {
         "fp16": card(*train("lora", "fp16", "train.precision=fp16")),
         "encode": card("encode", *settings["wan-i2v"], f"data.cache_dir={root}/store"),
         "export": card("export", lora, "--merge", "--output", root / "exported"),
-        "adapter": card(*sample("wan-t2v", "adapter", "--lora", lora, "--step-cache", 2)),
+        "adapter": card(
+            *sample("wan-t2v", "adapter", "--lora", lora, "--lora", foreign, "--step-cache", 2)
+        ),
         "check": card("check", *settings["wan-t2v"], "--sheet", root / "sheet.png"),
         "plan": card("plan", *settings["wan-t2v"], "--devices", 1, "--memory-gb", 1),
         "search": card("search", "vae-small", "--compression", 48, "--max-parameters", 2e6),

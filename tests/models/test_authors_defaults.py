@@ -323,6 +323,7 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(
     run = mm.train(job)
     runs.assert_same_curve(run, whole, 1e-6)
     assert f"began with: {old[0].partition('=')[0]}" in caplog.text.replace(", ", " began with: ")
+    assert ("on all noise" in caplog.text) == ("predictor.boundary_ratio=null" in old)
     as_first_released(run)
     small = {"frames": 1, "height": 16, "width": 16, "steps": 3}
     moved = f"from_pretrained={shutil.copytree(saved(model), tmp_path / 'moved')}"
