@@ -88,11 +88,9 @@ class ModelSource:
         if not saved.get("predictor"):
             use = "ae.from_pretrained" if saved.get("vae") else "mm.predict"
             raise UserError(f"{folder} is of recipe={saved['recipe']}. Give it to {use}.")
-        # The model and its clip size carry over. The machine it was trained on does not.
         before = resolve(saved, read_published=False)
-        saved = (
-            before.as_tree()
-        )  # with the keys that came after it, so that they get no new default
+        saved = before.as_tree()  # with any later keys, so that those get no new default
+        # The model and its clip size carry over. The machine it was trained on does not.
         tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *_PARTS)}
         if not tree["ae"].get("tiling"):  # so decoding may still be tiled to fit this machine
             tree["ae"] = tree["ae"] | {"tiling": None}

@@ -65,7 +65,7 @@ def translate(tree: Tree, source: object) -> Tree:
         for name, supported in _FIXED[key].items():
             if (value := part.pop(name, supported)) != supported:
                 raise UserError(
-                    f"{source}: {key}.{name}={value} is not supported, only {supported}."
+                    f"{source}: {key}.{name}={value!r} is not supported, only {supported}."
                 )
     try:
         for key, convert in (("predictor", _predictor), ("diffusion", _diffusion), ("ae", _ae)):

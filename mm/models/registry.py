@@ -1,28 +1,23 @@
 """Every kind of part, and how one section of a config becomes a checked part."""
 
-import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
-from mm.common.files import read_json
 from mm.common.runs import is_run
 from mm.config.sources import Tree
 from mm.config.validation import keys_of, validate
 from mm.models.autoencoders import AUTOENCODERS
 from mm.models.diffusion import OBJECTIVES
 from mm.models.diffusion.base import SCHEDULER_CONFIG
-from mm.models.hub import MissingFile
 from mm.models.image_encoders import IMAGE_ENCODERS
 from mm.models.parts import PretrainedConfig, WeightedConfig, published_name
 from mm.models.predictors import PREDICTORS
 from mm.models.predictors.family import PredictorConfig
 from mm.models.pretrained import PIPELINE_INDEX, Location
+from mm.models.published import PublishedConfigs, check_listed
 from mm.models.text_encoders import TEXT_ENCODERS
-
-log = logging.getLogger(__name__)
 
 
 class _Kind(NamedTuple):
@@ -46,12 +41,10 @@ PART_KEYS = [
 ]
 
 
-@dataclass
-class PartReader:
+class PartReader(NamedTuple):
     pipeline: Location | None
     read_published: bool
-    stated: frozenset[str]  # the keys that the user set, and not a preset
-    unread: dict[str, UserError] = field(default_factory=dict)  # why a hub id was not served
+    files: PublishedConfigs
 
     def part(
         self, name: str, section: Any, defaults: Mapping[str, Any] | None = None, index: int = 0
@@ -80,8 +73,8 @@ class PartReader:
         published = {}
         if template and self.read_published:
             if template.subfolder == subfolder and name != "diffusion":
-                self._check_listed(key, template)
-            read = self._read if model_id else Location.json
+                check_listed(key, template)
+            read = self.files.read if model_id else Location.json
             published = read(template, kind.config_file)
             model_id = model_id or _recognise(key, kind, template, published)
         defaults = defaults or {}
@@ -101,91 +94,13 @@ class PartReader:
         if location:
             settings |= {"from_pretrained": location.root, "subfolder": location.subfolder}
         if template and published and issubclass(schema, PredictorConfig):
-            settings |= self._from_pipeline(schema, template, own)
+            settings |= self.files.predictor_settings(schema, template, own)
         part = validate(schema, settings, key, PART_KEYS)
         if published and location and isinstance(part, WeightedConfig):
             part.check_published(key, published)
             if isinstance(part, PredictorConfig) and location.subfolder == subfolder:
-                part.check_pipeline(self._read(Location(location.root), PIPELINE_INDEX))
+                part.check_pipeline(self.files.beside(location, PIPELINE_INDEX))
         return part
-
-    def check_pipeline(self) -> None:
-        try:
-            if self.pipeline:
-                self._read(self.pipeline, PIPELINE_INDEX)
-        except MissingFile:
-            raise UserError(
-                f"from_pretrained: {self.pipeline} has no {PIPELINE_INDEX}, so it is not a "
-                "diffusers pipeline. Wan publishes those under names that end in -Diffusers; "
-                "mm export makes one from a run."
-            ) from None
-
-    def _read(self, location: Location, name: str) -> dict[str, Any]:
-        """Empty if the hub does not serve it: a config that describes its model loads offline.
-
-        A preset describes its own hub id, which is therefore not asked. Either is checked again
-        when the weights are fetched.
-        """
-        if location.is_local:
-            return location.json(name)
-        if cached := location.cached_file(name):
-            return read_json(cached)
-        own = self.pipeline and self.pipeline.root == location.root
-        if location.root in self.unread or (own and "from_pretrained" not in self.stated):
-            return {}
-        try:
-            return location.json(name)
-        except MissingFile:
-            raise
-        except UserError as error:
-            self.unread[location.root] = error
-            return {}
-
-    def _check_listed(self, key: str, part: Location) -> None:
-        """Offline, only the pipeline's index tells an absent part from one that is not cached."""
-        if not part.subfolder or part.cached_file("config.json"):
-            return
-        index = Location(part.root).cached_file(PIPELINE_INDEX)
-        if index and not any(read_json(index).get(part.subfolder) or ()):
-            raise UserError(
-                f"{key}: {part.root} has no {part.subfolder}. Set {key}.from_pretrained."
-            )
-
-    def _from_pipeline(self, schema: type[PredictorConfig], place: Location, own: Tree) -> Tree:
-        """What only the whole pipeline tells. It overrules a preset, but not the user."""
-        if place.subfolder == f"{schema.family.component}_2":
-            log.warning(
-                "%s is the low-noise expert, and will be used alone for all noise. To keep both "
-                "and train that one, give the whole pipeline and predictor.expert=low.",
-                place,
-            )
-        if place.subfolder != schema.family.component:
-            return {}
-
-        def read(path: str) -> dict[str, Any]:
-            try:
-                return self._read(Location(place.root), path)
-            except MissingFile:
-                return {}
-
-        settings = {}
-        for name, value in schema.read_pipeline(read).items():
-            key, said = f"predictor.{name}", own.get(name, schema.model_fields[name].default)
-            if key not in self.stated:
-                settings[name] = value
-                if (
-                    said != value
-                    and own.get("model_id")
-                    and "predictor.model_id" not in self.stated
-                ):
-                    log.warning(
-                        "%s has %s=%s, and the preset %s. Following the weights, but the preset's "
-                        "clip size and sampling defaults are for another model.",
-                        *(place.root, key, value, said),
-                    )
-            elif str(said).lower() != str(value).lower():  # an override is still text
-                log.warning("%s=%s overrules %s, which has %s.", key, said, place.root, value)
-        return settings
 
     def _predictor_folder(self, model_id: str | None) -> str:
         if model_id:

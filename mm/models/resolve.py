@@ -18,6 +18,7 @@ from mm.models.lora.layers import targets
 from mm.models.predictors import PREDICTORS
 from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.pretrained import Location
+from mm.models.published import PublishedConfigs
 from mm.models.registry import KINDS, PART_KEYS, PartReader
 from mm.models.spec import ModelSpec, check_multiples, check_size
 from mm.models.vae import architectures
@@ -67,11 +68,10 @@ def resolve(
     if config.from_pretrained and read_published:
         pipeline = Location.parse(config.from_pretrained, "from_pretrained")
         config.from_pretrained = pipeline.root
-    reader = PartReader(pipeline, read_published, stated)
-    reader.check_pipeline()
-    predictor = _read_parts(config, tree, reader)
-    for error in reader.unread.values():
-        log.warning("%s Going by the config alone until weights are needed.", error)
+    files = PublishedConfigs(pipeline, stated)
+    files.check_index()
+    predictor = _read_parts(config, tree, PartReader(pipeline, read_published, files))
+    files.warn_of_unread()
     _complete_data(config, predictor)
     if predictor:
         spec = ModelSpec.of(config)
@@ -105,7 +105,7 @@ def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConf
     config.ae = reader.part("ae", tree.get("ae"), {"model_id": family.ae} if family else {})
     objective = family.diffusion if family else {}
     if predictor and reader.read_published:  # a stored config that lacks a key predates it
-        objective = predictor.diffusion_defaults(reader.stated)
+        objective = predictor.diffusion_defaults(reader.files.stated)
     config.diffusion = reader.part("diffusion", tree.get("diffusion"), objective)
     usual = predictor.text_defaults() if predictor else [{}]
     sections = _as_list(tree.get("text_encoder"), len(usual))

@@ -39,7 +39,7 @@ def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     if is_run(Path(name)) or is_checkpoint(Path(name)):
         found = _adapters_of(name, spec.predictor)
     else:
-        found = locate.find(name, "--lora", log.warning)
+        found = locate.find(name, wanted, "--lora", log.warning)
     # A run's own predictor.expert says what it trained, not what this adapter is for.
     firm = "predictor.expert" in model.config.stated_keys()
     updates = defaultdict[str, list[Update]](list)

@@ -54,6 +54,7 @@ def test_stored_features_give_the_online_losses(job, encode, tmp_path, monkeypat
     assert mm.load(run).generate("a", steps=1).shape == (5, 32, 48, 3)
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_encoded_again(job, encode, tmp_path):
     assert encode() == (6, 7)
     assert encode() == (0, 0)

@@ -125,6 +125,7 @@ def test_offloaded_activations_and_parked_encoders_count_on_the_host(planned):
     st.lists(st.floats(8, 150), min_size=2, max_size=4),
     st.sampled_from([(), ("train.recompute=selective",), ("train.offload_activations=false",)]),
 )
+@pytest.mark.slow
 def test_more_memory_is_never_slower_and_the_users_keys_stay(budgets, own):
     job = model_of(SMALL, LORA, *own)
     found = [fit(job, Layout(), Cluster(1, gib)) for gib in sorted(budgets)]

@@ -155,6 +155,7 @@ def test_a_runs_own_expert_does_not_redirect_a_labelled_file(job, saved, files):
     ("name", "fetched", "lands"),
     [
         ("/many/a.safetensors:0.5@low", ["many/a.safetensors"], ("", "a", 0.5)),
+        ("/pair@low", [f"pair/{LOW}"], ("", "b")),
         ("/pair", [f"pair/{HIGH}", f"pair/{LOW}"], ("a", "b")),
     ],
 )

@@ -130,6 +130,7 @@ def test_mistakes_fail_before_any_weights_load(tmp_path, wan, capsys, output, fl
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_hub_id_loads_like_a_folder(tmp_path, wan):
     """A hub cache laid out by hand, read with the hub switched off."""
     repository, commit = tmp_path / "hub/models--someone--tiny", "0" * 40

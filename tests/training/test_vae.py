@@ -72,6 +72,7 @@ def test_a_step_equals_the_textbook_losses(vae_job):
 
 
 @pytest.mark.parametrize("architecture", [[], IMAGE], ids=["video", "image"])
+@pytest.mark.slow
 def test_it_resumes_exactly_across_the_discriminators_start(
     vae_job, held_out, tmp_path, architecture
 ):
@@ -179,6 +180,7 @@ def test_psnr_and_ssim_follow_their_closed_forms():
     assert ssim(stripes, -stripes) == pytest.approx((9e-4 - 1 / 8) / (9e-4 + 1 / 8), 1e-3)
 
 
+@pytest.mark.slow
 def test_search_respects_the_ratio_and_both_budgets(capsys):
     size = ["vae", "data.frames=17", "data.height=32", "data.width=32"]
     command = ["search", *size, "--compression", "96", "--max-parameters", "1e6"]

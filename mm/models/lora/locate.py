@@ -29,13 +29,14 @@ def split_expert(text: str) -> tuple[str, str]:
     return (match[1], match[2].lower()) if match and not Path(text).exists() else (text, "")
 
 
-def find(source: str, key: str, say: Say) -> dict[str, Path]:
+def find(source: str, wanted: str, key: str, say: Say) -> dict[str, Path]:
     """One file or a pair, by the expert that each says it is for. Only they are downloaded."""
     path = Path(source).expanduser()
     if path.is_file():
         return {_label(path): path}
     place, name = _locate(source, key)
     chosen = {_UNSAID: name} if name else _choose(place, f"{key}: {source}", say)
+    chosen = {wanted: chosen[wanted]} if wanted and wanted in chosen else chosen
     files = {label: place.require(own) for label, own in chosen.items()}
     for inside in map(PurePosixPath, chosen.values()):
         if inside.name == PEFT_WEIGHTS or not name:  # its alpha may be there

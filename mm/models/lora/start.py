@@ -24,7 +24,8 @@ def adapters(source: str, config: PredictorConfig, warn: bool) -> dict[str, Adap
     """For each expert that trains and has one, by its suffix."""
     say: locate.Say = log.warning if warn else log.debug
     name, wanted = locate.split_expert(source)
-    routed = locate.route(locate.find(name, _KEY, say), wanted, config, f"{_KEY}={name}", say)
+    found = locate.find(name, wanted, _KEY, say)
+    routed = locate.route(found, wanted, config, f"{_KEY}={name}", say)
     if not any(expert.chosen for expert, _ in routed):
         raise UserError(f"{_KEY}={source} is for the expert that predictor.expert leaves out.")
     for expert, path in routed:
