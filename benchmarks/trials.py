@@ -35,6 +35,7 @@ FAMILIES = {
 }
 # The peers run at diffusers' defaults, where a preset has its authors'.
 AS_DIFFUSERS = {
+    "wan": ["diffusion.sample_shift=null"],
     "cogvideox": ["diffusion.sampler=null", "diffusion.dynamic_guidance=false"],
     "ltx": ["text_encoder.max_length=128"],
 }

@@ -18,12 +18,6 @@ for package in ("diffsynth", "diffsynth.core"):
     sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
 dit = importlib.import_module("diffsynth.models.wan_video_dit")
 
-_NAMES = {
-    r"^scale_shift_table": "head.modulation",
-    "scale_shift_table": "modulation",
-    "norm2": "norm3",
-}
-
 
 def _model(trial: Trial) -> torch.nn.Module:
     sizes = json.loads((trial.folder / "model/config.json").read_text())
@@ -38,7 +32,7 @@ def _model(trial: Trial) -> torch.nn.Module:
     for path in trial.folder.glob("model/*.safetensors"):
         for key, tensor in load_file(path).items():
             layer, dot, leaf = key.rpartition(".") if "table" not in key else (key, "", "")
-            for pattern, replacement in (trial.original_names | _NAMES).items():
+            for pattern, replacement in trial.original_names.items():
                 layer = re.sub(pattern, replacement, layer)
             weights[layer + dot + leaf] = tensor
     model.load_state_dict(weights)
