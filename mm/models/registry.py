@@ -42,9 +42,12 @@ PART_KEYS = [
 
 
 class PartReader(NamedTuple):
-    pipeline: Location | None
-    read_published: bool
     files: PublishedConfigs
+    read_published: bool
+
+    @property
+    def pipeline(self) -> Location | None:
+        return self.files.pipeline
 
     def part(
         self, name: str, section: Any, defaults: Mapping[str, Any] | None = None, index: int = 0

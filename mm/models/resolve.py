@@ -70,7 +70,7 @@ def resolve(
         config.from_pretrained = pipeline.root
     files = PublishedConfigs(pipeline, stated)
     files.check_index()
-    predictor = _read_parts(config, tree, PartReader(pipeline, read_published, files))
+    predictor = _read_parts(config, tree, PartReader(files, read_published))
     files.warn_of_unread()
     _complete_data(config, predictor)
     if predictor:
@@ -208,7 +208,8 @@ def _complete_lora(lora: LoraConfig, predictor: PredictorConfig, read_published:
         name, expert = locate.split_expert(lora.from_pretrained)
         if (local := Path(name).expanduser()).exists():
             lora.from_pretrained = f"{local.absolute()}{expert and '@'}{expert}"
-        for adapter in start.adapters(lora.from_pretrained, predictor, warn=True).values():
+        for path in start.files(lora.from_pretrained, predictor, log.warning).values():
+            adapter = start.read_adapter(path, predictor, log.warning)
             needed |= set(adapter)
             rank = max(rank, *(len(factors.down) for factors in adapter.values()))
         lora.rank = lora.rank or rank

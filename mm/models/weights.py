@@ -1,5 +1,6 @@
 """Giving a predictor's shards their first values: published, or fresh from the seed."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.pretrained import open_safetensors
 from mm.models.shards import Shard, shards_of
 from mm.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -41,8 +44,9 @@ def fill_adapters(predictor: Predictor, expert: Expert, config: Config) -> None:
     shards = {name: s for name, s in shards_of(predictor).items() if name.endswith((DOWN, UP))}
     initialise(shards, config.train.seed, expert.prefix)
     if source := config.lora.from_pretrained:
-        adapters = start.adapters(source, ModelSpec.of(config).predictor, warn=False)
-        start.start_from(shards, adapters.get(expert.suffix, {}), config.lora)
+        say = log.debug  # loading the config has warned already
+        if path := start.files(source, ModelSpec.of(config).predictor, say).get(expert.suffix):
+            start.start_from(shards, start.read_adapter(path, expert.config, say), config.lora)
 
 
 def shapes_of(config: PredictorConfig) -> Shapes:

@@ -14,7 +14,7 @@ from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint, is_run
 from mm.models.lora import locate
 from mm.models.lora.layers import Adapter
-from mm.models.lora.names import own_layers, predictor_layers, text_layers
+from mm.models.lora.names import by_flattened_name, own_layers, predictor_layers
 from mm.models.lora.reading import PREDICTOR, has_text_layers, read
 from mm.models.lora.updates import Update, merge_updates
 from mm.models.predictors.family import Expert, PredictorConfig
@@ -60,8 +60,8 @@ def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Up
     assert isinstance(item, Path)
     parts = {PREDICTOR: predictor_layers(expert.config)}
     if has_text_layers(item):
-        encoders = enumerate(spec.text_encoders)
-        parts |= {f"text_encoder.{index}": text_layers(e.outline()) for index, e in encoders}
+        for index, encoder in enumerate(spec.text_encoders):
+            parts[f"text_encoder.{index}"] = by_flattened_name(own_layers(encoder.outline()))
     return read(item, parts, expert.config, log.warning)
 
 

@@ -140,6 +140,23 @@ def test_kohyas_stable_diffusion_files_adapt_text_and_convolutions(check, tmp_pa
     check("sd", lambda pipeline: save_file(kohya_sd(pipeline, dora), path), path)
 
 
+def test_a_kernel_between_two_factors_and_diffusers_oldest_names(check, tmp_path):
+    generator, path = torch.Generator().manual_seed(0), tmp_path / "a.safetensors"
+    shapes = ((2, 8, 1, 1), (2, 2, 3, 3), (8, 2, 1, 1), (2, 8), (8, 2))
+    down, mid, up, first, second = (0.4 * torch.randn(s, generator=generator) for s in shapes)
+    conv, attn = (
+        "down_blocks.0.resnets.0.conv1",
+        "down_blocks.0.attentions.0.transformer_blocks.0.attn1",
+    )
+    tensors = {(conv, f"lora_{n}.weight"): t for n, t in (("down", down), ("mid", mid), ("up", up))}
+    old = f"{attn}.processor.to_out_lora"
+    tensors |= {(old, "down.weight"): first, (old, "up.weight"): second}
+    adapters.save(path, tensors, lambda layer: f"unet.{layer}")
+    kernel = torch.einsum("oa,abhw,bi->oihw", up.squeeze(), mid, down.squeeze())
+    changes = {f"{conv}.weight": kernel, f"{attn}.to_out.0.weight": second @ first}
+    check("sd", lambda pipeline: adapters.add(pipeline.unet, changes), path)
+
+
 LINEAR, CONVOLUTIONS = ["to_q", "to_v", "ffn.net.2"], ["conv1", "proj_in", "to_k"]
 PEFT = {
     "dora": lambda **own: peft.LoraConfig(r=2, lora_alpha=5, use_dora=True, **own),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mm.models.predictors.family import PredictorConfig
+from mm.models.predictors.family import Family, PredictorConfig
 
 
 class Piece(NamedTuple):
@@ -38,9 +38,9 @@ def own_layers(model: nn.Module) -> Layers:
     return dict(layers)
 
 
-def original_layers(config: PredictorConfig) -> Layers:
-    family, fused = config.family, Layers()
-    for name, layer in own_layers(config.build()).items():
+def original_layers(own: Layers, family: Family) -> Layers:
+    fused = Layers()
+    for name, layer in own.items():
         original = name
         for pattern, replacement in family.original_names.items():
             original = re.sub(pattern, replacement, original)
@@ -55,18 +55,18 @@ def original_layers(config: PredictorConfig) -> Layers:
 
 def predictor_layers(config: PredictorConfig) -> Layers:
     """By every known name, flattened."""
-    original = original_layers(config)
+    own = own_layers(config.build())
+    original = original_layers(own, config.family)
     others = {
         re.sub(pattern, replacement, name): layer
         for pattern, replacement in config.family.other_spellings.items()
         for name, layer in original.items()
     }
-    every = others | original | own_layers(config.build())
-    return {flattened(name): layer for name, layer in every.items()}
+    return by_flattened_name(others | original | own)
 
 
-def text_layers(model: nn.Module) -> Layers:
-    return {flattened(name): layer for name, layer in own_layers(model).items()}
+def by_flattened_name(layers: Layers) -> Layers:
+    return {flattened(name): layer for name, layer in layers.items()}
 
 
 def flattened(name: str) -> str:

@@ -202,9 +202,9 @@ def _delta(tensors: Tensors, scaling: _Scaling) -> Delta | None:
     if {"down", "up"} <= set(tensors):
         down, up = tensors.pop("down").flatten(1), tensors.pop("up").flatten(1)
         scale = scaling.at(len(down))
-        if "mid" in tensors:  # a convolution's kernel sits between two 1x1 factors
-            down = torch.einsum("ab...,bi->ai...", tensors.pop("mid").float(), down.float())
-        return Factors(down.flatten(1), up, scale)
+        if "mid" in tensors:
+            down = _with_kernel(down, tensors.pop("mid"))
+        return Factors(down, up, scale)
     first, second = (_product(tensors, "hada", number) for number in (1, 2))
     if first and second:
         return Hadamard(first._replace(scale=scaling.at(len(first.down))), second)
@@ -229,8 +229,13 @@ def _product(tensors: Tensors, kind: str, number: int) -> Factors | None:
         return None
     up, down = (tensors.pop(name).float().flatten(1) for name in names)
     if (core := tensors.pop(f"{kind}_t{number}", None)) is not None:
-        up, down = up.T, torch.einsum("ab...,bi->ai...", core.float(), down).flatten(1)
+        up, down = up.T, _with_kernel(down, core)
     return Factors(down, up, 1.0)
+
+
+def _with_kernel(down: Tensor, core: Tensor) -> Tensor:
+    """A convolution's kernel can sit between two 1x1 factors."""
+    return torch.einsum("ab...,bi->ai...", core.float(), down.float()).flatten(1)
 
 
 def _magnitude(tensors: Tensors, target: Target) -> Tensor | None:

@@ -1,6 +1,5 @@
 """`lora.from_pretrained`: training that starts from an adapter file."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,14 +14,11 @@ from mm.models.lora.reading import PREDICTOR, read
 from mm.models.predictors.family import PredictorConfig
 from mm.models.shards import Shard
 
-log = logging.getLogger(__name__)
-
 _KEY = "lora.from_pretrained"
 
 
-def adapters(source: str, config: PredictorConfig, warn: bool) -> dict[str, Adapter]:
+def files(source: str, config: PredictorConfig, say: locate.Say) -> dict[str, Path]:
     """For each expert that trains and has one, by its suffix."""
-    say: locate.Say = log.warning if warn else log.debug
     name, wanted = locate.split_expert(source)
     found = locate.find(name, wanted, _KEY, say)
     routed = locate.route(found, wanted, config, f"{_KEY}={name}", say)
@@ -33,10 +29,10 @@ def adapters(source: str, config: PredictorConfig, warn: bool) -> dict[str, Adap
             say("%s is not used, since the %s-noise expert does not train.", path, expert.name)
     for name in {e.name for e in config.experts() if e.chosen} - {e.name for e, _ in routed}:
         say("%s has nothing for the %s-noise expert, which starts afresh.", source, name)
-    return {e.suffix: _trainable(path, e.config, say) for e, path in routed if e.chosen}
+    return {expert.suffix: path for expert, path in routed if expert.chosen}
 
 
-def _trainable(path: Path, config: PredictorConfig, say: locate.Say) -> Adapter:
+def read_adapter(path: Path, config: PredictorConfig, say: locate.Say) -> Adapter:
     updates = read(path, {PREDICTOR: predictor_layers(config)}, config, say)[PREDICTOR]
     layers = {f"{name}.weight": m for name, m in linear_layers(config.build()).items()}
     plain = {

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mm.models.lora.layers import DOWN, UP, Adapter
-from mm.models.lora.names import original_layers
+from mm.models.lora.names import original_layers, own_layers
 from mm.models.predictors.family import PredictorConfig
 
 
@@ -28,7 +28,7 @@ def write_comfyui(
 ) -> None:
     """Layers that are fused there get one block-diagonal adapter of their ranks together."""
     tensors: dict[str, Tensor] = {}
-    for original, layer in original_layers(config).items():
+    for original, layer in original_layers(own_layers(config.build()), config.family).items():
         pieces = [
             (piece, adapter.get(piece.name.removesuffix(".weight"))) for piece in layer["weight"]
         ]

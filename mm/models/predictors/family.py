@@ -44,9 +44,8 @@ class Family:
     # From those names to others that adapter files use. Each applies on its own.
     other_spellings: Mapping[str, str] = field(default_factory=dict)
     swapped_halves: tuple[str, ...] = ()  # our layers whose outputs have the other order there
-    image_layers: str = (
-        ""  # matches, with "_" for ".", those that only image-conditioned models have
-    )
+    # Matches the layers that only image-conditioned models have, with "_" in place of ".".
+    image_layers: str = ""
 
 
 class Dimensions(NamedTuple):
