@@ -66,6 +66,7 @@ def measure(name: str, root: Path, dry: bool) -> dict[str, Any]:
     return {
         "status": status,
         "peak_gb": here.peak_memory() / GIB,
+        "reserved_gb": None if dry else torch.cuda.max_memory_reserved() / GIB,
         "planned_gb": plans.gib,
         "plans": plans.lines,  # several, if the first step ran out of memory
         "step_seconds": steps[-1].get("step_seconds"),

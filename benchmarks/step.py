@@ -115,6 +115,7 @@ def parse() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--diffsynth", metavar="PYTHON", default=sys.executable, help="the one that has DiffSynth")
     add("--rounds", type=int, default=9)
+    add("--profile", action="store_true", help="also the time in each kind of kernel")
     add("--json", type=Path, metavar="FILE")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as train.device=cpu")
     return parser.parse_args()
@@ -149,6 +150,10 @@ def main() -> None:
                 figures = "{median:9.3f}{min:8.3f}{max:8.3f}{ratio:7.2f}{mfu:6.0%}"
                 figures += "{added_mib:11.0f}{peak_mib:10.0f}"
                 print(f"{name:24}{figures.format(**r)}", flush=True)
+            for contender in field if a.profile else ():
+                profile = results[contender.name]["profile"] = contender.ask("profile")
+                shares = (f"{kind} {seconds:.3f} s" for kind, seconds in profile["kinds"].items())
+                print(f"{contender.name}: {', '.join(shares)}")
             print(f"matmul rate {rate / 1e12:.3f} TFLOP/s")
             report.append(trial._asdict() | {"matmul_tflops": rate / 1e12, "contenders": results})
             if a.json:  # after each trial, in case time runs out

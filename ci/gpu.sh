@@ -5,7 +5,7 @@
 #   ci/gpu.sh [--dry-run] [FOLDER]     keeps FOLDER/report.json up to date as it goes
 #
 # The dry run takes the same path on the CPU, at a tiny size and without compiling.
-# PYTHON names an interpreter that has mm's dependencies, pytest and hypothesis.
+# PYTHON names an interpreter that has mm's dependencies, pytest, pytest-xdist and hypothesis.
 # PARTS picks from "tests one-card benchmark", to give one of them all of the time.
 set -uo pipefail
 dry=false
@@ -36,7 +36,7 @@ if $dry; then
     race=(benchmarks/step.py --sizes tiny --rounds 1 --set train.device=cpu --contenders mm-eager)
 else
     "$python" -m mm doctor train.device=cuda || exit 1
-    tests=(tests/device -m cuda)
+    tests=(tests/device -m cuda --numprocesses 10 --tb short --show-capture no)
     card=()
     race=(benchmarks/step.py --sizes 1.3b --rounds 2 --set train.device=cuda --contenders mm)
 fi
@@ -51,7 +51,7 @@ fi
 if [[ $parts == *tests* ]]; then wait "$testing" || status=1; fi
 if [[ $parts == *benchmark* ]]; then
     # One peer at a time: three copies of the model and its optimizer would not fit the card.
-    run "${race[@]}" diffusers-eager --cases recompute denoise --json "$out/eager.json" || status=1
+    run "${race[@]}" diffusers-eager --cases recompute denoise --profile --json "$out/eager.json" || status=1
     $dry || run "${race[@]}" diffusers-compiled --cases recompute --json "$out/compiled.json" || status=1
 fi
 

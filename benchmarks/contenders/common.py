@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from pathlib import Path
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 Trial = SimpleNamespace  # see `Trial.write` in trials.py
 Work = Callable[[], Tensor]  # one step; returns the loss, or the denoised latents
+_KINDS = {"attention": "flash|fmha|sdpa|attention", "matmuls": "gemm|nvjet|mm_?$", "other": ""}
 
 
 def adamw_step(trial: Trial, weights: Iterable[nn.Parameter], predict: Work) -> Work:
@@ -72,6 +74,21 @@ def _memory(work: Work, device: str) -> dict[str, float]:
     return {"added_mib": added / 2**20, "peak_mib": resident / 2**10}
 
 
+def _profile(work: Work, device: str) -> dict[str, object]:
+    """Seconds in each kind of kernel, and in the costliest kernels."""
+    with torch.profiler.profile() as profiler:
+        work()
+        torch.get_device_module(device).synchronize()
+    on_host, kernels, kinds = device == "cpu", Counter[str](), Counter[str]()
+    for event in profiler.events():
+        if on_host or (event.device_type.name != "CPU" and not event.is_user_annotation):
+            spent = event.self_cpu_time_total if on_host else event.self_device_time_total
+            kind = next(k for k, names in _KINDS.items() if re.search(names, event.name))
+            kernels[event.name[:100]] += spent / 1e6
+            kinds[kind] += spent / 1e6
+    return {"kinds": kinds, "kernels": dict(kernels.most_common(20))}
+
+
 def serve(build: Callable[[Trial, str], Work]) -> None:
     """Answer one JSON line with another, until the driver closes the pipe."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -93,6 +110,8 @@ def serve(build: Callable[[Trial, str], Work]) -> None:
             work = build(Trial(folder=folder, **settings, **tensors), arguments[1])
         elif command == "time":
             answer = _timed(work, device)
+        elif command == "profile":
+            answer = _profile(work, device)
         else:
             answer = _memory(work, device)
         if device != "cpu":  # the other contenders share the card

@@ -1,65 +1,24 @@
 """Every family, recipe and command, with its tensors on a device that is not the host."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import mm
 from mm.cli import main
-from tests.support import adapters, families, media, pipelines, recipes, runs
+from tests.support import adapters, runs
+from tests.support.jobs import MODELS, OTHERS, Jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
 
 FP32 = "train.precision=fp32"
-CASES = {str(case): case for case in families.CASES}
-CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
-MODELS = [*CASES, "sd"]
-OTHERS = ["lora", "online", "parked", "offloaded", "distill", "vae", "own"]
-SAMPLE = ["--prompt", "a cat", "--height", 32, "--width", 32, "--steps", 2]
 
 
 @pytest.fixture(scope="module")
 def jobs(saved, clips, held_out, tmp_path_factory):
     root = tmp_path_factory.mktemp("simulated")
-    Image.fromarray(media.scene(1, 32, 32)).save(root / "first.png")
-    small = [*pipelines.SMALL_JOB, f"data.path={clips}", "data.workers=0", "train.steps=2"]
-    small += ["train.micro_batch_size=2", "checkpoint.every=1"]
-    watched = [f"validation.path={held_out}", "validation.max_clips=1", "validation.draws=1"]
-    watched += ["ema.decay=0.5", "preview.batch=1", "preview.steps=1", "preview.ema=true"]
-    settings = {name: [*small, *c.settings(saved(c.model))] for name, c in CASES.items()}
-    settings["sd"] = [*small, f"from_pretrained={saved('sd')}", "data.frames=1"]
-    wan = [*settings["wan-t2v"], *watched]
-    settings |= {
-        "lora": [*wan, "lora.rank=2", "preview.prompts=a", "encode_once=true"],
-        "online": [*wan, "data.crop=random", "data.window=random", "train.steps=4"],
-        "parked": [*settings["wan-i2v"], *watched, "encoder_offload_interval=2"],
-        "offloaded": [*wan, "train.offload_activations=true", "train.recompute=full"],
-        "distill": [*wan, "recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
-        "vae": [*small, *watched, *pipelines.VAE_JOB, *pipelines.TINY_VAE, "vae.gan_start=2"],
-        "own": recipes.job(root),
-    }
-
-    def train(name, place, *more):
-        return ["train", *settings[name], *more, f"train.output_dir={root}/{place}/{name}"]
-
-    def sample(name, place, *more):
-        image = ["--image", root / "first.png"] * name.endswith("i2v")
-        frames, output = 1 if name == "sd" else 5, root / place / f"{name}.npy"
-        return [
-            "sample",
-            root / "card" / name,
-            *SAMPLE,
-            "--frames",
-            frames,
-            *image,
-            *more,
-            "--output",
-            output,
-        ]
-
+    jobs = Jobs(saved, clips, held_out, root)
+    settings, train, sample = jobs.settings, jobs.train, jobs.sample
     card, commands = runs.on_card, {}
     for name in (*MODELS, *OTHERS):
         commands[f"{name}-start"] = card(*train(name, "card", FP32, "train.steps=1"))
@@ -74,13 +33,13 @@ def jobs(saved, clips, held_out, tmp_path_factory):
     adapters.save(foreign, {(layer, role): torch.ones(shape) for role, shape in shapes.items()})
     commands |= {
         "fp16": card(*train("lora", "fp16", "train.precision=fp16")),
-        "encode": card("encode", *settings["wan-i2v"], f"data.cache_dir={root}/store"),
+        "encode": card("encode", *settings("wan-i2v"), f"data.cache_dir={root}/store"),
         "export": card("export", lora, "--merge", "--output", root / "exported"),
         "adapter": card(
             *sample("wan-t2v", "adapter", "--lora", lora, "--lora", foreign, "--step-cache", 2)
         ),
-        "check": card("check", *settings["wan-t2v"], "--sheet", root / "sheet.png"),
-        "plan": card("plan", *settings["wan-t2v"], "--devices", 1, "--memory-gb", 1),
+        "check": card("check", *settings("wan-t2v"), "--sheet", root / "sheet.png"),
+        "plan": card("plan", *settings("wan-t2v"), "--devices", 1, "--memory-gb", 1),
         "search": card("search", "vae-small", "--compression", 48, "--max-parameters", 2e6),
         "doctor": card("doctor"),
         "demo": card(
@@ -94,8 +53,8 @@ def jobs(saved, clips, held_out, tmp_path_factory):
         "stray-table": card(*train("wan-t2v", "table"), plant="table"),
         "stray-mask": card(*train("ltx-t2v", "mask"), plant="mask"),
     }
-    outcomes = runs.simulate(root / "launch", commands)
-    return SimpleNamespace(root=root, outcomes=outcomes, train=train, sample=sample)
+    jobs.outcomes = runs.simulate(root / "launch", commands)
+    return jobs
 
 
 def succeeded(jobs, name):
@@ -124,7 +83,7 @@ def test_the_default_precision_follows_fp32(jobs, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_video_from_the_device_is_the_hosts(jobs, name):
     succeeded(jobs, f"{name}-sample")
-    assert main([*map(str, jobs.sample(name, "host")), "train.device=cpu"]) == 0
+    assert main([*jobs.sample(name, "host"), "train.device=cpu"]) == 0
     got, expected = (np.load(jobs.root / place / f"{name}.npy") for place in ("card", "host"))
     np.testing.assert_allclose(got, expected, atol=2e-4, rtol=0)
 

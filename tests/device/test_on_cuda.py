@@ -1,0 +1,53 @@
+"""Every family and recipe on a real GPU, with the host in fp32 as the reference."""
+
+import numpy as np
+import pytest
+
+import mm
+from mm.cli import main
+from tests.support import runs
+from tests.support.jobs import MODELS, OTHERS, Jobs
+
+pytestmark = pytest.mark.cuda
+
+CUDA = "train.device=cuda"
+PLAIN = [CUDA, "train.precision=fp32", "train.compile=false"]
+
+
+@pytest.fixture
+def jobs(saved, clips, held_out, tmp_path):
+    return Jobs(saved, clips, held_out, tmp_path)
+
+
+@pytest.mark.parametrize("name", [*MODELS, *OTHERS])
+def test_a_run_that_moves_between_devices_is_the_hosts(jobs, name):
+    reference = mm.train(jobs.train(name, "host")[1:])
+    for place, first, then in (("there", [], PLAIN), ("back", PLAIN, [])):
+        mm.train(jobs.train(name, place, *first, "train.steps=1")[1:])
+        run = mm.train(jobs.train(name, place, *then)[1:])
+        runs.assert_same_curve(run, reference, 1e-3)
+        assert runs.val_losses(run)[-1:] == pytest.approx(runs.val_losses(reference)[-1:], 1e-3)
+
+
+@pytest.mark.parametrize("name", [*MODELS, *OTHERS])
+def test_the_defaults_follow_fp32(jobs, name):
+    """Those are bf16, and compiled blocks for the transformers."""
+    run = mm.train(jobs.train(name, "card", CUDA)[1:])
+    runs.assert_same_curve(run, mm.train(jobs.train(name, "host")[1:]), 0.05)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_video_from_the_card_is_the_hosts(jobs, name):
+    mm.train(jobs.train(name, "card", "train.steps=1")[1:])
+    videos = {}
+    for place, settings in (("host", ["train.device=cpu"]), ("plain", PLAIN), ("usual", [CUDA])):
+        assert main([*jobs.sample(name, place), *settings]) == 0
+        videos[place] = np.load(jobs.root / place / f"{name}.npy")
+    np.testing.assert_allclose(videos["plain"], videos["host"], atol=2e-3, rtol=0)
+    assert np.abs(videos["usual"] - videos["host"]).mean() < 0.05 * videos["host"].std()
+
+
+def test_fp16_follows_fp32(jobs):
+    run = mm.train(jobs.train("wan-t2v", "card", CUDA, "train.precision=fp16")[1:])
+    losses = [runs.curve(r)[0, 1] for r in (run, mm.train(jobs.train("wan-t2v", "host")[1:]))]
+    assert losses[0] == pytest.approx(losses[1], 0.01)

@@ -1,0 +1,54 @@
+"""A tiny job of every family and recipe, to run on one device and compare with the host."""
+
+from PIL import Image
+
+from tests.support import families, media, pipelines, recipes
+
+CASES = {str(case): case for case in families.CASES}
+CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
+MODELS = [*CASES, "sd"]
+OTHERS = ["lora", "online", "parked", "offloaded", "distill", "vae", "own"]
+
+
+class Jobs:
+    def __init__(self, saved, clips, held_out, root):
+        self.saved, self.clips, self.held_out, self.root = saved, clips, held_out, root
+        Image.fromarray(media.scene(1, 32, 32)).save(root / "first.png")
+
+    def settings(self, name):
+        small = [*pipelines.SMALL_JOB, f"data.path={self.clips}", "data.workers=0", "train.steps=2"]
+        small += ["train.micro_batch_size=2", "checkpoint.every=1"]
+        watched = [f"validation.path={self.held_out}", "validation.max_clips=1"]
+        watched += ["validation.draws=1", "ema.decay=0.5"]
+        watched += ["preview.batch=1", "preview.steps=1", "preview.ema=true"]
+        if name in CASES:
+            return [*small, *CASES[name].settings(self.saved(CASES[name].model))]
+        if name == "sd":
+            return [*small, f"from_pretrained={self.saved('sd')}", "data.frames=1"]
+        if name == "vae":
+            return [*small, *watched, *pipelines.VAE_JOB, *pipelines.TINY_VAE, "vae.gan_start=2"]
+        if name == "own":
+            return recipes.job(self.root)
+        more = {
+            "lora": ["lora.rank=2", "preview.prompts=a", "encode_once=true"],
+            "online": ["data.crop=random", "data.window=random", "train.steps=4"],
+            "parked": ["encoder_offload_interval=2"],
+            "offloaded": ["train.offload_activations=true", "train.recompute=full"],
+            "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
+        }
+        return [*self.settings("wan-i2v" if name == "parked" else "wan-t2v"), *watched, *more[name]]
+
+    def train(self, name, place, *more):
+        return [
+            "train",
+            *self.settings(name),
+            *more,
+            f"train.output_dir={self.root / place / name}",
+        ]
+
+    def sample(self, name, place, *more):
+        """From the run that trained in `card`."""
+        words = ["sample", self.root / "card" / name, "--prompt", "a cat", "--steps", 2]
+        words += ["--frames", 1 if name == "sd" else 5, "--height", 32, "--width", 32]
+        words += ["--image", self.root / "first.png"] * name.endswith("i2v")
+        return [*map(str, (*words, *more, "--output", self.root / place / f"{name}.npy"))]
