@@ -18,8 +18,6 @@ from transformers import T5EncoderModel  # noqa: F401  (part of the idle process
 
 import mm
 from mm import device
-from mm.checkpoint import tensors
-from mm.checkpoint.format import Manifest
 from mm.checkpoint.saver import Saver
 from mm.common.progress import silent
 from mm.config.schema import Config
@@ -29,6 +27,8 @@ from mm.parallel.mesh import Mesh
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import Settings
 from mm.planning.workload import Workload
+from mm.storage import tensors
+from mm.storage.format import Manifest
 from mm.training.recipes.base import Job
 from mm.training.recipes.sora import SoraRecipe
 

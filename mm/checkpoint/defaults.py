@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mm.checkpoint.format import Damaged, Manifest, read_manifest
 from mm.common.errors import some
-from mm.common.runs import list_checkpoints
-from mm.config.schema import Config
+from mm.common.runs import recorded_config
+from mm.config.schema import CheckpointConfig, Config
+from mm.config.validation import validate
 from mm.models.resolve import resolve
 from mm.models.spec import ModelSpec
+from mm.storage.format import Manifest, latest_readable
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +51,20 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
     return config
 
 
+def keep_retention(config: Config, saved: Manifest) -> Config:
+    """Left out, these would fall back to defaults that delete what the user asked to keep."""
+    # The folder's config is that of the last job, which may have ended before it saved.
+    last = recorded_config(Path(config.train.output_dir)) or saved.config
+    before = validate(CheckpointConfig, last["checkpoint"], "checkpoint")
+    unset = {"checkpoint.keep", "checkpoint.keep_best"} - config.stated_keys()
+    return config.with_values({key: getattr(before, key.partition(".")[2]) for key in unset})
+
+
 def as_in_its_run(config: Config) -> Config:
     """So that `mm encode` stores what the run in `train.output_dir` reads, if it is its store."""
-    for folder in reversed(list_checkpoints(Path(config.train.output_dir))):
-        try:
-            saved = read_manifest(folder)
-        except Damaged:
-            continue
-        same = saved.config["data"]["cache_dir"] == config.data.cache_dir
-        return keep_defaults(config, saved) if same else config
-    return config
+    found = latest_readable(Path(config.train.output_dir))
+    same = found and found[1].config["data"]["cache_dir"] == config.data.cache_dir
+    return keep_defaults(config, found[1]) if found and same else config
 
 
 def _sections(before: Config, now: Config) -> Iterator[tuple[str, Any, Any]]:

@@ -2,18 +2,16 @@
 
 import logging
 import shutil
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from mm.checkpoint.export_vae import write_vae
 from mm.checkpoint.export_weights import write_weights
 from mm.checkpoint.source import ModelSource, find_checkpoint
-from mm.common.errors import UserError, first_line
-from mm.common.files import make_folder, write_json
+from mm.common.errors import UserError
+from mm.common.files import write_json
+from mm.common.outputs import filling
 from mm.config.sources import combine
 from mm.models.lora import locate, writing
 from mm.models.parts import WeightedConfig
@@ -33,9 +31,8 @@ def export(
     comfyui: bool = False,
     merge: bool = False,
     ema: bool = False,
-    replace: bool = False,
 ) -> None:
-    """The folder appears whole, or not at all."""
+    """Nothing appears in the folder until all of it is written."""
     if not (found := find_checkpoint(run, ema)):
         raise UserError("RUN must be a run or a checkpoint. That is a diffusers pipeline already.")
     checkpoint, manifest = found
@@ -43,11 +40,7 @@ def export(
     if comfyui and not adapters_only:
         raise UserError("--format comfyui is for a LoRA run, without --merge.")
     output = output.resolve()
-    if not replace and output.exists() and (output.is_file() or any(output.iterdir())):
-        raise UserError(f"--output: {output} is not empty. Choose a new folder.")
-    scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
-    make_folder(scratch, "--output")
-    try:
+    with filling(output, "--output") as scratch:
         if manifest.config.get("vae"):
             config = resolve(combine([manifest.config, *overrides]), read_published=False)
             write_vae(config, checkpoint, scratch, ema)
@@ -55,21 +48,14 @@ def export(
             _write_adapters(ModelSource.of(*found, overrides, ema), scratch, comfyui, manifest.step)
         else:
             _write_pipeline(ModelSource.of(*found, overrides, ema), scratch)
-        if replace:
-            shutil.rmtree(output, ignore_errors=True)
-        scratch.replace(output)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {output}: {first_line(error)}.") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     log.info("Exported %s to %s.", checkpoint, output)
 
 
 def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
-    assert source.config.lora
+    assert source.config.lora and source.run
     rank, alpha = source.config.lora.sizes
     for expert in ModelSpec.of(source.config).predictor.experts():
-        if not (adapter := source.adapter(expert)):
+        if not (adapter := source.run.adapter(expert)):
             continue
         base = expert.config.location
         facts = {

@@ -1,33 +1,86 @@
 """A trained VAE as a diffusers folder, with its latents' statistics measured on its data."""
 
+import logging
+import shutil
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
-from mm.checkpoint import tensors
-from mm.checkpoint.format import EMA
 from mm.common.errors import UserError
+from mm.common.memo import digest_of
+from mm.common.outputs import Ledger, not_ours, scratch_folder
+from mm.common.runs import INDEX, list_checkpoints
 from mm.config.schema import Config
 from mm.data.dataset import Dataset, scan
 from mm.data.loader import SampleReader, prefetch
 from mm.data.order import fixed_samples
 from mm.device import current
 from mm.models.encoders import as_floats
-from mm.models.shards import shards_of
 from mm.models.vae.architectures import TrainedVae
+from mm.storage import tensors
+from mm.storage.format import EMA, verify_once
+from mm.storage.shards import Shard, shards_of
+
+log = logging.getLogger(__name__)
 
 _MEASURED_CLIPS = 256
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
+_FILES = (_WEIGHTS, "config.json")
 
 
-def write_vae(config: Config, checkpoint: Path, folder: Path, ema: bool) -> None:
+def check_run_vae(run: Path) -> None:
+    """Before training, since a run ends by writing these."""
+    ledger, paths = Ledger(run), [run / "vae" / name for name in _FILES]
+    if (run / "vae").is_file():
+        raise not_ours(run / "vae", ledger.key)
+    # The first release kept no ledger.
+    unknown = paths[0].is_file() and not ledger.wrote(paths[0])
+    if unknown and any(_was_exported(paths[0], folder) for folder in list_checkpoints(run)):
+        for path in filter(Path.is_file, paths):
+            ledger.adopt(path)
+    ledger.check(*paths)
+
+
+def _was_exported(weights: Path, checkpoint: Path) -> bool:
+    with suppress(UserError, SafetensorError):
+        state = load_file(weights)
+        shards = {f"vae.{name}": Shard.of(torch.empty_like(t)) for name, t in state.items()}
+        tensors.read(checkpoint, shards)
+        return all(map(torch.equal, state.values(), (shard.local for shard in shards.values())))
+    return False
+
+
+def write_run_vae(config: Config) -> None:
+    """From the run's last checkpoint, unless that is there already. Other files there stay."""
+    run = Path(config.train.output_dir)
+    ledger, checkpoint = Ledger(run), list_checkpoints(run)[-1]
+    fact = ("vae", digest_of(verify_once(checkpoint).files))
+    if ledger.has(*fact) and all(ledger.wrote(run / "vae" / name) for name in _FILES):
+        return
+    with scratch_folder(run, ledger.key) as folder, ExitStack() as stack:
+        # Both are whole before either takes its name.
+        scratches = [stack.enter_context(ledger.replacing(run / "vae" / name)) for name in _FILES]
+        write_vae(config, checkpoint, folder, ema=False, index=run / INDEX)
+        for name, scratch in zip(_FILES, scratches, strict=True):
+            shutil.move(folder / name, scratch)
+    ledger.add(*fact)
+    log.info("Exported %s to %s.", checkpoint, run / "vae")
+
+
+def write_vae(
+    config: Config, checkpoint: Path, folder: Path, ema: bool, index: Path | None = None
+) -> None:
     assert config.vae
     with torch.device("meta"):
         model = TrainedVae(config.vae.model_id, config.vae.architecture)
     model.to_empty(device=current().torch_device).eval()
     tensors.read(checkpoint, shards_of(model, EMA * ema))
-    statistics = _measure(model, scan(config.data, needs_captions=False))
+    statistics = _measure(model, scan(config.data, needs_captions=False, index=index))
     model.vae.register_to_config(**model.architecture.measured(*statistics))
-    model.vae.save_pretrained(folder)
+    model.vae.save_pretrained(folder, max_shard_size="1000GB")
 
 
 @torch.no_grad()

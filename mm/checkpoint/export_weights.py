@@ -9,8 +9,8 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from mm.common.files import MIB, write_json
-from mm.models.shards import Fill, Shard
 from mm.models.weights import Shapes
+from mm.storage.shards import Fill, Shard
 
 _PATTERN = "diffusion_pytorch_model{suffix}.safetensors"
 _FILE_BYTES = 5 * 10**9

@@ -1,25 +1,24 @@
 """Whether a job may continue a run folder."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from mm.checkpoint.format import Manifest
 from mm.common.errors import UserError, some
-from mm.common.files import make_folder
-from mm.common.runs import CHECKPOINTS, is_run
+from mm.common.runs import names_checkpoint
 from mm.config.schema import Config
-from mm.device.world import World
+from mm.data.changes import Changes
 from mm.models.resolve import resolve
 from mm.models.spec import ModelSpec
+from mm.storage.format import Manifest
+from mm.storage.parents import base_of
 
 log = logging.getLogger(__name__)
 
 _FIX = "Restore it to continue that run, or set another train.output_dir to start a new one."
+_LOGGED_CLIPS = 1000
+_STAGE = "To start that from these weights, give this run as from_pretrained."
 # These do not change what is learned, so changing them is not worth a warning.
 _FREE = {
     "output_dir",
@@ -36,33 +35,9 @@ _FREE = {
     "workers",
     "cache_dir",
     "media_root",
+    "index_dir",
+    "on_change",
 }
-
-
-@contextmanager
-def claim(run: Path, world: World) -> Iterator[None]:
-    """Hold the run folder for this job. The system drops the lock however the process ends."""
-    lock = FileLock(run / ".lock", timeout=0)
-
-    def acquire() -> None:
-        if (run / "config.json").exists() and not is_run(run):
-            raise UserError(
-                f"train.output_dir: {run} is not a run, and its config.json would be overwritten. "
-                "Choose another folder."
-            )
-        make_folder(run / CHECKPOINTS, "train.output_dir")
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(
-                f"Another job is training in {run}. Stop it, or set another train.output_dir."
-            ) from None
-
-    world.on_main(acquire)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
@@ -71,17 +46,34 @@ def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
     if changes := _changes(_identity(before), _identity(config)):
         raise UserError(f"{folder} holds a different model: {some(changes)}. {_FIX}")
     if changes := _changes(_sampling(before), _sampling(config)):
-        raise UserError(f"{folder} was trained on different data: {some(changes)}. {_FIX}")
+        raise UserError(f"{folder} was trained on different data: {some(changes)}. {_FIX} {_STAGE}")
     if changes := _changes(_tuning(before), _tuning(config)):
         log.warning("Resuming with changed settings: %s.", some(changes, 20))
 
 
-def check_contents(folder: Path, saved: Manifest, data: str, weights: Mapping[str, str]) -> None:
-    if saved.data != data:
+def accept_new_data(folder: Path, config: Config, changes: Changes | None) -> dict[str, object]:
+    """What the log records of it."""
+    what = changes or "clips or captions under data.path were added, removed or changed"
+    if config.data.on_change == "refuse":
         raise UserError(
-            f"{folder} was trained on a different dataset: clips or captions under data.path "
-            f"were added, removed or changed. {_FIX}"
+            f"{folder} was trained on a different dataset: {what}. Restore that, or set "
+            "data.on_change=continue to go on with the data as it is now."
         )
+    log.warning("The data has changed: %s. Going on with it, in a new order.", what)
+    named = changes.names.items() if changes else ()
+    return {kind: {"count": len(names), "clips": names[:_LOGGED_CLIPS]} for kind, names in named}
+
+
+def check_weights(
+    folder: Path, saved: Manifest, config: Config, weights: Mapping[str, str]
+) -> None:
+    before, now = (
+        (tree["predictor"] or {}).get("from_pretrained")
+        for tree in (saved.config, config.as_tree())
+    )
+    if before == now and names_checkpoint(now) and not base_of(saved.config, training=True):
+        # The parent's folder may hold a new run by now, and this one no longer reads it.
+        weights = {part: digest for part, digest in weights.items() if "predictor" not in part}
     if parts := [
         part for part, digest in weights.items() if saved.weights.get(part, digest) != digest
     ]:

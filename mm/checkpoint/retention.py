@@ -1,36 +1,134 @@
-"""Which checkpoints stay: the latest, and those with the lowest validation loss."""
+"""Which checkpoints stay: the latest, the best, and the last that a finite step followed."""
 
-import shutil
+import logging
+import uuid
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from mm.checkpoint.format import read_manifest
-from mm.common.errors import UserError
-from mm.common.runs import CHECKPOINTS, list_checkpoints
+from mm.common.errors import UserError, first_line
+from mm.common.files import scratch_in
+from mm.common.outputs import remove_files, remove_folder, remove_scratch
+from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, list_checkpoints, step_of
 from mm.config.schema import CheckpointConfig
+from mm.device.world import World
+from mm.storage.format import Damaged, Manifest, read_manifest, verify, verify_once
+
+log = logging.getLogger(__name__)
+
+Ranking = dict[str, list[tuple[float, Path]]]
 
 
-def ranked(run: Path) -> dict[str, list[tuple[float, Path]]]:
-    """Best first, for each way of validating: losses on different clips do not compare."""
-    found = defaultdict(list)
+def set_aside(folder: Path, why: str = "damaged") -> None:
+    """Out of the run's way, and kept."""
+    aside = folder.rename(folder.with_name(f"{why}-{folder.name}-{uuid.uuid4().hex[:6]}"))
+    log.warning("Moved the %s checkpoint to %s.", why, aside)
+
+
+def _manifests(run: Path) -> dict[Path, Manifest]:
+    """Oldest first. Those that cannot be read are set aside. For the job that holds the run."""
+    found = {}
     for folder in list_checkpoints(run):
-        with suppress(UserError):
-            if (manifest := read_manifest(folder)).val_loss is not None:
-                found[manifest.held_out].append((manifest.val_loss, folder))
+        try:
+            found[folder] = read_manifest(folder)
+        except Damaged as error:
+            log.warning("%s", error)
+            set_aside(folder)
+        except UserError:
+            continue  # a later mm wrote it
+    return found
+
+
+def _ranking(manifests: Mapping[Path, Manifest]) -> Ranking:
+    found = defaultdict(list)
+    for folder, manifest in manifests.items():
+        if manifest.val_loss is not None:
+            found[manifest.held_out].append((manifest.val_loss, folder))
     return {held_out: sorted(entries) for held_out, entries in found.items()}
 
 
-def prune(run: Path, config: CheckpointConfig, held_out: str) -> None:
-    ranks = ranked(run) if config.keep_best else {}
-    best = {folder for entries in ranks.values() for _, folder in entries[: config.keep_best]}
-    if held_out in ranks:
+def ranked(run: Path) -> Ranking:
+    """Best first, for each way of validating: losses on different clips do not compare."""
+    return _ranking(_manifests(run))
+
+
+def _best(ranking: Ranking, count: int) -> list[Path]:
+    return [folder for entries in ranking.values() for _, folder in entries[:count]]
+
+
+def last_proven(run: Path, last_finite: int) -> list[Path]:
+    """The newest checkpoint that a finite step followed, if there is one."""
+    return [folder for folder in list_checkpoints(run) if step_of(folder) < last_finite][-1:]
+
+
+def tidy(run: Path, saved: Manifest | None, config: CheckpointConfig, world: World) -> None:
+    """Collective, before going on from `saved`: drop unfinished saves, and set aside what is
+    damaged among the later checkpoints and the best."""
+
+    def clear() -> None:
+        for folder in (run, run / CHECKPOINTS):
+            remove_scratch(folder)
+        for folder in (run / CHECKPOINTS).glob(".step-*.partial/"):  # the first release's
+            remove_folder(folder, CHECKPOINT_FILES)
+        for folder in list_checkpoints(run):
+            if saved and step_of(folder) > saved.step:
+                set_aside(folder)
+
+    world.on_main(clear)
+    if not (saved and config.keep_best):
+        return
+    intact = {saved.step}
+    while doubtful := [
+        folder
+        for folder in _best(world.on_main(lambda: ranked(run)), config.keep_best)
+        if step_of(folder) not in intact
+    ]:
+        try:
+            intact.add(verify(doubtful[0], world).step)
+        except Damaged as error:
+            log.warning("%s", error)
+            world.on_main(lambda: set_aside(doubtful[0]))
+    world.on_main(lambda: _link_best(run, ranked(run), saved.held_out))
+
+
+def prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int | None) -> None:
+    """`last_finite` is None once the run has ended well. Failing here is no reason to stop."""
+    try:
+        while (config.keep or config.keep_best) and not _prune(run, config, held_out, last_finite):
+            pass
+    except (OSError, UserError) as error:
+        log.warning("Old checkpoints are not removed: %s.", first_line(error).rstrip("."))
+
+
+def _prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int | None) -> bool:
+    """False if one that others would give way to was damaged, and the choice must be made again."""
+    manifests = _manifests(run)
+    ranking = _ranking(manifests)
+    kept = _best(ranking, config.keep_best) + last_proven(run, last_finite or 0)
+    for folder in filter(manifests.__contains__, kept):
+        try:
+            verify_once(folder)
+        except Damaged as error:
+            log.warning("%s", error)
+            set_aside(folder)
+            return False
+    if config.keep_best:
+        _link_best(run, ranking, held_out)
+    for folder in list(manifests)[: -config.keep] if config.keep else []:
+        if folder not in kept:
+            remove_folder(folder, CHECKPOINT_FILES)
+    return True
+
+
+def _link_best(run: Path, ranking: Ranking, held_out: str) -> None:
+    link = run / CHECKPOINTS / "best"
+    ours = link.is_symlink() and step_of(link.readlink()) and len(link.readlink().parts) == 1
+    if not ours and (link.exists() or link.is_symlink()):
+        log.warning("%s is not a link that mm made, so it does not follow the best step.", link)
+    elif held_out in ranking:
         with suppress(OSError):  # not every file system has links
-            (link := run / CHECKPOINTS / ".best").unlink(missing_ok=True)
-            link.symlink_to(ranks[held_out][0][1].name)
-            link.replace(link.with_name("best"))
-    for folder in list_checkpoints(run)[: -config.keep] if config.keep else []:
-        if folder not in best:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-            doomed = folder.rename(folder.with_name(f".{folder.name}.partial"))
-            shutil.rmtree(doomed, ignore_errors=True)
+            (scratch := scratch_in(link.parent)).symlink_to(ranking[held_out][0][1].name)
+            scratch.replace(link)
+    elif not link.exists():
+        remove_files([link])

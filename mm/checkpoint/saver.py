@@ -1,27 +1,24 @@
 """Saving in the background. A checkpoint gets its name only when all of it is on the disk."""
 
 import logging
-import shutil
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
-from mm.checkpoint import tensors
-from mm.checkpoint.format import Manifest, checksum
 from mm.checkpoint.retention import prune
-from mm.common.errors import UserError, first_line
-from mm.common.files import sync, write_json
-from mm.common.runs import CHECKPOINTS, MANIFEST, folder_name, list_checkpoints
+from mm.common.errors import CannotWrite, UserError, first_line
+from mm.common.files import checksum, scratch_in, sync
+from mm.common.outputs import Ledger, remove_folder
+from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, MANIFEST, folder_name, list_checkpoints
 from mm.config.schema import CheckpointConfig
 from mm.device.cpu import HOST
 from mm.device.memory import USABLE, free_host_memory
 from mm.device.world import World, local_size
-from mm.models.shards import Shard
+from mm.storage import tensors
+from mm.storage.format import Manifest, trust, write_manifest
+from mm.storage.shards import Shard
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Saver:
@@ -30,16 +27,25 @@ class Saver:
         self._world = world.twin("saver")  # the thread's messages must not mix with training's
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mm-saver")
         self._pending: Future[None] | None = None
+        self._pruning: Future[None] | None = None
+        self._unproven: Manifest | None = None  # the last save, until a finite step follows it
 
     def save(self, shards: Mapping[str, Shard], manifest: Manifest, *, final: bool) -> None:
         """Collective. Training goes on once the state is copied to the host. Without room for
         that, and at the end, it waits while the state is written a file at a time."""
         self.wait()
+        self._unproven = manifest
         if final or not self._in_background(shards):
             self._write(shards, manifest)
         else:
             copies = {name: s.like(s.local.to(HOST, copy=True)) for name, s in shards.items()}
             self._pending = self._thread.submit(self._write_and_free, copies, manifest)
+
+    def note_finite(self, step: int) -> None:
+        """This step shows the last checkpoint to be good, so the one before it can go."""
+        saved, self._unproven = self._unproven, None
+        if saved and self._world.is_main:
+            self._pruning = self._thread.submit(prune, self.run, self.config, saved.held_out, step)
 
     def _in_background(self, shards: Mapping[str, Shard]) -> bool:
         if self.config.background is not None:
@@ -60,57 +66,48 @@ class Saver:
     def wait(self) -> None:
         """Finish the save in flight, and raise its error if it failed."""
         pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        for future in filter(None, (self._pruning, pending)):
+            future.result()
 
     @property
     def failed(self) -> bool:
         return bool(self._pending and self._pending.done() and self._pending.exception())
 
     def _write(self, shards: Mapping[str, Shard], manifest: Manifest) -> None:
-        world, name = self._world, folder_name(manifest.step)
-        scratch = self.root / f".{name}.partial"
+        world, folder = self._world, self.root / folder_name(manifest.step)
+        scratch = world.broadcast(scratch_in(self.root))
 
         def checksums() -> dict[str, tuple[int, int]]:
             mine = [*scratch.glob(f"__{world.rank}_*"), *scratch.glob(".metadata")]
             return {path.name: checksum(path) for path in mine}
 
         def publish(files: dict[str, tuple[int, int]]) -> None:
-            write_json(scratch / MANIFEST, manifest.model_dump(mode="json") | {"files": files})
+            write_manifest(scratch, manifest.model_copy(update={"files": files}))
             sync(scratch)
-            scratch.rename(self.root / name)
+            scratch.rename(folder)
             sync(self.root)
+            trust(folder)
+            Ledger(self.run).adopt(folder / MANIFEST)  # so that a mirror of it is known as ours
 
         try:
             tensors.write(scratch, shards, world)
-            found = world.everywhere(lambda: _as_user_error(checksums))
-            files = {name: value for share in found for name, value in share.items()}
-            world.on_main(lambda: _as_user_error(lambda: publish(files)))
+            files = {name: v for share in world.everywhere(checksums) for name, v in share.items()}
+            world.on_main(lambda: publish(files))
         except (OSError, UserError) as error:
-            shutil.rmtree(scratch, ignore_errors=True)
+            if world.is_main and scratch.is_dir():
+                remove_folder(scratch, CHECKPOINT_FILES)
+            cause = error.cause if isinstance(error, CannotWrite) else first_line(error)
             earlier = list_checkpoints(self.run)
             kept = f"{earlier[-1]} is intact" if earlier else "There is no earlier checkpoint"
             raise UserError(
-                f"Cannot save {self.root / name}: {first_line(error)}. {kept}. "
+                f"Cannot save {folder}: {cause.rstrip('.')}. {kept}. "
                 "Free some space or mend the disk, then run the same command again."
             ) from None
         if world.is_main:
-            prune(self.run, self.config, manifest.held_out)
-
-
-def _as_user_error(work: Callable[[], T]) -> T:
-    """So that a disk error on one rank reaches the others."""
-    try:
-        return work()
-    except OSError as error:
-        raise UserError(first_line(error)) from None
-
-
-def tidy(run: Path, step: int) -> None:
-    """Before training on from `step`: drop unfinished saves, and set damaged later ones aside."""
-    for scratch in (run / CHECKPOINTS).glob(".*.partial"):
-        shutil.rmtree(scratch, ignore_errors=True)
-    for folder in list_checkpoints(run):
-        if int(folder.name.removeprefix("step-")) > step:
-            aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}"))
-            log.warning("Moved the damaged checkpoint to %s.", aside)
+            ended_well = manifest.last_finite == manifest.config["train"]["steps"]
+            prune(
+                self.run,
+                self.config,
+                manifest.held_out,
+                None if ended_well else manifest.last_finite,
+            )

@@ -3,34 +3,32 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mm.checkpoint import tensors
-from mm.checkpoint.format import EMA, Manifest, latest_intact, verify
 from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint
 from mm.config.schema import Config
 from mm.config.sources import combine, find_preset, merge_sources, presets
 from mm.device.world import World
-from mm.models.lora.layers import DOWN, UP, Adapter, Factors, linear_layers, merge, targets
+from mm.models.parent import PARTS
 from mm.models.predictors.base import Predictor
 from mm.models.predictors.family import Expert
 from mm.models.pretrained import PIPELINE_INDEX, Location
 from mm.models.resolve import load_config, resolve
-from mm.models.shards import Fill, Shard, shards_of
 from mm.models.spec import ModelSpec
-from mm.models.weights import fill
+from mm.models.trained import Trained
+from mm.models.weights import filler
+from mm.storage.format import Manifest, latest_intact, verify
+from mm.storage.shards import Fill, Shard, shards_of
 
 log = logging.getLogger(__name__)
 
-# One sample at a time: no batch size can be at odds with the layout.
-_ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1}}
-_PARTS = ("ae", "text_encoder", "image_encoder", "predictor", "diffusion")
+# One sample at a time: no batch size can be at odds with the layout. Nor is any run under way.
+_ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1, "output_dir": os.devnull}}
 
 
 def find_checkpoint(model: str | os.PathLike[str], ema: bool) -> tuple[Path, Manifest] | None:
@@ -53,11 +51,7 @@ def find_checkpoint(model: str | os.PathLike[str], ema: bool) -> tuple[Path, Man
 @dataclass(frozen=True)
 class ModelSource:
     config: Config  # its data section holds the default size and rate
-    checkpoint: Path | None = None
-    trained: tuple[str, ...] = ()  # the suffixes of the experts in the checkpoint
-    ema: bool = False
-    teacher: Mapping[str, Any] = field(default_factory=dict)  # a student's distill section
-    digests: Mapping[str, str] = field(default_factory=dict)  # of the weights it trained with
+    run: Trained | None = None
 
     @classmethod
     def find(
@@ -91,28 +85,26 @@ class ModelSource:
         before = resolve(saved, read_published=False)
         saved = before.as_tree()  # with any later keys, so that those get no new default
         # The model and its clip size carry over. The machine it was trained on does not.
-        tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *_PARTS)}
+        tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *PARTS)}
         if not tree["ae"].get("tiling"):  # so decoding may still be tiled to fit this machine
             tree["ae"] = tree["ae"] | {"tiling": None}
         tree["data"] = dict(zip(("frames", "height", "width"), manifest.shape, strict=True))
         tree["data"]["fps"] = saved["data"]["fps"]
         tree["train"] = {"seed": saved["train"]["seed"]}  # a fresh base is drawn from it again
-        experts = ModelSpec.of(before).predictor.experts()
-        trained = tuple(expert.suffix for expert in experts if expert.chosen)
-        moved = any("from_pretrained=" in override for override in overrides)
+        run, moved = Trained(folder, manifest, ema), any("from_pretrained=" in o for o in overrides)
+        base = run.predictor.from_pretrained
         if saved["lora"]:
             tree["lora"] = saved["lora"] | {"from_pretrained": None}
-        elif moved and len(trained) == len(experts):  # the predictor's first source need not exist
-            tree["predictor"] = tree["predictor"] | {"from_pretrained": None}
+        elif moved and all(expert.chosen for expert in run.predictor.experts()):
+            base = None  # the predictor's first source need not exist
+        tree["predictor"] = tree["predictor"] | {"from_pretrained": base}
         config = resolve(combine([tree, _ONE_SAMPLE, *overrides]), read_published=moved)
         config.record_stated(merge_sources(overrides).stated)
-        return cls(config, folder, trained, ema, saved["distill"] or {}, manifest.weights)
+        return cls(config, run)
 
     def warn_if_changed(self, key: str) -> None:
-        """Training a VAE further, for one, rewrites a folder that other runs point at."""
-        part = ModelSpec.of(self.config).weighted_parts[key]
-        if key in self.digests and self.digests[key] != part.weights_digest():
-            log.warning("%s: the weights at %s are not those of training.", key, part.location)
+        if self.run:
+            self.run.warn_if_changed(key, ModelSpec.of(self.config).weighted_parts[key])
 
     def predictor(self, expert: Expert, dtype: torch.dtype, device: torch.device) -> Predictor:
         """Whole and frozen, with the run's adapters merged in."""
@@ -125,38 +117,6 @@ class ModelSource:
         self.filler(expert)(shards)
 
     def filler(self, expert: Expert) -> Fill:
-        """Reads and checks what it can once, and then fills any of the expert's shards."""
-        if self.checkpoint and expert.suffix in self.trained and not self.config.lora:
-            return lambda shards: self._read({expert.prefix + n: s for n, s in shards.items()})
-        if run := self.teacher.get("teacher"):
-            base = ModelSource.find(run, ema=self.teacher["teacher_ema"])
-            fill_base = base.filler(ModelSpec.of(base.config).predictor.experts()[0])
-        else:
-            fill_base = partial(fill, expert=expert, seed=self.config.train.seed)
-            self.warn_if_changed(f"predictor{expert.suffix}")
-        adapter = self.adapter(expert)
-
-        def fill_merged(shards: Mapping[str, Shard]) -> None:
-            fill_base(shards)
-            merge(shards, adapter)
-
-        return fill_merged
-
-    def adapter(self, expert: Expert) -> Adapter:
-        """Empty unless this is a LoRA run that trained this expert."""
-        if not (self.config.lora and expert.suffix in self.trained):
-            return {}
-        outline, (rank, alpha) = expert.config.build(), self.config.lora.sizes
-        layers, adapter, shards = linear_layers(outline), {}, {}
-        for name in targets(outline, self.config.lora.target_modules):
-            outputs, inputs = layers[name].weight.shape
-            factors = torch.empty(rank, inputs), torch.empty(outputs, rank)
-            adapter[name] = Factors(*factors, alpha / rank)
-            for side, factor in zip((DOWN, UP), factors, strict=True):
-                shards[f"{expert.prefix}{name}.{side}"] = Shard.of(factor)
-        self._read(shards)
-        return adapter
-
-    def _read(self, shards: Mapping[str, Shard]) -> None:
-        assert self.checkpoint
-        tensors.read(self.checkpoint, {EMA * self.ema + name: s for name, s in shards.items()})
+        return (
+            self.run.filler(expert, filler) if self.run else filler(expert, self.config.train.seed)
+        )

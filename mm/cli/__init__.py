@@ -4,18 +4,26 @@ import sys
 from collections.abc import Sequence
 
 from mm.cli.arguments import parse
-from mm.common.errors import UserError
+from mm.common.errors import UserError, first_line, from_system
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
-    from mm.cli import commands, display
-
     try:
+        from mm.cli import commands, display
+
         with display.console() as progress:
             return getattr(commands, arguments.command)(arguments, progress) or 0
-    except UserError as error:
-        print(f"mm: error: {error}", file=sys.stderr)
+    except (UserError, OSError) as error:
+        said = from_system(error) if isinstance(error, OSError) else error
+        print(f"mm: error: {said}", file=sys.stderr)
+        return 2
+    except (RuntimeError, MemoryError) as error:
+        from mm.device.base import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        print(f"mm: error: Ran out of memory: {first_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

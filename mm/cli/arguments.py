@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mm import __version__
+from mm.common.paths import expanded
 
 _CONFIG_HELP = (
     "JSON or YAML files and presets, merged left to right; then dotted.key=value overrides"
@@ -25,6 +26,13 @@ def _override(text: str) -> str:
     return text
 
 
+def _path(text: str) -> Path:
+    try:
+        return expanded(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} {error}") from None
+
+
 def _overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", type=_override, metavar="KEY=VALUE", help="config overrides"
@@ -41,17 +49,17 @@ def _sample(parser: argparse.ArgumentParser) -> None:
     _overrides(parser)
     what = parser.add_mutually_exclusive_group(required=True).add_argument
     what("--prompt", metavar="TEXT")
-    what("--prompts", type=Path, metavar="FILE", help="one a line; line i uses seed + i")
-    what("--latents", type=Path, metavar="FILE", help="decode the latents of a failed video")
+    what("--prompts", type=_path, metavar="FILE", help="one a line; line i uses seed + i")
+    what("--latents", type=_path, metavar="FILE", help="decode the latents of a failed video")
     add(
         "--output",
-        type=Path,
+        type=_path,
         required=True,
         metavar="PATH",
         help="a .mp4, .gif, .png or .npy file; with --prompts, a folder",
     )
     add("--negative-prompt", metavar="TEXT", help="default: the preset's, or none")
-    add("--image", type=Path, metavar="FILE", help="the first frame, for image-to-video")
+    add("--image", type=_path, metavar="FILE", help="the first frame, for image-to-video")
     add(
         "--lora",
         action="append",
@@ -76,14 +84,16 @@ def _sample(parser: argparse.ArgumentParser) -> None:
 
 def _demo(parser: argparse.ArgumentParser) -> None:
     _overrides(parser)
-    parser.add_argument("--output", type=Path, default=Path("runs/demo"), metavar="DIR")
+    parser.add_argument("--output", type=_path, default=Path("runs/demo"), metavar="DIR")
 
 
 def _check(parser: argparse.ArgumentParser) -> None:
     _configs(parser)
     add = parser.add_argument
     add("--json", action="store_true", help="print every usable and skipped clip as JSON")
-    add("--sheet", type=Path, metavar="PATH", help="default: contact-sheet.png in train.output_dir")
+    add(
+        "--sheet", type=_path, metavar="PATH", help="default: contact-sheet.png in train.output_dir"
+    )
     add("--decode-all", action="store_true", help="decode every clip, not 200 of them")
 
 
@@ -91,7 +101,7 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="a run or a checkpoint")
     _overrides(parser)
-    add("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--output", type=_path, required=True, metavar="DIR", help="a new or empty folder")
     add("--format", choices=("diffusers", "comfyui"), default="diffusers", help="of a LoRA")
     add("--merge", action="store_true", help="merge a LoRA into a whole pipeline")
     add("--ema", action="store_true", help="export the averaged weights")

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
+from mm.common.outputs import check_named
 from mm.common.progress import Progress
 
 
@@ -21,10 +22,12 @@ def sample(arguments: Namespace, progress: Progress) -> None:
     a = arguments
     if a.fps is not None and not 0.01 <= a.fps <= 1000:
         raise UserError(f"--fps {a.fps} must be between 0.01 and 1000.")
-    jobs = [(a.prompt, a.output)]
+    jobs, ledger = [(a.prompt, a.output)], None
+    check_named(a.output, (a.image, a.prompts, a.latents), "--output")
     if a.prompts:
         prompts = files.read_prompts(a.prompts)
-        jobs = [(prompt, a.output / f"{index:04d}.mp4") for index, prompt in enumerate(prompts)]
+        paths, ledger = files.numbered_outputs(a.output, len(prompts))
+        jobs = list(zip(prompts, paths, strict=True))
     pipeline = load(a.model, *a.overrides, lora=a.lora, ema=a.ema, offload=a.offload)
     if a.latents:
         files.decode_file(pipeline, a.latents, a.output, a.fps or pipeline.fps)
@@ -39,7 +42,7 @@ def sample(arguments: Namespace, progress: Progress) -> None:
         a.seed,
         a.step_cache,
     )
-    files.sample_files(pipeline, jobs, request, progress)
+    files.sample_files(pipeline, jobs, request, progress, ledger)
 
 
 def check(arguments: Namespace, progress: Progress) -> None:

@@ -8,6 +8,20 @@ class UserError(ValueError):
     """The message names the key or file and the fix. The command line exits 2 with it."""
 
 
+class CannotWrite(UserError):
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"Cannot write {self.path}: {self.cause}."
+
+
+def from_system(error: OSError) -> UserError:
+    """For a failure that no code nearer to it could say more about."""
+    return UserError(f"{f'{error.filename}: ' if error.filename else ''}{first_line(error)}.")
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message; empty when nothing is close."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -3,15 +3,21 @@
 import codecs
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from mm.common.errors import UserError, first_line
+from safetensors import SafetensorError
+
+from mm.common.errors import CannotWrite, UserError, first_line
 
 MIB, GIB = 1 << 20, 1 << 30
+SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")  # a file or folder that is being written
+WRITE_ERRORS = (OSError, SafetensorError)
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -138,18 +144,51 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def checksum(path: Path) -> tuple[int, int]:
+    """Size and CRC-32."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(4 * MIB):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return size, crc
+
+
+def scratch_in(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}.partial"
+
+
+def usual_mode(folder: Path) -> int:
+    """Of a new file there. Asking for the umask would change it under other threads."""
+    (probe := scratch_in(folder)).touch()
+    mode = probe.stat().st_mode & 0o777
+    probe.unlink()
+    return mode
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch name that becomes `path` only if the block succeeds."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    """Yield a scratch name that becomes `path` only if the block succeeds.
+
+    Whether `path` may be replaced is for `mm.common.outputs` to say.
+    """
+    scratch = scratch_in(path.parent)
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        with suppress(PermissionError):  # not every file system has modes
+            scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
         sync(scratch)
         scratch.replace(path)
+    except WRITE_ERRORS as error:
+        raise CannotWrite(path, first_line(error)) from None
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
 
 
-def write_json(path: Path, value: object) -> None:
-    with replacing(path) as scratch:
+def write_json(
+    path: Path, value: object, opening: Callable[[Path], AbstractContextManager[Path]] = replacing
+) -> None:
+    with opening(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

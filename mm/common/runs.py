@@ -1,26 +1,89 @@
-"""Where a run folder keeps its checkpoints."""
+"""What is in a run folder, and how to tell one."""
 
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from mm.common.errors import UserError
+from mm.common.files import MIB, SCRATCH, read_json
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"  # in each of them
-_NAME = re.compile(r"step-(\d+)")
+CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
+INDEX, PARENTS = "index", "parents"
+EMA_MARK = "@ema"
+CHECKPOINT_FILES = re.compile(
+    rf"checkpoint\.json|\.metadata(\.tmp)?|__\d+_\d+\.distcp|{SCRATCH.pattern}"
+)
+# What a run keeps at its top, and a dataset in the same folder must not take for its own.
+RUN_FILES = re.compile(
+    r"checkpoints|config\.json|metrics(-\d+)?(\.damaged)?\.jsonl|index|parents|features|previews"
+    r"|profile|tensorboard|wandb|contact-sheet(-\d+)?\.png"
+)
+_NAME = re.compile(r"step-(\d{1,18})")
+_SECTIONS = {"recipe", "options", "data", "train", "parallel", "checkpoint", "logging"}
 
 
 def folder_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def step_of(folder: Path) -> int:
+    """By its name. 0 if that is not a step's."""
+    return int(match[1]) if (match := _NAME.fullmatch(folder.name)) else 0
+
+
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
-    found = [(_NAME.fullmatch(path.name), path) for path in (run / CHECKPOINTS).glob("step-*")]
-    return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+    """Oldest first, damaged ones too."""
+    folders = filter(step_of, (run / CHECKPOINTS).glob("step-*"))
+    return sorted(filter(_holds_checkpoint_files, folders), key=step_of)
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / CHECKPOINTS).is_dir()
+def _holds_checkpoint_files(folder: Path) -> bool:
+    names = (path.name for path in folder.glob("*"))
+    return is_checkpoint(folder) or any(map(CHECKPOINT_FILES.fullmatch, names))
 
 
 def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
+
+
+def recorded_config(folder: Path) -> dict[str, Any] | None:
+    """Its config.json, if that is a resolved one: nobody writes all of those sections by hand."""
+    with suppress(UserError):
+        tree = read_json(folder / CONFIG, 4 * MIB) if (folder / CONFIG).is_file() else {}
+        sections = (tree[name] for name in _SECTIONS - {"recipe"})
+        if tree.keys() >= _SECTIONS and all(isinstance(section, dict) for section in sections):
+            return tree
+    return None
+
+
+def is_run(folder: Path) -> bool:
+    """Other trainers have a checkpoints folder too."""
+    return (folder / CHECKPOINTS).is_dir() and bool(
+        recorded_config(folder) or any(map(is_checkpoint, list_checkpoints(folder)))
+    )
+
+
+def split_ema(name: object) -> tuple[Path, bool]:
+    """From `RUN` or `RUN@ema`. A folder of just that name stays a folder."""
+    text = os.path.expanduser(str(name))
+    ema = text.lower().endswith(EMA_MARK) and not os.path.exists(text)
+    return Path(text[: -len(EMA_MARK)] if ema else text), ema
+
+
+def names_checkpoint(name: object) -> bool:
+    """Also one that has been pruned."""
+    folder = split_ema(name)[0]
+    gone = step_of(folder) and folder.parent.name == CHECKPOINTS and not os.path.exists(folder)
+    return bool(name) and bool(gone or os.path.exists(folder / MANIFEST))
+
+
+def names_run(name: object) -> bool:
+    """A run or a checkpoint, that is not a diffusers pipeline as well."""
+    folder = split_ema(name)[0]
+    if not name or os.path.exists(folder / "model_index.json"):
+        return False
+    return names_checkpoint(name) or (os.path.isdir(folder) and is_run(folder))

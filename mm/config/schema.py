@@ -20,6 +20,7 @@ from mm.common.errors import UserError, nearest
 from mm.config.origins import Origins, flatten
 from mm.config.recipes import DistillConfig, VaeConfig
 from mm.config.values import (
+    MAX_BATCH,
     Amount,
     Beta,
     Count,
@@ -32,6 +33,7 @@ from mm.config.values import (
     Positive,
     Rate,
     Recompute,
+    Seconds,
     Section,
     Shape,
     Share,
@@ -85,6 +87,8 @@ class DataConfig(ManifestOptions):
     cache_dir: LocalPath | None = None
     caption_dropout: Share = 0.1
     on_error: Literal["skip", "fail"] = "skip"
+    on_change: Literal["refuse", "continue"] = "refuse"
+    index_dir: LocalPath | None = None
     workers: Annotated[int, Field(ge=0, le=256), Number] = 4
 
     @model_validator(mode="after")
@@ -122,7 +126,7 @@ class TrainConfig(Section):
 
     output_dir: LocalPath = Field(default="runs/default", validate_default=True)
     steps: Positive = 1000
-    global_batch_size: Annotated[int, Field(gt=0, le=1 << 20), Number] = 4
+    global_batch_size: Annotated[int, Field(gt=0, le=MAX_BATCH), Number] = 4
     micro_batch_size: Positive = 1
     seed: Annotated[int, Number] = 0
     lr: Amount = 1e-4
@@ -172,7 +176,7 @@ class ParallelConfig(Section):
     tp: Positive = 1
     cp: Positive = 1
     layers_per_stage: list[Positive] | None = None  # pp * vpp counts, in the model's order
-    timeout_seconds: Rate = 1800.0
+    timeout_seconds: Annotated[Seconds, Field(gt=0)] = 1800.0
 
     @model_validator(mode="after")
     def _pipeline(self) -> Self:
@@ -261,7 +265,7 @@ class LoggingConfig(Section):
     profile_step: Positive | None = None
     wandb_project: str | None = None
     mirror: str | None = None  # an fsspec URL
-    mirror_wait_seconds: Amount = 600.0  # at the end of the job
+    mirror_wait_seconds: Seconds = 600.0  # at the end of the job
 
 
 _DIFFUSION_KEYS = (
@@ -376,8 +380,6 @@ class Config(Section):
         for name, section in (("validation", self.validation), ("preview", self.preview)):
             if section and section.ema and not self.ema:
                 raise ValueError(f"{name}.ema=true needs ema.decay")
-        if self.checkpoint.keep_best and not self.validation:
-            raise ValueError("checkpoint.keep_best needs validation.path")
         if self.preview and self.preview.prompts and not self.is_diffusion:
             raise ValueError(f"preview.prompts has no effect with recipe={self.recipe}")
         return self

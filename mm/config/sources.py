@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.files import MIB, read_text
+from mm.common.paths import user_path
+from mm.common.runs import names_checkpoint, names_run
 from mm.config import mindspeed
+from mm.config.moved import in_its_folder
 from mm.config.origins import flatten
 from mm.config.parsing import MAX_DEPTH, parse_json, parse_yaml
 from mm.config.schema import Config
@@ -68,13 +71,18 @@ def _stated(tree: Tree) -> Merged:
 
 
 def _layer(tree: Tree, update: Tree) -> Tree:
-    """Merge one source. Parts that came from the pipeline follow it when it is replaced."""
+    """Merge one source. Parts that came from the pipeline follow it when it is replaced, and one
+    parent run replaces another."""
     pipeline = tree.get("from_pretrained")
     if pipeline and update.get("from_pretrained", pipeline) not in (pipeline, None):
         for section in tree.values():
             for part in section if isinstance(section, list) else [section]:
                 if isinstance(part, dict) and part.get("from_pretrained") == pipeline:
                     del part["from_pretrained"]
+    predictor = tree.get("predictor")
+    parent = predictor.get("from_pretrained") if isinstance(predictor, dict) else None
+    if names_checkpoint(parent) and names_run(update.get("from_pretrained")):
+        del tree["predictor"]["from_pretrained"]
     return merge(tree, update)
 
 
@@ -114,7 +122,7 @@ def _merge_items(items: list[Any], update: Tree) -> list[Any]:
 
 
 def _find(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name, "CONFIG")
     if path.exists() and not path.is_dir():
         return path
     if preset := find_preset(name):
@@ -136,7 +144,7 @@ def _read(path: Path) -> Tree:
     tree = (parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, path)
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold config keys and their values.")
-    return mindspeed.translate(tree, path)
+    return in_its_folder(mindspeed.translate(tree, path), path)
 
 
 def _value(key: str, text: str) -> Any:

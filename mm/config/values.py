@@ -1,14 +1,19 @@
 """The kinds of value that config keys take, with their limits."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from mm.common.paths import expanded
+
 MAX_SIDE = 8192
 MAX_FRAMES = 10_000
+MAX_FRAME_PIXELS = 1 << 25  # 8K
 MAX_CLIP_PIXELS = 1 << 31
+MAX_BATCH = 1 << 16
+MAX_COUNT = 10**12
+MAX_AMOUNT = 1e38  # what fp32 holds
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -18,16 +23,24 @@ def _not_a_flag(value: Any) -> Any:
 
 
 def _absolute(path: str) -> str:
-    if not path.strip() or "\0" in path:
-        raise ValueError("should be a path")
-    return str(Path(path).expanduser().absolute())
+    return str(expanded(path).absolute())
+
+
+def _possible(path: str) -> str:
+    """A hub id stays as it is, and so does a path until it is known to be one."""
+    if path:
+        expanded(path)
+    return path
 
 
 Number = BeforeValidator(_not_a_flag)
-Count = Annotated[int, Field(ge=0), Number]
-Positive = Annotated[int, Field(gt=0), Number]
-Amount = Annotated[float, Field(ge=0), Number]
-Rate = Annotated[float, Field(gt=0), Number]
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT), Number]
+Positive = Annotated[int, Field(gt=0, le=MAX_COUNT), Number]
+Size = Annotated[int, Field(gt=0, le=1 << 20), Number]  # of a model: a width, or a length
+Depth = Annotated[int, Field(gt=0, le=1024), Number]
+Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT), Number]
+Rate = Annotated[float, Field(gt=0, le=MAX_AMOUNT), Number]
+Seconds = Annotated[float, Field(ge=0, le=1e9), Number]
 Share = Annotated[float, Field(ge=0, le=1), Number]
 Beta = Annotated[float, Field(ge=0, lt=1), Number]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE), Number]
@@ -35,7 +48,7 @@ Frames = Annotated[int, Field(gt=0, le=MAX_FRAMES), Number]
 Fps = Annotated[float, Field(ge=0.01, le=1000), Number]
 _AsText = BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 LocalPath = Annotated[str, _AsText, AfterValidator(_absolute)]
-PathOrHubId = Annotated[str, _AsText]
+PathOrHubId = Annotated[str, _AsText, AfterValidator(_possible)]
 Shape = tuple[int, int, int]  # frames, height, width
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

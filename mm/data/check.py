@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from mm.common.errors import UserError
 from mm.common.files import make_folder
+from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.schema import Config
 from mm.data.clips import read_frames
@@ -51,15 +53,32 @@ class Report:
 def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progress) -> Report:
     if ":" in config.recipe:
         raise UserError(f"mm check reads clips. recipe={config.recipe} reads its own data.")
-    sheet = sheet or Path(config.train.output_dir, "contact-sheet.png")
+    ledger = None
+    if not sheet:
+        ledger = Ledger(Path(config.train.output_dir))
+        sheet = ledger.place_for(ledger.folder / "contact-sheet.png")
     check_output(sheet)
     dataset = scan(config.data, progress=progress, needs_captions=config.is_diffusion)
+    if not ledger:
+        _check_sheet(sheet, config, dataset)
     decoded = len(dataset) if decode_all else min(len(dataset), DECODED_CLIPS)
     failures = _decode(dataset, decoded, progress)
-    drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet)
+    drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet, ledger)
     steps = math.ceil(len(dataset) / config.train.global_batch_size)
     return Report(
         dataset, decoded, failures, _truncated(config, dataset), steps, sheet if drawn else None
+    )
+
+
+def _check_sheet(sheet: Path, config: Config, dataset: Dataset) -> None:
+    if not sheet.exists() or Ledger.outside(sheet.parent, "--sheet").wrote(sheet):
+        return
+    listings = [dataset.listing]
+    with suppress(UserError):  # this command does not need those clips
+        if config.held_out:
+            listings.append(scan(config.held_out, needs_captions=config.is_diffusion).listing)
+    check_named(
+        sheet, (own[row].media.path for own in listings for row in range(len(own))), "--sheet"
     )
 
 
@@ -80,7 +99,7 @@ def _decode(dataset: Dataset, clips: int, progress: Progress) -> dict[str, str]:
     return failures
 
 
-def _draw(config: Config, dataset: Dataset, path: Path) -> bool:
+def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -> bool:
     """The run's first samples, each as its first, middle and last frame."""
     order = order_of(dataset, config.train.global_batch_size, config.train.seed)
     samples = (sample for step in count(1) for sample in order.samples(step))
@@ -98,8 +117,13 @@ def _draw(config: Config, dataset: Dataset, path: Path) -> bool:
     try:
         make_folder(path.parent, "--sheet")
         write_video(
-            path, grid(strips, labels, _SHEET_COLUMNS, (_SHEET_HEIGHT, 4 * _SHEET_HEIGHT)), 1
+            path,
+            grid(strips, labels, _SHEET_COLUMNS, (_SHEET_HEIGHT, 4 * _SHEET_HEIGHT)),
+            1,
+            ledger,
         )
+        if not ledger:  # among the clips, it would otherwise count as one the next time
+            Ledger.outside(path.parent, "--sheet").adopt(path)
     except UserError as error:  # the report is still worth having
         log.warning("%s", error)
         return False

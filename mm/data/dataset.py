@@ -1,12 +1,14 @@
-"""The index of what can train: every usable clip with its captions and bucket."""
+"""What can train: every usable clip with its captions and bucket."""
 
 import hashlib
 import logging
-import zlib
-from array import array
+import os
+import tempfile
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -16,16 +18,14 @@ from mm.common.progress import Progress, silent
 from mm.config.schema import DataConfig
 from mm.config.values import Shape
 from mm.data import buckets
+from mm.data.index import Indexer, Record, unshared
+from mm.data.listing import Listing
 from mm.data.media import ClipError, too_short
-from mm.data.probing import chunks, probe_all
-from mm.data.records import Record, Records
-from mm.data.sources import read_entries
+from mm.data.workers import Workers
 from mm.device.world import World
 
 log = logging.getLogger(__name__)
 
-# Up to this many clips, every file is probed. Above it, sizes that a manifest states are used.
-PROBE_ALL_UP_TO = 10_000
 _NAMED_SKIPS = 20
 
 
@@ -40,14 +40,17 @@ class Dataset:
     source: np.ndarray  # index into `config.datasets`
     skipped: list[tuple[str, str]]  # name and cause
     fingerprint: str  # of the usable clips and their captions, wherever they are kept
-    _rows: np.ndarray
-    _records: Records
+    rows: np.ndarray  # in `listing`
+    listing: Listing
+    problems: dict[int, str]  # by row
+    # By clip. They became so in the middle of a run, and stay for the sake of its order.
+    unreadable: dict[int, ClipError] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, clip: int) -> Record:
-        return self._records[int(self._rows[clip])]
+        return self.listing[int(self.rows[clip])]
 
     def shape(self, clip: int) -> Shape:
         return self.shapes[self.bucket[clip]]
@@ -95,78 +98,49 @@ def _mostly_unusable(skipped: list[tuple[str, str]], total: int) -> UserError:
     return UserError("\n".join([head, *lines, *hint]))
 
 
-class _Listing:
-    """Every entry, usable or not, in columns."""
-
-    def __init__(self, config: DataConfig, needs_captions: bool) -> None:
-        self.records, self.problems = Records(), dict[int, str]()
-        self.sizes, marks, facts = [], array("I"), array("d")
-        for dataset in config.datasets:
-            before = len(self.records)
-            for entry in read_entries(dataset):
-                captions = [text for caption in entry.captions if (text := caption.strip())]
-                problem = entry.problem or (not captions and "no caption: it is empty")
-                if problem and (needs_captions or not problem.startswith("no caption")):
-                    self.problems[len(marks)] = problem
-                captions = captions if needs_captions else [""]
-                self.records.append(entry.media, captions)
-                described = "\0".join([entry.name, *captions]).encode(errors="surrogatepass")
-                marks.append(zlib.crc32(described))
-                facts.extend(entry.stated or (0, 0, 0))
-            self.sizes.append(len(self.records) - before)
-            if not self.sizes[-1]:
-                raise UserError(f"data.path: {dataset.path} holds no videos or images.")
-        self.marks = np.frombuffer(marks, np.uint32)
-        self.facts = np.frombuffer(facts).reshape(-1, 3)  # height, width, seconds
-
-    def fine(self) -> np.ndarray:
-        mask = np.ones(len(self.records), bool)
-        mask[list(self.problems)] = False
-        return mask
-
-    def probe(self, world: World, progress: Progress) -> None:
-        unknown = (self.facts[:, 0] == 0) | (len(self.records) <= PROBE_ALL_UP_TO)
-        rows = np.flatnonzero(unknown & self.fine())
-        for chunk in chunks(len(rows)):
-            progress("probe", chunk.start, len(rows))
-            files = [self.records[row].media for row in rows[chunk]]
-            for row, found in zip(rows[chunk].tolist(), probe_all(files, world), strict=True):
-                if isinstance(found, ClipError):
-                    self.problems[row] = found.reason
-                else:
-                    self.facts[row] = found[:3]
-                    self.marks[row] = zlib.crc32(self.marks[row].tobytes(), found[3])
-        progress("probe", len(rows), len(rows))
-
-
 def scan(
     config: DataConfig,
     world: World | None = None,
     progress: Progress = silent,
     *,
     needs_captions: bool = True,
+    index: Path | None = None,
 ) -> Dataset:
-    """List, probe and bucket the data. Every rank of the world gets the same result."""
+    """List, probe and bucket the data. Every rank of the world gets the same result.
+
+    The index is kept in `data.index_dir`, or else in `index`. One process can do without.
+    """
     config.require_path()
-    world = world or World()
-    listings: list[_Listing] = []
+    world, listings = world or World(), list[Listing]()
+    with ExitStack() as stack:
+        folder = Path(
+            config.index_dir or index or stack.enter_context(tempfile.TemporaryDirectory())
+        )
+        indexer = Indexer(folder, Workers(world), progress, needs_captions)
+        tables = indexer.workers.lead(lambda: indexer.refresh(config.datasets))
 
-    def list_here() -> int:
-        listings.append(_Listing(config, needs_captions))
-        return zlib.crc32(listings[0].marks.tobytes())
+        def open_here() -> bool:
+            if not all(path.exists() for own in tables for path in own if path):
+                raise unshared(folder)
+            listings.append(Listing.open(tables))
+            return os.path.exists(listings[0][0].media.path)  # noqa: PTH110
 
-    if len(set(world.everywhere(list_here))) > 1:
-        raise UserError("data.path: the ranks see different files. They need one shared folder.")
-    listing = listings[0]
-    listing.probe(world, progress)
+        if len(set(world.everywhere(open_here))) > 1:
+            raise UserError(
+                "data.path: the ranks see different files. They need one shared folder."
+            )
+    return bucketed(config, listings[0])
 
-    rows = np.flatnonzero(listing.fine())
-    shapes = buckets.with_stills(config.shapes)
+
+def bucketed(config: DataConfig, listing: Listing) -> Dataset:
+    problems, fine = dict(listing.problems), np.ones(len(listing), bool)
+    fine[list(problems)] = False
+    rows, shapes = np.flatnonzero(fine), buckets.with_stills(config.shapes)
     height, width, seconds = listing.facts[rows].T
     bucket = buckets.assign(shapes, height, width, seconds, config.rate)
     shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
     for row in rows[bucket == buckets.NONE].tolist():
-        listing.problems[row] = too_short(listing.facts[row, 2], shortest, config.rate)
+        problems[row] = too_short(listing.facts[row, 2], shortest, config.rate)
     usable = bucket != buckets.NONE
     rows = rows[usable]
     return Dataset(
@@ -174,9 +148,10 @@ def scan(
         shapes,
         bucket[usable],
         seconds[usable],
-        np.repeat(np.arange(len(listing.sizes), dtype=np.int32), listing.sizes)[rows],
-        [(listing.records[row].media.name, why) for row, why in sorted(listing.problems.items())],
+        listing.source[rows],
+        [(listing[row].media.name, why) for row, why in sorted(problems.items())],
         digest_of(hashlib.sha256(listing.marks[rows].tobytes()).hexdigest()),
         rows,
-        listing.records,
+        listing,
+        problems,
     )

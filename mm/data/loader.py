@@ -60,6 +60,8 @@ class SampleReader:
         return Loaded(name, video, caption, text, key, weight, failures)
 
     def _video(self, clip: int, key: int) -> Tensor | Visuals:
+        if error := self.dataset.unreadable.get(clip):
+            raise ClipError(error.name, error.reason)
         if self.store and self.store.video:
             return self.store.read_video(clip)
         return channels_first(read_frames(self.dataset[clip].media, self._framing(clip, key)))

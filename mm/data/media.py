@@ -15,6 +15,7 @@ VIDEO_SUFFIXES = frozenset(
 IMAGE_SUFFIXES = frozenset(".png .jpg .jpeg .jfif .webp .bmp .tif .tiff .avif .heic".split())  # noqa: SIM905
 MAX_SOURCE_PIXELS = 1 << 27  # a 16K frame, or a 130-megapixel photo
 MAX_ASPECT = 32
+ABSENT = "the file does not exist"
 TIME_SLACK = 0.002  # Matroska rounds timestamps to milliseconds
 
 
@@ -65,7 +66,7 @@ class Media(NamedTuple):
                 raise ClipError(self.name, "the file is empty")
             return io.BufferedReader(_Span(self.path, self.offset, size))
         except FileNotFoundError:
-            raise ClipError(self.name, "the file does not exist") from None
+            raise ClipError(self.name, ABSENT) from None
         except OSError as error:
             raise ClipError(self.name, f"it cannot be opened ({first_line(error)})") from None
 

@@ -7,7 +7,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from mm.data.dataset import PROBE_ALL_UP_TO, Dataset
+import numpy as np
+
+from mm.data.dataset import Dataset
+from mm.data.index import PROBE_ALL_UP_TO, file_mark
 from mm.data.media import ClipError, Media
 
 
@@ -26,10 +29,11 @@ def shared_clips(clips: Sequence[Media], dataset: Dataset) -> list[str]:
     for media in clips:
         with suppress(OSError):
             by_size[_size(media)].append(media)
-    names = {media.name.rpartition("/")[2] for media in clips}
-    for other in (dataset[clip].media for clip in range(len(dataset))):
-        if len(dataset) <= PROBE_ALL_UP_TO or other.name.rpartition("/")[2] in names:
-            with suppress(OSError, ClipError):
-                alike = by_size.get(_size(other), ())
-                found |= {media.name for media in alike if digest(media) == digest(other)}
+    named = np.isin(
+        dataset.listing.file_marks.to_numpy()[dataset.rows], list(map(file_mark, clips))
+    )
+    for clip in np.flatnonzero(named | (len(dataset) <= PROBE_ALL_UP_TO)).tolist():
+        with suppress(OSError, ClipError):
+            alike = by_size.get(_size(other := dataset[clip].media), ())
+            found |= {media.name for media in alike if digest(media) == digest(other)}
     return sorted(found)

@@ -7,8 +7,9 @@ found, let alone used, and nothing depends on where the dataset is kept.
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,15 +17,17 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mm.common.errors import UserError, first_line, some
+from mm.common.errors import UserError, some
 from mm.common.files import make_folder, read_json, replacing, write_json
 from mm.common.memo import Memo, digest_of
+from mm.common.outputs import move_aside, not_ours
 from mm.common.progress import Progress
 from mm.config.schema import Config
 from mm.data.dataset import Dataset
 from mm.data.media import ClipError
 from mm.data.overlap import content_digest
-from mm.data.probing import chunks, survey
+from mm.data.probing import survey
+from mm.data.workers import Workers, chunks
 from mm.device.cpu import HOST
 from mm.device.world import World
 from mm.models.features import Visuals
@@ -54,7 +57,9 @@ def read_index(config: Config) -> dict[str, str]:
     if not config.data.cache_dir or not path.exists():
         return {}
     index = read_json(path)
-    if index.get("format_version") != FORMAT_VERSION:
+    if index.keys() != {"format_version", "weights"} and index.get("format_version", 1) == 1:
+        raise not_ours(path, "data.cache_dir")
+    if index["format_version"] != FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {index.get('format_version')}, and this mm reads "
             f"{FORMAT_VERSION}. Upgrade mm, or set another data.cache_dir."
@@ -91,7 +96,7 @@ class Store:
         self._video_maker = digest_of(visual, conditions, config.data.fps, DECODER_VERSION)
         self._text_maker = digest_of(list(makers.values()))
         self._contents = np.zeros((len(dataset) * self.video, 32), np.uint8)
-        self._unreadable: dict[int, ClipError] = {}
+        self._unreadable = dict(dataset.unreadable)
 
     def create(self) -> None:
         make_folder(self.root, "data.cache_dir")
@@ -101,14 +106,18 @@ class Store:
 
     def identify_clips(self, world: World, progress: Progress) -> None:
         """Collective. Hashes every clip's bytes, once for each version of its file."""
-        total = len(self._contents)
-        for chunk in chunks(total):
+        total, workers = len(self._contents), Workers(world)
+        memo = Memo("contents", self.dataset.listing.folder)
+
+        def digests(clips: range) -> list[tuple[int, Any]]:
+            return survey(memo, content_digest, [self.dataset[c].media for c in clips], workers)
+
+        for chunk in chunks(total, workers.chunk):
             progress("hash", chunk.start, total)
             clips = range(total)[chunk]
-            found = survey(
-                Memo("contents"), content_digest, [self.dataset[c].media for c in clips], world
-            )
-            for clip, content in zip(clips, found, strict=True):
+            for clip, (_, content) in zip(
+                clips, workers.lead(partial(digests, clips)), strict=True
+            ):
                 if isinstance(content, ClipError):
                     self._unreadable[clip] = content
                 else:
@@ -192,20 +201,24 @@ def write_entry(path: Path, tensors: Mapping[str, Tensor], failure: str = "") ->
     """A failure is stored too, so that training skips the clip exactly as it would online."""
     tensors = {name: tensor.to(HOST).contiguous() for name, tensor in tensors.items()}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent, "data.cache_dir")
+        if "crc32" not in _notes(path):
+            move_aside(path)
         with replacing(path) as scratch:
             save_file(tensors, scratch, {"crc32": _checksum(tensors), "failure": failure})
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot write {path}: {first_line(error)}. Finished entries stay."
-        ) from None
+    except UserError as error:
+        raise UserError(f"{error} Finished entries stay.") from None
+
+
+def _notes(path: Path) -> dict[str, str]:
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return file.metadata() or {}
+    return {}
 
 
 def is_done(path: Path) -> bool:
     """Whole, and not a failure: those are worth another try."""
-    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-        return not (file.metadata() or {}).get("failure")
-    return False
+    return _notes(path).get("failure") == ""
 
 
 def _read(path: Path) -> tuple[dict[str, Tensor], str]:

@@ -11,8 +11,9 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
 
-from mm.common.errors import UserError, first_line
+from mm.common.errors import CannotWrite, UserError, first_line
 from mm.common.files import replacing
+from mm.common.outputs import Ledger
 
 _BT709 = 1  # FFmpeg's code for its matrix, primaries and transfer alike
 
@@ -81,11 +82,15 @@ def check_output(path: Path) -> None:
         raise UserError(f"The output {path} must be a file that ends in {', '.join(_WRITERS)}.")
 
 
-def write_video(path: Path, frames: np.ndarray, fps: float) -> None:
-    """Frames are [T, H, W, 3], as bytes or as floats in 0..1. The file is whole or absent."""
+def write_video(path: Path, frames: np.ndarray, fps: float, ledger: Ledger | None = None) -> None:
+    """Frames are [T, H, W, 3], as bytes or as floats in 0..1. The file is whole or absent.
+
+    A file that the user has not named needs its folder's ledger.
+    """
     check_output(path)
-    try:
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            _WRITERS[path.suffix.lower()](file, frames, fps)
-    except (OSError, av.FFmpegError) as error:
-        raise UserError(f"Cannot write {path}: {first_line(error)}.") from None
+    try:  # in memory first, since the encoders garble or swallow a disk's errors
+        _WRITERS[path.suffix.lower()](buffer := io.BytesIO(), frames, fps)
+    except av.FFmpegError as error:
+        raise CannotWrite(path, first_line(error)) from None
+    with (ledger.replacing if ledger else replacing)(path) as scratch:
+        scratch.write_bytes(buffer.getbuffer())

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mm.common.files import replacing
 from mm.common.seeding import uniform
 from mm.config.values import Shape
 from mm.data.writing import write_video
@@ -37,12 +38,19 @@ def draw(colour: str, direction: str, shape: Shape, variant: int) -> np.ndarray:
     return _GROUND + cover * (np.array(COLOURS[colour]) - _GROUND)
 
 
+def stems(variants: int) -> dict[str, tuple[str, str, int]]:
+    """Each clip's file name without its suffix, with its colour, direction and variant."""
+    clips = ((*case, variant) for case, variant in product(CASES, range(variants)))
+    return {"{}-{}-{:02d}".format(*clip): clip for clip in clips}
+
+
 def write_clips(folder: Path, shape: Shape, fps: float, variants: int) -> None:
-    """Clips that are already there stay, so an interrupted demo resumes on the same data."""
-    for (colour, direction), variant in product(CASES, range(variants)):
-        path = folder / f"{colour}-{direction}-{variant:02d}.mp4"
-        if not path.exists():
-            path.with_suffix(".txt").write_text(caption(colour, direction) + "\n")
+    """Files that are already there stay, so an interrupted demo resumes on the same data."""
+    for stem, (colour, direction, variant) in stems(variants).items():
+        if not (text := folder / f"{stem}.txt").exists():
+            with replacing(text) as scratch:
+                scratch.write_text(caption(colour, direction) + "\n")
+        if not (path := folder / f"{stem}.mp4").exists():
             write_video(path, draw(colour, direction, shape, variant), fps)
 
 

@@ -187,7 +187,8 @@ class _Redirected:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """By its words too, since the compiler and some backends raise errors of their own."""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+    said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def local_index(kind: str, count: int) -> int:

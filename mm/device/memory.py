@@ -14,6 +14,11 @@ _CONTROLS = {
 }
 
 
+def whole_host_memory() -> int:
+    """In bytes, with swap."""
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+
+
 def free_host_memory() -> int:
     """In bytes. Containers and Slurm limit a job to less than the machine has."""
     free = [psutil.virtual_memory().available]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from mm.common.errors import UserError
+from mm.common.errors import UserError, from_system
 from mm.device.base import Device
 from mm.device.groups import disconnect, my_group
 
@@ -41,6 +41,13 @@ class World:
         dist.all_gather_object(values, value, self.group)
         return values
 
+    def broadcast(self, value: T) -> T:
+        """The main rank's value, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self.group)
+        return values[0]
+
     def collect(self, values: list[T]) -> list[T]:
         """Every rank's values, on the main rank only: for what is too large to send to all."""
         if self.size == 1:
@@ -62,12 +69,14 @@ class World:
         return min(filter(None, self.gather(limit)), default=None)
 
     def everywhere(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. A user's mistake on any rank is raised on all of them."""
+        """Every rank's result. A mistake or a disk's failure on any rank is raised on all."""
         outcome: T | UserError
         try:
             outcome = work()
         except UserError as error:
             outcome = error
+        except OSError as error:
+            outcome = from_system(error)
         results = []
         for gathered in self.gather(outcome):
             if isinstance(gathered, UserError):

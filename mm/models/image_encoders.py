@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mm.common.errors import UserError
 from mm.common.files import read_json
 from mm.common.memo import digest_of
-from mm.config.values import Positive
+from mm.config.values import Size
 from mm.device import DTYPES, current
 from mm.models.parts import WeightedConfig, load_frozen
 from mm.models.pretrained import Location
@@ -21,7 +21,7 @@ _PROCESSOR = "preprocessor_config.json"
 class ClipVisionConfig(WeightedConfig):
     published_as: ClassVar = ("clip_vision_model",)
 
-    width: Positive | None = None
+    width: Size | None = None
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:

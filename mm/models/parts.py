@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.config.schema import Part
-from mm.config.values import Dtype
+from mm.config.values import Dtype, PathOrHubId
 from mm.models.pretrained import Location, open_safetensors
 
 
@@ -39,8 +39,8 @@ class PartConfig(Part):
 class PretrainedConfig(PartConfig):
     neutral: ClassVar[frozenset[str]] = frozenset({"from_pretrained", "subfolder"})
 
-    from_pretrained: str | None = None
-    subfolder: str | None = None
+    from_pretrained: PathOrHubId | None = None
+    subfolder: PathOrHubId | None = None
 
     @property
     def location(self) -> Location | None:

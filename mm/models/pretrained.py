@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from mm.common.errors import UserError, first_line, some
 from mm.common.files import read_json
 from mm.common.memo import Memo, digest_of, sha256
+from mm.common.paths import user_path
 from mm.models.hub import MissingFile, OutOfReach, explained
 
 PIPELINE_INDEX = "model_index.json"
@@ -36,7 +37,7 @@ class Location:
 
     @classmethod
     def parse(cls, name: object, key: str) -> "Location":
-        path = Path(str(name)).expanduser()
+        path = user_path(str(name), key)
         if str(name) and path.is_dir():
             return cls(str(path.resolve()))
         in_a_folder = "/" in str(name) and path.parent.is_dir()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
-from mm.common.runs import is_run
+from mm.common.runs import is_run, names_checkpoint
 from mm.config.sources import Tree
 from mm.config.validation import keys_of, validate
 from mm.models.autoencoders import AUTOENCODERS
@@ -57,6 +57,12 @@ class PartReader(NamedTuple):
         if section is not None and not isinstance(section, dict):
             raise UserError(f"{key} is a section. Set {key}.from_pretrained or {key}.model_id.")
         own = dict(section or {})
+        if (
+            self.read_published
+            and name == "predictor"
+            and names_checkpoint(own.get("from_pretrained"))
+        ):
+            return self._replace(read_published=False).part(name, section)  # it is complete
         model_id = own.get("model_id")
         if model_id is not None and str(model_id) not in kind.registry:
             raise UserError(

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, some
+from mm.common.runs import is_checkpoint, is_run, names_checkpoint, split_ema
 from mm.config.origins import flatten
 from mm.config.recipes import VaeConfig
 from mm.config.schema import OPTIONAL_KEYS, Config, LoraConfig
 from mm.config.sources import Source, Tree, merge, merge_sources
 from mm.config.validation import validate
 from mm.config.values import Shape
-from mm.models import teacher
+from mm.models import parent, teacher
 from mm.models.lora import locate, start
 from mm.models.lora.layers import targets
 from mm.models.predictors import PREDICTORS
@@ -20,7 +22,7 @@ from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.pretrained import Location
 from mm.models.published import PublishedConfigs
 from mm.models.registry import KINDS, PART_KEYS, PartReader
-from mm.models.spec import ModelSpec, check_multiples, check_size
+from mm.models.spec import ModelSpec, check_model_size, check_multiples
 from mm.models.vae import architectures
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,11 @@ def load_config(*sources: ConfigSource) -> Config:
             flat.append(source)
     tree, stated = merge_sources(flat)
     config = resolve(tree, stated=stated)
+    # A run that is under way may have best checkpoints to keep from when it did validate.
+    if config.checkpoint.keep_best and not (
+        config.validation or is_run(Path(config.train.output_dir))
+    ):
+        raise UserError("checkpoint.keep_best needs validation.path.")
     config.record_stated(stated)
     return config
 
@@ -55,7 +62,7 @@ def resolve(
     """
     stated = frozenset(flatten(tree)) if stated is None else stated
     if read_published:
-        tree = teacher.inherit(tree)
+        tree = parent.inherit(teacher.inherit(tree), stated, partial(resolve, read_published=False))
     tree = _without_nulls(tree)
     plain = {key: value for key, value in tree.items() if key not in KINDS}
     config = validate(Config, plain, other_keys=PART_KEYS)
@@ -79,6 +86,7 @@ def resolve(
         for shape in config.data.shapes:
             spec.check_shape(shape, _shape_keys(config, shape))
         if read_published:
+            parent.check_architecture(predictor)
             _complete_expert(spec, stated)
         _complete_task(config, spec)
         _complete_decoding(config, spec)
@@ -138,7 +146,7 @@ def _complete_data(config: Config, predictor: PredictorConfig | None) -> None:
     data.width = data.width or width
     data.fps = data.fps or fps
     for shape in data.shapes:
-        check_size(shape, _shape_keys(config, shape))
+        check_model_size(shape, _shape_keys(config, shape))
 
 
 def _complete_vae(config: Config, read_published: bool) -> None:
@@ -204,12 +212,13 @@ def _complete_task(config: Config, spec: ModelSpec) -> None:
 
 def _complete_lora(lora: LoraConfig, predictor: PredictorConfig, read_published: bool) -> None:
     layers, needed, rank = predictor.build(), set[str](), 0
-    if lora.from_pretrained and read_published:
-        name, expert = locate.split_expert(lora.from_pretrained)
+    name, expert = locate.split_expert(lora.from_pretrained or "")
+    # A run under way does without the checkpoint that it started from.
+    gone = names_checkpoint(name) and not is_checkpoint(split_ema(name)[0])
+    if lora.from_pretrained and read_published and not gone:
         if (local := Path(name).expanduser()).exists():
             lora.from_pretrained = f"{local.absolute()}{expert and '@'}{expert}"
-        for path in start.files(lora.from_pretrained, predictor, log.warning).values():
-            adapter = start.read_adapter(path, predictor, log.warning)
+        for adapter in start.adapters(lora.from_pretrained, predictor, log.warning).values():
             needed |= set(adapter)
             rank = max(rank, *(len(factors.down) for factors in adapter.values()))
         lora.rank = lora.rank or rank

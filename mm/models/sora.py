@@ -19,9 +19,9 @@ from mm.models.lora.layers import inject
 from mm.models.packing import pack, unpack
 from mm.models.predictors.base import Hidden, Inputs, Predictor
 from mm.models.predictors.family import Expert
-from mm.models.shards import Shard, named_weights
 from mm.models.spec import ModelSpec
 from mm.models.weights import base_shards, fill, fill_adapters
+from mm.storage.shards import Shard, named_weights
 
 
 class Goal(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 
 from mm.common.errors import UserError, nearest
 from mm.config.schema import Config
-from mm.config.values import MAX_CLIP_PIXELS, MAX_FRAMES, MAX_SIDE, Shape
+from mm.config.values import MAX_CLIP_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES, MAX_SIDE, Shape
 from mm.models.autoencoders.base import AutoencoderConfig, DecodeNoise
 from mm.models.diffusion.base import Diffusion, Guidance
 from mm.models.image_encoders import ClipVisionConfig
@@ -110,7 +110,7 @@ class ModelSpec:
 
     def check_shape(self, shape: Shape, names: Sequence[str]) -> None:
         """`names` are what the user calls the three numbers."""
-        check_size(shape, names)
+        check_model_size(shape, names)
         if self.predictor.family.stills_only and shape[0] > 1:
             raise UserError(f"{names[0]}={shape[0]}, but this is an image model. Use 1.")
         patch, temporal = self.predictor.patch, self.ae.temporal_factor
@@ -147,6 +147,15 @@ def check_multiples(shape: Shape, names: Sequence[str], steps: Shape) -> None:
     ]
     if problems:
         raise UserError("\n".join(problems))
+
+
+def check_model_size(shape: Shape, names: Sequence[str]) -> None:
+    check_size(shape, names)
+    if shape[1] * shape[2] > MAX_FRAME_PIXELS:
+        raise UserError(
+            f"{names[1]}={shape[1]} x {names[2]}={shape[2]} is above the limit of "
+            f"{MAX_FRAME_PIXELS:,} pixels a frame, which is 8K."
+        )
 
 
 def check_size(shape: Shape, names: Sequence[str]) -> None:

@@ -1,13 +1,11 @@
 """A student's config: its teacher's model, set up to sample in a few Euler steps."""
 
-from pathlib import Path
-
 from mm.common.errors import UserError
-from mm.common.files import read_json
-from mm.common.runs import MANIFEST, is_checkpoint, list_checkpoints
+from mm.common.runs import split_ema
 from mm.config.recipes import DistillConfig
 from mm.config.schema import Config
 from mm.config.sources import Tree, merge
+from mm.models import parent
 from mm.models.diffusion.flow import FlowMatching
 from mm.models.pretrained import PIPELINE_INDEX, Location
 from mm.models.spec import NO_TEACHER, ModelSpec
@@ -24,21 +22,20 @@ def inherit(tree: Tree) -> Tree:
         or not section.get("teacher")
     ):
         return tree
-    location = Location.parse(section["teacher"], "distill.teacher")
-    if not location.is_local or location.file(PIPELINE_INDEX):
+    folder, ema = split_ema(section["teacher"])
+    if not (found := parent.find(tree, folder, "distill.teacher", "distill.teacher")):
+        location = Location.parse(section["teacher"], "distill.teacher")
+        if location.is_local and not location.file(PIPELINE_INDEX):
+            raise UserError(f"distill.teacher: {location} holds no trained diffusion model.")
         return tree | {"from_pretrained": location.root, "distill": section | {"teacher": None}}
-    # One checkpoint, so that the teacher stays the same when its own run goes on.
-    folder = Path(location.root)
-    folder = [folder, *list_checkpoints(folder)][-1]
-    saved = read_json(folder / MANIFEST).get("config", {}) if is_checkpoint(folder) else {}
-    if not saved.get("predictor"):
-        raise UserError(f"distill.teacher: {location} holds no trained diffusion model.")
+    saved, section = found.manifest.config, section | ({"teacher_ema": True} if ema else {})
     base: Tree = {key: saved.get(key) for key in _INHERITED}
     base["predictor"] |= {"from_pretrained": None}
     base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
+    base["data"].pop("on_change", None)  # consent to that is for one run
     if isinstance(own := tree.get("data"), dict) and {"frames", "height", "width"} & set(own):
         base["data"]["buckets"] = None
-    return merge(base, tree | {"distill": section | {"teacher": str(folder)}})
+    return merge(base, tree | {"distill": section | {"teacher": found.name}})
 
 
 def complete(config: Config, spec: ModelSpec) -> None:

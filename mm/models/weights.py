@@ -1,15 +1,17 @@
-"""Giving a predictor's shards their first values: published, or fresh from the seed."""
+"""Giving a predictor's shards their first values: published, a run's, or fresh from the seed."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mm.common.errors import UserError, some
+from mm.common.runs import names_checkpoint
 from mm.common.seeding import derive
 from mm.config.schema import Config
 from mm.models.lora import start
@@ -17,8 +19,9 @@ from mm.models.lora.layers import DOWN, UP
 from mm.models.predictors.base import Predictor
 from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.pretrained import open_safetensors
-from mm.models.shards import Shard, shards_of
 from mm.models.spec import ModelSpec
+from mm.models.trained import Trained
+from mm.storage.shards import Fill, Shard, shards_of
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +34,20 @@ def base_shards(predictor: Predictor) -> dict[str, Shard]:
 
 
 def fill(shards: Mapping[str, Shard], expert: Expert, seed: int) -> None:
+    filler(expert, seed)(shards)
+
+
+def filler(expert: Expert, seed: int) -> Fill:
+    """Reads and checks what it can once, and then fills any of the expert's shards."""
     config = expert.config
-    if config.from_pretrained:
-        paths = config.fetch("predictor")
-        load_published(shards, paths, shapes_of(config), config.unused_weights)
-    else:
-        initialise(shards, seed, expert.prefix)
+    if not config.from_pretrained:
+        return partial(initialise, seed=seed, prefix=expert.prefix)
+    if names_checkpoint(config.from_pretrained):
+        parent = Trained.open(config.from_pretrained)
+        (theirs,) = (own for own in parent.predictor.experts() if own.suffix == expert.suffix)
+        return parent.filler(theirs, filler)
+    paths, shapes = config.fetch("predictor"), shapes_of(config)
+    return partial(load_published, paths=paths, expected=shapes, unused=config.unused_weights)
 
 
 def fill_adapters(predictor: Predictor, expert: Expert, config: Config) -> None:
@@ -45,8 +56,10 @@ def fill_adapters(predictor: Predictor, expert: Expert, config: Config) -> None:
     initialise(shards, config.train.seed, expert.prefix)
     if source := config.lora.from_pretrained:
         say = log.debug  # loading the config has warned already
-        if path := start.files(source, ModelSpec.of(config).predictor, say).get(expert.suffix):
-            start.start_from(shards, start.read_adapter(path, expert.config, say), config.lora)
+        if adapter := start.adapters(source, ModelSpec.of(config).predictor, say).get(
+            expert.suffix
+        ):
+            start.start_from(shards, adapter, config.lora)
 
 
 def shapes_of(config: PredictorConfig) -> Shapes:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mm.device import current
-from mm.models.shards import local
+from mm.storage.shards import local
 
 _SMALLEST = 1 << 18  # bytes
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mm.device import current
-from mm.models.shards import is_distributed
 from mm.parallel.mesh import Mesh
+from mm.storage.shards import is_distributed
 
 
 def shard(root: nn.Module, blocks: Iterable[nn.Module], mesh: Mesh, precision: torch.dtype) -> None:

@@ -19,8 +19,8 @@ from torch.utils.checkpoint import (
 from mm.config.values import Recompute
 from mm.device import current
 from mm.models.predictors.base import Block
-from mm.models.shards import is_distributed
 from mm.parallel.offload import offloaded
+from mm.storage.shards import is_distributed
 
 Forward = Callable[..., Any]
 # Kinds of block, batch sizes, masks and gradient modes multiply. Past this, torch runs eagerly.

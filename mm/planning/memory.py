@@ -6,7 +6,6 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from mm.checkpoint.tensors import FILE_BYTES
 from mm.config.schema import Config
 from mm.device import DTYPES
 from mm.models.encoders import TEXT_CACHE_BYTES
@@ -18,6 +17,7 @@ from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
 from mm.planning.settings import Settings, storable
 from mm.planning.workload import Workload
+from mm.storage.tensors import FILE_BYTES
 
 PARTS = (
     *("weights", "gradients", "optimizer", "gathered", "activations"),

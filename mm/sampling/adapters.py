@@ -11,13 +11,14 @@ from torch import nn
 
 from mm.checkpoint.source import ModelSource
 from mm.common.errors import UserError
+from mm.common.paths import user_path
 from mm.common.runs import is_checkpoint, is_run
 from mm.models.lora import locate
 from mm.models.lora.layers import Adapter
 from mm.models.lora.names import by_flattened_name, own_layers, predictor_layers
 from mm.models.lora.reading import PREDICTOR, has_text_layers, read
 from mm.models.lora.updates import Update, merge_updates
-from mm.models.predictors.family import Expert, PredictorConfig
+from mm.models.predictors.family import Expert
 from mm.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,12 @@ class Lora(NamedTuple):
 
 
 def read_lora(source: LoraSource, model: ModelSource) -> Lora:
+    user_path(os.fspath(source), "--lora")
     spec, (name, wanted, strength) = ModelSpec.of(model.config), _split(os.fspath(source))
     found: dict[str, Path] | dict[str, Adapter]
     if is_run(Path(name)) or is_checkpoint(Path(name)):
-        found = _adapters_of(name, spec.predictor)
+        run = ModelSource.find(name, ()).run
+        found = run.adapters_for(spec.predictor, f"--lora: {name}") if run else {}
     else:
         found = locate.find(name, wanted, "--lora", log.warning)
     # A run's own predictor.expert says what it trained, not what this adapter is for.
@@ -63,17 +66,6 @@ def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Up
         for index, encoder in enumerate(spec.text_encoders):
             parts[f"text_encoder.{index}"] = by_flattened_name(own_layers(encoder.outline()))
     return read(item, parts, expert.config, log.warning)
-
-
-def _adapters_of(name: str, config: PredictorConfig) -> dict[str, Adapter]:
-    run = ModelSource.find(name, ())
-    theirs = ModelSpec.of(run.config).predictor
-    adapters = {e.name: adapter for e in theirs.experts() if (adapter := run.adapter(e))}
-    trained, ours = (own_layers(c.build()) for c in (theirs, config))
-    fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
-    if not (adapters and fits and theirs.dimensions == config.dimensions):
-        raise UserError(f"--lora: {name} is not a LoRA run of this architecture.")
-    return adapters
 
 
 def _split(text: str) -> tuple[str, str, float]:

@@ -2,15 +2,18 @@
 
 import logging
 import tempfile
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from safetensors import SafetensorError
+import torch
 from safetensors.torch import save_file
 from torch import Generator, Tensor
 
-from mm.common.errors import UserError, first_line
+from mm.common.errors import CannotWrite, UserError, first_line
 from mm.common.files import MIB, make_folder, read_text, replacing
+from mm.common.outputs import Ledger, remove_files, unused
 from mm.common.progress import Progress, silent
 from mm.data.writing import check_output, write_video
 from mm.device.cpu import HOST
@@ -32,21 +35,36 @@ def read_prompts(path: Path) -> list[str]:
     return prompts
 
 
+def numbered_outputs(folder: Path, count: int) -> tuple[list[Path], Ledger]:
+    """The user names the folder and not its files, so only earlier samples may be replaced."""
+    paths, ledger = (
+        [folder / f"{i:04d}.mp4" for i in range(count)],
+        Ledger.outside(folder, "--output"),
+    )
+    ledger.check(*paths)
+    return paths, ledger
+
+
 def sample_files(
     pipeline: Pipeline,
     jobs: Sequence[tuple[str, Path]],
     request: Request,
     progress: Progress = silent,
+    ledger: Ledger | None = None,
 ) -> None:
     """Write one video for each (prompt, path). Job i uses the request's seed plus i."""
+    ae, fps = pipeline.spec.ae, request.settings.fps
+    shape = (ae.latent_channels, *ae.latent_shape(request.settings.shape))
     with connect(pipeline.device, pipeline.config.parallel.timeout_seconds) as world:
         world.on_main(lambda: _prepare(jobs[0][1]))
+        # Room for the latents is made sure of before the hour that they can take.
+        world.on_main(lambda: remove_files([_keep(torch.zeros(shape), jobs[0][1])]))
         for index, (prompt, path) in enumerate(jobs):
             seeded = request._replace(seed=request.seed + index)
             denoised = pipeline.latents(
                 prompt, seeded, world, progress if world.is_main else silent
             )
-            world.on_main(lambda: _finish(pipeline, *denoised, path, request.settings.fps))  # noqa: B023
+            world.on_main(lambda: _finish(pipeline, *denoised, path, fps, ledger))  # noqa: B023
 
 
 def decode_file(pipeline: Pipeline, kept: Path, path: Path, fps: float) -> None:
@@ -65,32 +83,43 @@ def _prepare(path: Path) -> None:
 
 
 def _finish(
-    pipeline: Pipeline, latents: Tensor, generator: Generator, path: Path, fps: float
+    pipeline: Pipeline,
+    latents: Tensor,
+    generator: Generator,
+    path: Path,
+    fps: float,
+    ledger: Ledger | None,
 ) -> None:
-    """Denoising can take an hour, so the latents are on disk until the video is.
+    """The latents are on disk until the video is.
 
     They are saved first, because the system may kill a decoder that runs out of memory.
     """
-    kept = _keep(latents, path)
+    kept = None
+    with suppress(UserError):  # the video is smaller, and may still fit
+        kept = _keep(latents, path)
     try:
-        write_video(path, pipeline.decode(latents, generator), fps)
+        write_video(path, pipeline.decode(latents, generator), fps, ledger)
     except Exception as error:
-        raise UserError(
-            f"Decoding failed: {first_line(error)}\nThe latents are kept. Decode them with "
-            f"--latents {kept} in place of the prompt; "
-            "sampling.tiled_decoding=true needs less memory."
-        ) from error
-    kept.unlink()
+        said, hint = str(error), ""
+        if not isinstance(error, CannotWrite):
+            said = f"Decoding failed: {first_line(error)}"
+            hint = "; sampling.tiled_decoding=true needs less memory"
+        way = f"are kept. Decode them with --latents {kept} in place of the prompt"
+        raise UserError(f"{said}\nThe latents {way if kept else 'found no room'}{hint}.") from error
+    if kept:
+        remove_files([kept])
     log.info("Wrote %s.", path)
 
 
 def _keep(latents: Tensor, video: Path) -> Path:
-    name, tensors = f"{video.stem}.latents.safetensors", {"latents": latents.to(HOST).contiguous()}
+    def save(path: Path) -> Path:
+        with replacing(path) as scratch:
+            save_file({"latents": latents.to(HOST).contiguous()}, scratch)
+        return path
+
     try:
-        with replacing(video.with_name(name)) as scratch:
-            save_file(tensors, scratch)
-        return video.with_name(name)
-    except (OSError, SafetensorError):  # that disk may be the very problem
-        elsewhere = Path(tempfile.mkdtemp(prefix="mm-"), "latents.safetensors")
-        save_file(tensors, elsewhere)
-        return elsewhere
+        return save(unused(video.with_name(f"{video.stem[:60]}.latents.safetensors")))
+    except CannotWrite:  # that disk may be the very problem
+        with suppress(OSError, CannotWrite):
+            return save(Path(tempfile.gettempdir(), f"mm-{uuid.uuid4().hex}.latents.safetensors"))
+        raise

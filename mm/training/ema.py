@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from mm.checkpoint.format import EMA
-from mm.models.shards import Shard
+from mm.storage.format import EMA
+from mm.storage.shards import Shard
 
 
 class Ema:

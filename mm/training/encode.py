@@ -12,11 +12,12 @@ from mm import device
 from mm.checkpoint.defaults import as_in_its_run
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
+from mm.common.runs import INDEX
 from mm.config.schema import Config
 from mm.data.clips import channels_first, read_frames
 from mm.data.loader import prefetch
 from mm.data.media import ClipError, Framing
-from mm.data.store import Store, is_done, stored_parts, write_entry
+from mm.data.store import Store, is_done, read_index, stored_parts, write_entry
 from mm.device.world import World, connect
 from mm.models.encoders import Encoders
 from mm.models.resolve import ConfigSource, load_config
@@ -42,7 +43,8 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
     config.train = here.configure(config.train.model_copy(update={"cuda_graph": False}))
     with connect(here, config.parallel.timeout_seconds) as world:
         progress = progress if world.is_main else silent
-        data = Clips(config, world, progress)
+        world.on_main(lambda: read_index(config))
+        data = Clips(config, world, progress, Path(config.data.cache_dir or "", INDEX))
         digests = world.on_main(lambda: {key: part.weights_digest() for key, part in parts.items()})
         fill_store(config, data, digests, world, progress)
 

@@ -1,13 +1,14 @@
 """Fitting a diffusion job to its devices, and again if its first step still runs out of memory."""
 
 import logging
+import math
 from dataclasses import replace
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.config.schema import Config
 from mm.device import current
-from mm.device.memory import free_host_memory
+from mm.device.memory import USABLE, free_host_memory, whole_host_memory
 from mm.device.world import World, local_size
 from mm.parallel.layout import Layout
 from mm.planning.advice import advice, shortage
@@ -40,15 +41,25 @@ class Fitter:
         self._estimate: Estimate | None = None
         limited = memory_gb or train.activation_budget_gb
         if limited and self._job.spec.predictor.family.splittable:
-            self._estimate = world.on_main(self._first_choice)
+            self._estimate = world.on_main(lambda: self._first_choice(self._cluster))
             self._announce(self._estimate)
+        elif self._job.spec.predictor.family.splittable and self._is_large():
+            # Nothing is chosen without a limit, but beyond the machine's the system kills it.
+            whole = whole_host_memory() / USABLE / GIB / local_size()
+            world.on_main(lambda: self._first_choice(replace(self._cluster, memory_gb=whole)))
 
-    def _first_choice(self) -> Estimate:
-        estimate = fit(self._job, self.layout, self._cluster)
+    def _is_large(self) -> bool:
+        """Estimating takes seconds, which a small job should not wait for."""
+        spec, shape = self._job.spec, self._job.workload.largest
+        values = max(math.prod(shape) * self.config.train.global_batch_size, spec.flops(shape) >> 8)
+        return values > 1 << 28
+
+    def _first_choice(self, cluster: Cluster) -> Estimate:
+        estimate = fit(self._job, self.layout, cluster)
         if not estimate.fits:
             raise UserError(
-                f"This job does not fit. {shortage(estimate, self._cluster)}\n"
-                f"{advice(self._job, estimate, self._cluster)}"
+                f"This job does not fit. {shortage(estimate, cluster)}\n"
+                f"{advice(self._job, estimate, cluster)}"
             )
         return estimate
 

@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from mm.checkpoint.retention import last_proven, set_aside
 from mm.checkpoint.saver import Saver
 from mm.common.errors import UserError, some
+from mm.common.runs import list_checkpoints, step_of
 from mm.common.seeding import derive
 from mm.device import current
 from mm.training.ema import Ema
@@ -29,8 +31,10 @@ class Loop:
     ema: Ema | None
     watcher: Watcher
     saver: Saver
-    save: Callable[[int, float | None, bool], None]  # step, val_loss, and whether it is the last
+    # Takes the step, `last_finite`, val_loss, and whether it is the job's last save.
+    save: Callable[[int, int, float | None, bool], None]
     metrics: Metrics | None
+    last_finite: int  # the last step that reached the weights
 
     def run(self) -> None:
         train = self.job.config.train
@@ -51,23 +55,33 @@ class Loop:
                 self._record(step, lr, result, seconds, scores)
                 self._guard(step, result.update, bad_steps)
 
-                # The ranks must agree on both, or some would wait in a step that never comes.
-                stop, save_failed = world.largest([request.signal, self.saver.failed])
-                if save_failed:
+                # The ranks must agree on these, or some would wait in a step that never comes.
+                unlogged = bool(self.metrics and self.metrics.error)
+                stop, unsaved, log_failed = world.largest(
+                    [request.signal, self.saver.failed, unlogged]
+                )
+                if unsaved:
                     self.saver.wait()
+                if log_failed:
+                    raise UserError(world.broadcast(self.metrics and self.metrics.error))
                 last, best = step == train.steps, self.watcher.is_among_best(scores.get("val_loss"))
                 if last or stop or best or (every and step % every == 0):
-                    self.save(step, scores.get("val_loss"), last or bool(stop))
+                    self.save(step, self.last_finite, scores.get("val_loss"), last or bool(stop))
                 if stop and not last:
                     log.warning("Saved step %d and stopped. The same command resumes.", step)
                     raise Stopped(stop)
                 self.watcher.preview(step)
+        if bad_steps and (good := last_proven(self._folder, self.last_finite)):
+            log.warning("The last step was not finite. The last that did well is %s.", good[0])
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.job.config.train.output_dir)
 
     def _profiler(self, step: int) -> AbstractContextManager[None]:
-        config = self.job.config
-        if step != config.logging.profile_step:
+        if step != self.job.config.logging.profile_step:
             return nullcontext()
-        return traced(Path(config.train.output_dir), step, self.job.world.rank)
+        return traced(self._folder, step, self.job.world.rank)
 
     def _record(
         self, step: int, lr: float, result: StepResult, seconds: float, scores: Mapping[str, float]
@@ -88,6 +102,8 @@ class Loop:
     def _guard(self, step: int, update: Update, bad_steps: list[list[str]]) -> None:
         if update.applied:
             bad_steps.clear()
+            self.last_finite = step
+            self.saver.note_finite(step)
         elif update.overflow:
             log.info("Step %d overflowed fp16 and is skipped. The loss scale is halved.", step)
         else:
@@ -97,8 +113,24 @@ class Loop:
             log.warning("Its clips: %s", some(bad_steps[-1], 8))
         if len(bad_steps) >= self.job.config.train.max_bad_steps:
             names = list(dict.fromkeys(name for names in bad_steps for name in names))
+            self.saver.wait()
+            way_back = self.job.world.on_main(self._go_back)
             raise UserError(
                 f"The loss or gradient was not finite in {len(bad_steps)} steps in a row, up to "
                 f"step {step}. None of them reached the weights. Lower train.lr, or check the "
-                f"encoders' dtype and these clips: {some(names, 30)}."
+                f"encoders' dtype and these clips: {some(names, 30)}.{way_back}"
             )
+
+    def _go_back(self) -> str:
+        """The last finite step may have ruined the weights, which only the next one shows."""
+        good = last_proven(self._folder, self.last_finite)
+        later = [f for f in list_checkpoints(self._folder) if step_of(f) >= self.last_finite]
+        if (
+            self.last_finite > self.job.done
+        ):  # these settings worked once, so the weights are at fault
+            for folder in later:
+                set_aside(folder, "diverged")
+            return f" Training again goes on from {good[0]}." if good else ""
+        if not (good and later):
+            return ""
+        return f" If the weights are at fault, move {some(later)} away to go on from {good[0]}."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mm.config.schema import TrainConfig
 from mm.device import current
 from mm.device.base import AdamWUpdate
-from mm.models.shards import Shard, local
+from mm.storage.shards import Shard, local
 
 LOSS_SCALE = "optimizer.loss_scale"
 _FIRST_LOSS_SCALE, _GROWTH_STEPS = 2.0**16, 2000

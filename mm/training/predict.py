@@ -8,8 +8,6 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from mm import device
-from mm.checkpoint import tensors
-from mm.checkpoint.format import EMA
 from mm.checkpoint.source import find_checkpoint
 from mm.common.errors import UserError
 from mm.data import items
@@ -17,7 +15,9 @@ from mm.device.cpu import HOST
 from mm.device.world import connect
 from mm.models import trainable
 from mm.models.resolve import load_config
-from mm.models.shards import Shard
+from mm.storage import tensors
+from mm.storage.format import EMA
+from mm.storage.shards import Shard
 from mm.training.recipes.custom import PREFIX
 
 

@@ -2,18 +2,22 @@
 
 import logging
 import math
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mm import device
-from mm.checkpoint import resume, tensors
-from mm.checkpoint.defaults import keep_defaults
-from mm.checkpoint.format import EMA, Manifest, latest_intact
-from mm.checkpoint.saver import Saver, tidy
+from mm.checkpoint import resume
+from mm.checkpoint.defaults import keep_defaults, keep_retention
+from mm.checkpoint.retention import tidy
+from mm.checkpoint.saver import Saver
 from mm.common.errors import UserError, first_line
 from mm.common.files import write_json
+from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
+from mm.common.runs import CONFIG, names_checkpoint, split_ema
 from mm.config.schema import Config
 from mm.config.sources import Tree
 from mm.device.base import is_out_of_memory
@@ -22,8 +26,11 @@ from mm.models.resolve import ConfigSource, load_config
 from mm.models.spec import ModelSpec
 from mm.parallel.layout import Layout
 from mm.parallel.mesh import Mesh
+from mm.storage import parents, tensors
+from mm.storage.format import EMA, Manifest, latest_intact, verify
 from mm.training.ema import Ema
 from mm.training.fitting import Fitter
+from mm.training.folder import check_folder, claim
 from mm.training.logs.boards import require_wandb
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.mirror import Mirror, check_url
@@ -44,7 +51,13 @@ _RECIPES: dict[str, type[Recipe]] = {"sora": SoraRecipe, "vae": VaeRecipe, "dist
 
 def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
     """Train, or resume, the config that `load_config(*sources)` gives. Returns the run folder."""
-    config = load_config(*sources)
+    return run_job(load_config(*sources), progress)
+
+
+def run_job(
+    config: Config, progress: Progress, make_data: Callable[[], None] | None = None
+) -> Path:
+    """`make_data` is called once the folder is known to be this job's."""
     config.data.require_path()
     require_wandb(config)
     if config.is_diffusion:
@@ -66,43 +79,66 @@ def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
     )
 
     run, logs = Path(config.train.output_dir), config.logging
+    kind = _RECIPES.get(config.recipe, CustomRecipe)
     with ExitStack() as stack:
         world = stack.enter_context(connect(target, config.parallel.timeout_seconds))
-        stack.enter_context(resume.claim(run, world))
+        world.on_main(lambda: check_folder(config))
+        world.on_main(lambda: kind.check_outputs(run))
+        stack.enter_context(claim(run, world))
+        if last := latest_intact(run, world):
+            config = keep_retention(keep_defaults(config, last[1]), last[1])
+            resume.check_settings(*last, config)
+        tidy(run, last[1] if last else None, config.checkpoint, world)
         if logs.mirror and world.is_main:
             stack.enter_context(closing(Mirror(run, logs.mirror, logs.mirror_wait_seconds)))
-        kind = _RECIPES.get(config.recipe, CustomRecipe)
-        _start(kind, config, layout, world, progress if world.is_main else silent)
-        world.on_main(lambda: kind.publish(run))
+        if last and last[1].step >= config.train.steps:
+            log.info("%s is already at step %d. Raise train.steps to go on.", run, last[1].step)
+        else:
+            if make_data:
+                world.on_main(make_data)
+            _start(kind, config, layout, world, progress if world.is_main else silent, last)
+        world.on_main(lambda: kind.publish(config))
     return run
 
 
+class _Record(NamedTuple):
+    """What goes into the run folder beside the state."""
+
+    settings: Tree  # the user's, without those chosen for this machine
+    last_finite: int
+    notes: Tree  # for the first line of metrics
+
+
 def _start(
-    kind: type[Recipe], config: Config, layout: Layout, world: World, progress: Progress
+    kind: type[Recipe],
+    config: Config,
+    layout: Layout,
+    world: World,
+    progress: Progress,
+    last: tuple[Path, Manifest] | None,
 ) -> None:
-    run = Path(config.train.output_dir)
-    folder, saved = latest_intact(run, world) or (None, None)
+    run, (folder, saved) = Path(config.train.output_dir), last or (None, None)
     stated = saved.stated if saved else sorted(config.stated_keys())
-    if folder and saved:
-        config = keep_defaults(config, saved)
-        resume.check_settings(folder, saved, config)
-    data = kind.read_data(config, world, progress)
+    data, notes = kind.read_data(config, world, progress), Tree()
+    if folder and saved and saved.data != data.fingerprint:
+        changes = data.changes_since(saved.data)
+        if saved.data != data.fingerprint:
+            notes["data_change"] = resume.accept_new_data(folder, config, changes)
     done, fitter = saved.step if saved else 0, None
-    if isinstance(data, Clips) and config.is_diffusion and done < config.train.steps:
-        fitter = Fitter(config, layout, world, data, done)  # before any weights are downloaded
-    digests = world.on_main(lambda: kind.digests(config, resuming=bool(saved)))
+    finite = done if not saved or saved.last_finite is None else saved.last_finite
+    record, used = _Record(config.as_tree(), finite, notes), _with_parents(config, world, not saved)
+    if isinstance(data, Clips) and config.is_diffusion:
+        fitter = Fitter(used, layout, world, data, done)  # before any weights are downloaded
+    digests = world.on_main(lambda: kind.digests(used, resuming=bool(saved)))
     if folder and saved:
-        resume.check_contents(folder, saved, data.fingerprint, digests)
+        resume.check_weights(folder, saved, config, digests)
         digests = saved.weights | digests
-        if saved.step >= config.train.steps:
-            log.info("%s is already at step %d. Raise train.steps to go on.", run, saved.step)
-            return
-    if not saved and (key := _missing_weights(config)):
+    elif key := _missing_weights(config):
         log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
     mesh = Mesh(layout, config.parallel.timeout_seconds)
-    job = Job(config, world, mesh, progress, digests, done, stated=stated)
-    while error := _attempt(kind, job, data, fitter, folder):
+    job = Job(used, world, mesh, progress, digests, done, stated=stated)
+    while error := _attempt(kind, job, record, data, fitter, folder):
         device.free_unused()
         if not (fitter and fitter.step_down()):
             raise UserError(
@@ -110,6 +146,25 @@ def _start(
                 f"choose: {error}\nUse smaller clips, train.micro_batch_size=1 or more devices."
             )
     log.info("Trained to step %d in %s%s.", config.train.steps, run, data.closing_words())
+
+
+def _with_parents(config: Config, world: World, fresh: bool) -> Config:
+    """Reading from the run's own links to the checkpoint that it needs, where it has those."""
+    run, key = Path(config.train.output_dir), "predictor.from_pretrained"
+    name = getattr(config.predictor, "from_pretrained", None)
+    if config.distill and config.distill.teacher:
+        key, name = "distill.teacher", config.distill.teacher
+    world.on_main(lambda: parents.keep(run, config.as_tree(), fresh))
+    needed = parents.base_of(config.as_tree(), training=True)
+    found = parents.kept(run, name) if needed else name
+    if not names_checkpoint(found):
+        return config
+    if fresh or needed:
+        world.on_main(lambda: parents.read_parent(str(found)))
+        verify(split_ema(found)[0], world)
+    if fresh:
+        log.info("Starting from the weights of %s.", name)
+    return config.with_values({key: found})
 
 
 def _missing_weights(config: Config) -> str | None:
@@ -123,7 +178,12 @@ def _missing_weights(config: Config) -> str | None:
 
 
 def _attempt(
-    kind: type[Recipe], job: Job, data: Data, fitter: Fitter | None, folder: Path | None
+    kind: type[Recipe],
+    job: Job,
+    record: _Record,
+    data: Data,
+    fitter: Fitter | None,
+    folder: Path | None,
 ) -> str | None:
     """Train to the end. If one process runs out of memory before its first update, nothing has
     changed yet: return the error's words, and let go of all that it held."""
@@ -142,8 +202,8 @@ def _attempt(
             if folder:
                 job.world.everywhere(lambda: _restore(folder, recipe, ema))
                 log.info("Resuming from %s.", folder)
-            _run(fitted, config.as_tree(), data, recipe, ema)
-    except RuntimeError as error:
+            _run(fitted, record, data, recipe, ema)
+    except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error) or job.world.size > 1:
             raise
         if reached > job.done:
@@ -164,26 +224,28 @@ def _restore(folder: Path, recipe: Recipe, ema: Ema | None) -> None:
         ema.restart()
 
 
-def _run(job: Job, settings: Tree, data: Data, recipe: Recipe, ema: Ema | None) -> None:
-    """`settings` are the ones to record: the user's, without those chosen for this machine."""
+def _run(job: Job, record: _Record, data: Data, recipe: Recipe, ema: Ema | None) -> None:
     config, world, run = job.config, job.world, Path(job.config.train.output_dir)
     held_out, opened = data.held_out_fingerprint, []
 
     def open_folder() -> None:
-        tidy(run, job.done)
-        write_json(run / "config.json", settings)
+        write_json(run / CONFIG, record.settings)
+        Ledger(run).adopt(run / CONFIG)  # so that a mirror of it is known as ours
+        data.record()
         opened.append(stack.enter_context(closing(Metrics(run, job.done, config))))
+        opened[0].notes = record.notes
 
-    def save(step: int, val_loss: float | None, final: bool) -> None:
+    def save(step: int, last_finite: int, val_loss: float | None, final: bool) -> None:
         manifest = Manifest(
             step=step,
-            config=settings,
+            config=record.settings,
             shape=data.shape,
             data=data.fingerprint,
             weights=dict(job.digests),
             val_loss=val_loss if val_loss is not None and math.isfinite(val_loss) else None,
             held_out=held_out,
             stated=job.stated,
+            last_finite=last_finite,
         )
         saver.save(recipe.state() | (ema.state if ema else {}), manifest, final=final)
 
@@ -192,4 +254,4 @@ def _run(job: Job, settings: Tree, data: Data, recipe: Recipe, ema: Ema | None) 
         metrics, saver = next(iter(opened), None), Saver(run, config.checkpoint, world)
         stack.callback(saver.wait)
         watcher = Watcher(config, world, recipe, ema, metrics, held_out)
-        Loop(job, recipe, ema, watcher, saver, save, metrics).run()
+        Loop(job, recipe, ema, watcher, saver, save, metrics, record.last_finite).run()

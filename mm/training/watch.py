@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from mm.checkpoint.retention import ranked
+from mm.common.outputs import Ledger
 from mm.config.schema import Config
 from mm.device.world import World
 from mm.training.ema import Ema
@@ -32,9 +33,8 @@ class Watcher:
         self.ema = ema
         self.metrics = metrics
         self.run = Path(config.train.output_dir)
-        self._losses = [
-            loss for loss, _ in world.on_main(lambda: ranked(self.run)).get(held_out, [])
-        ]
+        ranking = world.on_main(lambda: ranked(self.run)) if config.checkpoint.keep_best else {}
+        self._losses = [loss for loss, _ in ranking.get(held_out, [])]
 
     def _weights(self, ema: bool) -> AbstractContextManager[None]:
         return self.ema.in_place_of_weights() if ema and self.ema else nullcontext()
@@ -69,7 +69,9 @@ class Watcher:
         with self._weights(settings.ema):
             panels = self.recipe.preview(step)
         for panel in panels if self.metrics else ():
-            if panel.rows and (written := write_panel(panel, stem, self.config.data.fps or 8)):
+            if panel.rows and (
+                written := write_panel(panel, Ledger(self.run), stem, self.config.data.fps or 8)
+            ):
                 assert self.metrics
                 self.metrics.show(step, written)
         self.world.largest([0])  # the others wait here, where waiting has no tight time limit

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import mm
-from mm.checkpoint import export_weights, saver, tensors
+from mm.checkpoint import export_weights, saver
 from mm.checkpoint.source import ModelSource
 from mm.cli import main
 from mm.device.world import World
-from mm.models.shards import Shard
+from mm.storage import tensors
+from mm.storage.shards import Shard
 from tests.support import runs
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mm
-from mm.checkpoint.tensors import names as stored_names
 from mm.cli import main
+from mm.storage.tensors import names as stored_names
 from tests.support import families, pipelines, runs
 
 PROMPT, WEIGHTS = "a dog runs", "pytorch_lora_weights.safetensors"

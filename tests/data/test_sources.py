@@ -14,8 +14,7 @@ from PIL import Image
 
 import mm
 from mm.config.schema import DatasetConfig
-from mm.data import dataset as dataset_module
-from mm.data import probing
+from mm.data import index, probing
 from mm.data.clips import read_frames
 from mm.data.dataset import scan
 from mm.data.media import Framing
@@ -238,7 +237,7 @@ def test_probing_is_remembered_until_a_file_changes(clips, tmp_path, monkeypatch
 
 
 def test_a_large_manifests_sizes_are_used_without_probing(make, monkeypatch):
-    monkeypatch.setattr(dataset_module, "PROBE_ALL_UP_TO", 2)
+    monkeypatch.setattr(index, "PROBE_ALL_UP_TO", 2)
     monkeypatch.setattr(probing, "probe", None)
     rows = objects("path", "cap", resolution={"height": 90, "width": 40}, num_frames=60, fps=30)
     dataset = scanned(make({"m.json": json.dumps(rows)}), "data.buckets=[[9,16,32],[9,32,16]]")

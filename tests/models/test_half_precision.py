@@ -13,7 +13,7 @@ from mm import device
 from mm.device.cpu import Cpu
 from mm.models.predictors.base import Context
 from mm.models.predictors.layers import Padding
-from mm.models.shards import named_weights
+from mm.storage.shards import named_weights
 from tests.support import ascend, families
 
 CASES = {str(case): case for case in families.CASES}

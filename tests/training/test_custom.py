@@ -46,6 +46,7 @@ def test_a_checkpoint_cannot_make_predict_import_code(own, tmp_path, monkeypatch
     (manifest,) = mm.train(own).glob("checkpoints/*/checkpoint.json")
     fields = json.loads(manifest.read_text())
     fields["config"]["recipe"] = "planted:Thing"
+    del fields["checksum"]
     manifest.write_text(json.dumps(fields))
     (tmp_path / "planted.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)

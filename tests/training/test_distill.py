@@ -63,9 +63,12 @@ def test_a_student_of_a_run_starts_as_it_resumes_and_exports(job, tmp_path, more
     theirs = families.their_frames(pipeline, "a", guidance_scale=1)
     np.testing.assert_allclose(families.our_frames(run, "t2v", tmp_path, "a"), theirs, atol=2e-4)
 
-    mm.train(job, "lora.rank=2", "train.steps=5", f"train.output_dir={teacher}")
-    with pytest.raises(mm.UserError, match="distill.teacher"):
-        student("run", "train.steps=5")
+    whole = student("whole", "train.steps=5")
+    mm.train(
+        job, "lora.rank=2", "train.steps=5", "checkpoint.keep=1", f"train.output_dir={teacher}"
+    )
+    assert not (teacher / "checkpoints/step-000004").exists()
+    runs.assert_same_curve(student("run", "train.steps=5"), whole, 0)  # from the same teacher
 
 
 @pytest.mark.parametrize("case", ["ltx i2v", "wan-i2v i2v", "hunyuan t2v"])

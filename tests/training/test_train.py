@@ -9,12 +9,12 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mm
-from mm.checkpoint import tensors
 from mm.common.seeding import derive
 from mm.config.schema import TrainConfig
 from mm.data.dataset import scan
 from mm.data.order import order_of
 from mm.models.encoders import Encoders
+from mm.storage import tensors
 from mm.training.optimizer import learning_rate
 from tests.support import media, runs
 

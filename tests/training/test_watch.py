@@ -34,9 +34,9 @@ def panels(monkeypatch):
     """What was shown, by file name, before it was scaled and compressed."""
     seen, write = {}, watch.write_panel
 
-    def noted(panel, stem, fps):
+    def noted(panel, ledger, stem, fps):
         seen[f"{stem.name}-{panel.name}"] = panel
-        return write(panel, stem, fps)
+        return write(panel, ledger, stem, fps)
 
     monkeypatch.setattr(watch, "write_panel", noted)
     return seen

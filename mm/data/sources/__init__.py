@@ -14,8 +14,9 @@ from mm.data.media import is_media, suffix_of
 from mm.data.sources import lists
 from mm.data.sources.columns import NoManifest
 from mm.data.sources.entry import Entry
+from mm.data.sources.files import Files
 from mm.data.sources.manifests import listed_in, read_manifest
-from mm.data.sources.sidecars import Sidecars, is_litter, read_sidecars, walk
+from mm.data.sources.sidecars import Sidecars, contents, read_sidecars, walk
 from mm.data.sources.tables import READERS
 from mm.data.sources.tars import COMPRESSED, read_tars
 
@@ -26,15 +27,17 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 MAX_SHARDS = 1_000_000
 
 
-def read_entries(dataset: DatasetConfig) -> Iterator[Entry]:
-    path = Path(dataset.path)
+def read_entries(dataset: DatasetConfig, files: Files | None = None) -> Iterator[Entry]:
+    path, files = Path(dataset.path), files or Files()
     if path.is_dir():
-        return _read_folder(path, dataset)
-    return _read_files([path] if path.exists() else _expand(path), dataset)
+        return _read_folder(path, dataset, files)
+    return _read_files(expand(path), dataset, files)
 
 
-def _expand(path: Path) -> list[Path]:
-    """shard-{000..099}.tar, or a wildcard."""
+def expand(path: Path) -> list[Path]:
+    """The path itself, shard-{000..099}.tar, or a wildcard."""
+    if path.exists():
+        return [path]
     text = str(path)
     if span := _RANGE.search(text):
         numbers = range(int(span[1]), int(span[2]) + 1)
@@ -49,14 +52,15 @@ def _expand(path: Path) -> list[Path]:
     return [Path(name) for name in names]
 
 
-def _read_files(paths: Sequence[Path], dataset: DatasetConfig) -> Iterator[Entry]:
+def _read_files(paths: Sequence[Path], dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     if all(path.suffix.lower() == ".tar" for path in paths):
-        return read_tars(paths, dataset)
-    return chain.from_iterable(_read_file(path, dataset) for path in paths)
+        return read_tars(paths, dataset, files)
+    return chain.from_iterable(_read_file(path, dataset, files) for path in paths)
 
 
-def _read_file(path: Path, dataset: DatasetConfig) -> Iterator[Entry]:
+def _read_file(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     name = path.name.lower()
+    files.depend_on(path)
     if name.endswith(COMPRESSED):
         raise UserError(f"data.path: {path} is compressed. Unpack it, or make it a plain .tar.")
     if name.endswith((".xlsx", ".xls", ".ods", ".numbers")):
@@ -64,41 +68,49 @@ def _read_file(path: Path, dataset: DatasetConfig) -> Iterator[Entry]:
     if is_media(name) or not path.is_file():
         raise UserError(f"data.path: {path} is not a manifest. Give the folder of your clips.")
     if name in lists.FILE_LISTS + lists.PROMPT_LISTS:
-        return lists.read_line_lists(path, dataset)
+        return lists.read_line_lists(path, dataset, files)
     if name.endswith(".txt") and lists.is_index(path):
-        return lists.read_index(path, dataset)
-    return read_manifest(path, dataset)
+        return lists.read_index(path, dataset, files)
+    return read_manifest(path, dataset, files)
 
 
-def _read_folder(root: Path, dataset: DatasetConfig) -> Iterator[Entry]:
+def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     """A manifest at the top; else sidecars; else tar shards; else a manifest further down."""
-    with os.scandir(root) as entries:
-        top = sorted(
-            entry.name for entry in entries if entry.is_file() and not is_litter(entry.name)
-        )
+    files.depend_on(root)
+    top = contents(root)[1]
     rejected: list[UserError] = []
-    if found := _manifest_among(root, top, dataset, rejected):
-        return _noting_sidecars(_read_files(found, dataset), found[0])
-    names = walk(root)
+    if found := _manifest_among(root, top, dataset, files, rejected):
+        return _noting_sidecars(_read_files(found, dataset, files), found[0])
+    names = walk(root, files)
     sidecars, tars = Sidecars(names), [root / name for name in names if suffix_of(name) == ".tar"]
     if any(sidecars.find(name) for name in names if is_media(name)):
         if tars:
             log.warning(
                 "Using the clips in %s with their .txt captions, and not %s.", root, tars[0]
             )
-        return read_sidecars(root, names)
+        return read_sidecars(root, names, files)
     if tars:
-        return read_tars(tars, dataset)
-    if found := _manifest_among(root, [name for name in names if "/" in name], dataset, rejected):
-        return _read_files(found, dataset)
+        return read_tars(tars, dataset, files)
+    if found := _manifest_among(
+        root, [name for name in names if "/" in name], dataset, files, rejected
+    ):
+        return _read_files(found, dataset, files)
     if rejected:
         raise rejected[0]
     unreadable = [root / n for n in top if n.lower().endswith((*COMPRESSED, ".xlsx", ".xls"))]
-    return _read_file(unreadable[0], dataset) if unreadable else read_sidecars(root, names)
+    return (
+        _read_file(unreadable[0], dataset, files)
+        if unreadable
+        else read_sidecars(root, names, files)
+    )
 
 
 def _manifest_among(
-    root: Path, names: Sequence[str], dataset: DatasetConfig, rejected: list[UserError]
+    root: Path,
+    names: Sequence[str],
+    dataset: DatasetConfig,
+    files: Files,
+    rejected: list[UserError],
 ) -> list[Path]:
     """The files of the one manifest among these, if any. Near misses are added to `rejected`."""
     # a.json beside a.mp4 or a.tar describes that file alone.
@@ -108,6 +120,7 @@ def _manifest_among(
         path = root / name if suffix_of(name) in (*READERS, ".txt") else None
         if path is None or name.rpartition(".")[0] in owned:
             continue
+        files.depend_on(path)
         if path.suffix.lower() == ".txt":
             if path.name.lower() in lists.FILE_LISTS or _is_other_list(path, dataset):
                 found.append(path)
@@ -118,7 +131,9 @@ def _manifest_among(
         except NoManifest as error:
             rejected.append(error)
     indexes = [path for path in found if path.suffix.lower() == ".txt" and lists.is_index(path)]
-    covered = {manifest.resolve() for path in indexes for _, manifest in lists.index_pairs(path)}
+    covered = {
+        manifest.resolve() for path in indexes for _, manifest in lists.index_pairs(path, files)
+    }
     found = [path for path in found if path.resolve() not in covered]
     if len({_PART.sub("", str(path)) for path in found}) > 1:
         inside = [path.relative_to(root) for path in found]

@@ -9,6 +9,7 @@ from mm.common.files import open_text
 from mm.config.schema import DatasetConfig
 from mm.data.media import suffix_of
 from mm.data.sources.entry import Entry
+from mm.data.sources.files import Files
 from mm.data.sources.manifests import Listed, locate, read_manifest, tidy_path
 from mm.data.sources.tables import READERS, lines_of
 
@@ -25,22 +26,24 @@ def _beside(path: Path, names: tuple[str, ...]) -> list[Path]:
     return sorted(other for other in path.parent.iterdir() if other.name.lower() in names)
 
 
-def read_line_lists(path: Path, dataset: DatasetConfig) -> Iterator[Entry]:
+def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     """Given either list. Line i of one belongs to line i of the other."""
+    files.depend_on(path.parent)
     if path.name.lower() in FILE_LISTS:
-        files, prompts = path, _only(path, PROMPT_LISTS)
+        videos, prompts = path, _only(path, PROMPT_LISTS)
     else:
-        files, prompts = _only(path, FILE_LISTS), path
-    clips, captions = (sum(1 for _ in _lines(file)) for file in (files, prompts))
+        videos, prompts = _only(path, FILE_LISTS), path
+    files.depend_on(videos, prompts)
+    clips, captions = (sum(1 for _ in _lines(file)) for file in (videos, prompts))
     # Empty lines are spacing, unless the counts say that they stand for missing captions.
     gaps = captions < clips == sum(1 for _ in _lines(prompts, keep_empty=True))
     if clips != captions and not gaps:
         raise UserError(
-            f"{files} has {clips} lines and {prompts} has {captions}, so they cannot be paired."
+            f"{videos} has {clips} lines and {prompts} has {captions}, so they cannot be paired."
         )
-    pairs = zip_longest(_lines(files), _lines(prompts, keep_empty=gaps))
+    pairs = zip_longest(_lines(videos), _lines(prompts, keep_empty=gaps))
     rows = (Listed(tidy_path(name), [caption]) for name, caption in pairs)
-    return locate(rows, files, dataset.media_root)
+    return locate(rows, videos, dataset.media_root, files)
 
 
 def _only(path: Path, names: tuple[str, ...]) -> Path:
@@ -57,22 +60,25 @@ def is_index(path: Path) -> bool:
     return any("," in line and suffix_of(line) in READERS for line in islice(_lines(path), 1))
 
 
-def index_pairs(path: Path) -> Iterator[tuple[Path, Path]]:
+def index_pairs(path: Path, files: Files) -> Iterator[tuple[Path, Path]]:
     for line in _lines(path):
         folder, comma, manifest = line.rpartition(",")
         if not comma:
             raise UserError(f"{path}: the line {line[:80]!r} should be folder,manifest.")
-        yield _existing(path, folder), _existing(path, manifest)
+        yield _existing(path, folder, files), _existing(path, manifest, files)
 
 
-def _existing(index: Path, text: str) -> Path:
+def _existing(index: Path, text: str, files: Files) -> Path:
     """Beside the index, which moves along; else in the working folder, as MindSpeed-MM does."""
-    for base in (index.parent, Path.cwd()):
-        if (path := base / tidy_path(text)).exists():
-            return path
+    if files.exists(path := index.parent / tidy_path(text)):
+        return path
+    files.depend_on(".")
+    if files.exists(path := Path.cwd() / tidy_path(text)):
+        return path
     raise UserError(f"{index} names {text.strip()}, which does not exist.")
 
 
-def read_index(path: Path, dataset: DatasetConfig) -> Iterator[Entry]:
-    for folder, manifest in index_pairs(path):
-        yield from read_manifest(manifest, dataset.model_copy(update={"media_root": str(folder)}))
+def read_index(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
+    for folder, manifest in index_pairs(path, files):
+        own = dataset.model_copy(update={"media_root": str(folder)})
+        yield from read_manifest(manifest, own, files)

@@ -12,6 +12,7 @@ from mm.config.schema import DatasetConfig
 from mm.data.media import IMAGE_SUFFIXES, Facts, Media, suffix_of
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import Entry
+from mm.data.sources.files import Files
 from mm.data.sources.sidecars import is_litter
 from mm.data.sources.tables import read_rows
 
@@ -28,8 +29,9 @@ class Listed(NamedTuple):
     problem: str | None = None
 
 
-def read_manifest(path: Path, dataset: DatasetConfig) -> Iterator[Entry]:
-    return locate(listed_in(path, dataset), path, dataset.media_root)
+def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
+    files.depend_on(path)
+    return locate(listed_in(path, dataset), path, dataset.media_root, files)
 
 
 def listed_in(path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
@@ -61,11 +63,13 @@ def tidy_path(text: str) -> str:
     return text.strip().strip('"').replace("\\", "/").replace("\0", "").removeprefix("./")
 
 
-def locate(rows: Iterable[Listed], manifest: Path, media_root: str | None) -> Iterator[Entry]:
+def locate(
+    rows: Iterable[Listed], manifest: Path, media_root: str | None, files: Files
+) -> Iterator[Entry]:
     """Consecutive rows for one file become one clip with several captions."""
     rows = iter(rows)
     first = list(islice(rows, _SAMPLED_ROWS))
-    root = f"{media_root or _find_root(manifest, [row.name for row in first])}/"
+    root = f"{media_root or _find_root(manifest, [row.name for row in first], files)}/"
     held: Entry | None = None
     for name, captions, stated, problem in chain(first, rows):
         if "://" in name:
@@ -82,11 +86,11 @@ def locate(rows: Iterable[Listed], manifest: Path, media_root: str | None) -> It
         yield held
 
 
-def _find_root(manifest: Path, names: Sequence[str]) -> Path:
+def _find_root(manifest: Path, names: Sequence[str], files: Files) -> Path:
     """What relative paths start from: the manifest's folder, or else the one near it that works."""
 
     def found(folder: Path) -> int:
-        return sum(os.path.isfile(folder / name) for name in relative)  # noqa: PTH113
+        return sum(files.exists(folder / name) for name in relative)
 
     home, relative = manifest.parent, [name for name in names if not name.startswith("/")]
     if not relative or 2 * found(home) > len(relative):
@@ -99,6 +103,7 @@ def _find_root(manifest: Path, names: Sequence[str]) -> Path:
     hits = {folder: found(folder) for folder in nearby.values()}
     most = max(hits.values())
     if most <= found(home):
+        files.depend_on(home, ".")  # the clips may yet turn up
         return home
     best, *rivals = (folder for folder, count in hits.items() if count == most)
     if rivals:
@@ -106,4 +111,6 @@ def _find_root(manifest: Path, names: Sequence[str]) -> Path:
             f"The files of {manifest} are in both {best} and {rivals[0]}. "
             "Choose with data.media_root."
         )
+    if best == Path.cwd():
+        files.depend_on(".")
     return best

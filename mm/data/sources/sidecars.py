@@ -1,13 +1,19 @@
 """A folder of clips, each with a .txt of the same name beside it."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mm.common.errors import UserError, first_line
 from mm.common.files import read_text
+from mm.common.outputs import LEDGER
+from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, RUN_FILES, is_run
 from mm.data.media import Media, is_media
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
+from mm.data.sources.files import Files
+
+log = logging.getLogger(__name__)
 
 
 def is_litter(name: str) -> bool:
@@ -15,24 +21,46 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def walk(root: Path) -> list[str]:
+def contents(folder: Path) -> tuple[list[str], list[str], bool]:
+    """Its sorted subfolders and files, less litter and mm's outputs; and whether it is a run."""
+    folders, files = set[str](), set[str]()
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                (folders if entry.is_dir() else files).add(entry.name)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {first_line(error)}.") from None
+    run = {CONFIG, METRICS} <= files or (
+        CHECKPOINTS in folders and (LOCK in files or is_run(folder))
+    )
+    written = run or LEDGER in files
+
+    def data(names: set[str]) -> list[str]:
+        return sorted(
+            n for n in names if not (is_litter(n) or (written and RUN_FILES.fullmatch(n)))
+        )
+
+    return data(folders), data(files), run
+
+
+def walk(root: Path, files: Files) -> list[str]:
     """Every file below the folder, as a sorted relative path. Linked folders are followed once."""
-
-    def unreadable(error: OSError) -> None:
-        raise UserError(f"Cannot list {error.filename}: {first_line(error)}.")
-
-    names: list[str] = []
-    seen = set()
-    for folder, subfolders, files in os.walk(root, onerror=unreadable, followlinks=True):
-        real = os.path.realpath(folder)
-        # A run that is kept beside the data holds samples, not training clips.
-        if real in seen or ("metrics.jsonl" in files and "config.json" in files):
-            subfolders.clear()
+    names, todo = list[str](), [""]
+    seen = {files.index.resolve()} - {root.resolve()} if files.index else set()
+    while todo:
+        folder = root / (inside := todo.pop())
+        if (real := folder.resolve()) in seen:
             continue
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
-        inside = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        names.extend(inside + name for name in files if not is_litter(name))
+        files.depend_on(folder)
+        subfolders, own, run = contents(folder)
+        if run and inside:  # it holds samples, and changes at every start
+            log.info("%s is a run, so nothing in it is data.", folder)
+            del files.stamps[os.fsencode(folder)]
+            files.exists(folder / CHECKPOINTS)
+            continue
+        names += (inside + name for name in own)
+        todo += (f"{inside}{name}/" for name in reversed(subfolders))
     return sorted(names)
 
 
@@ -50,14 +78,27 @@ class Sidecars:
         return exact or self._folded.get(clip.lower()) or self._folded.get(stem.lower())
 
 
-def read_sidecars(root: Path, names: Sequence[str]) -> Iterator[Entry]:
+def read_sidecars(root: Path, names: Sequence[str], files: Files) -> Iterator[Entry]:
     sidecars = Sidecars(names)
-    for name in filter(is_media, names):
-        media, sidecar = Media(f"{root}/{name}"), sidecars.find(name)
+    pairs = [(name, sidecars.find(name)) for name in filter(is_media, names)]
+    texts = files.each("captions-1", _caption, [f"{root}/{own}" for _, own in pairs if own])
+    for name, sidecar in pairs:
+        media = Media(f"{root}/{name}")
         if sidecar is None:
             yield Entry(media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing")
-            continue
-        try:
-            yield Entry(media, name, [read_text(root / sidecar, MAX_CAPTION_BYTES)])
-        except UserError as error:
-            yield Entry(media, name, (), problem=f"bad caption: {error}".rstrip("."))
+        elif isinstance(text := next(texts), str):
+            yield Entry(media, name, [text])
+        else:
+            cause = text if isinstance(text, UserError) else text["problem"]
+            yield Entry(media, name, (), problem=f"bad caption: {cause}".rstrip("."))
+    next(texts, None)  # ends its progress
+
+
+def _caption(path: str) -> str | dict[str, str]:
+    """What is wrong with its bytes is worth remembering. A failure to read them is not."""
+    try:
+        return read_text(Path(path), MAX_CAPTION_BYTES)
+    except UserError as error:
+        if isinstance(error.__context__, OSError):
+            raise
+        return {"problem": str(error)}

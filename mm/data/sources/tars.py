@@ -3,30 +3,36 @@
 import json
 import tarfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, first_line
 from mm.common.files import decode_text
-from mm.common.memo import Memo, digest_of
+from mm.common.memo import digest_of
 from mm.config.schema import DatasetConfig
 from mm.data.media import Media, is_media
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
+from mm.data.sources.files import Files
 from mm.data.sources.sidecars import Sidecars, is_litter
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
-_AT_ONCE = 16
+_AT_ONCE = 16  # on each rank
 
 
-def read_tars(paths: Sequence[Path], dataset: DatasetConfig) -> Iterator[Entry]:
-    memo = Memo(f"tars-1-{digest_of(dataset.caption_column)[:8]}")
-    for start in range(0, len(paths), _AT_ONCE):
-        some = [str(path) for path in paths[start : start + _AT_ONCE]]
-        for path, members in zip(some, memo.each(some, lambda p: _index(p, dataset)), strict=True):
-            for name, offset, size, captions, problem in members:
-                media = Media(path, name, offset, size)
-                yield Entry(media, f"{Path(path).name}/{name}", captions, problem=problem)
+def read_tars(paths: Sequence[Path], dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
+    kind, read = (
+        f"shards-1-{digest_of(dataset.caption_column)[:8]}",
+        partial(_index, dataset=dataset),
+    )
+    found = files.each(kind, read, list(map(str, paths)), _AT_ONCE * files.workers.world.size)
+    for path, members in zip(paths, found, strict=True):
+        if isinstance(members, UserError):
+            raise members
+        for name, offset, size, captions, problem in members:
+            media = Media(str(path), name, offset, size)
+            yield Entry(media, f"{path.name}/{name}", captions, problem=problem)
 
 
 def _index(path: str, dataset: DatasetConfig) -> list[list[Any]]:

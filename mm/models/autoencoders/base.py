@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Generator, Tensor, nn
 
-from mm.config.values import Positive, Shape
+from mm.config.values import Shape, Size
 from mm.models.features import Visuals
 from mm.models.parts import WeightedConfig
 
@@ -43,9 +43,9 @@ class AutoencoderConfig(WeightedConfig, ABC):
 
     decodes_in_tiles: ClassVar[bool] = False  # by default, because its authors do
 
-    latent_channels: Positive
-    temporal_factor: Positive
-    spatial_factor: Positive
+    latent_channels: Size
+    temporal_factor: Size
+    spatial_factor: Size
 
     def latent_shape(self, shape: Shape) -> Shape:
         frames, height, width = shape

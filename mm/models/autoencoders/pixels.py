@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from mm.config.values import Positive
+from mm.config.values import Size
 from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
 from mm.models.features import Visuals
 
@@ -14,7 +14,7 @@ from mm.models.features import Visuals
 class PixelsConfig(AutoencoderConfig):
     latent_channels: Annotated[int, Field(ge=3, le=3)] = 3
     temporal_factor: Annotated[int, Field(ge=1, le=1)] = 1
-    spatial_factor: Positive = 4
+    spatial_factor: Size = 4
 
     def build(self) -> Autoencoder:
         return Pixels(self.spatial_factor).eval()

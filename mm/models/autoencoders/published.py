@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from mm.common.files import read_json
-from mm.config.values import Positive
+from mm.config.values import Size
 from mm.device import DTYPES, current
 from mm.models.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
 from mm.models.features import Visuals, normal_like
@@ -21,9 +21,9 @@ class VaeConfig(AutoencoderConfig):
     typical_weights: ClassVar[int]
     by_frame: ClassVar[bool] = False  # it is an image model
 
-    latent_channels: Positive = 16
-    temporal_factor: Positive = 4
-    spatial_factor: Positive = 8
+    latent_channels: Size = 16
+    temporal_factor: Size = 4
+    spatial_factor: Size = 8
     tiling: bool = False
     sample: bool = True  # train on draws from the posterior, and not on its mean
 
@@ -121,9 +121,9 @@ class LtxVaeConfig(VaeConfig):
     published_as: ClassVar = ("AutoencoderKLLTXVideo",)
     typical_weights: ClassVar = 419_000_000
 
-    latent_channels: Positive = 128
-    temporal_factor: Positive = 8
-    spatial_factor: Positive = 32
+    latent_channels: Size = 128
+    temporal_factor: Size = 8
+    spatial_factor: Size = 32
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class KlVaeConfig(VaeConfig):
     typical_weights: ClassVar = 84_000_000
     by_frame: ClassVar = True
 
-    latent_channels: Positive = 4
+    latent_channels: Size = 4
     temporal_factor: Annotated[int, Field(ge=1, le=1)] = 1
 
     @classmethod

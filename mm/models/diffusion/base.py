@@ -8,7 +8,7 @@ import torch
 from pydantic import Discriminator, Tag, model_validator
 from torch import Tensor
 
-from mm.config.values import Amount, Positive, Share
+from mm.config.values import Amount, Share, Size
 from mm.models.parts import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"
@@ -46,11 +46,11 @@ class Diffusion(PretrainedConfig, ABC):
         "decode_noise_scale",
     }
 
-    num_train_timesteps: Positive = 1000
+    num_train_timesteps: Size = 1000
     noise_range: tuple[Share, Share] = (0.0, 1.0)
     condition_frames: list[Share] | None = None  # item k: the chance of k clean latent frames
     # For a model whose family's sampling defaults do not suit it.
-    sample_steps: Positive | None = None
+    sample_steps: Size | None = None
     sample_guidance: _GuidanceKey | None = None
     sample_negative_prompt: str = ""
     # For a decoder that also denoises. The others ignore them.

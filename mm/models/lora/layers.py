@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mm.common.errors import UserError, did_you_mean
 from mm.config.schema import LoraConfig
 from mm.models.predictors.base import Predictor
-from mm.models.shards import Shard
+from mm.storage.shards import Shard
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 

@@ -1,11 +1,13 @@
 """Which adapter files a name stands for, and which expert each of them is for."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from mm.common.errors import UserError, some
+from mm.common.paths import user_path
 from mm.models.predictors.family import Expert, PredictorConfig
 from mm.models.pretrained import Location, open_safetensors
 
@@ -26,12 +28,12 @@ def file_name(expert: Expert) -> str:
 def split_expert(text: str) -> tuple[str, str]:
     """From `NAME@high` or `NAME@low`. A file of just that name stays a file."""
     match = re.fullmatch(r"(.+)@(high|low)", text, re.IGNORECASE | re.DOTALL)
-    return (match[1], match[2].lower()) if match and not Path(text).exists() else (text, "")
+    return (match[1], match[2].lower()) if match and not os.path.exists(text) else (text, "")  # noqa: PTH110
 
 
 def find(source: str, wanted: str, key: str, say: Say) -> dict[str, Path]:
     """One file or a pair, by the expert that each says it is for. Only they are downloaded."""
-    path = Path(source).expanduser()
+    path = user_path(source, key)
     if path.is_file():
         return {_label(path): path}
     place, name = _locate(source, key)
@@ -52,7 +54,7 @@ def find(source: str, wanted: str, key: str, say: Say) -> dict[str, Path]:
 
 def _locate(source: str, key: str) -> tuple[Location, str | None]:
     """A folder; or `owner/repo`, with a folder or a file in it."""
-    path, parts = Path(source).expanduser(), source.rstrip("/").split("/")
+    path, parts = user_path(source, key), source.rstrip("/").split("/")
     is_file = source.lower().endswith(_SUFFIX)
     local = path.is_absolute() or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
     if not path.exists() and (is_file or len(parts) > 2) and (local or len(parts) < 3):

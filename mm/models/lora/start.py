@@ -1,35 +1,49 @@
-"""`lora.from_pretrained`: training that starts from an adapter file."""
+"""`lora.from_pretrained`: training that starts from an adapter file or a LoRA run."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from mm.common.errors import UserError, some
+from mm.common.runs import names_checkpoint
 from mm.config.schema import LoraConfig
 from mm.models.lora import locate
 from mm.models.lora.layers import DOWN, UP, Adapter, Factors, linear_layers
 from mm.models.lora.names import predictor_layers
 from mm.models.lora.reading import PREDICTOR, read
 from mm.models.predictors.family import PredictorConfig
-from mm.models.shards import Shard
+from mm.models.trained import Trained
+from mm.storage.shards import Shard
 
 _KEY = "lora.from_pretrained"
 
 
-def files(source: str, config: PredictorConfig, say: locate.Say) -> dict[str, Path]:
+def adapters(source: str, config: PredictorConfig, say: locate.Say) -> dict[str, Adapter]:
     """For each expert that trains and has one, by its suffix."""
     name, wanted = locate.split_expert(source)
-    found = locate.find(name, wanted, _KEY, say)
+    found: Mapping[str, Path | Adapter]
+    if names_checkpoint(name):
+        found = Trained.open(name).adapters_for(config, f"{_KEY}: {name}")
+    else:
+        found = locate.find(name, wanted, _KEY, say)
     routed = locate.route(found, wanted, config, f"{_KEY}={name}", say)
     if not any(expert.chosen for expert, _ in routed):
         raise UserError(f"{_KEY}={source} is for the expert that predictor.expert leaves out.")
-    for expert, path in routed:
+    for expert, item in routed:
         if not expert.chosen:
+            path = item if isinstance(item, Path) else f"An adapter of {name}"
             say("%s is not used, since the %s-noise expert does not train.", path, expert.name)
     for name in {e.name for e in config.experts() if e.chosen} - {e.name for e, _ in routed}:
         say("%s has nothing for the %s-noise expert, which starts afresh.", source, name)
-    return {expert.suffix: path for expert, path in routed if expert.chosen}
+    return {
+        expert.suffix: read_adapter(item, config, say)
+        if isinstance(item, Path)
+        else cast(Adapter, item)
+        for expert, item in routed
+        if expert.chosen
+    }
 
 
 def read_adapter(path: Path, config: PredictorConfig, say: locate.Say) -> Adapter:

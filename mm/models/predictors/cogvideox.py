@@ -12,7 +12,7 @@ from pydantic import model_validator
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
-from mm.config.values import Positive, Rate, Shape
+from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.models.predictors import attention, layers
 from mm.models.predictors.base import Block, Context, Hidden, Inputs, Transformer
@@ -51,22 +51,22 @@ class CogVideoXConfig(TransformerConfig):
         },
     )
 
-    num_layers: Positive = 30
-    num_attention_heads: Positive = 30
-    attention_head_dim: Positive = 64
-    in_channels: Positive = 16
-    out_channels: Positive = 16
-    time_embed_dim: Positive = 512
-    text_embed_dim: Positive = 4096
-    patch_size: Positive = 2
-    patch_size_t: Positive | None = None
+    num_layers: Depth = 30
+    num_attention_heads: Size = 30
+    attention_head_dim: Size = 64
+    in_channels: Size = 16
+    out_channels: Size = 16
+    time_embed_dim: Size = 512
+    text_embed_dim: Size = 4096
+    patch_size: Size = 2
+    patch_size_t: Size | None = None
     patch_bias: bool = True
     attention_bias: bool = True
     norm_eps: Rate = 1e-5
-    sample_frames: Positive = 49
-    sample_height: Positive = 60
-    sample_width: Positive = 90
-    max_text_seq_length: Positive = 226
+    sample_frames: Size = 49
+    sample_height: Size = 60
+    sample_width: Size = 90
+    max_text_seq_length: Size = 226
     spatial_interpolation_scale: Rate = 1.875
     temporal_interpolation_scale: Rate = 1.0
     use_rotary_positional_embeddings: bool = False

@@ -10,10 +10,13 @@ import torch
 
 from mm.common.errors import UserError
 from mm.common.files import read_json
-from mm.config.values import Positive, Shape
+from mm.common.memo import digest_of
+from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
+from mm.config.values import Depth, Shape, Size
 from mm.models.parts import WeightedConfig
 from mm.models.predictors.base import Predictor
 from mm.models.pretrained import PIPELINE_INDEX, Location
+from mm.storage.parents import read_parent
 
 # From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
 ReadJson = Callable[[str], dict[str, Any]]
@@ -108,6 +111,18 @@ class PredictorConfig(WeightedConfig, ABC):
             index = Location(self.from_pretrained).file(PIPELINE_INDEX)
             self.check_pipeline(read_json(index) if index else {})
         return super().fetch(key)
+
+    def is_at_hand(self) -> bool:
+        if names_checkpoint(self.from_pretrained):
+            return is_checkpoint(split_ema(self.from_pretrained)[0])
+        return super().is_at_hand()
+
+    def weights_digest(self) -> str:
+        if self.from_pretrained and names_checkpoint(self.from_pretrained):
+            return digest_of(
+                read_parent(self.from_pretrained).files, split_ema(self.from_pretrained)[1]
+            )
+        return super().weights_digest()
 
     @classmethod
     def _architecture(cls) -> set[str]:
@@ -208,9 +223,9 @@ class PredictorConfig(WeightedConfig, ABC):
 class TransformerConfig(PredictorConfig, ABC):
     """Each family gives these fields its own defaults."""
 
-    num_layers: Positive
-    num_attention_heads: Positive
-    attention_head_dim: Positive
+    num_layers: Depth
+    num_attention_heads: Size
+    attention_head_dim: Size
 
     @property
     def width(self) -> int:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from mm.config.values import Amount, Count, Positive, Rate, Shape
+from mm.config.values import Amount, Count, Depth, Rate, Shape, Size
 from mm.device import current
 from mm.models.features import Text
 from mm.models.predictors import attention, layers
@@ -85,21 +85,21 @@ class HunyuanConfig(TransformerConfig):
         swapped_halves=("norm_out.linear",),
     )
 
-    num_layers: Positive = 20
-    num_single_layers: Count = 40
-    num_refiner_layers: Positive = 2
-    num_attention_heads: Positive = 24
-    attention_head_dim: Positive = 128
+    num_layers: Depth = 20
+    num_single_layers: Annotated[Count, Field(le=1024)] = 40
+    num_refiner_layers: Depth = 2
+    num_attention_heads: Size = 24
+    attention_head_dim: Size = 128
     mlp_ratio: Rate = 4.0
-    in_channels: Positive = 16
-    out_channels: Positive = 16
-    patch_size: Positive = 2
-    patch_size_t: Positive = 1
-    text_embed_dim: Positive = 4096
-    pooled_projection_dim: Positive = 768
+    in_channels: Size = 16
+    out_channels: Size = 16
+    patch_size: Size = 2
+    patch_size_t: Size = 1
+    text_embed_dim: Size = 4096
+    pooled_projection_dim: Size = 768
     guidance_embeds: bool = True
     rope_theta: Rate = 256.0
-    rope_axes_dim: tuple[Positive, Positive, Positive] = (16, 56, 56)
+    rope_axes_dim: tuple[Size, Size, Size] = (16, 56, 56)
     train_guidance: Amount = 1.0  # the training target is the unguided velocity
 
     @model_validator(mode="after")

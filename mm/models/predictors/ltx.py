@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from mm.config.values import Positive, Rate, Shape
+from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.models.autoencoders.published import LtxVaeConfig
 from mm.models.predictors import attention, layers
@@ -51,16 +51,16 @@ class LtxConfig(TransformerConfig):
         },
     )
 
-    num_layers: Positive = 28
-    num_attention_heads: Positive = 32
-    attention_head_dim: Positive = 64
-    cross_attention_dim: Positive = 2048
-    in_channels: Positive = 128
-    out_channels: Positive = 128
-    caption_channels: Positive = 4096
+    num_layers: Depth = 28
+    num_attention_heads: Size = 32
+    attention_head_dim: Size = 64
+    cross_attention_dim: Size = 2048
+    in_channels: Size = 128
+    out_channels: Size = 128
+    caption_channels: Size = 4096
     norm_eps: Rate = 1e-6
     # From 0.9.5, positions count the first latent as one frame, and each later one as this many.
-    causal_stride: Positive | None = None
+    causal_stride: Size | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

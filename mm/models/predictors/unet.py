@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
-from mm.config.values import Positive, Rate, Shape
+from mm.config.values import Depth, Rate, Shape, Size
 from mm.models.predictors.base import Hidden, Inputs, Predictor
 from mm.models.predictors.family import Dimensions, Family, PredictorConfig
 
@@ -57,20 +57,20 @@ class UNetConfig(PredictorConfig):
         kohya_keys=True,
     )
 
-    block_out_channels: list[Positive] = [320, 640, 1280, 1280]  # noqa: RUF012
+    block_out_channels: list[Size] = [320, 640, 1280, 1280]  # noqa: RUF012
     down_block_types: list[str] = ["CrossAttnDownBlock2D"] * 3 + ["DownBlock2D"]
     up_block_types: list[str] = ["UpBlock2D"] + ["CrossAttnUpBlock2D"] * 3
-    layers_per_block: Positive = 2
-    transformer_layers_per_block: Positive | list[Positive] = 1
-    attention_head_dim: Positive | list[Positive] = 8
-    cross_attention_dim: Positive = 768
-    in_channels: Positive = 4
-    out_channels: Positive = 4
-    norm_num_groups: Positive = 32
+    layers_per_block: Depth = 2
+    transformer_layers_per_block: Depth | list[Depth] = 1
+    attention_head_dim: Size | list[Size] = 8
+    cross_attention_dim: Size = 768
+    in_channels: Size = 4
+    out_channels: Size = 4
+    norm_num_groups: Size = 32
     norm_eps: Rate = 1e-5
     use_linear_projection: bool = False
     upcast_attention: bool | None = False
-    sample_size: Positive | None = 64
+    sample_size: Size | None = 64
 
     def to_pipeline(self, frame_conditioned: bool) -> dict[str, Any]:
         absent = {name: [None, None] for name in ("safety_checker", "feature_extractor")}

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, nearest
-from mm.config.values import Positive, Rate, Shape
+from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.models.features import Text
 from mm.models.predictors import attention, layers
@@ -70,19 +70,19 @@ class WanConfig(TransformerConfig):
         image_layers=r"_img$|^img_emb_|_add_[kv]_proj$|_norm_added_k$|_image_embedder_",
     )
 
-    num_layers: Positive = 40
-    num_attention_heads: Positive = 40
-    attention_head_dim: Positive = 128
-    ffn_dim: Positive = 13824
-    in_channels: Positive = 16
-    out_channels: Positive = 16
-    patch_size: tuple[Positive, Positive, Positive] = (1, 2, 2)
-    text_dim: Positive = 4096
-    freq_dim: Positive = 256
+    num_layers: Depth = 40
+    num_attention_heads: Size = 40
+    attention_head_dim: Size = 128
+    ffn_dim: Size = 13824
+    in_channels: Size = 16
+    out_channels: Size = 16
+    patch_size: tuple[Size, Size, Size] = (1, 2, 2)
+    text_dim: Size = 4096
+    freq_dim: Size = 256
     cross_attn_norm: bool = True
     eps: Rate = 1e-6
-    image_dim: Positive | None = None
-    added_kv_proj_dim: Positive | None = None
+    image_dim: Size | None = None
+    added_kv_proj_dim: Size | None = None
     expand_timesteps: bool = False  # TI2V: trained with a timestep for each token
     boundary_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None  # A14B: between its experts
     expert: Literal["both", "high", "low"] = "both"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
 from mm.common.memo import Memo, digest_of, sha256
-from mm.config.values import Positive
+from mm.config.values import Size
 from mm.device import DTYPES, current
 from mm.models.parts import WeightedConfig, load_frozen
 from mm.models.pretrained import Location
@@ -26,8 +26,8 @@ class TextEncoderConfig(WeightedConfig, ABC):
     neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"tokenizer"}
 
     tokenizer: str | None = None  # found beside the weights when left out
-    width: Positive | None = None
-    max_length: Positive = 512
+    width: Size | None = None
+    max_length: Size = 512
     clean: bool = False  # mend mojibake, HTML entities and white space first
 
     @classmethod

@@ -6,7 +6,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.config.values import Count, Positive, Rate
+from mm.config.values import Count, Rate, Size
 from mm.models.text_encoders.base import TextEncoderConfig
 
 
@@ -42,7 +42,7 @@ class LlamaConfig(TextEncoderConfig):
     unused_weights: ClassVar = ("lm_head.",)
     weights_per_squared_width: ClassVar = 447
 
-    max_length: Positive = 256
+    max_length: Size = 256
     skip_layers: Count = 2
 
     def check_library(self) -> None:
@@ -79,7 +79,7 @@ class ClipConfig(TextEncoderConfig):
     unused_weights: ClassVar = ("text_projection.",)
     weights_per_squared_width: ClassVar = 209
 
-    max_length: Positive = 77
+    max_length: Size = 77
     output: Literal["pooled", "tokens"] = "pooled"
 
     @property

@@ -1,13 +1,16 @@
 """TensorBoard and wandb."""
 
 import html
+import os
+import time
 import uuid
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from mm.common.errors import UserError, first_line
+from mm.common.errors import UserError
+from mm.common.files import read_text, replacing
 from mm.config.schema import Config
 from mm.data.writing import gif_bytes
 from mm.training.logs.pictures import Written
@@ -20,31 +23,42 @@ class Board(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, run: Path, resumed_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Written as it comes. The usual writer's thread would report a full disk as a traceback."""
 
-        self._writer: Any = SummaryWriter(run / "tensorboard", purge_step=resumed_step + 1)
+    def __init__(self, run: Path, resumed_step: int, config: Config) -> None:
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        (folder := run / "tensorboard").mkdir(exist_ok=True)
+        # TensorBoard reads the files in the order of their names.
+        name = f"events.out.tfevents.{time.time():017.6f}.{os.getpid()}"
+        self._writer: Any = RecordWriter((folder / name).open("xb", buffering=0))
+        self._event(0, file_version="brain.Event:2")
+        self._event(resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _event(self, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        for key, value in values.items():
-            self._writer.add_scalar(key, value, step)
+        items = [{"tag": key, "simple_value": value} for key, value in values.items()]
+        self._event(step, summary={"value": items})
 
     def preview(self, step: int, written: Written) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
+        from torch.utils.tensorboard.summary import text as text_summary
 
         name = written.panel.name
         files = {"sheet": written.sheet.read_bytes()}
         if written.video:  # torch's add_video needs moviepy, only to make such a GIF
             files["video"] = gif_bytes(written.frames, written.fps)
         for kind, data in files.items():
-            value = Summary.Value(
-                tag=f"{name}/{kind}", image=Summary.Image(encoded_image_string=data)
-            )
-            self._writer.file_writer.add_summary(Summary(value=[value]), step)
+            value = {"tag": f"{name}/{kind}", "image": {"encoded_image_string": data}}
+            self._event(step, summary={"value": [value]})
         # TensorBoard renders Markdown, except inside this element.
         lines = (html.escape(" ".join(caption.split())) for caption in written.panel.captions)
         text = "\n".join(lines).encode(errors="replace").decode()
-        self._writer.add_text(f"{name}/captions", f"<pre>{text}</pre>", step)
+        self._event(step, summary=text_summary(f"{name}/captions", f"<pre>{text}</pre>"))
 
     def close(self) -> None:
         self._writer.close()
@@ -56,22 +70,20 @@ def require_wandb(config: Config) -> None:
 
 
 class Wandb:
-    def __init__(self, run: Path, config: Config) -> None:
+    def __init__(self, run: Path, resumed_step: int, config: Config) -> None:
         import wandb
 
         if not (known := run / "wandb-id").exists():  # so that a resumed job continues its charts
-            known.write_text(uuid.uuid4().hex[:16])
-        try:
-            self._run: Any = wandb.init(
-                project=config.logging.wandb_project,
-                name=run.name,
-                id=known.read_text().strip(),
-                resume="allow",
-                dir=run,
-                config=config.model_dump(mode="json"),
-            )
-        except wandb.Error as error:
-            raise UserError(f"logging.wandb_project: {first_line(error)}") from None
+            with replacing(known) as scratch:
+                scratch.write_text(uuid.uuid4().hex[:16])
+        self._run: Any = wandb.init(
+            project=config.logging.wandb_project,
+            name=run.name,
+            id=read_text(known, 1024).strip(),
+            resume="allow",
+            dir=run,
+            config=config.model_dump(mode="json"),
+        )
         # wandb's own step cannot go back, as ours does after a resume.
         self._run.define_metric("*", step_metric="step")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mm.common.errors import UserError
-from mm.common.files import make_folder, replacing
+from mm.common.outputs import Ledger
 from mm.data.sheets import grid, strip
 from mm.data.writing import write_video
 from mm.training.recipes.base import Panel
@@ -28,7 +28,7 @@ class Written(NamedTuple):
     fps: float
 
 
-def write_panel(panel: Panel, stem: Path, fps: float) -> Written | None:
+def write_panel(panel: Panel, ledger: Ledger, stem: Path, fps: float) -> Written | None:
     """A preview that cannot be written is no reason to stop training."""
     rows = zip(panel.rows, panel.captions, strict=True)
     cells = [
@@ -46,19 +46,21 @@ def write_panel(panel: Panel, stem: Path, fps: float) -> Written | None:
         sheet = grid(
             list(map(strip, clips)), labels, min(columns, max(across, 2)), (height, 3 * width)
         )
-    path = stem.with_name(f"{stem.name}-{panel.name}.png")
-    written = Written(panel, path, path.with_suffix(".mp4") if moving else None, frames, fps)
+    path, video, captions = (
+        ledger.place_for(stem.with_name(f"{stem.name}-{panel.name}.{suffix}"))
+        for suffix in ("png", "mp4", "json")
+    )
+    written = Written(panel, path, video if moving else None, frames, fps)
     try:
-        make_folder(stem.parent, "train.output_dir")
-        write_video(written.sheet, sheet, fps)
+        write_video(written.sheet, sheet, fps, ledger)
         if written.video:
-            write_video(written.video, frames, fps)
-        with replacing(path.with_suffix(".json")) as scratch:
+            write_video(written.video, frames, fps, ledger)
+        with ledger.replacing(captions) as scratch:
             notes = json.dumps(
                 {"captions": panel.captions, **panel.figures}, ensure_ascii=False, indent=2
             )
             scratch.write_text(notes + "\n", "utf-8", "replace")
-    except (UserError, OSError) as error:
+    except UserError as error:
         log.warning("The preview is not saved: %s", error)
         return None
     log.info(

@@ -11,9 +11,10 @@ import numpy as np
 from mm.common.progress import Progress
 from mm.config.schema import Config
 from mm.config.values import Recompute, Shape
+from mm.data.changes import Changes
 from mm.device.world import World
-from mm.models.shards import Shard
 from mm.parallel.mesh import Mesh
+from mm.storage.shards import Shard
 from mm.training.optimizer import AdamW, Update
 
 
@@ -23,6 +24,12 @@ class Data(Protocol):
     fingerprint: str
     held_out_fingerprint: str
     shape: Shape
+
+    def changes_since(self, fingerprint: str) -> Changes | None:
+        """Collective. If the data turns out to be that one after all, it takes its fingerprint."""
+
+    def record(self) -> None:
+        """Leave in the run folder what `changes_since` needs. On the main rank."""
 
     def closing_words(self) -> str: ...
 
@@ -101,5 +108,9 @@ class Recipe(ABC):
         """Stop reading data."""
 
     @staticmethod  # noqa: B027
-    def publish(run: Path) -> None:
+    def check_outputs(run: Path) -> None:
+        """Refuse a folder in which `publish` could not write."""
+
+    @staticmethod  # noqa: B027
+    def publish(config: Config) -> None:
         """On the main rank, once the last checkpoint is saved."""

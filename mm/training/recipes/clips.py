@@ -2,12 +2,18 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
+from mm.common.runs import INDEX
 from mm.config.schema import Config
+from mm.data import changes
+from mm.data.changes import Changes
 from mm.data.dataset import Dataset, scan
+from mm.data.index import drop_unused
 from mm.data.media import ClipError
 from mm.data.order import Sample, fixed_samples
 from mm.data.overlap import shared_clips
@@ -17,9 +23,20 @@ log = logging.getLogger(__name__)
 
 
 class Clips:
-    def __init__(self, config: Config, world: World, progress: Progress) -> None:
+    def __init__(
+        self, config: Config, world: World, progress: Progress, index: Path | None = None
+    ) -> None:
+        """The index is kept in the run, unless `index` or the config names another place."""
         self.world, self.unreadable = world, dict[str, str]()
-        self.train = scan(config.data, world, progress, needs_captions=config.is_diffusion)
+        self._folder = Path(config.train.output_dir, INDEX)
+        read = partial(
+            scan,
+            world=world,
+            progress=progress,
+            needs_captions=config.is_diffusion,
+            index=index or self._folder,
+        )
+        self.train = read(config.data)
         self.train.announce()
         self.fingerprint, self.shape = self.train.fingerprint, self.train.usual_shape()
         self.held_out: Dataset | None = None
@@ -27,7 +44,7 @@ class Clips:
         self.held_out_fingerprint = ""
         if config.validation and config.held_out:
             try:
-                held = scan(config.held_out, world, progress, needs_captions=config.is_diffusion)
+                held = read(config.held_out)
                 held.announce("Validation")
             except UserError as error:
                 raise UserError(str(error).replace("data.path", "validation.path")) from None
@@ -47,6 +64,28 @@ class Clips:
                 "the model: %s.",
                 *(len(names), some(names)),
             )
+
+    def changes_since(self, fingerprint: str) -> Changes | None:
+        found = self.world.on_main(lambda: changes.compare(self._folder, fingerprint, self.train))
+        if not (found and found.lost):
+            return found
+        whole = changes.with_lost(self.train, found.lost)
+        if whole.fingerprint == fingerprint:
+            self.train, self.fingerprint, self.shape = whole, fingerprint, whole.usual_shape()
+            self.unreadable |= {error.name: error.reason for error in whole.unreadable.values()}
+            whole.require_usable(self.unreadable)
+            log.warning(
+                "%d clip(s) can no longer be read, and get stand-ins: %s.",
+                *(
+                    len(self.unreadable),
+                    some([f"{n} ({why})" for n, why in self.unreadable.items()]),
+                ),
+            )
+        return found
+
+    def record(self) -> None:
+        changes.keep_clip_list(self._folder, self.train)
+        drop_unused(self._folder, [path for data in self.datasets for path in data.listing.files])
 
     @property
     def datasets(self) -> list[Dataset]:

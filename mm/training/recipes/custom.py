@@ -18,10 +18,10 @@ from mm.data.sheets import as_picture
 from mm.device import DTYPES, current
 from mm.device.world import World
 from mm.models import trainable
-from mm.models.shards import Shard
 from mm.parallel.schedule import schedule_for
 from mm.parallel.sharding import Totals, meet_replicas_once, reshard, shard, summed
 from mm.parallel.speed import tune
+from mm.storage.shards import Shard
 from mm.training.optimizer import AdamW
 from mm.training.recipes.base import Job, Panel, Recipe, StepResult
 from mm.training.recipes.flops import FlopMeter
@@ -56,6 +56,12 @@ class _OwnData:
         if not len(dataset):
             raise UserError(f"{key}: {path} holds no items.")
         return dataset
+
+    def changes_since(self, fingerprint: str) -> None:
+        """Items have no names."""
+
+    def record(self) -> None:
+        pass
 
     def closing_words(self) -> str:
         return ""

@@ -15,18 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm.checkpoint.format import read_manifest
-from mm.checkpoint.source import ModelSource
 from mm.common.memo import digest_of
+from mm.common.runs import EMA_MARK
 from mm.common.seeding import derive
 from mm.config.schema import Config
 from mm.device import current
 from mm.models.features import Features
 from mm.models.predictors.base import Inputs
 from mm.models.predictors.family import Expert
-from mm.models.shards import Shard
 from mm.models.sora import Batch, stack_text
-from mm.models.spec import ModelSpec
+from mm.storage.format import read_manifest
+from mm.storage.shards import Shard
 from mm.training.recipes.base import Job, Panel
 from mm.training.recipes.clips import Clips
 from mm.training.recipes.previews import Variant, caption_states
@@ -45,7 +44,7 @@ class DistillRecipe(SoraRecipe):
         assert job.config.distill
         self.settings = settings = job.config.distill
         run = settings.teacher
-        self._source = ModelSource.find(run, ema=settings.teacher_ema) if run else None
+        self._source = f"{run}{EMA_MARK * settings.teacher_ema}" if run else None
         super().__init__(job, data)
         (self.student,) = self.engines
         self.teacher = self.engine_for(self.student.expert, frozen=True)
@@ -59,9 +58,9 @@ class DistillRecipe(SoraRecipe):
 
     def fill_base(self, shards: Mapping[str, Shard], expert: Expert) -> None:
         if self._source:
-            self._source.fill(shards, ModelSpec.of(self._source.config).predictor.experts()[0])
-        else:
-            super().fill_base(shards, expert)
+            taught = expert.config.model_copy(update={"from_pretrained": self._source})
+            expert = expert._replace(config=taught)
+        super().fill_base(shards, expert)
 
     @property
     def passes(self) -> int:

@@ -19,12 +19,12 @@ from mm.models.encoders import Encoders
 from mm.models.features import Features
 from mm.models.predictors.base import Predictor
 from mm.models.predictors.family import Expert
-from mm.models.shards import Shard
 from mm.models.sora import Batch
 from mm.models.spec import ModelSpec
 from mm.parallel.engine import Engine
 from mm.parallel.feed import Feed, StepData, features_of, with_fillers
 from mm.planning.settings import storable
+from mm.storage.shards import Shard
 from mm.training.optimizer import AdamW
 from mm.training.recipes.base import Job, Panel, Recipe, StepResult
 from mm.training.recipes.clips import Clips

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mm.checkpoint.export import export
+from mm.checkpoint.export_vae import check_run_vae, write_run_vae
 from mm.common.errors import UserError, some
 from mm.common.progress import Progress
 from mm.common.seeding import derive
@@ -21,12 +21,12 @@ from mm.device import DTYPES, current
 from mm.device.world import World
 from mm.models.encoders import as_floats
 from mm.models.features import normal_like
-from mm.models.shards import Shard, named_weights, shards_of
 from mm.models.vae.architectures import TrainedVae, source_of
 from mm.models.vae.losses import PatchGan, Perceptual, adaptive_weights
 from mm.models.vae.quality import psnr, ssim
 from mm.parallel.schedule import schedule_for
 from mm.parallel.sharding import summed
+from mm.storage.shards import Shard, named_weights, shards_of
 from mm.training.optimizer import AdamW, Update
 from mm.training.recipes.base import Job, Panel, Recipe, StepResult
 from mm.training.recipes.clips import Clips
@@ -53,8 +53,12 @@ class VaeRecipe(Recipe):
         return Clips(config, world, progress)
 
     @staticmethod
-    def publish(run: Path) -> None:
-        export(run, run / "vae", replace=True)
+    def check_outputs(run: Path) -> None:
+        check_run_vae(run)
+
+    @staticmethod
+    def publish(config: Config) -> None:
+        write_run_vae(config)
 
     def __init__(self, job: Job, data: Clips) -> None:
         config, train, here = job.config, job.config.train, current()

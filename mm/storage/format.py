@@ -1,15 +1,16 @@
 """One checkpoint: a folder of tensors, and a manifest that describes and vouches for them."""
 
 import logging
-import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import MIB, read_json
-from mm.common.runs import MANIFEST, list_checkpoints
+from mm.common.files import checksum, read_json, write_json
+from mm.common.memo import digest_of
+from mm.common.runs import MANIFEST, list_checkpoints, step_of
 from mm.config.values import Shape
 from mm.device.world import World
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 EMA = "ema."  # before the name of an averaged weight
+_verified: dict[Path, object] = {}  # with how their files looked then
 
 
 class Damaged(UserError):
@@ -24,6 +26,8 @@ class Damaged(UserError):
 
 
 class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # or a damaged key would pass for one left out
+
     format_version: int = FORMAT_VERSION
     step: int  # also the position in the data and the schedule, which have no other state
     config: dict[str, Any]
@@ -33,10 +37,20 @@ class Manifest(BaseModel):
     val_loss: float | None = None
     held_out: str = ""  # identifies what that loss was measured on
     stated: list[str] | None = None  # the keys that the user set when the run began
+    last_finite: int | None = None  # the last step that reached the weights
     files: dict[str, tuple[int, int]] = {}  # size and CRC-32
+    checksum: str | None = None  # of all the above. The first release wrote none
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = manifest.model_dump(mode="json", exclude={"checksum"})
+    write_json(folder / MANIFEST, fields | {"checksum": digest_of(fields)})
 
 
 def read_manifest(folder: Path) -> Manifest:
+    def damaged(cause: str) -> Damaged:
+        return Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} {cause}.")
+
     try:
         fields = read_json(folder / MANIFEST)
     except UserError as error:
@@ -48,17 +62,16 @@ def read_manifest(folder: Path) -> Manifest:
             "Upgrade mm."
         )
     try:
-        return Manifest.model_validate(fields)
+        manifest = Manifest.model_validate(fields)
     except ValidationError:
-        raise Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} is incomplete.") from None
-
-
-def checksum(path: Path) -> tuple[int, int]:
-    size = crc = 0
-    with path.open("rb") as file:
-        while block := file.read(4 * MIB):
-            size, crc = size + len(block), zlib.crc32(block, crc)
-    return size, crc
+        raise damaged("is incomplete") from None
+    if step_of(folder) not in (0, manifest.step):
+        raise damaged(f"says that it is step {manifest.step}")
+    if not manifest.files.keys() >= {".metadata", *(p.name for p in folder.glob("__*.distcp"))}:
+        raise damaged("does not list all of its files")
+    if fields.pop("checksum", None) not in (None, digest_of(fields)):
+        raise damaged("fails its checksum")
+    return manifest
 
 
 def verify(folder: Path, world: World) -> Manifest:
@@ -69,7 +82,7 @@ def verify(folder: Path, world: World) -> Manifest:
         for name in sorted(manifest.files)[world.rank :: world.size]:
             try:
                 intact = checksum(folder / Path(name).name) == manifest.files[name]
-            except FileNotFoundError:
+            except (FileNotFoundError, ValueError):
                 raise Damaged(f"The checkpoint {folder} is damaged: {name} is missing.") from None
             except OSError as error:  # no proof of damage, so no reason to fall back
                 raise UserError(f"Cannot read {folder / name}: {first_line(error)}.") from None
@@ -77,7 +90,34 @@ def verify(folder: Path, world: World) -> Manifest:
                 raise Damaged(f"The checkpoint {folder} is damaged: {name} fails its checksum.")
         return manifest
 
-    return world.everywhere(check_share)[0]
+    manifest = world.everywhere(check_share)[0]
+    trust(folder)
+    return manifest
+
+
+def trust(folder: Path) -> None:
+    """For as long as its files keep their sizes and times."""
+    _verified[folder] = _appearance(folder)
+
+
+def verify_once(folder: Path) -> Manifest:
+    """By this process alone, unless it has verified or written these very files."""
+    unchanged = folder in _verified and _verified[folder] == _appearance(folder)
+    return read_manifest(folder) if unchanged else verify(folder, World())
+
+
+def _appearance(folder: Path) -> object:
+    with suppress(OSError):
+        return {p.name: ((s := p.stat()).st_size, s.st_mtime_ns) for p in folder.iterdir()}
+    return object()
+
+
+def latest_readable(run: Path) -> tuple[Path, Manifest] | None:
+    """Going by the manifests alone."""
+    for folder in reversed(list_checkpoints(run)):
+        with suppress(Damaged):
+            return folder, read_manifest(folder)
+    return None
 
 
 def latest_intact(run: Path, world: World) -> tuple[Path, Manifest] | None:

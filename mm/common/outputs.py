@@ -1,0 +1,180 @@
+"""The one rule for what may be replaced or deleted, and the only code that deletes.
+
+It is a file that mm can tell it wrote, or one that the user names as the output and that is not an
+input. A file is told by its digest in a ledger, or by a name and a format that only mm uses.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, count
+from pathlib import Path
+
+from mm.common.errors import CannotWrite, UserError, first_line
+from mm.common.files import SCRATCH, WRITE_ERRORS, make_folder, replacing, scratch_in, usual_mode
+from mm.common.memo import digest_of, sha256
+from mm.common.paths import cache_folder
+
+LEDGER = ".mm-written"
+
+
+def not_ours(path: Path, key: str) -> UserError:
+    return UserError(
+        f"{key}: mm cannot tell that it wrote {path}, so it will not replace it. Move it away, or "
+        "choose another folder."
+    )
+
+
+def check_named(output: Path, inputs: Iterable[str | Path | None], key: str) -> None:
+    """The user named this file, so it may be replaced unless the command reads it."""
+    for path in filter(None, inputs) if output.exists() else ():
+        with suppress(OSError):
+            if output.samefile(path):
+                raise UserError(f"{key}: {output} is also an input. Choose another name.")
+
+
+class Ledger:
+    """What mm wrote beneath a folder. It only grows, and losing it only makes mm more careful."""
+
+    def __init__(self, folder: Path, key: str = "train.output_dir") -> None:
+        self.folder, self.key, self._path = folder, key, folder / LEDGER
+
+    @classmethod
+    def outside(cls, folder: Path, key: str) -> "Ledger":
+        """For a folder of the user's, which should get no file but those asked for."""
+        ledger = cls(folder, key)
+        ledger._path = cache_folder() / "written" / digest_of(str(folder.resolve()))
+        return ledger
+
+    def add(self, *fact: str) -> None:
+        # If this fails, the file is whole all the same, and will count as the user's.
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a") as file:
+                file.write(f"\n{digest_of(*fact)}")
+
+    def has(self, *fact: str) -> bool:
+        return self._path.is_file() and digest_of(*fact).encode() in self._path.read_bytes()
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def adopt(self, path: Path) -> None:
+        self.add(self._name(path), sha256(str(path)))
+
+    def wrote(self, path: Path) -> bool:
+        plain = path.is_file() and not path.is_symlink()
+        return plain and self.has(self._name(path), sha256(str(path)))
+
+    def may_write(self, path: Path) -> bool:
+        return not os.path.lexists(path) or self.wrote(path)
+
+    def check(self, *paths: Path) -> None:
+        for path in paths:
+            if not self.may_write(path):
+                raise not_ours(path, self.key)
+
+    def place_for(self, path: Path) -> Path:
+        """For a by-product, which is no reason to refuse a job: if need be, another name."""
+        return next(filter(self.may_write, _numbered(path)))
+
+    @contextmanager
+    def replacing(self, path: Path) -> Iterator[Path]:
+        """Noted before it takes the name, so that a kill leaves a known file either way."""
+        make_folder(path.parent, self.key)
+        with replacing(path) as scratch:
+            yield scratch
+            self.check(path)
+            self.add(self._name(path), sha256(str(scratch)))
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    stem, dot, suffixes = path.name.partition(".")
+    return chain([path], (path.with_name(f"{stem}-{n}{dot}{suffixes}") for n in count(2)))
+
+
+def unused(path: Path) -> Path:
+    return next(name for name in _numbered(path) if not os.path.lexists(name))
+
+
+def move_aside(path: Path) -> None:
+    """For a name that only mm would choose, on a file that it cannot read as its own."""
+    with suppress(FileNotFoundError):
+        path.rename(unused(path.with_name(f"damaged-{path.name}")))
+
+
+def remove_files(paths: Iterable[Path]) -> None:
+    """Those that the caller has just written, or whose names only mm uses."""
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+def remove_folder(folder: Path, ours: re.Pattern[str]) -> None:
+    """The files with our names. If there are others, they stay where they are."""
+    if folder.is_symlink():  # the user has moved it elsewhere, and so keeps it
+        return
+    names = [path.name for path in folder.iterdir()]
+    if all(map(ours.fullmatch, names)):  # a kill must not leave half of it under its real name
+        folder = folder.rename(scratch_in(folder.parent))
+    remove_files(folder / name for name in names if ours.fullmatch(name))
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def remove_scratch(folder: Path) -> None:
+    """What killed jobs left. For a caller who knows that none is writing here now."""
+    for path in folder.glob(".*.partial"):
+        if SCRATCH.fullmatch(path.name):
+            _discard(path)
+
+
+def _discard(scratch: Path) -> None:
+    remove_files([scratch])
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path, key: str) -> Iterator[Path]:
+    make_folder(scratch := scratch_in(parent), key)
+    try:
+        yield scratch
+    finally:
+        _discard(scratch)
+
+
+@contextmanager
+def filling(folder: Path, key: str) -> Iterator[Path]:
+    """Yield a scratch folder whose content goes to a new or empty one if the block succeeds.
+
+    A folder that exists stays, with its owner and mode: it may be a mount or the working folder.
+    """
+
+    def check() -> None:
+        names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+        if folder.is_file() or not all(map(SCRATCH.fullmatch, names)):
+            raise UserError(f"{key}: {folder} is not empty. Choose a new folder.")
+
+    check()
+    with scratch_folder(folder if folder.is_dir() else folder.parent, key) as scratch:
+        try:
+            yield scratch
+            mode = usual_mode(scratch)
+            for path in filter(Path.is_file, scratch.rglob("*")):
+                with suppress(PermissionError):  # not every file system has modes
+                    path.chmod(mode)
+            check()
+            if not folder.is_dir():
+                scratch.rename(folder)
+            for path in sorted(scratch.glob("*"), key=Path.is_file):  # the index goes last
+                path.rename(folder / path.name)
+        except Exception as error:
+            # tokenizers raises a bare Exception that ends in the system's error number.
+            if not isinstance(error, (CannotWrite, *WRITE_ERRORS)) and "(os error" not in str(
+                error
+            ):
+                raise
+            cause = error.cause if isinstance(error, CannotWrite) else first_line(error)
+            raise CannotWrite(folder, cause) from None

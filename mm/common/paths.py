@@ -1,0 +1,35 @@
+"""Paths as users type them."""
+
+import os
+from pathlib import Path
+
+from mm.common.errors import UserError
+
+MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 3500  # the system's 4096, less the names that go beneath it
+
+
+def expanded(text: str) -> Path:
+    """With `~` filled in. The `ValueError` says why no file could have this name."""
+    if not text.strip() or "\0" in text:
+        raise ValueError("should be a path")
+    try:
+        path = Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError("starts with the home folder of a user who does not exist") from None
+    if any(len(os.fsencode(name)) > MAX_NAME_BYTES for name in path.parts):
+        raise ValueError(f"has a name above the limit of {MAX_NAME_BYTES} bytes")
+    if len(os.fsencode(path)) > MAX_PATH_BYTES:
+        raise ValueError(f"is above the limit of {MAX_PATH_BYTES} bytes for a path")
+    return path
+
+
+def user_path(text: str, key: str) -> Path:
+    try:
+        return expanded(text)
+    except ValueError as error:
+        raise UserError(f"{key}: {text[:60]!r} {error}.") from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mm")  # noqa: PTH111

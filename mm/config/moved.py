@@ -1,0 +1,38 @@
+"""A run's own config means the folder that it is in, also after `cp` or `mv`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from mm.common.runs import CONFIG, is_run, recorded_config
+
+log = logging.getLogger(__name__)
+
+
+def in_its_folder(tree: dict[str, Any], path: Path) -> dict[str, Any]:
+    """`tree` is what the file at `path` holds."""
+    run = path.resolve().parent
+    if path.resolve().name != CONFIG or not (is_run(run) and recorded_config(run)):
+        return tree
+    before = str(tree["train"].get("output_dir"))
+    if os.path.realpath(before) == str(run):
+        return tree
+
+    def follow(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: follow(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [follow(item) for item in value]
+        if isinstance(value, str) and f"{value}/".startswith(f"{before}/"):
+            inside = f"{run}{value.removeprefix(before)}"
+            return value if os.path.exists(value) and not os.path.exists(inside) else inside  # noqa: PTH110
+        return value
+
+    log.info("%s is the run's folder now, in place of %s.", run, before)
+    tree = follow(tree)
+    tree["train"]["output_dir"] = str(run)
+    if tree["logging"].get("mirror") and os.path.exists(Path(before, CONFIG)):  # noqa: PTH110
+        log.warning("logging.mirror stays with %s. Set it again to mirror this copy.", before)
+        tree["logging"]["mirror"] = None
+    return tree

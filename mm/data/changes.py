@@ -1,0 +1,109 @@
+"""How a dataset differs from the one that a run trained on."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mm.common.errors import some
+from mm.data import arrow
+from mm.data.clips import read_frames
+from mm.data.dataset import Dataset, bucketed
+from mm.data.index import FACTS
+from mm.data.media import ABSENT, ClipError, Framing
+
+CLIP_LISTS = "clips-*.arrow"
+_DECODED = 32  # once this many changed clips decode, the others are taken to do so too
+
+
+class Lost(NamedTuple):
+    """A clip that can no longer be read, as it was."""
+
+    mark: int
+    facts: list[float]
+    reason: str
+
+
+class Changes(NamedTuple):
+    names: dict[str, list[str]]  # by what happened to them
+    lost: dict[int, Lost]  # by row
+
+    def __str__(self) -> str:
+        kinds = (f"{len(own)} {kind} ({some(own, 8)})" for kind, own in self.names.items())
+        return "; ".join(kinds) or "its clips are listed in another order, or more or less often"
+
+
+def _stem(fingerprint: str) -> str:
+    return f"clips-{fingerprint[:16]}"
+
+
+def keep_clip_list(folder: Path, dataset: Dataset) -> None:
+    if arrow.find_table(folder, _stem(dataset.fingerprint)):
+        return
+    listing, rows = dataset.listing, dataset.rows
+    columns = {"name": listing.names.take(rows), "text": listing.text_marks[rows]}
+    columns |= {"mark": listing.marks[rows], **dict(zip(FACTS, listing.facts[rows].T, strict=True))}
+    table = pa.table(columns)
+    arrow.write_table(folder, _stem(dataset.fingerprint), table.schema, table.to_batches())
+
+
+def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
+    """None if the run has no list of its clips."""
+    if not (path := arrow.find_table(folder, _stem(fingerprint))):
+        return None
+    table, listing = arrow.mapped(path).read_all(), dataset.listing
+    before = _joined(table["text"].to_numpy(), table["mark"].to_numpy())
+    now = _joined(listing.text_marks, listing.marks)[dataset.rows]
+    clip_at = {int(dataset.rows[c]): c for c in np.flatnonzero(~np.isin(now, before)).tolist()}
+    rows_named = defaultdict(list)
+    for row in sorted([*clip_at, *dataset.problems]):
+        rows_named[listing.names[row].as_py()].append(row)
+
+    names, lost = defaultdict[str, list[str]](list), {}
+    for old in table.filter(~np.isin(before, now)).to_pylist():
+        name, rows = arrow.decoded(old["name"]), rows_named[old["name"]]
+        if not rows or dataset.problems.get(row := rows.pop(0)) == ABSENT:
+            names["removed"].append(name)
+        elif listing.text_marks[row] != old["text"]:
+            names["with another caption"].append(name)
+        elif reason := listing.problems.get(row) or (
+            row in clip_at
+            and len(names.get("replaced", ())) < _DECODED
+            and _failure(dataset, clip_at[row])
+        ):
+            lost[row] = Lost(old["mark"], [old[key] for key in FACTS], reason)
+        else:
+            names["replaced"].append(name)
+    for data, rows in rows_named.items():
+        if added := [arrow.decoded(data) for row in rows if row in clip_at]:
+            names["added"] += added
+    return Changes(dict(names), lost)
+
+
+def _joined(text_marks: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    return text_marks.astype(np.uint64) << np.uint64(32) | marks
+
+
+def _failure(dataset: Dataset, clip: int) -> str:
+    try:
+        read_frames(dataset[clip].media, Framing(*dataset.shape(clip), dataset.config.rate))
+    except ClipError as error:
+        return error.reason
+    return ""
+
+
+def with_lost(dataset: Dataset, lost: dict[int, Lost]) -> Dataset:
+    """Lost clips keep their places in the order, where they get stand-ins."""
+    listing = dataset.listing
+    marks, facts = listing.marks.copy(), listing.facts.copy()
+    for row, clip in lost.items():
+        marks[row], facts[row] = clip.mark, clip.facts
+    problems = {row: why for row, why in listing.problems.items() if row not in lost}
+    whole = bucketed(dataset.config, replace(listing, marks=marks, facts=facts, problems=problems))
+    for row, clip in lost.items():
+        error = ClipError(listing[row].media.name, clip.reason)
+        whole.unreadable[int(np.searchsorted(whole.rows, row))] = error
+    return whole

@@ -1,0 +1,175 @@
+"""What a dataset lists and what its clips hold, kept on disk and refreshed where it has changed.
+
+A dataset has up to three tables: its `entries`, the `sources` that they were read from, and the
+`probes` of its clips. The last two hold each file's stamp, so a restart opens none of the data.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from mm.common.errors import UserError
+from mm.common.memo import MISSING, UNSETTLED, Memo, digest_of, stamp
+from mm.common.outputs import remove_files, remove_scratch
+from mm.common.progress import Progress
+from mm.config.schema import DatasetConfig
+from mm.data import arrow, probing
+from mm.data.arrow import decoded, encoded
+from mm.data.media import ClipError, Media
+from mm.data.sources import expand, read_entries
+from mm.data.sources.files import PRESENT, Files
+from mm.data.workers import Workers, chunks
+
+VERSION = 1  # raise it when the same files start to give other entries or probes
+# Up to this many clips, every file is probed. Above it, sizes that a manifest states are used.
+PROBE_ALL_UP_TO = 10_000
+FACTS = ("height", "width", "seconds")
+
+_TABLES = re.compile(r"(entries|sources|probes)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow")
+_BYTES = pa.large_binary()
+_LOOKS = [("mark", pa.uint32()), *((n, pa.float64()) for n in FACTS), ("problem", _BYTES)]
+_ENTRIES = pa.schema([("record", _BYTES), ("name", _BYTES), ("file_mark", pa.uint32()), *_LOOKS])
+_SOURCES = pa.schema([("path", _BYTES), ("stamp", pa.int64())])
+_PROBES = pa.schema([*_SOURCES, ("row", pa.int64()), *_LOOKS])
+
+
+class Record(NamedTuple):
+    media: Media
+    captions: list[str]
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Record":
+        path, member, offset, size, *captions = decoded(data).split("\0")
+        return cls(Media(path, member, int(offset), int(size)), captions)
+
+
+def file_mark(media: Media) -> int:
+    """Of its name without the folder."""
+    return zlib.crc32(encoded((media.member or media.path).rpartition("/")[2]))
+
+
+class Tables(NamedTuple):
+    sources: Path
+    entries: Path
+    probes: Path | None = None
+
+
+@dataclass
+class Indexer:
+    """For the main rank, with the others as its workers."""
+
+    folder: Path
+    workers: Workers
+    progress: Progress
+    needs_captions: bool
+
+    def refresh(self, datasets: Sequence[DatasetConfig]) -> list[Tables]:
+        listed = [self._list(dataset) for dataset in datasets]
+        counts = [arrow.mapped(tables.entries).read_all().num_rows for tables in listed]
+        for dataset, count in zip(datasets, counts, strict=True):
+            if not count:
+                raise UserError(f"data.path: {dataset.path} holds no videos or images.")
+        every = sum(counts) <= PROBE_ALL_UP_TO
+        return [tables._replace(probes=self._probe(tables.entries, every)) for tables in listed]
+
+    def _list(self, dataset: DatasetConfig) -> Tables:
+        settings = dataset.model_dump(exclude={"weight"})
+        matches = list(map(str, expand(Path(dataset.path))))
+        key = digest_of(VERSION, settings, matches, self.needs_captions)[:16]
+        if sources := arrow.find_table(self.folder, f"sources-{key}"):
+            entries = self.folder / Path(arrow.mapped(sources).schema.metadata[b"of"].decode()).name
+            if not len(self._changed(sources)) and arrow.is_intact(entries):
+                return Tables(sources, entries)
+        files = Files(self.workers, self.folder, self.progress)
+        batches = arrow.batches_of(self._rows(dataset, files), _ENTRIES)
+        entries = arrow.write_table(self.folder, f"entries-{key}", _ENTRIES, batches)
+        schema = _SOURCES.with_metadata({"of": entries.name})
+        batches = arrow.batches_of(files.stamps.items(), schema)
+        return Tables(arrow.write_table(self.folder, f"sources-{key}", schema, batches), entries)
+
+    def _rows(self, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Any, ...]]:
+        for media, name, written, stated, problem in read_entries(dataset, files):
+            captions = [text for caption in written if (text := caption.strip())]
+            problem = problem or (None if captions else "no caption: it is empty")
+            if not self.needs_captions:
+                captions = [""]
+                problem = None if problem and problem.startswith("no caption") else problem
+            record = "\0".join((*media[:2], str(media.offset), str(media.size), *captions))
+            mark = zlib.crc32(encoded("\0".join((name, *captions))))
+            looks = (mark, *(stated or (0, 0, 0)), problem and encoded(problem))
+            yield encoded(record), encoded(name), file_mark(media), *looks
+
+    def _changed(self, table: Path) -> np.ndarray:
+        """The rows whose files are not as they were."""
+        numbers = range(arrow.mapped(table).num_record_batches)
+        found = self.workers.map(partial(_changed_in_batch, table), numbers)
+        if any(isinstance(rows, UserError) for rows in found):
+            raise unshared(self.folder)
+        return np.array([row for rows in found for row in rows], np.int64)
+
+    def _probe(self, entries: Path, every: bool) -> Path | None:
+        listed, stem = (
+            arrow.mapped(entries).read_all(),
+            f"probes-{digest_of(entries.name, every)[:16]}",
+        )
+        unknown = (listed["height"].to_numpy() == 0) | every
+        rows = np.flatnonzero(unknown & listed["problem"].is_null().to_numpy())
+        if not len(rows):
+            return None
+        if not (known := arrow.find_table(self.folder, stem)):
+            batches = arrow.batches_of(self._probed(listed["record"], rows), _PROBES)
+            return arrow.write_table(self.folder, stem, _PROBES, batches)
+        before, places = arrow.mapped(known).read_all(), self._changed(known)
+        batches = arrow.batches_of(self._probed(listed["record"], rows[places]), _PROBES)
+        fresh = pa.Table.from_batches(batches, _PROBES)
+        if not len(places) or fresh.equals(before.take(places)):
+            return known
+        order = np.arange(len(rows))
+        order[places] = len(rows) + np.arange(len(places))
+        merged = pa.concat_tables([before, fresh]).take(order).combine_chunks()
+        return arrow.write_table(self.folder, stem, _PROBES, merged.to_batches(arrow.BATCH_ROWS))
+
+    def _probed(self, records: Any, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        memo = Memo(f"probes-{VERSION}", self.folder)
+        for chunk in chunks(len(rows), self.workers.chunk):
+            self.progress("probe", chunk.start, len(rows))
+            numbers = rows[chunk].tolist()
+            files = [Record.parse(records[row].as_py()).media for row in numbers]
+            found = probing.survey(memo, probing.describe, files, self.workers)
+            for row, media, (mark, value) in zip(numbers, files, found, strict=True):
+                if isinstance(
+                    value, ClipError
+                ):  # it may have been the disk, so ask again next time
+                    mark = MISSING if mark == MISSING else UNSETTLED
+                    yield os.fsencode(media.path), mark, row, 0, 0, 0, 0, encoded(value.reason)
+                else:
+                    yield os.fsencode(media.path), mark, row, value[3], *value[:3], None
+        self.progress("probe", len(rows), len(rows))
+
+
+def _changed_in_batch(table: Path, number: int) -> list[int]:
+    batch = arrow.mapped(table).get_batch(number)
+    paths, before = batch["path"].to_pylist(), batch["stamp"].to_numpy()
+    stamps = {path: stamp(path) for path in set(paths)}  # a shard holds many clips
+    now = np.array([stamps[path] for path in paths], np.int64)
+    same = np.where(before == PRESENT, now != MISSING, (now == before) & (now != UNSETTLED))
+    return (number * arrow.BATCH_ROWS + np.flatnonzero(~same)).tolist()
+
+
+def unshared(folder: Path) -> UserError:
+    return UserError(f"data.index_dir: not every rank can read {folder}. They need to share it.")
+
+
+def drop_unused(folder: Path, used: Sequence[Path]) -> None:
+    """For a folder that no other job reads."""
+    remove_scratch(folder)
+    tables = (p for p in folder.glob("*.arrow") if _TABLES.fullmatch(p.name) and p not in used)
+    remove_files(filter(arrow.is_intact, tables))

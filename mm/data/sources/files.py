@@ -1,0 +1,47 @@
+"""How a listing reaches the disk. It notes what it depends on, so that it can be kept."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mm.common.errors import UserError
+from mm.common.memo import MISSING, UNSETTLED, Memo, settled_stamp
+from mm.common.progress import Progress, silent
+from mm.data.workers import Workers, chunks
+from mm.device.world import World
+
+PRESENT = 2  # the stamp of a file whose content does not matter
+
+
+class Files:
+    def __init__(
+        self, workers: Workers | None = None, index: Path | None = None, progress: Progress = silent
+    ) -> None:
+        self.workers, self.index, self.progress = workers or Workers(World()), index, progress
+        self.stamps: dict[bytes, int] = {}
+
+    def depend_on(self, *paths: str | Path) -> None:
+        """On a file's content or a folder's names. Call it before reading them."""
+        for path in paths:
+            self.stamps.setdefault(os.fsencode(path), settled_stamp(str(path)))
+
+    def exists(self, path: str | Path) -> bool:
+        found = os.path.exists(path)  # noqa: PTH110
+        self.stamps.setdefault(os.fsencode(path), PRESENT if found else MISSING)
+        return found
+
+    def each(
+        self, kind: str, read: Callable[[str], Any], paths: Sequence[str], at_once: int = 0
+    ) -> Iterator[Any]:
+        """`read(path)` or its `UserError`, in parallel, and only for files that have changed."""
+        memo, task = Memo(kind, self.index), kind.partition("-")[0]
+        for chunk in chunks(len(paths), at_once or self.workers.chunk):
+            self.progress(task, chunk.start, len(paths))
+            found = self.workers.recall(memo, read, [(path, path, path) for path in paths[chunk]])
+            for path, (stamp, value) in zip(paths[chunk], found, strict=True):
+                self.stamps[os.fsencode(path)] = (
+                    UNSETTLED if isinstance(value, UserError) else stamp
+                )
+                yield value
+        self.progress(task, len(paths), len(paths))

@@ -1,0 +1,1 @@
+"""Globally named shards, and the checkpoint format that holds them."""
