@@ -17,6 +17,7 @@ import torch
 from hypothesis import settings
 from packaging.version import Version
 
+import mm
 from mm import device
 from tests.support import downloads, families, hubs, media, pipelines
 
@@ -85,3 +86,9 @@ def job(wan, clips, tmp_path):
         f"train.output_dir={tmp_path / 'run'}",
         *pipelines.SMALL_JOB,
     ]
+
+
+@pytest.fixture
+def unbroken(job, tmp_path):
+    """Trains `job`, with any more overrides, in a folder of its own."""
+    return lambda *more: mm.train(job, f"train.output_dir={tmp_path}/unbroken", more)

@@ -49,6 +49,8 @@ class Memo:
     @staticmethod
     def _connect(path: Path) -> closing[sqlite3.Connection]:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch()  # sqlite would keep the group from writing, whatever the umask
         database = sqlite3.connect(path, timeout=5)
         database.execute(
             "create table if not exists memo (key blob primary key, stamp, value, crc)"

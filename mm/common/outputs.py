@@ -18,6 +18,7 @@ from mm.common.memo import digest_of, sha256
 from mm.common.paths import cache_folder
 
 LEDGER = ".mm-written"
+_LEDGER_START = re.compile(rb"(\n[0-9a-f]*)*")
 
 
 def not_ours(path: Path, key: str) -> UserError:
@@ -52,8 +53,10 @@ class Ledger:
         # If this fails, the file is whole all the same, and will count as the user's.
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a") as file:
-                file.write(f"\n{digest_of(*fact)}")
+            with self._path.open("ab+") as file:
+                file.seek(0)
+                if _LEDGER_START.fullmatch(file.read(65)):  # or somebody else has this name
+                    file.write(f"\n{digest_of(*fact)}".encode())
 
     def has(self, *fact: str) -> bool:
         return self._path.is_file() and digest_of(*fact).encode() in self._path.read_bytes()

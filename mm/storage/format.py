@@ -59,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(
             f"{folder} has format version {version}, and this mm reads up to {FORMAT_VERSION}. "
-            "Upgrade mm."
+            "Upgrade mm. If no later mm wrote it, it is damaged: move it away."
         )
     try:
         manifest = Manifest.model_validate(fields)

@@ -83,7 +83,7 @@ def _link(source: Path, place: Path) -> None:
         with scratch_folder(place.parent, "train.output_dir") as scratch:
             for name in (MANIFEST, *read_manifest(source).files):
                 (scratch / Path(name).name).hardlink_to(source / Path(name).name)
-            if place.exists():
+            if is_checkpoint(place) and read_manifest(place):
                 remove_folder(place, CHECKPOINT_FILES)
             scratch.rename(place)
     except OSError as error:

@@ -13,15 +13,6 @@ from mm.storage import tensors
 from tests.support import media, pipelines, runs
 
 
-def names(run):
-    return sorted(path.name for path in (run / "checkpoints").iterdir())
-
-
-@pytest.fixture
-def unbroken(job, tmp_path):
-    return lambda *more: mm.train(job, f"train.output_dir={tmp_path}/unbroken", more)
-
-
 def test_an_extended_run_equals_an_unbroken_one(job, unbroken):
     mm.train(job, "train.steps=2")
     runs.assert_same_curve(mm.train(job), unbroken(), 0)
@@ -58,7 +49,7 @@ def test_sigkill_at_any_moment_resumes_to_the_same_losses(job, unbroken, tmp_pat
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "lo')
     runs.assert_same_curve(mm.train(job, longer), unbroken(*longer), 0)
-    assert names(run) == ["step-000040"]
+    assert runs.checkpoints(run) == ["step-000040"]
 
 
 @pytest.mark.slow
@@ -73,40 +64,9 @@ def test_sigterm_saves_and_a_second_job_is_refused_meanwhile(job, unbroken, tmp_
         process.terminate()
     assert process.wait(120) == 128 + signal.SIGTERM
     done = runs.lines_written(run)
-    assert names(run) == [f"step-{done:06d}"]
+    assert runs.checkpoints(run) == [f"step-{done:06d}"]
     more = f"train.steps={done + 2}"
     runs.assert_same_curve(mm.train(job, more), unbroken(more), 0)
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
-@pytest.mark.parametrize(
-    "harm",
-    [
-        lambda folder: flip_a_bit(folder / "__0_0.distcp"),
-        lambda folder: (folder / "__0_0.distcp").unlink(),
-        lambda folder: (folder / ".metadata").write_bytes(b""),
-        lambda folder: (folder / "checkpoint.json").write_text("{"),
-    ],
-)
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(job, unbroken, caplog, harm):
-    run = mm.train(job, "checkpoint.every=1", "train.steps=3")
-    harm(run / "checkpoints/step-000003")
-    runs.assert_same_curve(mm.train(job), unbroken(), 0)
-    assert "step-000003 is damaged" in caplog.text
-    assert names(run)[0].startswith("damaged-step-000003")
-
-
-def test_a_run_with_only_damaged_checkpoints_does_not_start_over(job):
-    run = mm.train(job)
-    flip_a_bit(run / "checkpoints/step-000004/__0_0.distcp")
-    with pytest.raises(mm.UserError, match="no intact checkpoint"):
-        mm.train(job, "train.steps=5")
-    assert len(runs.metrics(run)) == 4
 
 
 @pytest.mark.parametrize("every", [0, 1], ids=["final", "background"])
@@ -120,7 +80,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(job, unbroken, monkeypatch, 
         patch.setattr(torch, "save", full)
         with pytest.raises(mm.UserError, match="No space left.*step-000002 is intact"):
             mm.train(job, f"checkpoint.every={every}", "checkpoint.keep=1")
-    assert names(run) == ["step-000002"]
+    assert runs.checkpoints(run) == ["step-000002"]
     runs.assert_same_curve(mm.train(job), unbroken(), 0)
 
 

@@ -28,13 +28,27 @@ def val_losses(run):
     return [line["val_loss"] for line in metrics(run) if "val_loss" in line]
 
 
-def stored(run, name, step=None):
-    """One tensor of a checkpoint, read by torch alone."""
+def checkpoints(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def flip_a_bit(path, place=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if place is None else place] ^= 1
+    path.write_bytes(data)
+
+
+def stored_many(run, names, step=None):
+    """Tensors of a checkpoint, read by torch alone."""
     folder = max(Path(run).glob(f"checkpoints/step-{f'{step:06d}' if step else '*'}"))
-    entry = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata[name]
-    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype)}
+    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    state = {n: torch.empty(entries[n].size, dtype=entries[n].properties.dtype) for n in names}
     dcp.load(state, checkpoint_id=folder)
-    return state[name]
+    return state
+
+
+def stored(run, name, step=None):
+    return stored_many(run, [name], step)[name]
 
 
 def assert_same_curve(run, reference, tolerance=1e-4):

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 5.0
 _LONGEST_PAUSE = 300.0
 _FIRST_LOOK_SECONDS = 10.0
-_SENT = {CHECKPOINTS, CONFIG, METRICS, "previews"}
+_SENT = {CHECKPOINTS, CONFIG, METRICS, INDEX, "previews"}
 
 
 class _Taken(UserError):
