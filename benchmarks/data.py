@@ -1,13 +1,9 @@
-"""A large manifest's time and memory to the first batch, and clip reading beside plain PyAV.
+"""Clip reading beside plain PyAV.
 
 python benchmarks/data.py
 """
 
-import csv
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +14,6 @@ import av
 import numpy as np
 
 FRAMES, HEIGHT, WIDTH, FPS = 33, 240, 416, 16
-CAPTION = "a long and detailed description of what happens in the clip, " * 10
 
 
 def write_video(path: Path, seconds: int, height: int, width: int) -> Path:
@@ -78,47 +73,6 @@ def reading(root: Path) -> None:
         print(f"{name}: mm {own * 1e3:.0f} ms, plain PyAV {plain * 1e3:.0f} ms, {plain / own:.2f}x")
 
 
-def first_batch(manifest: str) -> None:
-    """In a process of its own, so that imports count."""
-    import mm
-    from mm import device
-    from mm.data.dataset import scan
-    from mm.data.loader import SampleReader, prefetch
-    from mm.data.order import order_of
-
-    settings = {"path": manifest, "buckets": [[9, 64, 96], [17, 64, 96], [17, 96, 64]]}
-    dataset = scan(mm.load_config({"data": settings}).data)
-    samples = order_of(dataset, 16, seed=0).samples(1)
-    batch = list(prefetch(SampleReader(dataset, 0), samples, workers=4, ahead=8))
-    assert not any(sample.failures for sample in batch)
-    print(len(dataset), device.current().peak_memory())
-
-
-def manifests(root: Path) -> None:
-    clips = [write_video(root / f"{index}.mp4", 2, 64, 96).name for index in range(4)]
-    names = ["path", "caption", "height", "width", "num_frames", "fps"]
-    for count, suffix in ((100_000, "csv"), (1_000_000, "csv"), (1_000_000, "jsonl")):
-        rows = ([clips[i % 4], f"{i} {CAPTION}", 64, 96, 60, 30] for i in range(count))
-        path = root / f"manifest.{suffix}"
-        with path.open("w", newline="") as file:
-            if suffix == "csv":
-                csv.writer(file).writerows([names])
-                csv.writer(file).writerows(rows)
-            else:
-                file.writelines(json.dumps(dict(zip(names, r, strict=True))) + "\n" for r in rows)
-        start = time.perf_counter()
-        found, peak = map(int, subprocess.check_output([sys.executable, __file__, path]).split())
-        took, size = time.perf_counter() - start, path.stat().st_size
-        print(
-            f"{found} rows, {suffix}, {size / 1e6:.0f} MB: {took:.1f} s, peak {peak / 1e6:.0f} MB"
-        )
-        path.unlink()
-
-
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        first_batch(sys.argv[1])
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            reading(Path(scratch))
-            manifests(Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        reading(Path(scratch))

@@ -21,12 +21,22 @@ def clips(folder: Path, shape: tuple[int, int, int]) -> str:
     return f"data.path={folder}"
 
 
-def launch(ranks: int, *arguments: object) -> None:
-    """Run a script on this machine's loopback, with one thread a rank."""
+def use_cache(folder: Path) -> None:
+    """In place of the user's, but for the hub's downloads."""
+    from huggingface_hub.constants import HF_HOME
+
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(folder))
+
+
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    place = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
+        return int(probe.getsockname()[1])
+
+
+def launch(ranks: int, *arguments: object) -> None:
+    """Run a script on this machine's loopback, with one thread a rank."""
+    place = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     command = [sys.executable, "-m", "torch.distributed.run", *place, *arguments]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run([str(word) for word in command], env=env, capture_output=True, text=True)

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mm.common.errors import some
+from mm.common.errors import UserError, some
 from mm.common.runs import recorded_config
 from mm.config.schema import CheckpointConfig, Config
 from mm.config.validation import validate
@@ -53,9 +54,11 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
 
 def keep_retention(config: Config, saved: Manifest) -> Config:
     """Left out, these would fall back to defaults that delete what the user asked to keep."""
+    before = validate(CheckpointConfig, saved.config["checkpoint"], "checkpoint")
     # The folder's config is that of the last job, which may have ended before it saved.
-    last = recorded_config(Path(config.train.output_dir)) or saved.config
-    before = validate(CheckpointConfig, last["checkpoint"], "checkpoint")
+    with suppress(UserError):
+        if last := recorded_config(Path(config.train.output_dir)):
+            before = validate(CheckpointConfig, last["checkpoint"], "checkpoint")
     unset = {"checkpoint.keep", "checkpoint.keep_best"} - config.stated_keys()
     return config.with_values({key: getattr(before, key.partition(".")[2]) for key in unset})
 

@@ -45,6 +45,7 @@ class Dataset:
     problems: dict[int, str]  # by row
     # By clip. They became so in the middle of a run, and stay for the sake of its order.
     unreadable: dict[int, ClipError] = field(default_factory=dict)
+    contents: Path | None = None  # the table of their digests, once a feature store has asked
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,6 +63,16 @@ class Dataset:
     def usual_shape(self) -> Shape:
         """The fullest bucket, of the videos if there are any."""
         return max(self.counts().items(), key=lambda item: (item[0][0] > 1, item[1]))[0]
+
+    def hash_contents(self, world: World, progress: Progress) -> Path:
+        """Collective. Reads every clip's bytes, once for each version of its file."""
+        if not self.contents:
+            listing, indexer = self.listing, Indexer(self.listing.folder, Workers(world), progress)
+            name = digest_of([p.name for p in listing.files], hashlib.sha256(self.rows).hexdigest())
+            self.contents = indexer.workers.lead(
+                lambda: indexer.hash_contents(name, listing.records, self.rows)
+            )
+        return self.contents
 
     def summary(self) -> str:
         sizes = ", ".join(f"{n} at {t}x{h}x{w}" for (t, h, w), n in self.counts().items())

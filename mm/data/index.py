@@ -1,13 +1,14 @@
 """What a dataset lists and what its clips hold, kept on disk and refreshed where it has changed.
 
-A dataset has up to three tables: its `entries`, the `sources` that they were read from, and the
-`probes` of its clips. The last two hold each file's stamp, so a restart opens none of the data.
+A dataset has up to four tables: its `entries`, the `sources` that they were read from, the `probes`
+of its clips, and their `contents` for a feature store. All but the first hold each file's stamp, so
+a restart opens none of the data.
 """
 
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,12 +34,13 @@ VERSION = 1  # raise it when the same files start to give other entries or probe
 PROBE_ALL_UP_TO = 10_000
 FACTS = ("height", "width", "seconds")
 
-_TABLES = re.compile(r"(entries|sources|probes)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow")
+_TABLES = re.compile(r"(entries|sources|probes|contents)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow")
 _BYTES = pa.large_binary()
 _LOOKS = [("mark", pa.uint32()), *((n, pa.float64()) for n in FACTS), ("problem", _BYTES)]
 _ENTRIES = pa.schema([("record", _BYTES), ("name", _BYTES), ("file_mark", pa.uint32()), *_LOOKS])
 _SOURCES = pa.schema([("path", _BYTES), ("stamp", pa.int64())])
 _PROBES = pa.schema([*_SOURCES, ("row", pa.int64()), *_LOOKS])
+_CONTENTS = pa.schema([*_SOURCES, ("digest", pa.binary(32)), ("problem", _BYTES)])
 
 
 class Record(NamedTuple):
@@ -69,7 +71,7 @@ class Indexer:
     folder: Path
     workers: Workers
     progress: Progress
-    needs_captions: bool
+    needs_captions: bool = True
 
     def refresh(self, datasets: Sequence[DatasetConfig]) -> list[Tables]:
         listed = [self._list(dataset) for dataset in datasets]
@@ -116,43 +118,62 @@ class Indexer:
         return np.array([row for rows in found for row in rows], np.int64)
 
     def _probe(self, entries: Path, every: bool) -> Path | None:
-        listed, stem = (
-            arrow.mapped(entries).read_all(),
-            f"probes-{digest_of(entries.name, every)[:16]}",
-        )
+        listed = arrow.mapped(entries).read_all()
         unknown = (listed["height"].to_numpy() == 0) | every
         rows = np.flatnonzero(unknown & listed["problem"].is_null().to_numpy())
-        if not len(rows):
-            return None
+
+        def probed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+            found = self._survey("probe", f"probes-{VERSION}", probing.describe, records, rows)
+            for row, (source, value, problem) in zip(rows.tolist(), found, strict=True):
+                *facts, mark = value or (0, 0, 0, 0)
+                yield *source, row, mark, *facts, problem
+
+        records, stem = listed["record"], f"probes-{digest_of(entries.name, every)[:16]}"
+        return self._kept(stem, _PROBES, rows, probed) if len(rows) else None
+
+    def hash_contents(self, name: str, records: Any, rows: np.ndarray) -> Path:
+        """`name` stands for the records and the rows."""
+
+        def hashed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+            found = self._survey("hash", "contents", probing.content_digest, records, rows)
+            for source, value, problem in found:
+                yield *source, bytes.fromhex(value) if value else bytes(32), problem
+
+        return self._kept(f"contents-{name[:16]}", _CONTENTS, rows, hashed)
+
+    def _kept(
+        self, stem: str, schema: Any, rows: np.ndarray, make: Callable[[np.ndarray], Iterator[Any]]
+    ) -> Path:
+        """A table with a line for each of `rows`, made again where its file has changed."""
         if not (known := arrow.find_table(self.folder, stem)):
-            batches = arrow.batches_of(self._probed(listed["record"], rows), _PROBES)
-            return arrow.write_table(self.folder, stem, _PROBES, batches)
+            batches = arrow.batches_of(make(rows), schema)
+            return arrow.write_table(self.folder, stem, schema, batches)
         before, places = arrow.mapped(known).read_all(), self._changed(known)
-        batches = arrow.batches_of(self._probed(listed["record"], rows[places]), _PROBES)
-        fresh = pa.Table.from_batches(batches, _PROBES)
+        fresh = pa.Table.from_batches(arrow.batches_of(make(rows[places]), schema), schema)
         if not len(places) or fresh.equals(before.take(places)):
             return known
         order = np.arange(len(rows))
         order[places] = len(rows) + np.arange(len(places))
         merged = pa.concat_tables([before, fresh]).take(order).combine_chunks()
-        return arrow.write_table(self.folder, stem, _PROBES, merged.to_batches(arrow.BATCH_ROWS))
+        return arrow.write_table(self.folder, stem, schema, merged.to_batches(arrow.BATCH_ROWS))
 
-    def _probed(self, records: Any, rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
-        memo = Memo(f"probes-{VERSION}", self.folder)
+    def _survey(
+        self, task: str, kind: str, look: Callable[[Media], Any], records: Any, rows: np.ndarray
+    ) -> Iterator[tuple[tuple[bytes, int], Any, bytes | None]]:
+        """Each clip's path and stamp, and what `look` found or else why it failed."""
+        memo = Memo(kind, self.folder)
         for chunk in chunks(len(rows), self.workers.chunk):
-            self.progress("probe", chunk.start, len(rows))
-            numbers = rows[chunk].tolist()
-            files = [Record.parse(records[row].as_py()).media for row in numbers]
-            found = probing.survey(memo, probing.describe, files, self.workers)
-            for row, media, (mark, value) in zip(numbers, files, found, strict=True):
-                if isinstance(
-                    value, ClipError
-                ):  # it may have been the disk, so ask again next time
+            files = [Record.parse(records[row].as_py()).media for row in rows[chunk].tolist()]
+            self.progress(task, chunk.start, len(rows))
+            found = probing.survey(memo, look, files, self.workers)
+            self.progress(task, chunk.stop, len(rows))
+            for media, (mark, value) in zip(files, found, strict=True):
+                if isinstance(value, ClipError):
+                    # It may have been the disk, so ask again next time.
                     mark = MISSING if mark == MISSING else UNSETTLED
-                    yield os.fsencode(media.path), mark, row, 0, 0, 0, 0, encoded(value.reason)
+                    yield (os.fsencode(media.path), mark), None, encoded(value.reason)
                 else:
-                    yield os.fsencode(media.path), mark, row, value[3], *value[:3], None
-        self.progress("probe", len(rows), len(rows))
+                    yield (os.fsencode(media.path), mark), value, None
 
 
 def _changed_in_batch(table: Path, number: int) -> list[int]:

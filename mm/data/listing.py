@@ -34,22 +34,21 @@ class Listing:
         return Record.parse(self.records[row].as_py())
 
     @property
-    def folder(self) -> Path | None:
-        """Of the index, unless that was a temporary one."""
-        return self.files[0].parent if self.files[0].exists() else None
+    def folder(self) -> Path:
+        return self.files[0].parent
 
     @classmethod
     def open(cls, datasets: Sequence[Tables]) -> "Listing":
         parts = [arrow.mapped(tables.entries).read_all() for tables in datasets]
         table, sizes = pa.concat_tables(parts), [part.num_rows for part in parts]
-        text_marks, facts, problems = table["mark"].to_numpy(), _facts(table), _problems(table)
+        text_marks, facts, problems = table["mark"].to_numpy(), _facts(table), problems_of(table)
         marks = text_marks.copy()
         for index, tables in enumerate(datasets):
             if tables.probes:
                 probes = arrow.mapped(tables.probes).read_all()
                 rows = probes["row"].to_numpy() + sum(sizes[:index])
                 facts[rows], marks[rows] = _facts(probes), _mixed(marks[rows], probes["mark"])
-                problems |= {int(rows[place]): why for place, why in _problems(probes).items()}
+                problems |= {int(rows[place]): why for place, why in problems_of(probes).items()}
         source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         columns = (table["record"], table["name"], table["file_mark"])
         files = [path for tables in datasets for path in tables if path]
@@ -60,7 +59,7 @@ def _facts(table: Any) -> np.ndarray:
     return np.stack([table[name].to_numpy() for name in FACTS], axis=1)
 
 
-def _problems(table: Any) -> dict[int, str]:
+def problems_of(table: Any) -> dict[int, str]:
     rows = np.flatnonzero(table["problem"].is_valid().to_numpy()).tolist()
     texts = map(arrow.decoded, table["problem"].drop_null().to_pylist())
     return dict(zip(rows, texts, strict=True))

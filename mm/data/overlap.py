@@ -1,6 +1,5 @@
 """Which clips also occur in a dataset, under their own name or another."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,11 +11,7 @@ import numpy as np
 from mm.data.dataset import Dataset
 from mm.data.index import PROBE_ALL_UP_TO, file_mark
 from mm.data.media import ClipError, Media
-
-
-def content_digest(media: Media) -> str:
-    with media.open() as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+from mm.data.probing import content_digest
 
 
 def _size(media: Media) -> int:

@@ -1,5 +1,6 @@
 """Looking inside many clips, and only once for each version of a file."""
 
+import hashlib
 import io
 import zlib
 from collections.abc import Callable, Sequence
@@ -30,3 +31,8 @@ def describe(media: Media) -> tuple[int, int, float, int]:
         size = file.seek(0, io.SEEK_END)
         file.seek(max(0, size // 2 - 32768))
         return *facts, zlib.crc32(file.read(65536), size & 0xFFFFFFFF)
+
+
+def content_digest(media: Media) -> str:
+    with media.open() as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

@@ -7,9 +7,8 @@ found, let alone used, and nothing depends on where the dataset is kept.
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,15 +18,14 @@ from torch import Tensor
 
 from mm.common.errors import UserError, some
 from mm.common.files import make_folder, read_json, replacing, write_json
-from mm.common.memo import Memo, digest_of
-from mm.common.outputs import move_aside, not_ours
+from mm.common.memo import UNSETTLED, digest_of, settled_stamp
+from mm.common.outputs import Ledger, move_aside, not_ours
 from mm.common.progress import Progress
 from mm.config.schema import Config
+from mm.data import arrow
 from mm.data.dataset import Dataset
+from mm.data.listing import problems_of
 from mm.data.media import ClipError
-from mm.data.overlap import content_digest
-from mm.data.probing import survey
-from mm.data.workers import Workers, chunks
 from mm.device.cpu import HOST
 from mm.device.world import World
 from mm.models.features import Visuals
@@ -37,6 +35,7 @@ from mm.models.spec import ModelSpec
 FORMAT_VERSION = 1
 DECODER_VERSION = 1  # raise it when the same file and settings start to give other pixels
 INDEX = "store.json"
+_CHECK_ALL_UP_TO = 10_000  # clips
 Item = TypeVar("Item")
 
 
@@ -95,7 +94,8 @@ class Store:
         conditions = ModelSpec.of(config).predictor.conditioning == "channels"
         self._video_maker = digest_of(visual, conditions, config.data.fps, DECODER_VERSION)
         self._text_maker = digest_of(list(makers.values()))
-        self._contents = np.zeros((len(dataset) * self.video, 32), np.uint8)
+        self._contents = np.zeros(0, np.uint8)  # 32 bytes a clip
+        self._fact, self._checked = "", False  # the store's state, and whether it was complete
         self._unreadable = dict(dataset.unreadable)
 
     def create(self) -> None:
@@ -105,30 +105,34 @@ class Store:
         write_json(self.root / INDEX, {"format_version": FORMAT_VERSION, "weights": weights})
 
     def identify_clips(self, world: World, progress: Progress) -> None:
-        """Collective. Hashes every clip's bytes, once for each version of its file."""
-        total, workers = len(self._contents), Workers(world)
-        memo = Memo("contents", self.dataset.listing.folder)
+        """Collective."""
+        if self.video:
+            table = arrow.mapped(self.dataset.hash_contents(world, progress)).read_all()
+            digests = table["digest"].combine_chunks()
+            self._contents = np.frombuffer(digests.buffers()[1], np.uint8, 32 * len(digests))
+            for clip, reason in problems_of(table).items():
+                self._unreadable[clip] = ClipError(self.dataset[clip].media.name, reason)
 
-        def digests(clips: range) -> list[tuple[int, Any]]:
-            return survey(memo, content_digest, [self.dataset[c].media for c in clips], workers)
+    def trust_last_check(self, world: World) -> None:
+        """Collective. A large store is not gone through again until an entry comes or goes."""
 
-        for chunk in chunks(total, workers.chunk):
-            progress("hash", chunk.start, total)
-            clips = range(total)[chunk]
-            for clip, (_, content) in zip(
-                clips, workers.lead(partial(digests, clips)), strict=True
-            ):
-                if isinstance(content, ClipError):
-                    self._unreadable[clip] = content
-                else:
-                    self._contents[clip] = np.frombuffer(bytes.fromhex(content), np.uint8)
-        progress("hash", total, total)
+        def look() -> tuple[str, bool]:
+            folders = sorted(map(str, self.root.glob("[tv]*/??")))
+            stamps = list(map(settled_stamp, folders))
+            makers = [self.video and self._video_maker, self.text and self._text_maker]
+            contents = dataset.contents and dataset.contents.name
+            wanted = [dataset.fingerprint, dataset.shapes, contents, sorted(self._unreadable)]
+            fact = "" if UNSETTLED in stamps else digest_of(makers, wanted, folders, stamps)
+            return fact, bool(fact) and Ledger(dataset.listing.folder).has(fact)
+
+        if len(dataset := self.dataset) > _CHECK_ALL_UP_TO:
+            self._fact, self._checked = world.on_main(look)
 
     def _path(self, kind: str, key: str) -> Path:
         return self.root / kind / key[:2] / f"{key}.safetensors"
 
     def video_path(self, clip: int) -> Path:
-        content = self._contents[clip].tobytes().hex()
+        content = self._contents[32 * clip : 32 * clip + 32].tobytes().hex()
         return self._path("video", digest_of(self._video_maker, content, self.dataset.shape(clip)))
 
     def text_path(self, caption: str) -> Path:
@@ -136,14 +140,15 @@ class Store:
 
     def my_clips(self, world: World) -> Iterator[tuple[int, Path]]:
         """This rank's share of the entries, each once however many clips are copies."""
-        clips = (clip for clip in range(len(self._contents)) if clip not in self._unreadable)
+        count = len(self.dataset) if self.video and not self._checked else 0
+        clips = (clip for clip in range(count) if clip not in self._unreadable)
         return _share(((clip, self.video_path(clip)) for clip in clips), world)
 
     def my_captions(self, world: World, more: Sequence[str] = ()) -> Iterator[tuple[str, Path]]:
         def captions() -> Iterator[str]:
             yield ""  # what caption dropout leaves
             yield from more
-            for clip in range(len(self.dataset)):
+            for clip in range(len(self.dataset) if self.text and not self._checked else 0):
                 yield from self.dataset[clip].captions
 
         return _share(((text, self.text_path(text)) for text in captions() if self.text), world)
@@ -151,6 +156,7 @@ class Store:
     def require_complete(self, world: World) -> None:
         """Collective."""
         world.on_main(lambda: read_index(self.config))
+        self.trust_last_check(world)
         clips = [
             self.dataset[c].media.name for c, path in self.my_clips(world) if not path.exists()
         ]
@@ -167,6 +173,8 @@ class Store:
                 "new, or they, their size or rate, or their encoder's weights or precision have "
                 "changed. Run mm encode with this same config and overrides."
             )
+        if self._fact and not self._checked and world.is_main:
+            Ledger(self.dataset.listing.folder).add(self._fact)
 
     def read_video(self, clip: int) -> Visuals:
         if clip in self._unreadable:

@@ -50,13 +50,21 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
 
 
 def fill_store(
-    config: Config, data: Clips, digests: Mapping[str, str], world: World, progress: Progress
+    config: Config,
+    data: Clips,
+    digests: Mapping[str, str],
+    world: World,
+    progress: Progress,
+    *,
+    resuming: bool = False,
 ) -> None:
     """Collective. The encoders are freed again."""
     stores = [Store(config, dataset, digests) for dataset in data.datasets]
     world.on_main(stores[0].create)
     for store in stores:
         store.identify_clips(world, progress)
+        if resuming:
+            store.trust_last_check(world)
 
     def build(video: bool) -> Encoders:
         precision = device.DTYPES[config.train.precision or "fp32"]

@@ -106,5 +106,7 @@ class Fitter:
             config = config.with_values(kinds | {"data.cache_dir": str(folder)})
             # A kind that the user loads is theirs to fill: its encoder may not be here.
             filling = config.with_values(dict.fromkeys(FLAGS, False) | kinds)
-            fill_store(filling, self.data, job.digests, self.world, job.progress)
+            fill_store(
+                filling, self.data, job.digests, self.world, job.progress, resuming=job.done > 0
+            )
         return replace(job, config=config)

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import stat
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,20 +14,10 @@ import mm
 from mm.cli import main
 from mm.common.files import SCRATCH
 from mm.demo import run as demo
-from tests.support import media, pipelines, runs
+from tests.support import audit, media, pipelines, runs
 
 MINE = b'{"made by": "the user"}\n'
 SAMPLE = ["--steps", "1", "--frames", "5", "--height", "32", "--width", "32"]
-_watchers = []
-
-
-def _audit(event, arguments):
-    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if _watchers and (writes or event in ("os.rename", "os.remove", "os.mkdir", "os.symlink")):
-        _watchers[-1].update(Path(name) for name in arguments[:2] if isinstance(name, str | Path))
-
-
-sys.addaudithook(_audit)
 
 
 def run(*words):
@@ -41,12 +30,9 @@ def content(folder):
 
 def touched(words, out):
     """Every path that a command opens to write, renames, removes or leaves beneath `out`."""
-    _watchers.append(paths := set())
-    try:
+    with audit.writes() as written:
         assert run(*words) == 0
-    finally:
-        _watchers.pop()
-    paths |= {*out.rglob("*")}
+    paths = {*written, *out.rglob("*")}
     paths |= {
         checkpoint / file.name  # these were written under another name, and may have been pruned
         for checkpoint in paths

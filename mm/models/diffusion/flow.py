@@ -3,10 +3,11 @@
 import math
 from functools import lru_cache
 from statistics import NormalDist
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from mm.config.values import Rate
@@ -17,6 +18,7 @@ from mm.models.features import normal_like
 _EULER, _UNIPC = "FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"
 _EDGE = 1e-9  # keeps logits and quantiles finite
 _LTX_SHIFTS = (1024, 0.95), (4096, 2.05)  # tokens, and the mean logit that they train at
+Shift = Annotated[Rate, Field(ge=1e-6, le=1e6)]
 
 
 def shifted(level: float, shift: float) -> float:
@@ -27,13 +29,13 @@ def shifted(level: float, shift: float) -> float:
 class FlowMatching(Diffusion):
     neutral: ClassVar = Diffusion.neutral | {"sample_shift", "even_sigmas", "linear_quadratic"}
 
-    shift: Rate = 1.0  # above 1, more of training goes to high noise
+    shift: Shift = 1.0  # above 1, more of training goes to high noise
     timesteps: Literal["uniform", "logit_normal", "shifted_logit_normal"] = "uniform"
     logit_mean: float = 0.0
     logit_std: Rate = 1.0
     weighting: Literal["none", "bell"] = "none"  # bell favours middling noise, as MindSpeed-MM does
     sampler: Literal["euler", "unipc"] | None = None  # the published one, else Euler
-    sample_shift: Rate | None = None  # the published one, else `shift`
+    sample_shift: Shift | None = None  # the published one, else `shift`
     even_sigmas: bool = False  # sample at 1, 1 - 1/n, ..., 1/n before the shift
     linear_quadratic: bool = False  # sample on that schedule, unless `sample_shift` is set
 

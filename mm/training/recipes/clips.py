@@ -85,7 +85,8 @@ class Clips:
 
     def record(self) -> None:
         changes.keep_clip_list(self._folder, self.train)
-        drop_unused(self._folder, [path for data in self.datasets for path in data.listing.files])
+        tables = (path for data in self.datasets for path in (*data.listing.files, data.contents))
+        drop_unused(self._folder, list(filter(None, tables)))
 
     @property
     def datasets(self) -> list[Dataset]:
