@@ -171,8 +171,8 @@ class Trials:
         endings = self.train(fault)
         outcome = "the unbroken curve"
         if endings and any(ending.status for ending in endings):
-            errors = {ending.said.partition("mm: error")[2] for ending in endings}
-            assert {ending.status for ending in endings} == {2} and len(errors) == 1, endings
+            errors = {ending.said.partition("mm: error")[2] for ending in endings} - {""}
+            assert all(ending.status for ending in endings) and len(errors) == 1, endings
             assert cause in (error := errors.pop()) and "Traceback" not in endings[0].said, error
             outcome = "one true error"
         if fault and (path := self.run / "metrics.jsonl").exists():

@@ -20,7 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except (RuntimeError, MemoryError) as error:
         from mm.device.base import is_out_of_memory
+        from mm.device.world import lost_a_rank
 
+        if lost_a_rank(error):  # a traceback here would bury the one error that matters
+            print(
+                "mm: Stopping, since another rank has. Look there for the cause.", file=sys.stderr
+            )
+            return 1
         if not is_out_of_memory(error):
             raise
         print(f"mm: error: Ran out of memory: {first_line(error)}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """The processes of one job, and the small host-side messages between them."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -95,6 +96,11 @@ class World:
             return self
         everyone = [list(range(self.size))]
         return World(self.rank, self.size, my_group(purpose, everyone, _HOST_TIMEOUT, "gloo"))
+
+
+def lost_a_rank(error: Exception) -> bool:
+    """Gloo has no type for this. Every step meets there, on any device."""
+    return bool(re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error)))
 
 
 def launched_size() -> int:

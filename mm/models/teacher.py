@@ -29,11 +29,14 @@ def inherit(tree: Tree) -> Tree:
             raise UserError(f"distill.teacher: {location} holds no trained diffusion model.")
         return tree | {"from_pretrained": location.root, "distill": section | {"teacher": None}}
     saved, section = found.manifest.config, section | ({"teacher_ema": True} if ema else {})
+    if (own := saved.get("distill") or {}).get("teacher") == found.name:
+        # The student's own checkpoint stands in, and it samples in another way than its teacher.
+        section = {key: own[key] for key in ("teacher_steps", "guidance")} | section
     base: Tree = {key: saved.get(key) for key in _INHERITED}
     base["predictor"] |= {"from_pretrained": None}
     base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
     base["data"].pop("on_change", None)  # consent to that is for one run
-    if isinstance(own := tree.get("data"), dict) and {"frames", "height", "width"} & set(own):
+    if isinstance(data := tree.get("data"), dict) and {"frames", "height", "width"} & set(data):
         base["data"]["buckets"] = None
     return merge(base, tree | {"distill": section | {"teacher": found.name}})
 

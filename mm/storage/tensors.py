@@ -59,9 +59,7 @@ def names(folder: Path) -> set[str]:
 
 
 def _cause(failure: dcp.CheckpointException) -> str:
-    error: BaseException = next(iter(failure.failures.values()))[0]
-    # torch.save reports a full disk as an internal error, with the real one behind it.
-    return first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
+    return first_line(next(iter(failure.failures.values()))[0])
 
 
 def _chunk(shard: Shard) -> meta.ChunkStorageMetadata:
@@ -83,7 +81,13 @@ class _Writer(dcp.FileSystemWriter):
         for index, items in enumerate(groups):
             name = f"{plan.storage_data.prefix}{index}.distcp"
             files.put((Path(self.path, name), name, items))
-        return self._write_data(planner, files)
+        try:
+            return self._write_data(planner, files)
+        except RuntimeError as error:
+            # torch.save reports a full disk as an internal error, with the real one behind it.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):

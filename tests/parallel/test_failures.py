@@ -32,6 +32,14 @@ def test_a_dead_rank_ends_the_job(running, tmp_path):
     assert "SIGKILL" in (tmp_path / "log").read_text()
 
 
+def test_one_ranks_error_is_not_buried_by_the_others(job, tmp_path):
+    job += ["encode_once=true", "data.caption_dropout=0", "data.workers=0"]
+    run = mm.train(job, "train.steps=1")
+    runs.flip_a_bit(next(run.glob("features/video/*/*")), -1)
+    said = runs.finish(runs.torchrun(2, "pretrain_sora.py", *job, "train.steps=9"), expect=1)
+    assert said.count("are damaged. Delete that file") == 1 and "by peer" not in said
+
+
 def test_sigterm_to_one_rank_saves_on_all(running, job, tmp_path):
     process, workers = running
     os.kill(workers[-1], signal.SIGTERM)

@@ -41,7 +41,7 @@ def test_the_target_is_a_teacher_step_and_then_the_students_own(job, saved, monk
 
 
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "lora"])
-def test_a_student_of_a_run_starts_as_it_resumes_and_exports(job, tmp_path, more):
+def test_a_student_of_a_run_starts_as_it_resumes_and_exports(job, tmp_path, caplog, more):
     teacher = mm.train(job, "train.lr=1e-2", "lora.rank=2", f"train.output_dir={tmp_path}/teacher")
 
     def student(name, *settings):
@@ -69,6 +69,7 @@ def test_a_student_of_a_run_starts_as_it_resumes_and_exports(job, tmp_path, more
     )
     assert not (teacher / "checkpoints/step-000004").exists()
     runs.assert_same_curve(student("run", "train.steps=5"), whole, 0)  # from the same teacher
+    assert "keeps the defaults" not in caplog.text
 
 
 @pytest.mark.parametrize("case", ["ltx i2v", "wan-i2v i2v", "hunyuan t2v"])
