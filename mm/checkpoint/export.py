@@ -12,13 +12,17 @@ from mm.checkpoint.source import ModelSource, find_checkpoint
 from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import filling
+from mm.common.runs import names_checkpoint
 from mm.config.sources import combine
 from mm.models.lora import locate, writing
 from mm.models.parts import WeightedConfig
+from mm.models.predictors.family import Expert
 from mm.models.pretrained import PIPELINE_INDEX
 from mm.models.resolve import resolve
 from mm.models.spec import ModelSpec
+from mm.models.trained import Trained
 from mm.models.weights import shapes_of
+from mm.storage.parents import base_of
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +55,22 @@ def export(
     log.info("Exported %s to %s.", checkpoint, output)
 
 
+def _base_name(expert: Expert, run: Trained) -> str | None:
+    """A folder goes by its name: the file will be shared, and its path is private."""
+    if names_checkpoint(parent := base_of(run.manifest.config, training=False)):
+        return Path(*Path(str(parent)).parts[-3:]).as_posix()
+    base = expert.config.location
+    return (Path(base.root).name if base.is_local else base.root) if base else None
+
+
 def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
     assert source.config.lora and source.run
     rank, alpha = source.config.lora.sizes
     for expert in ModelSpec.of(source.config).predictor.experts():
         if not (adapter := source.run.adapter(expert)):
             continue
-        base = expert.config.location
         facts = {
-            # A folder goes by its name: the file will be shared, and its path is private.
-            "base_model": base and (Path(base.root).name if base.is_local else base.root),
+            "base_model": _base_name(expert, source.run),
             "rank": rank,
             "alpha": alpha if comfyui else rank,
             "step": step,

@@ -68,7 +68,8 @@ class Dataset:
         """Collective. Reads every clip's bytes, once for each version of its file."""
         if not self.contents:
             listing, indexer = self.listing, Indexer(self.listing.folder, Workers(world), progress)
-            name = digest_of([p.name for p in listing.files], hashlib.sha256(self.rows).hexdigest())
+            rows = hashlib.sha256(self.rows.tobytes()).hexdigest()
+            name = digest_of([path.name for path in listing.files], rows)
             self.contents = indexer.workers.lead(
                 lambda: indexer.hash_contents(name, listing.records, self.rows)
             )

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import mm
@@ -93,6 +94,13 @@ def test_a_run_outlives_its_parent(job, stage, tmp_path, more):
         exported(child, tmp_path / "a", "--merge"),
         exported(through_export, tmp_path / "b", "--merge"),
     )
+
+
+def test_an_exported_lora_names_the_checkpoint_that_it_is_for(job, stage, tmp_path):
+    child = mm.train(stage("child", f"from_pretrained={mm.train(job)}", "lora.rank=2", *STILL))
+    assert main(["export", str(child), "--output", f"{tmp_path}/out"]) == 0
+    with safe_open(tmp_path / "out/pytorch_lora_weights.safetensors", "pt") as file:
+        assert file.metadata()["base_model"] == "run/checkpoints/step-000004"
 
 
 def test_a_lora_run_starts_adapters_or_a_whole_model(job, stage, wan):
