@@ -37,6 +37,7 @@ HARMS = {
 
 
 @pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(job, unbroken, caplog, harm):
     run = mm.train(job, "checkpoint.every=1", "train.steps=3")
     HARMS[harm](run / "checkpoints/step-000003")
@@ -70,6 +71,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(job):
 
 
 @pytest.mark.parametrize("harm", ["flipped", "torn"])
+@pytest.mark.slow
 def test_a_damaged_best_checkpoint_is_set_aside_and_the_next_is_best(job, held_out, caplog, harm):
     job += [f"validation.path={held_out}", "validation.max_clips=1", "validation.every=1"]
     run = mm.train(job, "checkpoint.keep_best=2", "checkpoint.keep=1", "train.steps=2")

@@ -11,6 +11,8 @@ from mm.cli import main
 from mm.training.logs import boards
 from tests.support import runs
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = ["--prompt", "a", "--steps", "1", "--frames", "5", "--height", "32", "--width", "32"]
 
 

@@ -16,6 +16,8 @@ from mm.common.files import SCRATCH
 from mm.demo import run as demo
 from tests.support import audit, media, pipelines, runs
 
+pytestmark = pytest.mark.slow
+
 MINE = b'{"made by": "the user"}\n'
 SAMPLE = ["--steps", "1", "--frames", "5", "--height", "32", "--width", "32"]
 
@@ -75,7 +77,6 @@ def commands(job, wan, held_out, tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["train", "vae", "lora", "mirror", "encode", "check", "sample", "export", "demo"]
 )

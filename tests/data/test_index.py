@@ -58,6 +58,7 @@ def test_a_restart_reads_only_the_files_that_changed(clips, tmp_path, cold):
 
 
 @pytest.mark.parametrize("manifest", [False, True])
+@pytest.mark.slow
 def test_after_any_edits_the_index_equals_a_fresh_scan(clips, tmp_path, cold, manifest):
     data, rng = shutil.copytree(clips, tmp_path / "data"), random.Random(0)
     edits = [

@@ -36,6 +36,7 @@ def test_ascend_is_detected_with_its_own_defaults(torch_npu):
     )
 
 
+@pytest.mark.slow
 def test_ascend_trains_like_the_cpu_through_its_fused_operators(job, tmp_path, torch_npu, calls):
     settings = ["train.device=npu", "train.precision=fp32", f"train.output_dir={tmp_path}/npu"]
     runs.assert_same_curve(mm.train(job, settings), mm.train(job))

@@ -284,7 +284,8 @@ def as_first_released(run):
     """Without the keys that the first release did not write."""
     for path in run.glob("checkpoints/*/checkpoint.json"):
         manifest = json.loads(path.read_text())
-        manifest.pop("stated", None)
+        for key in ("stated", "checksum", "last_finite"):
+            manifest.pop(key, None)
         for section in manifest["config"].values():
             for key in ("causal_stride", "linear_quadratic", "sample_negative_prompt", *LTX_DECODE):
                 section.pop(key, None) if isinstance(section, dict) else None

@@ -74,6 +74,7 @@ def test_planned_activations_are_what_the_profiler_sees_kept(job, saved, name, p
     assert activations.budget(modes) == pytest.approx(kept_bytes(config, modes), rel=0.1)
 
 
+@pytest.mark.slow
 def test_an_activation_budget_buys_less_recompute_and_holds(job):
     config, seen = mm.load_config(job, DEEP), []
     activations = plan(config, Cluster(1, 100)).job.activations(Layout(), 0)
@@ -88,6 +89,7 @@ def test_an_activation_budget_buys_less_recompute_and_holds(job):
 
 
 @pytest.mark.parametrize("share", [0.4, 0.7])
+@pytest.mark.slow
 def test_a_budget_keeps_the_curve_and_takes_the_plans_settings(job, tmp_path, caplog, share):
     gib = share * estimate_of(job, DEEP).memory.peak / GIB
     with caplog.at_level("INFO", "mm"):
@@ -109,6 +111,7 @@ def test_a_budget_keeps_the_curve_and_takes_the_plans_settings(job, tmp_path, ca
         ([], "data.frames="),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_before_any_weights_with_what_would(
     job, monkeypatch, own, first
 ):
@@ -158,6 +161,7 @@ def test_guidance_in_two_passes_gives_the_same_video(saved, name):
     np.testing.assert_allclose(apart, together, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_video_that_cannot_fit_is_refused_with_what_would(wan, tmp_path, capsys):
     command = ["sample", str(wan), "--prompt", "a", "--frames", "1", "--steps", "1"]
     command += ["--output", f"{tmp_path}/out.png"]

@@ -49,6 +49,7 @@ def model_of(*settings):
         (EIGHT, 8, 80, 14.3, 12 / 8),
     ],
 )
+@pytest.mark.slow
 def test_the_readmes_jobs_fit_with_defaults_alone(planned, job, devices, gib, billions, each):
     row = planned(*job, devices=devices, gib=gib)
     assert row["fits"] and 0.8 * gib < row["memory_gb"] <= 0.9 * gib
@@ -67,6 +68,7 @@ def test_the_settings_of_a_row_are_overrides_that_give_that_row(planned):
 @pytest.mark.parametrize(
     ("preset", "encoding", "decoding"), [(SMALL, 5.6, 7.6), ("cogvideox-2b", 12.5, 29.5)]
 )
+@pytest.mark.slow
 def test_the_autoencoders_activations_are_those_traced_on_the_meta_device(
     preset, encoding, decoding
 ):
@@ -106,6 +108,7 @@ def test_a_video_gives_up_the_least_that_it_can(gib, arguments):
     assert as_arguments(memory.fit(video, None, gib)._replace(tiled_decoding=False)) == arguments
 
 
+@pytest.mark.slow
 def test_a_host_without_room_for_a_copy_saves_in_pieces(planned):
     roomy, tight = (planned(*EIGHT, *host, devices=8) for host in ([], ["--host-gb", "128"]))
     assert roomy["host_gb"] == pytest.approx(14.3e9 * 12 / GIB, rel=0.02)
@@ -113,6 +116,7 @@ def test_a_host_without_room_for_a_copy_saves_in_pieces(planned):
     assert set(tight["settings"]) - set(roomy["settings"]) == {"checkpoint.background=false"}
 
 
+@pytest.mark.slow
 def test_offloaded_activations_and_parked_encoders_count_on_the_host(planned):
     row = planned(SMALL, LORA, "encode_once=false", gib=24)
     parked = planned(SMALL, LORA, "encoder_offload_interval=4", gib=24)
@@ -138,6 +142,7 @@ def test_more_memory_is_never_slower_and_the_users_keys_stay(budgets, own):
         assert not less.fits or (more.fits and more.seconds <= less.seconds)
 
 
+@pytest.mark.slow
 def test_plan_ranks_every_valid_layout_for_1024_devices(capsys):
     settings = [LARGE, "train.global_batch_size=256"]
     assert main(["plan", *settings, "--devices", "1024", "--memory-gb", "80", "--json"]) == 0
@@ -157,6 +162,7 @@ def test_plan_says_when_nothing_fits(capsys):
     assert main(["plan", "demo", "--devices", "1"]) == 2
 
 
+@pytest.mark.slow
 def test_the_data_decides_the_sizes_and_whether_to_store(planned, job):
     job += ["train.device=cuda", "data.buckets=[[5,32,48],[81,480,832]]"]
     assert planned(*job)["memory_gb"] < 0.1 < planned(*job, "data.path=elsewhere")["memory_gb"]

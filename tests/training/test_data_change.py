@@ -9,6 +9,8 @@ import pytest
 import mm
 from tests.support import media, pipelines, runs
 
+pytestmark = pytest.mark.slow
+
 CHANGES = {
     "with another caption": ("clip1.mp4", lambda d: (d / "clip1.txt").write_text("edited")),
     "removed": ("clip1.mp4", lambda d: (d / "clip1.mp4").unlink()),
@@ -77,7 +79,6 @@ def test_a_run_folder_inside_the_dataset_is_not_data(job, data, caplog, place, r
     assert "6 usable clips" in caplog.text and "0 skipped" in caplog.text
 
 
-@pytest.mark.slow
 def test_the_new_order_is_the_same_on_every_layout(job, data, tmp_path):
     job += ["train.global_batch_size=4", "train.steps=6", "data.on_change=continue"]
     run = mm.train(job, "train.steps=2")

@@ -41,6 +41,7 @@ def test_the_target_is_a_teacher_step_and_then_the_students_own(job, saved, monk
 
 
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "lora"])
+@pytest.mark.slow
 def test_a_student_of_a_run_starts_as_it_resumes_and_exports(job, tmp_path, caplog, more):
     teacher = mm.train(job, "train.lr=1e-2", "lora.rank=2", f"train.output_dir={tmp_path}/teacher")
 

@@ -13,6 +13,8 @@ import mm
 from mm.cli import main
 from tests.support import pipelines, runs
 
+pytestmark = pytest.mark.slow
+
 STILL = ["train.lr=0", "train.steps=1"]
 
 
@@ -33,7 +35,6 @@ def stage(job, tmp_path):
     return lambda name, *more: [*job[1:], f"train.output_dir={tmp_path / name}", *more]
 
 
-@pytest.mark.slow
 def test_three_stages_of_other_sizes_and_layouts_each_start_where_the_last_ended(
     stage, wan, tmp_path
 ):

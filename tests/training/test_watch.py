@@ -152,6 +152,7 @@ def test_previews_reach_the_folder_and_tensorboard_with_prompts_encoded_once(job
 
 
 @pytest.mark.parametrize("prompts_stored", [True, False])
+@pytest.mark.slow
 def test_a_run_from_the_store_previews_and_validates(
     job, validation, tmp_path, panels, prompts_stored
 ):
