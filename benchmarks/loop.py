@@ -16,10 +16,10 @@ from trials import Trial
 
 import mm
 from mm.device import current
-from mm.parallel.engine import Engine
-from mm.parallel.sharding import Totals
+from mm.optim.adamw import AdamW
+from mm.parallel.network import Engine
 from mm.training.encode import encode
-from mm.training.optimizer import AdamW
+from mm.transforms.shard import Totals
 
 STEPS = 10  # and then ten times as many
 SETTINGS = [

@@ -21,16 +21,16 @@ from mm import device
 from mm.checkpoint.saver import Saver
 from mm.common.progress import silent
 from mm.config.schema import Config
-from mm.device.world import connect
+from mm.distributed.mesh import Mesh
+from mm.distributed.world import connect
 from mm.parallel.layout import Layout
-from mm.parallel.mesh import Mesh
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import Settings
 from mm.planning.workload import Workload
+from mm.recipes.base import Job
+from mm.recipes.sora import SoraRecipe
 from mm.storage import tensors
 from mm.storage.format import Manifest
-from mm.training.recipes.base import Job
-from mm.training.recipes.sora import SoraRecipe
 
 MODEL = {"num_layers": 24, "num_attention_heads": 12, "attention_head_dim": 64, "ffn_dim": 2304}
 PHASES = ("load", "step", "save")

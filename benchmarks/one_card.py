@@ -27,7 +27,7 @@ import mm
 from mm import device
 from mm.cli import main as mm_main
 from mm.common.files import GIB, write_json
-from mm.data.writing import write_video
+from mm.media.writing import write_video
 
 SMALL, LORA, CAP_GIB = "wan2.1-t2v-1.3b", ["lora.rank=32", "train.lr=1e-4"], 24
 CASES = {

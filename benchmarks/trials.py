@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 import mm
 from mm import device
-from mm.models.lora.layers import targets
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
+from mm.nn.lora import targets
 
 CASES = {
     "full": ["train.recompute=none"],

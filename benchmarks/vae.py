@@ -14,9 +14,9 @@ from pathlib import Path
 import harness
 
 import mm
-from mm.data.clips import probe, read_frames
-from mm.data.media import Framing, Media
-from mm.data.writing import write_video
+from mm.media.base import Framing, Media
+from mm.media.clips import probe, read_frames
+from mm.media.writing import write_video
 
 NAMES, FPS, FRAMES = ("bikes", "bigbuckbunny", "carphone_pristine"), 8, 5
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mm import data
     from mm.common.errors import UserError
-    from mm.models.resolve import load_config
-    from mm.models.sora import SoRAModel
-    from mm.models.trainable import TrainableModule
+    from mm.loading.resolve import load_config
+    from mm.loading.trainable import TrainableModule
+    from mm.recipes.model import SoRAModel
     from mm.sampling.pipeline import load
     from mm.training.predict import predict
     from mm.training.run import train
@@ -30,12 +30,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "SoRAModel": "mm.models.sora",
-    "TrainableModule": "mm.models.trainable",
+    "SoRAModel": "mm.recipes.model",
+    "TrainableModule": "mm.loading.trainable",
     "predict": "mm.training.predict",
     "UserError": "mm.common.errors",
     "load": "mm.sampling.pipeline",
-    "load_config": "mm.models.resolve",
+    "load_config": "mm.loading.resolve",
     "train": "mm.training.run",
 }
 

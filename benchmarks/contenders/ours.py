@@ -8,18 +8,18 @@ from contenders.common import Trial, Work, serve
 from mm import device
 from mm.checkpoint.source import ModelSource
 from mm.config.schema import Config
-from mm.models import weights
-from mm.models.features import Features, Visuals
-from mm.models.predictors.base import Inputs, Predictor
-from mm.models.sora import stack_text
-from mm.models.spec import ModelSpec
-from mm.parallel.engine import Engine
+from mm.distributed.mesh import Mesh
+from mm.families.spec import ModelSpec
+from mm.loading import weights
+from mm.nn.features import Features, Visuals
+from mm.nn.predictor import Inputs, Predictor
+from mm.optim.adamw import AdamW
 from mm.parallel.layout import Layout
-from mm.parallel.mesh import Mesh
-from mm.parallel.speed import tune
+from mm.parallel.network import Engine
+from mm.recipes.model import stack_text
 from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
-from mm.sampling.reuse import Reuse
-from mm.training.optimizer import AdamW
+from mm.sampling.step_cache import StepCache
+from mm.transforms.compile import tune
 
 
 def build(trial: Trial, variant: str) -> Work:
@@ -65,7 +65,7 @@ def _denoising(trial: Trial, config: Config) -> Work:
 
     @torch.no_grad()
     def denoise() -> Tensor:
-        predictor.run_blocks = Reuse(predictor, 1)
+        predictor.run_blocks = StepCache(predictor, 1)
         text = stack_text(spec, [(trial.text,), (trial.negative,)])
         return sample_latents(spec, forward, text, FirstFrame(), settings, torch.manual_seed(0))
 

@@ -10,8 +10,8 @@ from mm.common.errors import UserError, some
 from mm.common.runs import recorded_config
 from mm.config.schema import CheckpointConfig, Config
 from mm.config.validation import validate
-from mm.models.resolve import resolve
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
+from mm.loading.resolve import resolve
 from mm.storage.format import Manifest, latest_readable
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
 from mm.config.schema import Config
 from mm.data.changes import Changes
-from mm.models.resolve import resolve
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
+from mm.loading.resolve import resolve
 from mm.storage.format import Manifest
 from mm.storage.parents import base_of
 

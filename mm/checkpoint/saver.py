@@ -13,7 +13,7 @@ from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, MANIFEST, folder_name,
 from mm.config.schema import CheckpointConfig
 from mm.device.cpu import HOST
 from mm.device.memory import USABLE, free_host_memory
-from mm.device.world import World, local_size
+from mm.distributed.world import World, local_size
 from mm.storage import tensors
 from mm.storage.format import Manifest, trust, write_manifest
 from mm.storage.shards import Shard
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 class Saver:
     def __init__(self, run: Path, config: CheckpointConfig, world: World) -> None:
         self.run, self.root, self.config = run, run / CHECKPOINTS, config
-        self._world = world.twin("saver")  # the thread's messages must not mix with training's
+        self._world = world.with_own_group(
+            "saver"
+        )  # the thread's messages must not mix with training's
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mm-saver")
         self._pending: Future[None] | None = None
         self._pruning: Future[None] | None = None

@@ -13,15 +13,15 @@ from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint
 from mm.config.schema import Config
 from mm.config.sources import combine, find_preset, merge_sources, presets
-from mm.device.world import World
-from mm.models.parent import PARTS
-from mm.models.predictors.base import Predictor
-from mm.models.predictors.family import Expert
-from mm.models.pretrained import PIPELINE_INDEX, Location
-from mm.models.resolve import load_config, resolve
-from mm.models.spec import ModelSpec
-from mm.models.trained import Trained
-from mm.models.weights import filler
+from mm.distributed.world import World
+from mm.families.base import Expert
+from mm.families.spec import ModelSpec
+from mm.loading.parent import PARTS
+from mm.loading.resolve import load_config, resolve
+from mm.loading.trained import Trained
+from mm.loading.weights import filler
+from mm.nn.predictor import Predictor
+from mm.parts.location import PIPELINE_INDEX, Location
 from mm.storage.format import Manifest, latest_intact, verify
 from mm.storage.shards import Fill, Shard, shards_of
 

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except (RuntimeError, MemoryError) as error:
         from mm.device.base import is_out_of_memory
-        from mm.device.world import lost_a_rank
+        from mm.distributed.world import lost_a_rank
 
         if lost_a_rank(error):  # a traceback here would bury the one error that matters
             print(

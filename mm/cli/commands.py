@@ -48,7 +48,7 @@ def sample(arguments: Namespace, progress: Progress) -> None:
 def check(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
     from mm.data.check import check
-    from mm.models.resolve import load_config
+    from mm.loading.resolve import load_config
 
     config = load_config(arguments.config)
     report = check(config, arguments.sheet, arguments.decode_all, progress)
@@ -68,7 +68,7 @@ def encode(arguments: Namespace, progress: Progress) -> None:
 
 
 def export(arguments: Namespace, progress: Progress) -> None:
-    from mm.checkpoint.export import export
+    from mm.export.run import export
 
     a = arguments
     export(a.run, a.output, a.overrides, comfyui=a.format == "comfyui", merge=a.merge, ema=a.ema)
@@ -76,8 +76,8 @@ def export(arguments: Namespace, progress: Progress) -> None:
 
 def search(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
-    from mm.models.resolve import load_config
-    from mm.models.vae.search import search
+    from mm.loading.resolve import load_config
+    from mm.recipes.vae.search import search
 
     a = arguments
     found = search(load_config(a.config), a.compression, a.max_parameters, a.memory_gb * GIB)
@@ -86,7 +86,7 @@ def search(arguments: Namespace, progress: Progress) -> None:
 
 def plan(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
-    from mm.models.resolve import load_config
+    from mm.loading.resolve import load_config
     from mm.planning.cluster import Cluster
     from mm.planning.plan import plan
 
@@ -102,7 +102,7 @@ def doctor(arguments: Namespace, progress: Progress) -> int:
     from mm import device
     from mm.cli import reports
     from mm.device.doctor import examine
-    from mm.models.resolve import load_config
+    from mm.loading.resolve import load_config
 
     here = device.select(load_config(arguments.overrides).train.device)
     findings = examine(here)

@@ -13,9 +13,9 @@ from mm.device.doctor import Finding
 
 if TYPE_CHECKING:
     from mm.data.check import Report
-    from mm.models.vae.search import Candidate
     from mm.planning.fit import Estimate
     from mm.planning.plan import Plan
+    from mm.recipes.vae.search import Candidate
 
 _ROWS, _LINES = 15, 100
 _SIZES = ("replicate", "shard", "pp", "vpp", "tp", "cp")

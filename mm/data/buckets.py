@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mm.config.values import Shape
-from mm.data.media import TIME_SLACK
+from mm.media.base import TIME_SLACK
 
 NONE = -1
 _SAME_ASPECT = 0.1  # in log ratio: buckets this close in proportions compete on length instead

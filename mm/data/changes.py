@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from mm.common.errors import some
 from mm.data import arrow
-from mm.data.clips import read_frames
 from mm.data.dataset import Dataset, bucketed
 from mm.data.index import FACTS
-from mm.data.media import ABSENT, ClipError, Framing
+from mm.media.base import ABSENT, ClipError, Framing
+from mm.media.clips import read_frames
 
 CLIP_LISTS = "clips-*.arrow"
 _DECODED = 32  # once this many changed clips decode, the others are taken to do so too

@@ -15,14 +15,14 @@ from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.schema import Config
-from mm.data.clips import read_frames
 from mm.data.dataset import Dataset, scan
 from mm.data.loader import SampleReader, prefetch
-from mm.data.media import ClipError, Framing
 from mm.data.order import order_of
-from mm.data.sheets import grid, strip
-from mm.data.writing import check_output, write_video
-from mm.models.text_encoders.base import TextEncoderConfig
+from mm.encoders.text.base import TextEncoderConfig
+from mm.media.base import ClipError, Framing
+from mm.media.clips import read_frames
+from mm.media.sheets import grid, strip
+from mm.media.writing import check_output, write_video
 
 log = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from mm.config.values import Shape
 from mm.data import buckets
 from mm.data.index import Indexer, Record, unshared
 from mm.data.listing import Listing
-from mm.data.media import ClipError, too_short
 from mm.data.workers import Workers
-from mm.device.world import World
+from mm.distributed.world import World
+from mm.media.base import ClipError, too_short
 
 log = logging.getLogger(__name__)
 

@@ -24,10 +24,10 @@ from mm.common.progress import Progress
 from mm.config.schema import DatasetConfig
 from mm.data import arrow, probing
 from mm.data.arrow import decoded, encoded
-from mm.data.media import ClipError, Media
 from mm.data.sources import expand, read_entries
 from mm.data.sources.files import PRESENT, Files
 from mm.data.workers import Workers, chunks
+from mm.media.base import ClipError, Media
 
 VERSION = 1  # raise it when the same files start to give other entries or probes
 # Up to this many clips, every file is probed. Above it, sizes that a manifest states are used.

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from mm.common.seeding import derive, uniform
 from mm.config.values import Shape
-from mm.data.clips import channels_first, read_frames
 from mm.data.dataset import Dataset
-from mm.data.media import ClipError, Framing
 from mm.data.order import Sample
 from mm.data.store import Store
-from mm.models.features import Visuals
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
+from mm.media.base import ClipError, Framing
+from mm.media.clips import channels_first, read_frames
+from mm.nn.features import Visuals
 
 In = TypeVar("In")
 Out = TypeVar("Out")

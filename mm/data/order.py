@@ -94,7 +94,7 @@ def _runs(keys: np.ndarray, values: np.ndarray) -> tuple[list[int], list[np.ndar
     return unique.tolist(), np.split(values, starts[1:]) if len(keys) else []
 
 
-def deal(samples: Sequence[Sample], ranks: int, micro_batch_size: int) -> list[list[MicroBatch]]:
+def assign(samples: Sequence[Sample], ranks: int, micro_batch_size: int) -> list[list[MicroBatch]]:
     """Each rank's micro-batches: equal numbers of samples, and as equal in size as greed gets."""
     share = len(samples) // ranks
     hands: list[dict[Shape, list[Sample]]] = [{} for _ in range(ranks)]

@@ -10,8 +10,8 @@ import numpy as np
 
 from mm.data.dataset import Dataset
 from mm.data.index import PROBE_ALL_UP_TO, file_mark
-from mm.data.media import ClipError, Media
 from mm.data.probing import content_digest
+from mm.media.base import ClipError, Media
 
 
 def _size(media: Media) -> int:

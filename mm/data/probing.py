@@ -8,9 +8,9 @@ from typing import Any
 
 from mm.common.errors import UserError
 from mm.common.memo import Memo
-from mm.data.clips import probe
-from mm.data.media import ClipError, Media
 from mm.data.workers import Workers
+from mm.media.base import ClipError, Media
+from mm.media.clips import probe
 
 
 def survey(

@@ -25,12 +25,12 @@ from mm.config.schema import Config
 from mm.data import arrow
 from mm.data.dataset import Dataset
 from mm.data.listing import problems_of
-from mm.data.media import ClipError
 from mm.device.cpu import HOST
-from mm.device.world import World
-from mm.models.features import Visuals
-from mm.models.parts import WeightedConfig
-from mm.models.spec import ModelSpec
+from mm.distributed.world import World
+from mm.families.spec import ModelSpec
+from mm.media.base import ClipError
+from mm.nn.features import Visuals
+from mm.parts.config import WeightedConfig
 
 FORMAT_VERSION = 1
 DECODER_VERSION = 1  # raise it when the same file and settings start to give other pixels
@@ -68,7 +68,7 @@ def read_index(config: Config) -> dict[str, str]:
 
 def recorded_digests(config: Config) -> dict[str, str]:
     """For encoders whose weights are not on this machine, since training does not need them."""
-    absent = {key: part for key, part in stored_parts(config).items() if not part.is_at_hand()}
+    absent = {key: part for key, part in stored_parts(config).items() if not part.is_cached()}
     recorded = read_index(config) if absent else {}
     sources = {key: str(part.location) for key, part in absent.items()}
     return {key: recorded[source] for key, source in sources.items() if source in recorded}

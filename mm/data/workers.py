@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from mm.common.errors import UserError, from_system
 from mm.common.memo import Memo, settled_stamp
-from mm.device.world import World
+from mm.distributed.world import World
 
 T = TypeVar("T")
 _THREADS = 8

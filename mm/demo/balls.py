@@ -8,7 +8,7 @@ import numpy as np
 from mm.common.files import replacing
 from mm.common.seeding import uniform
 from mm.config.values import Shape
-from mm.data.writing import write_video
+from mm.media.writing import write_video
 
 COLOURS = {
     "red": (0.9, 0.12, 0.12),

@@ -9,11 +9,11 @@ from mm.common.files import make_folder, write_json
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
 from mm.common.runs import recorded_config
-from mm.data.sheets import grid
 from mm.data.sources.sidecars import is_litter
-from mm.data.writing import write_video
 from mm.demo import balls
-from mm.models.resolve import load_config
+from mm.loading.resolve import load_config
+from mm.media.sheets import grid
+from mm.media.writing import write_video
 from mm.sampling.pipeline import load
 from mm.training.run import run_job
 

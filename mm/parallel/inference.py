@@ -8,14 +8,14 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.config.schema import Config
-from mm.models.predictors.base import Transformer
-from mm.models.spec import ModelSpec
-from mm.parallel.context import split_tokens
+from mm.distributed.mesh import Mesh
+from mm.families.spec import ModelSpec
+from mm.nn.predictor import Transformer
 from mm.parallel.layout import Layout, divisors
-from mm.parallel.mesh import Mesh
+from mm.transforms.context_parallel import split_tokens
 
 
-class Team:
+class SamplingMesh:
     def __init__(self, config: Config, ranks: int, prompts: int) -> None:
         """Guidance is split first, since that needs one exchange a step and not two a block."""
         heads, asked = ModelSpec.of(config).predictor.dimensions.heads, config.parallel.cp
@@ -34,7 +34,7 @@ class Team:
         split_tokens(predictor, self.mesh.cp_group if self.mesh.distributed else None)
 
     def mine(self, prompts: Sequence[str]) -> Sequence[str]:
-        return prompts[self.mesh.dp :: self.halves]
+        return prompts[self.mesh.dp_rank :: self.halves]
 
     def all_prompts(self, prediction: Tensor) -> Tensor:
         if self._pair is None:

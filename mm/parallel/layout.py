@@ -7,7 +7,7 @@ from itertools import accumulate
 from mm.common.errors import UserError, nearest
 from mm.config.schema import Config
 from mm.config.values import Shape
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
 
 _SUGGESTIONS = 8
 

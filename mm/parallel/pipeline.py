@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mm.common.errors import UserError
 from mm.device import current
-from mm.models.packing import CARRIER
-from mm.parallel.mesh import Mesh
+from mm.distributed.mesh import Mesh
+from mm.distributed.packing import CARRIER
 
 try:
     with warnings.catch_warnings(action="ignore"):  # about fused kernels that we do not use

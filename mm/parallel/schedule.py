@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from mm.parallel.mesh import Mesh
+from mm.distributed.mesh import Mesh
 
 # Runs a micro-batch on one of this rank's stages, both by index. It returns the packed states,
 # or on the last stage the loss. The backward pass follows unless gradients are off.

@@ -7,9 +7,9 @@ from functools import cached_property
 from mm.common.files import GIB
 from mm.config.values import Recompute
 from mm.parallel.layout import Layout
-from mm.parallel.recompute import uniform, waiting
 from mm.planning.predictor import PredictorMemory
 from mm.planning.settings import Settings
+from mm.transforms.recompute import uniform, waiting
 
 Modes = Sequence[Recompute]
 

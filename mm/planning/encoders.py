@@ -8,8 +8,8 @@ import torch
 from mm.config.values import Shape
 from mm.device import DTYPES
 from mm.device.cpu import HOST
-from mm.models.autoencoders.base import AutoencoderConfig
-from mm.models.spec import ModelSpec
+from mm.encoders.autoencoders.base import AutoencoderConfig
+from mm.families.spec import ModelSpec
 from mm.planning.tracing import LiveBytes, shapes_only
 
 _LONGEST_TRACED = 34  # latent frames; beyond that, memory grows evenly with length

@@ -7,10 +7,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from mm.config.schema import Config
+from mm.data.feeds.features import samples_ahead
 from mm.device import DTYPES
-from mm.models.encoders import TEXT_CACHE_BYTES
-from mm.models.spec import ModelSpec
-from mm.parallel.feed import samples_ahead
+from mm.encoders.frozen import TEXT_CACHE_BYTES
+from mm.families.spec import ModelSpec
 from mm.parallel.layout import Layout
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory

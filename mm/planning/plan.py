@@ -7,7 +7,7 @@ from mm.common.errors import UserError, first_line
 from mm.config.schema import Config
 from mm.data.dataset import scan
 from mm.device import planned_kind
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
 from mm.parallel.layout import valid_layouts
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster

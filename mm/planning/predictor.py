@@ -13,12 +13,12 @@ from mm.config.schema import Config
 from mm.config.values import Recompute, Shape
 from mm.device import current
 from mm.device.cpu import HOST
-from mm.models.features import Text
-from mm.models.lora.layers import inject, linear_layers, targets
-from mm.models.predictors.base import Block, Inputs, Predictor, Transformer
-from mm.models.spec import ModelSpec
-from mm.parallel.speed import tune
+from mm.families.spec import ModelSpec
+from mm.nn.features import Text
+from mm.nn.lora import inject, linear_layers, targets
+from mm.nn.predictor import Block, Inputs, Predictor, Transformer
 from mm.planning.tracing import LiveBytes, shapes_only
+from mm.transforms.compile import tune
 
 _IMAGE_TOKENS = 257
 _CUT = "cut"  # labels what tensor parallelism divides

@@ -12,7 +12,7 @@ from mm.common.files import GIB
 from mm.config.schema import Config
 from mm.config.values import Shape
 from mm.device.memory import USABLE
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
 from mm.planning.settings import given

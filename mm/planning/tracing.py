@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from mm import device
 from mm.device.base import Device
 from mm.device.cpu import Cpu
-from mm.models.predictors.layers import forget_tables
+from mm.nn.layers import forget_tables
 
 
 class LiveBytes(TorchDispatchMode):

@@ -13,13 +13,13 @@ from mm.checkpoint.source import ModelSource
 from mm.common.errors import UserError
 from mm.common.paths import user_path
 from mm.common.runs import is_checkpoint, is_run
-from mm.models.lora import locate
-from mm.models.lora.layers import Adapter
-from mm.models.lora.names import by_flattened_name, own_layers, predictor_layers
-from mm.models.lora.reading import PREDICTOR, has_text_layers, read
-from mm.models.lora.updates import Update, merge_updates
-from mm.models.predictors.family import Expert
-from mm.models.spec import ModelSpec
+from mm.families.base import Expert
+from mm.families.spec import ModelSpec
+from mm.loading.lora import locate
+from mm.loading.lora.names import by_flattened_name, own_layers, predictor_layers
+from mm.loading.lora.reading import PREDICTOR, has_text_layers, read
+from mm.loading.lora.updates import Update, merge_updates
+from mm.nn.lora import Adapter
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from mm.common.progress import Progress, silent
 from mm.config.values import Shape
 from mm.device import current
-from mm.models.diffusion.base import Guidance, Sampler
-from mm.models.features import Text
-from mm.models.predictors.base import Inputs
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
+from mm.nn.features import Text
+from mm.nn.predictor import Inputs
+from mm.objectives.base import Guidance, Sampler
 
 # From latents [1, C, T, H, W] and a step's index, one prediction a prompt: [prompts, C, T, H, W].
 Predict = Callable[[Tensor, int], Tensor]

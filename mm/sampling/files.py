@@ -15,10 +15,10 @@ from mm.common.errors import CannotWrite, UserError, first_line
 from mm.common.files import MIB, make_folder, read_text, replacing
 from mm.common.outputs import Ledger, remove_files, unused
 from mm.common.progress import Progress, silent
-from mm.data.writing import check_output, write_video
 from mm.device.cpu import HOST
-from mm.device.world import connect
-from mm.models.pretrained import open_safetensors
+from mm.distributed.world import connect
+from mm.media.writing import check_output, write_video
+from mm.parts.location import open_safetensors
 from mm.sampling.pipeline import Pipeline, Request
 
 log = logging.getLogger(__name__)

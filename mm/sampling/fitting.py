@@ -8,7 +8,7 @@ import torch
 from mm.common.files import GIB
 from mm.config.schema import Config
 from mm.device import current
-from mm.device.world import World
+from mm.distributed.world import World
 from mm.planning.sampling import SamplingMemory, SamplingSettings, Video, as_arguments
 from mm.planning.settings import TILED
 

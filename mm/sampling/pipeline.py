@@ -17,23 +17,23 @@ from mm import device
 from mm.checkpoint.source import ModelSource
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
-from mm.data.clips import channels_first
-from mm.data.images import fit, open_image, upright
-from mm.data.media import Framing, Media
 from mm.device import DTYPES, current
 from mm.device.cpu import HOST
-from mm.device.world import World
-from mm.models.encoders import Encoders
-from mm.models.predictors.base import Inputs, Predictor, Transformer
-from mm.models.sora import stack_text
-from mm.models.spec import ModelSpec
-from mm.parallel.inference import Team
-from mm.parallel.speed import tune
+from mm.distributed.world import World
+from mm.encoders.frozen import Encoders
+from mm.families.spec import ModelSpec
+from mm.media.base import Framing, Media
+from mm.media.clips import channels_first
+from mm.media.images import fit, open_image, upright
+from mm.nn.predictor import Inputs, Predictor, Transformer
+from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
+from mm.recipes.model import stack_text
 from mm.sampling.adapters import LoraSource, read_lora
 from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
 from mm.sampling.fitting import Fitter
-from mm.sampling.reuse import Reuse
+from mm.sampling.step_cache import StepCache
+from mm.transforms.compile import tune
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Pipeline:
         self.precision = DTYPES[self.spec.predictor.dtype or self.config.train.precision or "fp32"]
         self._fitter = Fitter(self.config, self.precision, offload)
         self._query: tuple[int, ...] = ()
-        self._teams: dict[tuple[int, int], Team] = {}
+        self._teams: dict[tuple[int, int], SamplingMesh] = {}
         self.fps = self.config.data.rate
 
     def generate(
@@ -167,13 +167,13 @@ class Pipeline:
         prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
         world = world or World()
         if (key := (world.size, len(prompts))) not in self._teams:
-            self._teams[key] = Team(self.config, *key)
+            self._teams[key] = SamplingMesh(self.config, *key)
         team, generator = self._teams[key], torch.Generator().manual_seed(request.seed)
         mine = team.mine(prompts)
         self._fit(Video(request.settings.shape, len(mine), team.cp, bool(request.image)), world)
         batched = self._fitter.settings.batch_guidance or len(mine) == 1
         settings = request.settings._replace(batch_guidance=batched)
-        with self._text.at_hand():
+        with self._text.on_device():
             states = [self._text.encode_caption(caption) for caption in mine]
         text, first = stack_text(self.spec, states), self._first_frame(request, generator)
         query = self.spec.attention_shape(settings.shape, len(mine) if batched else 1, team.cp)
@@ -183,7 +183,7 @@ class Pipeline:
 
         with ExitStack() as stack:
             running: dict[int, Predictor] = {}
-            reuses: dict[int, Reuse] = {}  # of the running expert, by prompt
+            reuses: dict[int, StepCache] = {}  # of the running expert, by prompt
 
             def forward(inputs: Inputs, call: Pass) -> Tensor:
                 if call.expert not in running:
@@ -191,7 +191,7 @@ class Pipeline:
                     stack.close()  # the expert before it is finished
                     running[call.expert] = stack.enter_context(self._running(call.expert, team))
                 if isinstance(predictor := running[call.expert], Transformer):
-                    reuse = reuses.setdefault(call.prompt, Reuse(predictor, request.step_cache))
+                    reuse = reuses.setdefault(call.prompt, StepCache(predictor, request.step_cache))
                     predictor.run_blocks, reuse.step = reuse, call.step  # type: ignore[method-assign]
                 with current().autocast(self.precision):
                     return team.all_prompts(predictor(inputs))
@@ -210,10 +210,10 @@ class Pipeline:
             for predictor in vars(self).get("_predictors", ()):
                 predictor.to(HOST)
             for name in {"_text", "_video"} & set(vars(self)):
-                getattr(self, name).park()
+                getattr(self, name).offload()
 
     @contextmanager
-    def _running(self, expert: int, team: Team) -> Iterator[Predictor]:
+    def _running(self, expert: int, team: SamplingMesh) -> Iterator[Predictor]:
         predictor = self._predictors[expert].to(self.device.torch_device)
         if isinstance(predictor, Transformer):
             team.split(predictor)
@@ -230,7 +230,7 @@ class Pipeline:
             return FirstFrame()
         shape, fps, *_ = request.settings
         frame = channels_first(fit(request.image, Framing(*shape, fps)))
-        with self._video.at_hand():
+        with self._video.on_device():
             if self.spec.predictor.conditioning == "channels":
                 encoded = self._video.encode_first_frame(frame, shape[0], request.image)
                 return FirstFrame(None, *encoded)
@@ -245,7 +245,7 @@ class Pipeline:
             self._fit(Video(self.spec.ae.clip_shape(latents.shape[1:]), prompts=0), World())
         assert self._video.ae is not None
         tiled = self._fitter.settings.tiled_decoding
-        with self._video.at_hand():
+        with self._video.on_device():
             clip = self._video.ae.decode(
                 current().upload(latents), tiled, self.spec.decode_noise(generator)
             )
@@ -279,5 +279,5 @@ class Pipeline:
             for lora in self._loras:
                 lora.merge_into(encoder.model, f"text_encoder.{index}")
         if self._offload:
-            encoders.park()
+            encoders.offload()
         return encoders

@@ -12,7 +12,7 @@ from mm.common.files import checksum, read_json, write_json
 from mm.common.memo import digest_of
 from mm.common.runs import MANIFEST, list_checkpoints, step_of
 from mm.config.values import Shape
-from mm.device.world import World
+from mm.distributed.world import World
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from mm.common.errors import UserError, first_line, some
 from mm.common.files import GIB
-from mm.device.world import World
+from mm.distributed.world import World
 from mm.storage.shards import Shard
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")

@@ -14,15 +14,15 @@ from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
 from mm.common.runs import INDEX
 from mm.config.schema import Config
-from mm.data.clips import channels_first, read_frames
 from mm.data.loader import prefetch
-from mm.data.media import ClipError, Framing
+from mm.data.splits import Clips
 from mm.data.store import Store, is_done, read_index, stored_parts, write_entry
-from mm.device.world import World, connect
-from mm.models.encoders import Encoders
-from mm.models.resolve import ConfigSource, load_config
-from mm.models.spec import ModelSpec
-from mm.training.recipes.clips import Clips
+from mm.distributed.world import World, connect
+from mm.encoders.frozen import Encoders
+from mm.families.spec import ModelSpec
+from mm.loading.resolve import ConfigSource, load_config
+from mm.media.base import ClipError, Framing
+from mm.media.clips import channels_first, read_frames
 
 log = logging.getLogger(__name__)
 

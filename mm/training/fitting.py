@@ -7,9 +7,10 @@ from dataclasses import replace
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.config.schema import Config
+from mm.data.splits import Clips
 from mm.device import current
 from mm.device.memory import USABLE, free_host_memory, whole_host_memory
-from mm.device.world import World, local_size
+from mm.distributed.world import World, local_size
 from mm.parallel.layout import Layout
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster
@@ -17,9 +18,8 @@ from mm.planning.fit import Estimate, encodes_once, fit, leaner
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import FLAGS, TILED, storable
 from mm.planning.workload import Workload, store_folder
+from mm.recipes.base import Job
 from mm.training.encode import fill_store
-from mm.training.recipes.base import Job
-from mm.training.recipes.clips import Clips
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Fitter:
         config, estimate = self.config, self._estimate
         if estimate:
             config = config.with_values(estimate.chosen)
-            job = replace(job, recompute=estimate.modes[job.mesh.pp])
+            job = replace(job, recompute=estimate.modes[job.mesh.pp_rank])
         else:
             config = config.with_values({"train": current().with_defaults(config.train)})
         if config.encode_once if estimate else self.world.on_main(lambda: encodes_once(self._job)):

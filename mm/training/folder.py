@@ -21,7 +21,7 @@ from mm.common.runs import (
     step_of,
 )
 from mm.config.schema import Config
-from mm.device.world import World
+from mm.distributed.world import World
 from mm.training.logs.metrics import check_metrics
 from mm.training.logs.mirror import check_unused
 

@@ -13,11 +13,11 @@ from mm.common.errors import UserError, some
 from mm.common.runs import list_checkpoints, step_of
 from mm.common.seeding import derive
 from mm.device import current
-from mm.training.ema import Ema
+from mm.optim.adamw import Update, learning_rate
+from mm.optim.ema import Ema
+from mm.recipes.base import Job, Recipe, StepResult
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.profile import traced
-from mm.training.optimizer import Update, learning_rate
-from mm.training.recipes.base import Job, Recipe, StepResult
 from mm.training.signals import Stopped, stop_requests
 from mm.training.watch import Watcher
 
@@ -107,7 +107,7 @@ class Loop:
         elif update.overflow:
             log.info("Step %d overflowed fp16 and is skipped. The loss scale is halved.", step)
         else:
-            shares = self.job.world.gather(self.recipe.suspects())
+            shares = self.job.world.gather(self.recipe.sample_names())
             bad_steps.append(list(dict.fromkeys(name for names in shares for name in names)))
             log.warning("Step %d is skipped, since its loss or gradient is not finite.", step)
             log.warning("Its clips: %s", some(bad_steps[-1], 8))

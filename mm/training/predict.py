@@ -12,13 +12,13 @@ from mm.checkpoint.source import find_checkpoint
 from mm.common.errors import UserError
 from mm.data import items
 from mm.device.cpu import HOST
-from mm.device.world import connect
-from mm.models import trainable
-from mm.models.resolve import load_config
+from mm.distributed.world import connect
+from mm.loading import trainable
+from mm.loading.resolve import load_config
+from mm.recipes.custom import PREFIX
 from mm.storage import tensors
 from mm.storage.format import EMA
 from mm.storage.shards import Shard
-from mm.training.recipes.custom import PREFIX
 
 
 def predict(

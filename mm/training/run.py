@@ -20,28 +20,28 @@ from mm.common.progress import Progress, silent
 from mm.common.runs import CONFIG, names_checkpoint, split_ema
 from mm.config.schema import Config
 from mm.config.sources import Tree
+from mm.data.splits import Clips
 from mm.device.base import is_out_of_memory
-from mm.device.world import World, connect, launched_size
-from mm.models.resolve import ConfigSource, load_config
-from mm.models.spec import ModelSpec
+from mm.distributed.mesh import Mesh
+from mm.distributed.world import World, connect, launched_size
+from mm.families.spec import ModelSpec
+from mm.loading.resolve import ConfigSource, load_config
+from mm.optim.adamw import LOSS_SCALE
+from mm.optim.ema import Ema
 from mm.parallel.layout import Layout
-from mm.parallel.mesh import Mesh
+from mm.recipes.base import Data, Job, Recipe
+from mm.recipes.custom import CustomRecipe
+from mm.recipes.distill import DistillRecipe
+from mm.recipes.sora import SoraRecipe
+from mm.recipes.vae.recipe import VaeRecipe
 from mm.storage import parents, tensors
 from mm.storage.format import EMA, Manifest, latest_intact, verify
-from mm.training.ema import Ema
 from mm.training.fitting import Fitter
 from mm.training.folder import check_folder, claim
 from mm.training.logs.boards import require_wandb
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.mirror import Mirror, check_url
 from mm.training.loop import Loop
-from mm.training.optimizer import LOSS_SCALE
-from mm.training.recipes.base import Data, Job, Recipe
-from mm.training.recipes.clips import Clips
-from mm.training.recipes.custom import CustomRecipe
-from mm.training.recipes.distill import DistillRecipe
-from mm.training.recipes.sora import SoraRecipe
-from mm.training.recipes.vae import VaeRecipe
 from mm.training.watch import Watcher
 
 log = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ def _start(
                 f"The first step ran out of memory, and there are no leaner settings left to "
                 f"choose: {error}\nUse smaller clips, train.micro_batch_size=1 or more devices."
             )
-    log.info("Trained to step %d in %s%s.", config.train.steps, run, data.closing_words())
+    log.info("Trained to step %d in %s%s.", config.train.steps, run, data.summary())
 
 
 def _with_parents(config: Config, world: World, fresh: bool) -> Config:

@@ -8,11 +8,11 @@ from pathlib import Path
 from mm.checkpoint.retention import ranked
 from mm.common.outputs import Ledger
 from mm.config.schema import Config
-from mm.device.world import World
-from mm.training.ema import Ema
+from mm.distributed.world import World
+from mm.optim.ema import Ema
+from mm.recipes.base import Recipe
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.pictures import write_panel
-from mm.training.recipes.base import Recipe
 
 log = logging.getLogger(__name__)
 

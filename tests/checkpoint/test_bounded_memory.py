@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import mm
-from mm.checkpoint import export_weights, saver
+from mm.checkpoint import saver
 from mm.checkpoint.source import ModelSource
 from mm.cli import main
-from mm.device.world import World
+from mm.distributed.world import World
+from mm.export import weights as export_weights
 from mm.storage import tensors
 from mm.storage.shards import Shard
 from tests.support import runs

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import mm
 from mm.cli import main
-from mm.models.diffusion.flow import FlowMatching
+from mm.objectives.flow import FlowMatching
 from tests.support import families
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm.data import buckets
-from mm.data.order import Order, deal
+from mm.data.order import Order, assign
 
 SHAPES = [(1, 16, 16), (5, 16, 32), (5, 32, 16), (9, 32, 32)]
 BUCKETS = st.lists(st.integers(0, 3), min_size=1, max_size=60).map(np.array)
@@ -46,7 +46,7 @@ def test_epochs_and_seeds_shuffle_differently():
 @given(BUCKETS, st.integers(1, 4), st.integers(1, 5), st.integers(1, 3))
 def test_dealing_partitions_a_batch_evenly(bucket, ranks, share, micro):
     samples = Order(SHAPES, bucket, ranks * share, seed=0).samples(1)
-    hands = deal(samples, ranks, micro)
+    hands = assign(samples, ranks, micro)
     assert sorted(sample for hand in hands for job in hand for sample in job) == samples
     for hand in hands:
         assert sum(map(len, hand)) == share

@@ -15,10 +15,10 @@ from PIL import Image
 import mm
 from mm.config.schema import DatasetConfig
 from mm.data import index, probing
-from mm.data.clips import read_frames
 from mm.data.dataset import scan
-from mm.data.media import Framing
 from mm.data.sources import read_entries, tables
+from mm.media.base import Framing
+from mm.media.clips import read_frames
 from tests.support import media
 
 PAIRS = [("a.mp4", 'Tea, then "café’s" cake'), ("b.mp4", "None"), ("c.mp4", "007")]

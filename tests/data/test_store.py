@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import mm
 from mm.cli import main
-from mm.models.autoencoders.published import WanVaeConfig
-from mm.models.text_encoders.published import T5Config
+from mm.encoders.autoencoders.published import WanVaeConfig
+from mm.encoders.text.published import T5Config
 from tests.support import media, pipelines, runs
 
 VIDEO, TEXT = "load_video_features=true", "load_text_features=true"

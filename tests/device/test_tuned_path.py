@@ -5,8 +5,8 @@ import pytest
 import torch.distributed as dist
 
 import mm
-from mm.parallel import offload
 from mm.parallel.layout import Layout
+from mm.transforms import offload
 from tests.support import families, runs
 
 cuda = pytest.mark.cuda

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from mm.device.groups import disconnect
+from mm.distributed.groups import disconnect
+from mm.distributed.mesh import Mesh
 from mm.parallel.layout import Layout
-from mm.parallel.mesh import Mesh
 
 
 class Stage(torch.nn.Module):

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mm
-from mm.models.packing import pack, unpack
-from mm.parallel.context import shares
+from mm.distributed.packing import pack, unpack
 from mm.parallel.layout import Layout
+from mm.transforms.context_parallel import shares
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ import mm
 from mm.cli import main
 from mm.common.files import GIB
 from mm.device import memory
-from mm.models import parts, weights
-from mm.models.features import Features, Visuals
-from mm.parallel.engine import Engine
+from mm.distributed.mesh import Mesh
+from mm.loading import weights
+from mm.nn.features import Features, Visuals
 from mm.parallel.layout import Layout
-from mm.parallel.mesh import Mesh
+from mm.parallel.network import Engine
+from mm.parts import config as parts
 from mm.planning.cluster import Cluster
 from mm.planning.plan import plan
 from tests.support import families, runs

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import mm
 from mm.cli import main
 from mm.common.files import GIB
-from mm.models.spec import ModelSpec
+from mm.families.spec import ModelSpec
 from mm.parallel.layout import Layout, valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.encoders import EncoderMemory

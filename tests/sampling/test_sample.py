@@ -7,7 +7,7 @@ from PIL import Image
 
 import mm
 from mm.cli import main
-from mm.models.autoencoders.published import Vae
+from mm.encoders.autoencoders.published import Vae
 from tests.support import pipelines, runs
 
 SIZE = ["--frames", "5", "--height", "32", "--width", "48", "--steps", "4", "train.device=cpu"]

@@ -27,9 +27,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 import mm
 from mm import device
 from mm.cli import main
-from mm.models.encoders import Encoders
-from mm.models.predictors import attention, layers
-from mm.parallel import offload
+from mm.encoders.frozen import Encoders
+from mm.nn import attention, layers
+from mm.transforms import offload
 
 aten = torch.ops.aten
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

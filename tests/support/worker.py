@@ -18,7 +18,7 @@ import mm
 from mm.cli import main
 from mm.data import loader
 from mm.device.cpu import Cpu
-from mm.models.encoders import Encoders
+from mm.encoders.frozen import Encoders
 from tests.support import ascend
 
 

@@ -13,9 +13,9 @@ from mm.common.seeding import derive
 from mm.config.schema import TrainConfig
 from mm.data.dataset import scan
 from mm.data.order import order_of
-from mm.models.encoders import Encoders
+from mm.encoders.frozen import Encoders
+from mm.optim.adamw import learning_rate
 from mm.storage import tensors
-from mm.training.optimizer import learning_rate
 from tests.support import media, runs
 
 

@@ -13,10 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mm
 from mm.cli import main
 from mm.common.seeding import derive
-from mm.data.writing import as_bytes
-from mm.models.encoders import Encoders
+from mm.encoders.frozen import Encoders
+from mm.media.writing import as_bytes
+from mm.recipes.sora import SoraRecipe
 from mm.training import watch
-from mm.training.recipes.sora import SoraRecipe
 from tests.support import families, media, runs
 
 WEIGHT = "predictor.proj_out.weight"

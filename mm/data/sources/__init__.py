@@ -10,7 +10,6 @@ from pathlib import Path
 
 from mm.common.errors import UserError, did_you_mean, some
 from mm.config.schema import DatasetConfig
-from mm.data.media import is_media, suffix_of
 from mm.data.sources import lists
 from mm.data.sources.columns import NoManifest
 from mm.data.sources.entry import Entry
@@ -19,6 +18,7 @@ from mm.data.sources.manifests import listed_in, read_manifest
 from mm.data.sources.sidecars import Sidecars, contents, read_sidecars, walk
 from mm.data.sources.tables import READERS
 from mm.data.sources.tars import COMPRESSED, read_tars
+from mm.media.base import is_media, suffix_of
 
 log = logging.getLogger(__name__)
 

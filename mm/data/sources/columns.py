@@ -7,7 +7,7 @@ from typing import Any
 
 from mm.common.errors import UserError, did_you_mean
 from mm.config.schema import DatasetConfig
-from mm.data.media import Facts
+from mm.media.base import Facts
 
 PATHS = (
     *("file_name", "path", "video", "video_path", "image_path", "media_path"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mm.common.files import MIB
-from mm.data.media import Facts, Media
+from mm.media.base import Facts, Media
 
 MAX_CAPTION_BYTES = MIB
 

@@ -9,7 +9,7 @@ from mm.common.errors import UserError
 from mm.common.memo import MISSING, UNSETTLED, Memo, settled_stamp
 from mm.common.progress import Progress, silent
 from mm.data.workers import Workers, chunks
-from mm.device.world import World
+from mm.distributed.world import World
 
 PRESENT = 2  # the stamp of a file whose content does not matter
 

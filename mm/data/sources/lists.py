@@ -7,11 +7,11 @@ from pathlib import Path
 from mm.common.errors import UserError
 from mm.common.files import open_text
 from mm.config.schema import DatasetConfig
-from mm.data.media import suffix_of
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import Listed, locate, read_manifest, tidy_path
 from mm.data.sources.tables import READERS, lines_of
+from mm.media.base import suffix_of
 
 FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 PROMPT_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")

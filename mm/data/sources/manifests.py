@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from mm.common.errors import UserError
 from mm.config.schema import DatasetConfig
-from mm.data.media import IMAGE_SUFFIXES, Facts, Media, suffix_of
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.sidecars import is_litter
 from mm.data.sources.tables import read_rows
+from mm.media.base import IMAGE_SUFFIXES, Facts, Media, suffix_of
 
 _SAMPLED_ROWS = 32
 _SAMPLED_FOLDERS = 64

@@ -9,9 +9,9 @@ from mm.common.errors import UserError, first_line
 from mm.common.files import read_text
 from mm.common.outputs import LEDGER
 from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, RUN_FILES, is_run
-from mm.data.media import Media, is_media
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
+from mm.media.base import Media, is_media
 
 log = logging.getLogger(__name__)
 

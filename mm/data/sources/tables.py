@@ -11,8 +11,8 @@ from typing import IO, Any
 from mm.common.errors import UserError, first_line
 from mm.common.files import MIB, open_text, read_text
 from mm.config.schema import DatasetConfig
-from mm.data.media import is_media
 from mm.data.sources.columns import Columns, NoManifest
+from mm.media.base import is_media
 
 # Column names, their values, and what is wrong with the row, if anything.
 Row = tuple[tuple[str, ...], Sequence[Any], str | None]

@@ -11,11 +11,11 @@ from mm.common.errors import UserError, first_line
 from mm.common.files import decode_text
 from mm.common.memo import digest_of
 from mm.config.schema import DatasetConfig
-from mm.data.media import Media, is_media
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
 from mm.data.sources.sidecars import Sidecars, is_litter
+from mm.media.base import Media, is_media
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 _AT_ONCE = 16  # on each rank

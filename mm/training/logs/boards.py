@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from mm.common.errors import UserError
 from mm.common.files import read_text, replacing
 from mm.config.schema import Config
-from mm.data.writing import gif_bytes
+from mm.media.writing import gif_bytes
 from mm.training.logs.pictures import Written
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from mm.common.errors import UserError
 from mm.common.outputs import Ledger
-from mm.data.sheets import grid, strip
-from mm.data.writing import write_video
-from mm.training.recipes.base import Panel
+from mm.media.sheets import grid, strip
+from mm.media.writing import write_video
+from mm.recipes.base import Panel
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Each step's micro-batches, for every kind of recipe."""

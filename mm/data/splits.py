@@ -1,0 +1,107 @@
+"""The clips of a job: those that train, those held out, and those that turn out unreadable."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from mm.common.errors import UserError, some
+from mm.common.memo import digest_of
+from mm.common.progress import Progress
+from mm.common.runs import INDEX
+from mm.config.schema import Config
+from mm.data import changes
+from mm.data.changes import Changes
+from mm.data.dataset import Dataset, scan
+from mm.data.index import drop_unused
+from mm.data.order import Sample, fixed_samples
+from mm.data.overlap import shared_clips
+from mm.distributed.world import World
+from mm.media.base import ClipError
+
+log = logging.getLogger(__name__)
+
+
+class Clips:
+    def __init__(
+        self, config: Config, world: World, progress: Progress, index: Path | None = None
+    ) -> None:
+        """The index is kept in the run, unless `index` or the config names another place."""
+        self.world, self.unreadable = world, dict[str, str]()
+        self._folder = Path(config.train.output_dir, INDEX)
+        read = partial(
+            scan,
+            world=world,
+            progress=progress,
+            needs_captions=config.is_diffusion,
+            index=index or self._folder,
+        )
+        self.train = read(config.data)
+        self.train.announce()
+        self.fingerprint, self.shape = self.train.fingerprint, self.train.usual_shape()
+        self.held_out: Dataset | None = None
+        self.held_out_samples: list[Sample] = []
+        self.held_out_fingerprint = ""
+        if config.validation and config.held_out:
+            try:
+                held = read(config.held_out)
+                held.announce("Validation")
+            except UserError as error:
+                raise UserError(str(error).replace("data.path", "validation.path")) from None
+            self.held_out = held
+            self.held_out_samples = fixed_samples(held, config.validation.max_clips)
+            method = config.validation.model_dump(exclude={"path", "every"})
+            self.held_out_fingerprint = digest_of(held.fingerprint, method)
+            world.on_main(lambda: self._comment_on(held))
+
+    def _comment_on(self, held: Dataset) -> None:
+        clips = [sample.clip for sample in self.held_out_samples]
+        if len(clips) < len(held):
+            log.info("Validating on %d of them, as validation.max_clips says.", len(clips))
+        if names := shared_clips([held[clip].media for clip in clips], self.train):
+            log.warning(
+                "%d validation clip(s) are in the training data too, so val_loss will flatter "
+                "the model: %s.",
+                *(len(names), some(names)),
+            )
+
+    def changes_since(self, fingerprint: str) -> Changes | None:
+        found = self.world.on_main(lambda: changes.compare(self._folder, fingerprint, self.train))
+        if not (found and found.lost):
+            return found
+        whole = changes.with_lost(self.train, found.lost)
+        if whole.fingerprint == fingerprint:
+            self.train, self.fingerprint, self.shape = whole, fingerprint, whole.usual_shape()
+            self.unreadable |= {error.name: error.reason for error in whole.unreadable.values()}
+            whole.require_usable(self.unreadable)
+            log.warning(
+                "%d clip(s) can no longer be read, and get stand-ins: %s.",
+                *(
+                    len(self.unreadable),
+                    some([f"{n} ({why})" for n, why in self.unreadable.items()]),
+                ),
+            )
+        return found
+
+    def record(self) -> None:
+        changes.keep_clip_list(self._folder, self.train)
+        tables = (path for data in self.datasets for path in (*data.listing.files, data.contents))
+        drop_unused(self._folder, list(filter(None, tables)))
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [self.train] if self.held_out is None else [self.train, self.held_out]
+
+    def note_failures(self, own: Sequence[ClipError], dataset: Dataset | None = None) -> None:
+        """Collective. These passed the scan, and failed when they were decoded."""
+        if not self.world.largest([len(own)])[0]:
+            return
+        known = self.unreadable if dataset is None else {}
+        for error in (error for errors in self.world.gather(own) for error in errors):
+            if error.name not in known:
+                log.warning("Skipping %s", error)
+            known[error.name] = error.reason
+        (self.train if dataset is None else dataset).require_usable(known)
+
+    def summary(self) -> str:
+        return f"; {len(self.train.skipped) + len(self.unreadable)} clip(s) skipped"

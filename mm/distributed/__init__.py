@@ -1,0 +1,1 @@
+"""The processes of a job, their places in a layout, and messages between them."""

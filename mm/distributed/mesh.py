@@ -1,0 +1,46 @@
+"""This rank's place in a layout, and its process groups."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from mm.device import current
+from mm.distributed.groups import my_group
+from mm.parallel.layout import Layout
+
+_AXES = ("pp", "replicate", "shard", "cp", "tp")  # from slowest to fastest changing
+
+
+class Mesh:
+    """The chattiest axes come last, so their ranks share a machine. Context-parallel ranks also
+    shard the weights, so the device mesh has shard and cp as one dimension."""
+
+    def __init__(self, layout: Layout, timeout_seconds: float) -> None:
+        self.layout, self._timeout = layout, timedelta(seconds=timeout_seconds)
+        self.distributed = layout.ranks > 1 or layout.megatron or layout.uses_fsdp
+        sizes = (layout.pp, layout.replicate, layout.shard, layout.cp, layout.tp)
+        self._ranks = torch.arange(layout.ranks).view(sizes)
+        rank = dist.get_rank() if layout.ranks > 1 else 0
+        place = (self._ranks.flatten(1, 2) == rank).nonzero()[0]
+        self.pp_rank, self.dp_rank, self.cp_rank, self.tp_rank = place.tolist()
+        if not self.distributed:
+            return
+        if not dist.is_initialized():  # Megatron wants groups even for one process
+            dist.init_process_group(current().backend, store=dist.HashStore(), rank=0, world_size=1)
+        axes = (("pp",), ("replicate",), ("shard", "cp"), ("tp",))
+        self.devices = DeviceMesh.from_group(
+            [self.group_along(*names) for names in axes],
+            current().type,
+            self._ranks.flatten(2, 3),
+            mesh_dim_names=tuple(names[0] for names in axes),
+        )
+        self.cp_group = self.group_along("cp")
+
+    def group_along(self, *names: str) -> dist.ProcessGroup:
+        """Collective. This rank's group, of those that differ only along these axes."""
+        dims = [_AXES.index(name) for name in names]
+        others = [dim for dim in range(len(_AXES)) if dim not in dims]
+        teams = self._ranks.permute(*others, *dims).flatten(len(others)).flatten(0, -2)
+        return my_group("-".join(names), teams.tolist(), self._timeout)

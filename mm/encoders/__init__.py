@@ -1,0 +1,1 @@
+"""The frozen parts: autoencoders, text encoders and image encoders."""

@@ -1,0 +1,73 @@
+"""What every autoencoder offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from torch import Generator, Tensor, nn
+
+from mm.config.values import Shape, Size
+from mm.nn.features import Visuals
+from mm.parts.config import WeightedConfig
+
+
+class DecodeNoise(NamedTuple):
+    """For a decoder that also denoises: what is mixed into sampled latents, and what it is told."""
+
+    timestep: float
+    scale: float
+    generator: Generator
+
+
+class Autoencoder(nn.Module, ABC):
+    """Works on one clip at a time, so that a clip's latents never depend on its batch."""
+
+    @abstractmethod
+    def encode(self, clip: Tensor) -> Visuals:
+        """[3, T, H, W] in -1..1 to normalised fp32 latents."""
+
+    @abstractmethod
+    def decode(
+        self, latents: Tensor, tiled: bool = False, noise: DecodeNoise | None = None
+    ) -> Tensor:
+        """Normalised latents [C, t, h, w] to fp32 [3, T, H, W], nominally in -1..1."""
+
+    @property
+    def tile(self) -> tuple[int, int] | None:
+        """The pixel rows and columns of a tile, if it can work in tiles."""
+        return None
+
+
+class AutoencoderConfig(WeightedConfig, ABC):
+    """The first frame has a latent frame of its own; `temporal_factor` more share each other."""
+
+    decodes_in_tiles: ClassVar[bool] = False  # by default, because its authors do
+
+    latent_channels: Size
+    temporal_factor: Size
+    spatial_factor: Size
+
+    def latent_shape(self, shape: Shape) -> Shape:
+        frames, height, width = shape
+        return (
+            (frames - 1) // self.temporal_factor + 1,
+            height // self.spatial_factor,
+            width // self.spatial_factor,
+        )
+
+    def clip_shape(self, latent_shape: Sequence[int]) -> Shape:
+        frames, height, width = latent_shape
+        side = self.spatial_factor
+        return (frames - 1) * self.temporal_factor + 1, height * side, width * side
+
+    @abstractmethod
+    def build(self) -> Autoencoder:
+        """Loaded, frozen and on the current device."""
+
+    def outline(self) -> Autoencoder:
+        """The same layers on the meta device, without reading or downloading any weights."""
+        return self.build()
+
+    @property
+    def always_tiles(self) -> bool:
+        return False

@@ -1,0 +1,136 @@
+"""What every text encoder offers, and how its tokenizer is found."""
+
+import html
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mm.common.errors import UserError, first_line
+from mm.common.memo import Memo, digest_of, sha256
+from mm.config.values import Size
+from mm.device import DTYPES, current
+from mm.parts.config import WeightedConfig, load_frozen
+from mm.parts.location import Location
+
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
+_TOKENIZER_FILES = (*_VOCABULARIES, "tokenizer_config.json", "*_tokens*.json", "merges.txt")
+_DOWNLOADS = (*_TOKENIZER_FILES, "config.json")  # which may name the tokenizer's class
+
+
+class TextEncoderConfig(WeightedConfig, ABC):
+    architecture: ClassVar[str]  # its class in transformers
+    weights_per_squared_width: ClassVar[int] = 338  # as in UMT5-XXL
+    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"tokenizer"}
+
+    tokenizer: str | None = None  # found beside the weights when left out
+    width: Size | None = None
+    max_length: Size = 512
+    clean: bool = False  # mend mojibake, HTML entities and white space first
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        return {"width": published.get("d_model") or published.get("hidden_size", 512)}
+
+    def typical_weight_count(self) -> int:
+        return self.weights_per_squared_width * (self.width or 4096) ** 2
+
+    @property
+    def pads(self) -> bool:
+        """Whether the encoder has to see padding."""
+        return False
+
+    @property
+    def lead_in(self) -> int:
+        """Tokens that `prepare` puts before the caption, which do not count towards its length."""
+        return 0
+
+    @abstractmethod
+    def states(self, model: Any, ids: Tensor, length: int) -> Tensor:
+        """[S, width], from ids [1, tokens] of which the first `length` are not padding."""
+
+    def check_library(self) -> None:
+        """Refuse a version of transformers that would give wrong states."""
+
+    def outline(self) -> nn.Module:
+        """The model on the meta device. Only its config is read."""
+        import transformers
+
+        if self.location is None:
+            raise UserError("text_encoder.from_pretrained is missing.")
+        kind = getattr(transformers, self.architecture)
+        with torch.device("meta"):
+            return kind(kind.config_class.from_dict(self.location.json("config.json")))
+
+    def dtype_at(self, precision: torch.dtype) -> torch.dtype:
+        """T5 overflows in fp16, so that has to be asked for by `dtype`."""
+        usual = torch.float32 if precision == torch.float16 else precision
+        return DTYPES.get(self.dtype or "", usual)
+
+    def build(self, precision: torch.dtype) -> "TextEncoder":
+        """Loaded, frozen and on the current device, in `precision` unless `dtype` is set."""
+        import transformers
+
+        folder, tokenizer = self.fetch("text_encoder")[0].parent, self.load_tokenizer()
+        kind = getattr(transformers, self.architecture)
+        dtype = self.dtype_at(precision)
+        model = load_frozen(kind, folder, dtype, current().torch_device, self.unused_weights)
+        return TextEncoder(self, tokenizer, model).eval()
+
+    def prepare(self, caption: str) -> str:
+        """The text that the tokenizer gets."""
+        if not self.clean:
+            return caption
+        import ftfy
+
+        # Twice, because scraped captions are often escaped twice.
+        return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
+
+    def tokenizer_folder(self) -> Path:
+        if self.tokenizer:
+            return Location.parse(self.tokenizer, "text_encoder.tokenizer").folder(_DOWNLOADS)
+        if not self.from_pretrained:
+            raise UserError("text_encoder.from_pretrained is missing.")
+        beside = self.subfolder and self.subfolder.replace("text_encoder", "tokenizer")
+        return Location(self.from_pretrained, beside).folder(_DOWNLOADS)
+
+    def weights_digest(self) -> str:
+        """Another tokenizer makes it another encoder."""
+        folder = self.tokenizer_folder()
+        files = sorted({str(path) for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)})
+        return digest_of(super().weights_digest(), Memo("digests").each(files, sha256))
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        self.check_library()
+        folder = self.tokenizer_folder()
+        # Without a vocabulary, transformers builds a tokenizer that maps every word to "unknown".
+        if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+            raise UserError(f"{folder} holds no tokenizer. Set text_encoder.tokenizer.")
+        try:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from None
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, config: TextEncoderConfig, tokenizer: Any, model: Any) -> None:
+        super().__init__()
+        self.config, self.tokenizer, self.model = config, tokenizer, model
+
+    def encode(self, caption: str) -> Tensor:
+        """[S, width]. One caption at a time: its states never depend on its batch."""
+        config = self.config
+        tokens = self.tokenizer(
+            config.prepare(caption),
+            truncation=True,
+            max_length=config.lead_in + config.max_length,
+            padding="max_length" if config.pads else False,
+        )
+        if not tokens.input_ids:
+            return torch.zeros(0, config.width or 0, device=self.model.device)
+        ids = current().upload(torch.tensor([tokens.input_ids]))
+        return config.states(self.model, ids, sum(tokens.attention_mask))

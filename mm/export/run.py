@@ -1,0 +1,151 @@
+"""`mm export`: a run as a diffusers pipeline or VAE, or as a LoRA for diffusers or ComfyUI."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mm.checkpoint.source import ModelSource, find_checkpoint
+from mm.common.errors import UserError
+from mm.common.files import write_json
+from mm.common.outputs import filling
+from mm.common.runs import names_checkpoint
+from mm.config.sources import combine
+from mm.export.vae import write_vae
+from mm.export.weights import write_weights
+from mm.families.base import Expert
+from mm.families.spec import ModelSpec
+from mm.loading.lora import locate, writing
+from mm.loading.resolve import resolve
+from mm.loading.trained import Trained
+from mm.loading.weights import shapes_of
+from mm.parts.config import WeightedConfig
+from mm.parts.location import PIPELINE_INDEX
+from mm.storage.parents import base_of
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    run: str | Path,
+    output: Path,
+    overrides: Sequence[str] = (),
+    *,
+    comfyui: bool = False,
+    merge: bool = False,
+    ema: bool = False,
+) -> None:
+    """Nothing appears in the folder until all of it is written."""
+    if not (found := find_checkpoint(run, ema)):
+        raise UserError("RUN must be a run or a checkpoint. That is a diffusers pipeline already.")
+    checkpoint, manifest = found
+    adapters_only = bool(manifest.config.get("lora")) and not merge
+    if comfyui and not adapters_only:
+        raise UserError("--format comfyui is for a LoRA run, without --merge.")
+    output = output.resolve()
+    with filling(output, "--output") as scratch:
+        if manifest.config.get("vae"):
+            config = resolve(combine([manifest.config, *overrides]), read_published=False)
+            write_vae(config, checkpoint, scratch, ema)
+        elif adapters_only:
+            _write_adapters(ModelSource.of(*found, overrides, ema), scratch, comfyui, manifest.step)
+        else:
+            _write_pipeline(ModelSource.of(*found, overrides, ema), scratch)
+    log.info("Exported %s to %s.", checkpoint, output)
+
+
+def _base_name(expert: Expert, run: Trained) -> str | None:
+    """A folder goes by its name: the file will be shared, and its path is private."""
+    if names_checkpoint(parent := base_of(run.manifest.config, training=False)):
+        return Path(*Path(str(parent)).parts[-3:]).as_posix()
+    base = expert.config.location
+    return (Path(base.root).name if base.is_local else base.root) if base else None
+
+
+def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
+    assert source.config.lora and source.run
+    rank, alpha = source.config.lora.sizes
+    for expert in ModelSpec.of(source.config).predictor.experts():
+        if not (adapter := source.run.adapter(expert)):
+            continue
+        facts = {
+            "base_model": _base_name(expert, source.run),
+            "rank": rank,
+            "alpha": alpha if comfyui else rank,
+            "step": step,
+            "expert": expert.name,
+        }
+        path = folder / locate.file_name(expert)
+        write = writing.write_comfyui if comfyui else writing.write_diffusers
+        write(path, adapter, expert.config, {k: str(v) for k, v in facts.items() if v})
+        if expert.name and not comfyui:
+            usual = folder / locate.DIFFUSERS_PAIR[expert.name]
+            usual.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, usual)
+
+
+def _write_pipeline(source: ModelSource, folder: Path) -> None:
+    import diffusers
+
+    spec = ModelSpec.of(source.config)
+    _check_portable(spec)
+    index: dict[str, Any] = {
+        "_class_name": spec.predictor.family.pipelines[source.config.task or "t2v"],
+        "_diffusers_version": diffusers.__version__,
+        **spec.predictor.to_pipeline(spec.frame_conditioned),
+    }
+
+    def add(name: str, library: str, kind: str) -> Path:
+        index[name] = [library, kind]
+        (folder / name).mkdir()
+        return folder / name
+
+    _copy(spec.ae, "ae", add("vae", "diffusers", spec.ae.published_as[0]))
+    for number, encoder in enumerate(spec.text_encoders, 1):
+        suffix, tokenizer = f"_{number}" if number > 1 else "", encoder.load_tokenizer()
+        _copy(
+            encoder,
+            "text_encoder",
+            add(f"text_encoder{suffix}", "transformers", encoder.architecture),
+        )
+        tokenizer.save_pretrained(
+            add(f"tokenizer{suffix}", "transformers", type(tokenizer).__name__)
+        )
+    if image := spec.image_encoder:
+        _copy(image, "image_encoder", add("image_encoder", "transformers", "CLIPVisionModel"))
+        processor = add("image_processor", "transformers", "CLIPImageProcessor")
+        shutil.copyfile(image.processor_file(), processor / image.processor_file().name)
+    scheduler = spec.diffusion.scheduler()
+    scheduler.save_pretrained(add("scheduler", "diffusers", type(scheduler).__name__))
+    for expert in spec.predictor.experts():
+        name = spec.predictor.family.component + expert.suffix
+        target = add(name, "diffusers", expert.config.published_as[0])
+        write_json(target / "config.json", expert.config.to_published())
+        write_weights(target, shapes_of(expert.config), source.filler(expert))
+    write_json(folder / PIPELINE_INDEX, index)
+
+
+def _check_portable(spec: ModelSpec) -> None:
+    """diffusers would load such a pipeline, and then compute something else."""
+    if not spec.ae.published_as:
+        raise UserError(f"ae.model_id={spec.ae.model_id} does not exist in diffusers.")
+    usual = spec.predictor.text_defaults()
+    if len(spec.text_encoders) != len(usual):
+        raise UserError(
+            f"diffusers' pipeline has {len(usual)} text encoder(s), not as many as this run."
+        )
+    for encoder, defaults in zip(spec.text_encoders, usual, strict=True):
+        expected = type(encoder).model_validate(defaults).identity()
+        for key, value in encoder.identity().items():
+            if key == "max_length" and value != expected[key]:
+                log.warning("Call the pipeline with max_sequence_length=%d, as in training.", value)
+            elif key not in ("model_id", "width") and value != expected[key]:
+                raise UserError(f"diffusers' pipeline cannot apply text_encoder.{key}={value}.")
+
+
+def _copy(part: WeightedConfig, key: str, target: Path) -> None:
+    weights = part.fetch(key)
+    home = weights[0].parent
+    for path in (*weights, home / "config.json", *home.glob("*.safetensors.index.json")):
+        shutil.copyfile(path, target / path.name)

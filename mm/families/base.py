@@ -1,0 +1,236 @@
+"""What a family declares about itself, so that no other code has to know it by name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import torch
+
+from mm.common.errors import UserError
+from mm.common.files import read_json
+from mm.common.memo import digest_of
+from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
+from mm.config.values import Depth, Shape, Size
+from mm.nn.predictor import Predictor
+from mm.parts.config import WeightedConfig
+from mm.parts.location import PIPELINE_INDEX, Location
+from mm.storage.parents import read_parent
+
+# From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
+ReadJson = Callable[[str], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Its conventions, and its diffusers pipeline's defaults."""
+
+    pipelines: Mapping[str, str]  # diffusers' class for each task that the family can do
+    shape: Shape
+    fps: float
+    guidance: float
+    text_encoders: Sequence[Mapping[str, Any]]  # the default settings of each
+    diffusion: Mapping[str, Any]
+    ae: str
+    steps: int = 50
+    component: str = "transformer"  # the predictor's name in its pipeline
+    stills_only: bool = False
+    splittable: bool = True  # it is `embed`, `blocks`, `head`, which pp, tp and cp need
+    kohya_keys: bool = False  # ComfyUI reads its adapters under kohya's names
+    embedded_guidance: bool = False  # guidance is an input, and there is no negative prompt
+    frames_first: bool = False  # its pipeline draws noise as [T, C, H, W]
+    samples_image_latents: bool = False  # its pipeline samples an image's posterior, not its mean
+    # Regular expressions from our layer names to those of the authors' code, which ComfyUI and
+    # kohya use. Layers that get one name are fused there, in the order that we define them.
+    original_names: Mapping[str, str] = field(default_factory=dict)
+    # From those names to others that adapter files use. Each applies on its own.
+    other_spellings: Mapping[str, str] = field(default_factory=dict)
+    swapped_halves: tuple[str, ...] = ()  # our layers whose outputs have the other order there
+    # Matches the layers that only image-conditioned models have, with "_" in place of ".".
+    image_layers: str = ""
+
+
+class Dimensions(NamedTuple):
+    """What a layout has to divide, and a plan has to price."""
+
+    blocks: int
+    heads: int
+    width: int
+    ffn_width: int
+
+
+class Expert(NamedTuple):
+    """One set of predictor weights, for one range of noise. Most models have just one."""
+
+    config: "PredictorConfig"
+    suffix: str = ""  # of its folder in a pipeline, and of its names in a checkpoint
+    noise: tuple[float, float] = (0.0, 1.0)
+    chosen: bool = True  # whether it trains
+    name: str = ""  # high or low, if there are two
+
+    @property
+    def prefix(self) -> str:
+        return f"predictor{self.suffix}."
+
+
+# How a first frame enters: as extra input channels, or as a clean latent frame.
+Conditioning = Literal["channels", "frames"]
+
+
+class PredictorConfig(WeightedConfig, ABC):
+    """Settings carry the names that they have in the diffusers config."""
+
+    family: ClassVar[Family]
+    fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
+    ours: ClassVar[frozenset[str]] = frozenset()  # settings that diffusers' model does not have
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        for key, supported in cls.fixed.items():
+            if published.get(key, supported) != supported:
+                raise UserError(
+                    f"predictor: a {cls.published_as[0]} with {key}={published[key]} is not "
+                    f"supported, only one with {supported}."
+                )
+        settings = {key: published[key] for key in cls._architecture() if key in published}
+        if "in_channels" in settings:
+            settings["out_channels"] = settings.get("out_channels") or settings["in_channels"]
+        return settings
+
+    @classmethod
+    def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
+        """The settings that follow from the pipeline's other files."""
+        return {}
+
+    def check_pipeline(self, index: dict[str, Any]) -> None:
+        """Refuse settings that the pipeline cannot serve. `index` is empty if it is not at hand."""
+
+    def fetch(self, key: str) -> list[Path]:
+        if self.from_pretrained and self.subfolder == self.family.component:
+            index = Location(self.from_pretrained).file(PIPELINE_INDEX)
+            self.check_pipeline(read_json(index) if index else {})
+        return super().fetch(key)
+
+    def is_cached(self) -> bool:
+        if names_checkpoint(self.from_pretrained):
+            return is_checkpoint(split_ema(self.from_pretrained)[0])
+        return super().is_cached()
+
+    def weights_digest(self) -> str:
+        if self.from_pretrained and names_checkpoint(self.from_pretrained):
+            return digest_of(
+                read_parent(self.from_pretrained).files, split_ema(self.from_pretrained)[1]
+            )
+        return super().weights_digest()
+
+    @classmethod
+    def _architecture(cls) -> set[str]:
+        return set(cls.model_fields) - set(PredictorConfig.model_fields) - cls.ours
+
+    def to_published(self) -> dict[str, Any]:
+        settings = self.model_dump(mode="json", include=self._architecture())
+        return {"_class_name": self.published_as[0], **self.fixed, **settings}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Older versions of peft call this on a model's `config`."""
+        return self.model_dump()
+
+    def to_pipeline(self, frame_conditioned: bool) -> dict[str, Any]:
+        """What an exported model_index.json needs beyond its parts."""
+        return {}
+
+    def experts(self) -> list[Expert]:
+        """From the most noise to the least."""
+        return [Expert(self)]
+
+    def choose_expert(self, name: str) -> None:
+        """Train only that one, of a model with two."""
+        raise NotImplementedError
+
+    def with_subfolder(self, subfolder: str | None) -> Self:
+        return self.model_copy(update={"subfolder": subfolder})
+
+    @property
+    def conditioning(self) -> Conditioning | None:
+        """How the published weights take a first frame, if they do."""
+        return None
+
+    @property
+    def image_width(self) -> int | None:
+        """Of the image encoder's states, if it needs any."""
+        return None
+
+    def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
+        return self.family.shape, self.family.fps
+
+    def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
+        """`stated` are the config keys that the user set."""
+        return self.family.diffusion
+
+    def text_defaults(self) -> Sequence[Mapping[str, Any]]:
+        return self.family.text_encoders
+
+    def check_parts(self, latent_channels: int, text_widths: Sequence[int | None]) -> None:
+        """Raise a `UserError` if the encoders' outputs do not fit."""
+        settings = self.model_dump()
+        for name, needed in self.channels_needed(latent_channels).items():
+            if settings[name] != needed:
+                raise UserError(
+                    f"predictor.{name}={settings[name]} should be {needed}: the autoencoder's "
+                    f"latents have {latent_channels} channels."
+                )
+        for name, width in self.text_widths_needed(text_widths).items():
+            if width not in (None, settings[name]):
+                raise UserError(
+                    f"predictor.{name}={settings[name]}, but the text states are {width} wide."
+                )
+
+    def channels_needed(self, latent_channels: int) -> dict[str, int]:
+        return dict.fromkeys(("in_channels", "out_channels"), latent_channels)
+
+    @abstractmethod
+    def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
+        """Which of our settings must equal which text encoder's width."""
+
+    def one_each(self, widths: Sequence[int | None], *names: str) -> dict[str, int | None]:
+        if len(widths) != len(names):
+            raise UserError(f"text_encoder: {self.model_id} takes {len(names)}, not {len(widths)}.")
+        return dict(zip(names, widths, strict=True))
+
+    @property
+    @abstractmethod
+    def patch(self) -> Shape:
+        """Latent frames, rows and columns in one token."""
+
+    @property
+    @abstractmethod
+    def dimensions(self) -> Dimensions: ...
+
+    @abstractmethod
+    def flops(self, tokens: int, text_tokens: int) -> int:
+        """Of the published model's forward pass on one sample, counting matrix products."""
+
+    @abstractmethod
+    def create(self) -> Predictor: ...
+
+    def build(self) -> Predictor:
+        """On the meta device: no memory is used until a layout has taken its share."""
+        with torch.device("meta"):
+            return self.create()
+
+
+class TransformerConfig(PredictorConfig, ABC):
+    """Each family gives these fields its own defaults."""
+
+    num_layers: Depth
+    num_attention_heads: Size
+    attention_head_dim: Size
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return Dimensions(self.num_layers, self.num_attention_heads, self.width, 4 * self.width)

@@ -1,0 +1,261 @@
+"""An adapter file from diffusers, peft, ComfyUI, kohya or LyCORIS, as updates to our tensors."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mm.common.errors import UserError, first_line, some
+from mm.common.files import read_json
+from mm.families.base import PredictorConfig
+from mm.loading.lora.locate import PEFT_CONFIG, Say
+from mm.loading.lora.names import Layer, Layers, Target, flattened
+from mm.loading.lora.updates import Delta, Difference, Hadamard, Kronecker, Update, matrix_shape
+from mm.nn.lora import Factors
+from mm.parts.location import open_safetensors
+
+PREDICTOR = "predictor"
+Tensors = dict[str, Tensor]  # of one layer, by role
+
+_PREFIX = re.compile(
+    r"(?:base_model\.model\.|model\.|pipe\.)?"
+    r"(?:(?P<text>text_encoder(?:_\d)?\.|lora_te\d?_)"
+    r"|(?:transformer|unet|diffusion_model|dit)\.|(?:lora_unet|lora_transformer|lycoris)__?)?"
+)
+_NAMED = r"(?:\.default)?"  # peft's adapter name, where a trainer left it in
+_ENDINGS = {
+    "down": rf"[._]lora(?:_linear_layer)?[._](?:A|down){_NAMED}\.weight",
+    "up": rf"[._]lora(?:_linear_layer)?[._](?:B|up){_NAMED}\.weight",
+    "up_bias": rf"\.lora_(?:B|up){_NAMED}\.bias",
+    "mid": r"\.lora_mid\.weight",
+    "alpha": r"\.alpha",
+    "dora_scale": r"\.dora_scale",
+    "magnitude": rf"\.lora_magnitude_vector{_NAMED}(?:\.weight)?",
+    "diff": r"(?:\.scale)?\.diff|\.w_norm",
+    "diff_b": r"\.diff_b|\.b_norm",
+    **{
+        role: rf"\.{role}{_NAMED}"
+        for kind in ("lokr", "hada")
+        for number in (1, 2)
+        for role in (f"{kind}_t{number}", *(f"{kind}_w{number}{s}" for s in ("", "_a", "_b")))
+    },
+}
+_KEY = re.compile(
+    rf"(?P<layer>.+?)(?:{'|'.join(f'(?P<{role}>{end})' for role, end in _ENDINGS.items())})"
+)
+
+
+class _Place(NamedTuple):
+    """A layer as the file names it."""
+
+    component: str  # as diffusers calls a text encoder; empty for the predictor
+    layer: str
+
+
+def has_text_layers(path: Path) -> bool:
+    with open_safetensors(path) as file:
+        return any(place.component for place, _ in filter(None, map(_parse, file.keys())))
+
+
+def read(
+    path: Path, parts: Mapping[str, Layers], config: PredictorConfig, say: Say
+) -> dict[str, list[Update]]:
+    """`parts` are the predictor and any `text_encoder.N`.
+
+    Every key must belong to a layer: an adapter that half applies is worse than an error.
+    """
+    groups: defaultdict[_Place, Tensors] = defaultdict(dict)
+    with open_safetensors(path) as file:
+        parsed = {key: _parse(key) for key in file.keys()}  # noqa: SIM118
+        homes = {found[0]: _find(found[0], parts) for found in parsed.values() if found}
+        known = {key: found for key, found in parsed.items() if found and homes[found[0]]}
+        _check_rest(path, parsed, set(known), config, say)
+        for key, (place, role) in known.items():
+            if role in groups[place]:
+                raise UserError(f"{path} has two adapters for {place.layer}.")
+            groups[place][role] = tensor = file.get_tensor(key)
+            if not tensor.float().isfinite().all():
+                raise UserError(f"{path}: {key} has values that are not finite.")
+        settings = _peft_settings(path, file.metadata() or {})
+
+    updates: dict[str, list[Update]] = {part: [] for part in parts}
+    taken = set[tuple[str, str]]()
+    for place, tensors in groups.items():
+        part, layer = homes[place] or ("", {})
+        try:
+            found = _updates(tensors, layer, _Scaling.of(place, tensors, settings))
+        except (ValueError, TypeError, RuntimeError, IndexError, ZeroDivisionError) as error:
+            raise UserError(f"{path}: {place.layer} {first_line(error)}.") from None
+        if taken & (own := {(part, piece.name) for update in found for piece in update.target}):
+            raise UserError(f"{path} has two adapters for {place.layer}.")
+        taken |= own
+        updates[part] += found
+    return updates
+
+
+def _parse(key: str) -> tuple[_Place, str] | None:
+    prefix = _PREFIX.match(key)
+    assert prefix, "it matches the empty text"
+    rest = re.sub(r"\.diff_m$", ".modulation.diff", key[prefix.end() :])
+    if not (match := _KEY.fullmatch(rest)):
+        return None
+    text = prefix["text"] or ""
+    component = text and ("text_encoder_2" if "2" in text else "text_encoder")
+    return _Place(component, match["layer"]), str(match.lastgroup)
+
+
+def _find(place: _Place, parts: Mapping[str, Layers]) -> tuple[str, Layer] | None:
+    """Trainers number the text encoders differently, so the number only breaks a tie."""
+    texts = sorted(set(parts) - {PREDICTOR}, reverse=place.component.endswith("2"))
+    name = flattened(place.layer)
+    owners = [part for part in (texts if place.component else [PREDICTOR]) if name in parts[part]]
+    return (owners[0], parts[owners[0]][name]) if owners else None
+
+
+def _check_rest(
+    path: Path,
+    parsed: Mapping[str, tuple[_Place, str] | None],
+    known: set[str],
+    config: PredictorConfig,
+    say: Say,
+) -> None:
+    optional = "" if config.image_width else config.family.image_layers
+    skipped = {
+        key
+        for key, found in parsed.items()
+        if optional and found and re.search(optional, flattened(found[0].layer))
+    }
+    unknown = [key for key in parsed if key not in known and key not in skipped]
+    if unknown or not known:
+        keys = some(unknown or list(parsed), 3) or "it has no keys"
+        raise UserError(f"{path}: these match no LoRA layer of this {config.model_id}: {keys}.")
+    if skipped:
+        say(
+            "%s: skipping %d tensor(s) for image attention, which this model does not have: %s.",
+            *(path, len(skipped), some(sorted(skipped), 2)),
+        )
+
+
+def _peft_settings(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
+    """diffusers keeps them in the file, under each component's name, and peft beside it."""
+    if text := metadata.get("lora_adapter_metadata"):
+        try:
+            return {re.sub(r"^(transformer|unet)\.", "", k): v for k, v in json.loads(text).items()}
+        except (ValueError, AttributeError):
+            raise UserError(f"{path}: its lora_adapter_metadata is not a JSON object.") from None
+    beside = path.with_name(PEFT_CONFIG)
+    return read_json(beside) if beside.is_file() else {}
+
+
+class _Scaling(NamedTuple):
+    alpha: float | None = None
+    rank: int | None = None  # where peft states it, since whole LoKr factors do not show it
+    root: bool = False  # rsLoRA divides by the root of the rank
+
+    @classmethod
+    def of(cls, place: _Place, tensors: Tensors, settings: Mapping[str, Any]) -> "_Scaling":
+        if "alpha" in tensors:
+            return cls(float(tensors.pop("alpha")))
+        start = place.component and f"{place.component}."
+
+        def setting(patterns: str, *names: str) -> Any:
+            own = (settings.get(start + patterns) or {}).items()
+            values = [value for ending, value in own if f".{place.layer}".endswith(f".{ending}")]
+            values += [settings.get(start + name) for name in names]
+            return next((value for value in values if value is not None), None)
+
+        alpha, rank = setting("alpha_pattern", "lora_alpha", "alpha"), setting("rank_pattern", "r")
+        return cls(alpha, rank, bool(settings.get(f"{start}use_rslora")))
+
+    def at(self, rank: int | None) -> float:
+        if self.alpha is None or rank is None:
+            return 1.0
+        return self.alpha / (math.sqrt(rank) if self.root else rank)
+
+
+def _updates(tensors: Tensors, layer: Layer, scaling: _Scaling) -> list[Update]:
+    """Takes out of `tensors` what it uses. A ValueError's words follow the layer's name."""
+    shapes = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in tensors.items())
+    weight, updates = layer["weight"], []
+    if delta := _delta(tensors, scaling):
+        updates.append(Update(weight, delta, _magnitude(tensors, weight)))
+    if "diff" in tensors:
+        updates.append(Update(weight, Difference(tensors.pop("diff"))))
+    if "bias" in layer and "diff_b" in tensors:
+        updates.append(Update(layer["bias"], Difference(tensors.pop("diff_b"))))
+    if "bias" in layer and "up_bias" in tensors and isinstance(delta, Factors):
+        scaled = delta.scale * tensors.pop("up_bias").float()
+        updates.append(Update(layer["bias"], Difference(scaled)))
+    if tensors or not updates or not all(map(_fits, updates)):
+        size = [matrix_shape(weight)[0], *weight[0].row_shape]
+        raise ValueError(f"has {shapes or 'only alpha'}, which do not make a weight of {size}")
+    return updates
+
+
+def _delta(tensors: Tensors, scaling: _Scaling) -> Delta | None:
+    if {"down", "up"} <= set(tensors):
+        down, up = tensors.pop("down").flatten(1), tensors.pop("up").flatten(1)
+        scale = scaling.at(len(down))
+        if "mid" in tensors:
+            down = _with_kernel(down, tensors.pop("mid"))
+        return Factors(down, up, scale)
+    first, second = (_product(tensors, "hada", number) for number in (1, 2))
+    if first and second:
+        return Hadamard(first._replace(scale=scaling.at(len(first.down))), second)
+    matrices, rank = [], None
+    for number in (1, 2):
+        if factors := _product(tensors, "lokr", number):
+            matrices.append(factors.dense(factors.up.device))
+            rank = len(factors.down)
+        elif f"lokr_w{number}" in tensors:
+            matrices.append(tensors.pop(f"lokr_w{number}").float().flatten(1))
+    if len(matrices) == 2:
+        return Kronecker(matrices[0] * scaling.at(rank or scaling.rank), matrices[1])
+    if first or second or matrices:
+        raise ValueError("has only one of its two LoKr or LoHa factors")
+    return None
+
+
+def _product(tensors: Tensors, kind: str, number: int) -> Factors | None:
+    """One of LyCORIS's two matrices, where it is stored as a product."""
+    names = [f"{kind}_w{number}_{side}" for side in "ab"]
+    if not set(names) <= set(tensors):
+        return None
+    up, down = (tensors.pop(name).float().flatten(1) for name in names)
+    if (core := tensors.pop(f"{kind}_t{number}", None)) is not None:
+        up, down = up.T, _with_kernel(down, core)
+    return Factors(down, up, 1.0)
+
+
+def _with_kernel(down: Tensor, core: Tensor) -> Tensor:
+    """A convolution's kernel can sit between two 1x1 factors."""
+    return torch.einsum("ab...,bi->ai...", core.float(), down.float()).flatten(1)
+
+
+def _magnitude(tensors: Tensors, target: Target) -> Tensor | None:
+    """peft has one for each output. LyCORIS's shape says whether it is for outputs or inputs."""
+    role = "dora_scale" if "dora_scale" in tensors else "magnitude"
+    if (values := tensors.pop(role, None)) is None:
+        return None
+    rows, inputs = matrix_shape(target)[0], target[0].row_shape[0]
+    by_input = role == "dora_scale" and values.ndim > 1 and len(values) == 1
+    if values.numel() != (inputs if by_input else rows):
+        raise ValueError(f"has a DoRA magnitude of {list(values.shape)} for {rows} outputs")
+    return values.float().reshape((1, -1, 1) if by_input else (-1, 1, 1))
+
+
+def _fits(update: Update) -> bool:
+    rows, columns = matrix_shape(update.target)
+    if isinstance(update.delta, Difference):
+        shape = [size for size in (rows, *update.target[0].row_shape) if size != 1]
+        return list(update.delta.values.squeeze().shape) == shape
+    try:
+        return update.delta.dense(torch.device("meta")).shape == (rows, columns)
+    except RuntimeError:  # the factors' ranks differ
+        return False

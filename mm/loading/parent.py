@@ -1,0 +1,128 @@
+"""A config that starts from a run: which checkpoint that means, and what comes with it."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mm.common.errors import UserError, some
+from mm.common.paths import expanded
+from mm.common.runs import EMA_MARK, is_checkpoint, names_checkpoint, names_run, split_ema
+from mm.config.schema import Config, TrainConfig
+from mm.config.sources import Tree, merge
+from mm.families.base import PredictorConfig
+from mm.loading.lora.locate import split_expert
+from mm.loading.trained import Trained
+from mm.storage import parents
+from mm.storage.format import Manifest, latest_readable, read_manifest
+
+PARTS = ("ae", "text_encoder", "image_encoder", "predictor", "diffusion")
+Resolve = Callable[[Tree], Config]  # of a stored config
+
+
+class Parent(NamedTuple):
+    name: str  # one checkpoint, so that it stays the same when its own run goes on
+    manifest: Manifest  # its own, or that of the run which has started from it
+
+
+def _section(tree: Tree, name: str) -> Tree:
+    return section if isinstance(section := tree.get(name), dict) else {}
+
+
+def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None:
+    """None if `value` is not a run or a checkpoint. A run that is under way keeps its parent."""
+    if not isinstance(value, str | os.PathLike):
+        return None
+    folder, ema = split_ema(value)
+    with suppress(ValueError):
+        folder = expanded(str(folder))
+        usual = TrainConfig.model_fields["output_dir"].default
+        run = expanded(str(_section(tree, "train").get("output_dir", usual))).absolute()
+        if own := latest_readable(run):
+            section, name = recorded_as.split(".")
+            before = split_expert(_section(own[1].config, section).get(name) or "")[0]
+            if names_checkpoint(parents.kept(run, before)) and _means(folder, ema, before):
+                return Parent(before, own[1])
+    if not names_run(value):
+        return None
+    folder = folder.resolve()
+    if names_checkpoint(folder) and not is_checkpoint(folder):
+        raise UserError(f"{key}: the checkpoint {folder} is gone. Give another one, or its run.")
+    found = (folder, read_manifest(folder)) if is_checkpoint(folder) else latest_readable(folder)
+    if not (found and found[1].config.get("predictor")):
+        hint = " For a VAE, set ae.from_pretrained." if found and found[1].config.get("vae") else ""
+        raise UserError(f"{key}: {folder} holds no trained diffusion model.{hint}")
+    return Parent(name := f"{found[0]}{EMA_MARK * ema}", Trained.open(name).manifest)
+
+
+def _means(folder: Path, ema: bool, recorded: str) -> bool:
+    checkpoint, was_ema = split_ema(recorded)
+    best = folder.name == "best" and folder.parent.resolve() == checkpoint.parent
+    return ema == was_ema and (best or folder.resolve() in (checkpoint, parents.run_of(checkpoint)))
+
+
+def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
+    """Put what comes from runs beneath the user's keys, and name their checkpoints."""
+    weights = "predictor.from_pretrained"
+    if parent := find(tree, tree.get("from_pretrained"), "from_pretrained", weights):
+        tree = _with_model(tree, parent, stated, resolve(parent.manifest.config).as_tree())
+    own = _section(tree, "predictor")
+    if parent := find(tree, own.get("from_pretrained"), weights, weights):
+        saved = resolve(parent.manifest.config).as_tree()["predictor"]
+        saved.pop("expert", None)  # which of them trains is this run's choice
+        source = {"from_pretrained": parent.name, "subfolder": None}
+        tree = tree | {"predictor": merge(saved, own) | source}
+    own = _section(tree, "lora")
+    name, expert = split_expert(str(own.get("from_pretrained") or ""))
+    if name and (start := find(tree, name, "lora.from_pretrained", "lora.from_pretrained")):
+        if parent and split_ema(parent.name)[0] == split_ema(start.name)[0]:
+            raise UserError(
+                f"lora.from_pretrained={name} is merged into the base already, since that comes "
+                "from the same run. Give from_pretrained the base that it was trained on."
+            )
+        if not (saved := start.manifest.config.get("lora")):
+            raise UserError(f"lora.from_pretrained: {name} is not a LoRA run. Use from_pretrained.")
+        given = {key: value for key, value in own.items() if value is not None}
+        source = {"from_pretrained": f"{start.name}{expert and '@'}{expert}"}
+        tree = tree | {
+            "lora": saved | ({"alpha": None} if "rank" in given else {}) | given | source
+        }
+    return tree
+
+
+def _with_model(tree: Tree, parent: Parent, stated: frozenset[str], saved: Tree) -> Tree:
+    """The run overrules a preset's parts, but for the predictor, which is checked instead."""
+    base: dict[str, Any] = {key: saved[key] for key in ("task", *PARTS) if key != "predictor"}
+    base["diffusion"].pop("noise_range")
+    base["data"] = dict(zip(("frames", "height", "width"), parent.manifest.shape, strict=True))
+    base["data"]["fps"] = saved["data"]["fps"]
+    own = {key: value for key, value in tree.items() if key != "from_pretrained"}
+    for name in base.keys() & own.keys() & set(PARTS):
+        if isinstance(section := own[name], dict):
+            own[name] = {
+                k: v for k, v in section.items() if f"{name}.{k}" in stated or k.isdecimal()
+            }
+        if not own[name] or not any(key.partition(".")[0] == name for key in stated):
+            del own[name]
+    own["predictor"] = {"from_pretrained": parent.name} | _section(own, "predictor")
+    pipeline = saved["from_pretrained"]  # the user may be naming each part, since it has moved
+    gone = pipeline and Path(pipeline).is_absolute() and not Path(pipeline).exists()
+    return {**merge(base, own), "from_pretrained": None if gone else pipeline}
+
+
+def check_architecture(predictor: PredictorConfig) -> None:
+    name = predictor.from_pretrained or ""
+    if not (names_checkpoint(name) and is_checkpoint(split_ema(name)[0])):
+        return
+    ours, theirs = (
+        config.to_published() | {"experts": len(config.experts())}
+        for config in (predictor, Trained.open(name).predictor)
+    )
+    if other := [
+        f"{k}={v} (it has {theirs.get(k)})" for k, v in ours.items() if theirs.get(k) != v
+    ]:
+        raise UserError(
+            f"predictor: {some(other, 3)} cannot start from {name}. Remove the setting, or the "
+            "preset that makes it."
+        )

@@ -1,0 +1,99 @@
+"""A published model's config files, read alike from a folder and from the hub."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from mm.common.errors import UserError
+from mm.common.files import read_json
+from mm.config.sources import Tree
+from mm.families.base import PredictorConfig
+from mm.parts.hub import MissingFile
+from mm.parts.location import PIPELINE_INDEX, Location
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class PublishedConfigs:
+    pipeline: Location | None
+    stated: frozenset[str]  # the keys that the user set, and not a preset
+    unread: dict[str, UserError] = field(default_factory=dict)  # why a hub id was not served
+
+    def read(self, location: Location, name: str) -> dict[str, Any]:
+        """Empty if the hub does not serve it: a config that describes its model loads offline.
+
+        A preset describes its own hub id, which is therefore not asked. Either is checked again
+        when the weights are fetched.
+        """
+        if location.is_local:
+            return location.json(name)
+        if cached := location.cached_file(name):
+            return read_json(cached)
+        own = self.pipeline and self.pipeline.root == location.root
+        if location.root in self.unread or (own and "from_pretrained" not in self.stated):
+            return {}
+        try:
+            return location.json(name)
+        except MissingFile:
+            raise
+        except UserError as error:
+            self.unread[location.root] = error
+            return {}
+
+    def beside(self, part: Location, path: str) -> dict[str, Any]:
+        """Another file of a part's pipeline, or nothing."""
+        try:
+            return self.read(Location(part.root), path)
+        except MissingFile:
+            return {}
+
+    def warn_of_unread(self) -> None:
+        for error in self.unread.values():
+            log.warning("%s Going by the config alone until weights are needed.", error)
+
+    def check_index(self) -> None:
+        try:
+            if self.pipeline:
+                self.read(self.pipeline, PIPELINE_INDEX)
+        except MissingFile:
+            raise UserError(
+                f"from_pretrained: {self.pipeline} has no {PIPELINE_INDEX}, so it is not a "
+                "diffusers pipeline. Wan publishes those under names that end in -Diffusers; "
+                "mm export makes one from a run."
+            ) from None
+
+    def predictor_settings(self, schema: type[PredictorConfig], place: Location, own: Tree) -> Tree:
+        """What only the whole pipeline tells. It overrules a preset, but not the user."""
+        if place.subfolder == f"{schema.family.component}_2":
+            log.warning(
+                "%s is the low-noise expert, and will be used alone for all noise. To keep both "
+                "and train that one, give the whole pipeline and predictor.expert=low.",
+                place,
+            )
+        if place.subfolder != schema.family.component:
+            return {}
+        settings, preset = {}, "model_id" in own and "predictor.model_id" not in self.stated
+        for name, value in schema.read_pipeline(lambda path: self.beside(place, path)).items():
+            key, said = f"predictor.{name}", own.get(name, schema.model_fields[name].default)
+            differs = str(said).lower() != str(value).lower()  # an override is still text
+            if key not in self.stated:
+                settings[name] = value
+            if differs and key in self.stated:
+                log.warning("%s=%s overrules %s, which has %s.", key, said, place.root, value)
+            elif differs and preset:
+                log.warning(
+                    "%s has %s=%s, and the preset %s. Following the weights, but the preset's "
+                    "clip size and sampling defaults are for another model.",
+                    *(place.root, key, value, said),
+                )
+        return settings
+
+
+def check_listed(key: str, part: Location) -> None:
+    """Offline, only the pipeline's index tells an absent part from one that is not cached."""
+    if not part.subfolder or part.cached_file("config.json"):
+        return
+    index = Location(part.root).cached_file(PIPELINE_INDEX)
+    if index and not any(read_json(index).get(part.subfolder) or ()):
+        raise UserError(f"{key}: {part.root} has no {part.subfolder}. Set {key}.from_pretrained.")

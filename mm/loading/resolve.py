@@ -1,0 +1,243 @@
+"""From what the user wrote to a complete, checked config. No weights are read here."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mm.common.errors import UserError, some
+from mm.common.runs import is_checkpoint, is_run, names_checkpoint, split_ema
+from mm.config.origins import flatten
+from mm.config.recipes import VaeConfig
+from mm.config.schema import OPTIONAL_KEYS, Config, LoraConfig
+from mm.config.sources import Source, Tree, merge, merge_sources
+from mm.config.validation import validate
+from mm.config.values import Shape
+from mm.encoders.autoencoders import trainable as architectures
+from mm.families import PREDICTORS
+from mm.families.base import Expert, PredictorConfig
+from mm.families.spec import ModelSpec, check_model_size, check_multiples
+from mm.loading import parent, teacher
+from mm.loading.lora import locate, start
+from mm.loading.published import PublishedConfigs
+from mm.loading.sections import KINDS, PART_KEYS, PartReader
+from mm.nn.lora import targets
+from mm.parts.location import Location
+
+log = logging.getLogger(__name__)
+
+ConfigSource = Source | Config | Sequence[Source]
+_ROUNDING = 0.00501  # of a noise level that is written with two decimals
+
+
+def load_config(*sources: ConfigSource) -> Config:
+    """Merge files, presets, mappings and configs left to right, then `key=value` overrides.
+
+    Raises `mm.UserError`, naming the key, if the result could not train.
+    """
+    flat: list[Source | Config] = []
+    for source in sources:
+        if isinstance(source, Sequence) and not isinstance(source, str):
+            flat.extend(source)
+        else:
+            flat.append(source)
+    tree, stated = merge_sources(flat)
+    config = resolve(tree, stated=stated)
+    # A run that is under way may have best checkpoints to keep from when it did validate.
+    if config.checkpoint.keep_best and not (
+        config.validation or is_run(Path(config.train.output_dir))
+    ):
+        raise UserError("checkpoint.keep_best needs validation.path.")
+    config.record_stated(stated)
+    return config
+
+
+def resolve(
+    tree: Tree, *, read_published: bool = True, stated: frozenset[str] | None = None
+) -> Config:
+    """Without `read_published`, the tree must be complete: nothing is looked up on disk.
+
+    `stated` are the keys that the user set, if some came from a preset.
+    """
+    stated = frozenset(flatten(tree)) if stated is None else stated
+    if read_published:
+        tree = parent.inherit(teacher.inherit(tree), stated, partial(resolve, read_published=False))
+    tree = _without_nulls(tree)
+    plain = {key: value for key, value in tree.items() if key not in KINDS}
+    config = validate(Config, plain, other_keys=PART_KEYS)
+    config.refuse_unused(tree)
+    if config.recipe == "vae":
+        _complete_vae(config, read_published)
+    if not config.is_diffusion:
+        return config
+    pipeline = None
+    if config.from_pretrained and read_published:
+        pipeline = Location.parse(config.from_pretrained, "from_pretrained")
+        config.from_pretrained = pipeline.root
+    files = PublishedConfigs(pipeline, stated)
+    files.check_index()
+    predictor = _read_parts(config, tree, PartReader(files, read_published))
+    files.warn_of_unread()
+    _complete_data(config, predictor)
+    if predictor:
+        spec = ModelSpec.of(config)
+        predictor.check_parts(spec.ae.latent_channels, [t.width for t in spec.text_encoders])
+        for shape in config.data.shapes:
+            spec.check_shape(shape, _shape_keys(config, shape))
+        if read_published:
+            parent.check_architecture(predictor)
+            _complete_expert(spec, stated)
+        _complete_task(config, spec)
+        _complete_decoding(config, spec)
+        if config.recipe == "distill":
+            teacher.complete(config, spec)
+        if config.lora:
+            _complete_lora(config.lora, predictor, read_published)
+    return config
+
+
+def _without_nulls(tree: Tree, prefix: str = "") -> Tree:
+    return {
+        key: _without_nulls(value, f"{key}.") if isinstance(value, dict) and not prefix else value
+        for key, value in tree.items()
+        if value is not None or f"{prefix}{key}" not in OPTIONAL_KEYS
+    }
+
+
+def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConfig | None:
+    """The predictor comes first, since its family has defaults for the others."""
+    config.predictor = found = reader.part("predictor", tree.get("predictor"))
+    predictor = found if isinstance(found, PredictorConfig) else None
+    family = predictor and predictor.family
+    config.ae = reader.part("ae", tree.get("ae"), {"model_id": family.ae} if family else {})
+    objective = family.diffusion if family else {}
+    if predictor and reader.read_published:  # a stored config that lacks a key predates it
+        objective = predictor.diffusion_defaults(reader.files.stated)
+    config.diffusion = reader.part("diffusion", tree.get("diffusion"), objective)
+    usual = predictor.text_defaults() if predictor else [{}]
+    sections = _as_list(tree.get("text_encoder"), len(usual))
+    text = [
+        reader.part("text_encoder", section, usual[min(index, len(usual) - 1)], index)
+        for index, section in enumerate(sections)
+    ]
+    config.text_encoder = [part for part in text if part]
+    if predictor and predictor.image_width:
+        section, default = tree.get("image_encoder"), {"model_id": "clip_vision"}
+        config.image_encoder = reader.part("image_encoder", section, default)
+    elif tree.get("image_encoder"):
+        raise UserError("image_encoder is set, but the predictor takes no image states.")
+    return predictor
+
+
+def _shape_keys(config: Config, shape: Shape) -> list[str]:
+    prefix = f"data.buckets {list(shape)}: " if config.data.buckets else "data."
+    return [prefix + name for name in ("frames", "height", "width")]
+
+
+def _complete_data(config: Config, predictor: PredictorConfig | None) -> None:
+    data, wan = config.data, PREDICTORS["wan"].family  # applies when data is checked with no model
+    usual, fps = wan.shape, wan.fps
+    if predictor:
+        usual, fps = predictor.usual_clip(ModelSpec.of(config).ae.spatial_factor)
+    frames, height, width = data.buckets[0] if data.buckets else usual
+    data.frames = data.frames or frames
+    data.height = data.height or height
+    data.width = data.width or width
+    data.fps = data.fps or fps
+    for shape in data.shapes:
+        check_model_size(shape, _shape_keys(config, shape))
+
+
+def _complete_vae(config: Config, read_published: bool) -> None:
+    config.vae = vae = config.vae or VaeConfig()
+    outline, data = architectures.complete(vae, read_published), config.data
+    if not data.buckets:
+        data.frames = data.frames or (1 if outline.by_frame else 17)
+        data.height, data.width = data.height or 256, data.width or 256
+    _complete_data(config, None)
+    _, temporal, spatial = outline.geometry(vae.architecture)
+    for shape in data.shapes:
+        check_multiples(shape, _shape_keys(config, shape), (temporal, spatial, spatial))
+
+
+def _complete_expert(spec: ModelSpec, stated: frozenset[str]) -> None:
+    """A noise range that lies within one expert's, up to rounding, means that expert."""
+    experts, (low, high) = spec.predictor.experts(), spec.diffusion.noise_range
+
+    def share(expert: Expert) -> float:
+        return min(high, expert.noise[1]) - max(low, expert.noise[0])
+
+    main, rest = max(experts, key=share), min(experts, key=share)
+    if main is rest or share(rest) > _ROUNDING or share(main) <= 0:
+        return
+    asked = f"diffusion.noise_range=[{low:.4g}, {high:.4g}] is the {main.name}-noise expert's"
+    if not main.chosen:
+        raise UserError(f"{asked}, but predictor.expert={rest.name}. Remove one of the two.")
+    if rest.chosen and not ("predictor.expert" in stated and share(rest) > 0):
+        spec.predictor.choose_expert(main.name)
+        log.info("%s, so only that one trains.", asked)
+
+
+def _complete_decoding(config: Config, spec: ModelSpec) -> None:
+    if spec.ae.decodes_in_tiles and config.given("ae.tiling") is not False:
+        config.sampling.tiled_decoding = config.sampling.tiled_decoding is not False
+
+
+def _complete_task(config: Config, spec: ModelSpec) -> None:
+    predictor, diffusion = spec.predictor, spec.diffusion
+    by_channels = predictor.conditioning == "channels"
+    config.task = config.task or ("i2v" if by_channels else "t2v")
+    if config.task == "t2v" and by_channels:
+        raise UserError("task=t2v, but these weights need a first frame. Set task=i2v.")
+    if config.task == "i2v" and not by_channels and diffusion.condition_frames is None:
+        diffusion.condition_frames = [0.0, 1.0]
+    able = "i2v" in predictor.family.pipelines and predictor.patch[0] == 1
+    if (config.task == "i2v" or diffusion.condition_frames) and not able:
+        raise UserError(
+            f"task=i2v and diffusion.condition_frames are not supported for {predictor.model_id}."
+        )
+    if spec.image_encoder and spec.image_encoder.width not in (None, predictor.image_width):
+        raise UserError(
+            f"image_encoder gives states {spec.image_encoder.width} wide, but the predictor takes "
+            f"{predictor.image_width}."
+        )
+    for expert in predictor.experts():
+        low, high = diffusion.within(expert.noise)
+        if expert.chosen and low >= high:
+            raise UserError(
+                "diffusion.noise_range leaves an expert no noise. Set predictor.expert."
+            )
+
+
+def _complete_lora(lora: LoraConfig, predictor: PredictorConfig, read_published: bool) -> None:
+    layers, needed, rank = predictor.build(), set[str](), 0
+    name, expert = locate.split_expert(lora.from_pretrained or "")
+    # A run under way does without the checkpoint that it started from.
+    gone = names_checkpoint(name) and not is_checkpoint(split_ema(name)[0])
+    if lora.from_pretrained and read_published and not gone:
+        if (local := Path(name).expanduser()).exists():
+            lora.from_pretrained = f"{local.absolute()}{expert and '@'}{expert}"
+        for adapter in start.adapters(lora.from_pretrained, predictor, log.warning).values():
+            needed |= set(adapter)
+            rank = max(rank, *(len(factors.down) for factors in adapter.values()))
+        lora.rank = lora.rank or rank
+        if lora.target_modules is None and needed != set(targets(layers, None)):
+            lora.target_modules = sorted(needed)
+    lora.rank, lora.alpha = lora.sizes
+    if lora.rank < rank:
+        raise UserError(
+            f"lora.rank={lora.rank} is below the rank of {lora.from_pretrained}, {rank}."
+        )
+    if left_out := sorted(needed - set(targets(layers, lora.target_modules))):
+        raise UserError(
+            f"lora.target_modules leaves out {some(left_out, 3)} of {lora.from_pretrained}."
+        )
+
+
+def _as_list(section: Any, count: int) -> list[Any]:
+    """At least `count` sections. Keys without an index apply to each."""
+    if isinstance(section, dict) and section:
+        section = merge([{} for _ in range(count)], section)
+    items = section if isinstance(section, list) else [section or None]
+    return items + [None] * (count - len(items))

@@ -1,0 +1,107 @@
+"""A checkpoint's predictor as a source of weights, for any layout."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mm.common.errors import UserError
+from mm.common.runs import EMA_MARK, split_ema
+from mm.config.schema import LoraConfig
+from mm.config.validation import validate
+from mm.families import PREDICTORS
+from mm.families.base import Expert, PredictorConfig
+from mm.loading.lora.names import own_layers
+from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, merge, targets
+from mm.parts.config import WeightedConfig
+from mm.storage import parents, tensors
+from mm.storage.format import EMA, Manifest, verify_once
+from mm.storage.shards import Fill, Shard
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    manifest: Manifest
+    ema: bool
+
+    @classmethod
+    def open(cls, name: str) -> "Trained":
+        """`name` is a checkpoint's folder, which `@ema` may follow. Only its manifest is read."""
+        folder, ema = split_ema(name)
+        if not (manifest := parents.read_parent(name)).config.get("ema") and ema:
+            raise UserError(f"{folder} has no EMA weights. They come from training with ema.decay.")
+        return cls(folder, manifest, ema)
+
+    @property
+    def predictor(self) -> PredictorConfig:
+        """Its `from_pretrained` is where the base is now."""
+        section = self.manifest.config["predictor"]
+        base = parents.kept(parents.run_of(self.folder), section.get("from_pretrained"))
+        return validate(PREDICTORS[section["model_id"]], section | {"from_pretrained": base})
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        section = self.manifest.config.get("lora")
+        return validate(LoraConfig, section) if section else None
+
+    def holds(self, expert: Expert) -> bool:
+        return any(own.chosen and own.suffix == expert.suffix for own in self.predictor.experts())
+
+    def filler(self, expert: Expert, base_filler: Callable[[Expert, int], Fill]) -> Fill:
+        """With any adapters merged in. `expert` names the base, and `base_filler` reads that."""
+        verify_once(self.folder)
+        if self.holds(expert) and not self.lora:
+            return lambda shards: self._read({expert.prefix + n: s for n, s in shards.items()})
+        saved, key = self.manifest.config, f"predictor{expert.suffix}"
+        if teacher := (saved.get("distill") or {}).get("teacher"):
+            name = f"{parents.kept(parents.run_of(self.folder), teacher)}"
+            base = {"from_pretrained": name + EMA_MARK * saved["distill"]["teacher_ema"]}
+            expert = expert._replace(config=expert.config.model_copy(update=base))
+        else:
+            self.warn_if_changed(key, expert.config)
+        fill_base, adapter = base_filler(expert, saved["train"]["seed"]), self.adapter(expert)
+
+        def fill_merged(shards: Mapping[str, Shard]) -> None:
+            fill_base(shards)
+            merge(shards, adapter)
+
+        return fill_merged
+
+    def warn_if_changed(self, key: str, part: WeightedConfig) -> None:
+        """Training a VAE further, for one, rewrites a folder that other runs point at."""
+        if key in self.manifest.weights and self.manifest.weights[key] != part.weights_digest():
+            log.warning("%s: the weights at %s are not those of training.", key, part.location)
+
+    def adapter(self, expert: Expert) -> Adapter:
+        """Empty unless this is a LoRA run that trained this expert."""
+        if not ((lora := self.lora) and self.holds(expert)):
+            return {}
+        verify_once(self.folder)
+        outline, (rank, alpha) = expert.config.build(), lora.sizes
+        layers, adapter, shards = linear_layers(outline), {}, {}
+        for name in targets(outline, lora.target_modules):
+            outputs, inputs = layers[name].weight.shape
+            factors = torch.empty(rank, inputs), torch.empty(outputs, rank)
+            adapter[name] = Factors(*factors, alpha / rank)
+            for side, factor in zip((DOWN, UP), factors, strict=True):
+                shards[f"{expert.prefix}{name}.{side}"] = Shard.of(factor)
+        self._read(shards)
+        return adapter
+
+    def adapters_for(self, config: PredictorConfig, what: str) -> dict[str, Adapter]:
+        """By their experts' names, once they are known to fit that model."""
+        theirs = self.predictor
+        adapters = {e.name: adapter for e in theirs.experts() if (adapter := self.adapter(e))}
+        trained, ours = (own_layers(c.build()) for c in (theirs, config))
+        fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
+        if not (adapters and fits and theirs.dimensions == config.dimensions):
+            raise UserError(f"{what} is not a LoRA run of this architecture.")
+        return adapters
+
+    def _read(self, shards: Mapping[str, Shard]) -> None:
+        tensors.read(self.folder, {EMA * self.ema + name: s for name, s in shards.items()})

@@ -1,1 +1,0 @@
-"""The composite model and its four kinds of part."""

@@ -1,0 +1,1 @@
+"""Single-device building blocks, and the tensors that pass between them."""

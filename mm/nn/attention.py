@@ -1,0 +1,151 @@
+"""The attention layers that the predictors share."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mm.device import current
+from mm.nn.layers import RMSNorm, Rotary
+from mm.nn.predictor import Context, ParallelStyle, TextKeys
+
+
+class VideoAttention(nn.Module):
+    """Attention among all video tokens: the one place where context parallelism steps in."""
+
+    def forward(self, qkv: Sequence[Tensor], tokens: int, text: int, mask: Tensor | None) -> Tensor:
+        """Each is [B, L + text, heads, D]: this rank's video tokens, then all the text's."""
+        q, k, v = qkv
+        return current().attention(q, k, v, mask)
+
+
+def visible_keys(lengths: Sequence[int], rows: int, before: int = 0) -> Tensor | None:
+    """Hides text padding that follows `before` other keys. No padding, no mask: it is slower."""
+    if min(lengths) == rows:
+        return None
+    mask = torch.arange(before + rows) < before + torch.tensor(lengths)[:, None]
+    return current().upload(mask[:, None, None])
+
+
+class _WideNormed(nn.Module):
+    """q and k are normalised across all heads together."""
+
+    def __init__(self, heads: int, head_dim: int, eps: float) -> None:
+        super().__init__()
+        width, self.head_dim = heads * head_dim, head_dim
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.to_out = nn.Sequential(nn.Linear(width, width))
+        self.norm_q, self.norm_k = (RMSNorm(width, eps) for _ in range(2))
+
+    def by_head(self, *tensors: Tensor) -> list[Tensor]:
+        return [tensor.unflatten(-1, (-1, self.head_dim)) for tensor in tensors]
+
+
+class SelfAttention(_WideNormed):
+    def __init__(self, heads: int, head_dim: int, eps: float) -> None:
+        super().__init__(heads, head_dim, eps)
+        self.attend, self.my_heads = VideoAttention(), nn.Identity()
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        assert context.rotary is not None
+        q, k, v = self.by_head(self.norm_q(self.to_q(x)), self.norm_k(self.to_k(x)), self.to_v(x))
+        cos, sin = self.my_heads(context.rotary.cos), self.my_heads(context.rotary.sin)
+        q, k = current().rotary(q, cos, sin), current().rotary(k, cos, sin)
+        return self.to_out(self.attend((q, k, v), context.tokens, 0, None).flatten(2))
+
+
+class CrossAttention(_WideNormed):
+    """To the text; and, apart from that, to an image's states."""
+
+    def __init__(self, heads: int, head_dim: int, eps: float, image: bool = False) -> None:
+        super().__init__(heads, head_dim, eps)
+        if image:
+            width = heads * head_dim
+            self.add_k_proj, self.add_v_proj = nn.Linear(width, width), nn.Linear(width, width)
+            self.norm_added_k = RMSNorm(width, eps)
+
+    def keys(self, text: Tensor, context: Context) -> TextKeys:
+        keys = self.by_head(self.norm_k(self.to_k(text)), self.to_v(text))
+        if (image := context.image) is not None:
+            keys += self.by_head(self.norm_added_k(self.add_k_proj(image)), self.add_v_proj(image))
+        return tuple(keys)
+
+    def forward(self, x: Tensor, text: Tensor | TextKeys, context: Context) -> Tensor:
+        (q,) = self.by_head(self.norm_q(self.to_q(x)))
+        k, v, *image = text if isinstance(text, tuple) else self.keys(text, context)
+        if context.padding is not None:
+            attended = context.padding.attend(q, k, v)
+        else:
+            attended = current().attention(q, k, v, context.visible)
+        if image:
+            attended = attended + current().attention(q, *image)
+        return self.to_out(attended.flatten(2))
+
+
+SELF_AND_CROSS_PLAN: Mapping[str, ParallelStyle] = {
+    "attn?.to_[qkv]": "column",
+    "attn?.add_[kv]_proj": "column",
+    "attn?.norm_*": "wide_norm",
+    "attn?.to_out.0": "row",
+    "attn1.my_heads": "heads",
+    "ff*.net.0.proj": "column",
+    "ff*.net.2": "row",
+}
+
+
+class JointAttention(nn.Module):
+    """Over video and text together, with q and k normalised within each head."""
+
+    def __init__(
+        self,
+        heads: int,
+        head_dim: int,
+        norm: Callable[[int], nn.Module],
+        *,
+        bias: bool = True,
+        text_weights: bool = False,
+        output: bool = True,
+    ) -> None:
+        super().__init__()
+        width, self.head_dim, self.text_weights = heads * head_dim, head_dim, text_weights
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width, bias) for _ in range(3))
+        self.norm_q, self.norm_k = norm(head_dim), norm(head_dim)
+        self.to_out = nn.Sequential(nn.Linear(width, width)) if output else nn.Identity()
+        if text_weights:
+            self.add_q_proj, self.add_k_proj, self.add_v_proj, self.to_add_out = (
+                nn.Linear(width, width) for _ in range(4)
+            )
+            self.norm_added_q, self.norm_added_k = norm(head_dim), norm(head_dim)
+        self.attend = VideoAttention()
+
+    def forward(self, video: Tensor, text: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        shared = (self.to_q, self.to_k, self.to_v, self.norm_q, self.norm_k)
+        own = shared
+        if self.text_weights:
+            projections = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
+            own = (*projections, self.norm_added_q, self.norm_added_k)
+        pairs = zip(
+            self._qkv(video, shared, context.rotary), self._qkv(text, own, None), strict=True
+        )
+        qkv = [torch.cat(pair, dim=1) for pair in pairs]
+        attended = self.attend(qkv, context.tokens, text.shape[1], context.visible).flatten(2)
+        video, text = attended.split([video.shape[1], text.shape[1]], dim=1)
+        return self.to_out(video), (self.to_add_out if self.text_weights else self.to_out)(text)
+
+    def _qkv(self, x: Tensor, layers: Sequence[nn.Module], rotary: Rotary | None) -> list[Tensor]:
+        q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers[:3])
+        q, k = layers[3](q), layers[4](k)
+        if rotary is not None:
+            q, k = current().rotary(q, *rotary), current().rotary(k, *rotary)
+        return [q.to(v.dtype), k.to(v.dtype), v]
+
+
+JOINT_PLAN: Mapping[str, ParallelStyle] = {
+    "attn*.to_[qkv]": "column",
+    "attn*.add_[qkv]_proj": "column",
+    "attn*.norm_*": "head_norm",
+    "attn*.to_out.0": "row",
+    "attn*.to_add_out": "row",
+    "ff*.net.0.proj": "column",
+    "ff*.net.2": "row",
+}

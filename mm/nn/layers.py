@@ -1,0 +1,226 @@
+"""Layers that the predictors share. Attribute names follow the published weights."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from mm.config.values import Shape
+from mm.device import current
+
+
+class Rotary(NamedTuple):
+    """[L, 1 or heads, head width / 2] each, fp32."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+Axes = tuple[tuple[float, ...], ...]  # the positions along time, rows and columns
+Table = TypeVar("Table", bound=Callable[..., Any])
+_TABLES: list[Any] = []
+
+
+def cached_table(count: int) -> Callable[[Table], Table]:
+    """Keeps the position tables of the last `count` grids, until `forget_tables`."""
+
+    def decorate(function: Table) -> Table:
+        _TABLES.append(cached := lru_cache(count)(function))
+        return cast(Table, cached)
+
+    return decorate
+
+
+def forget_tables() -> None:
+    for table in _TABLES:
+        table.cache_clear()
+
+
+def counted(grid: Shape) -> Axes:
+    return tuple(tuple(range(size)) for size in grid)
+
+
+def frequencies(count: int, theta: float = 10_000.0) -> np.ndarray:
+    return theta ** -(np.arange(count) / max(count, 1))
+
+
+def constant(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # cached tables are later used in training too
+        single = values if isinstance(values, Tensor) else values.astype(np.float32)
+        return torch.as_tensor(single).to(device, copy=True)
+
+
+@cached_table(32)
+def rotary_table(
+    axes: Axes, pairs: tuple[int, ...], device: torch.device, theta: float = 10_000.0
+) -> Rotary:
+    """Each axis turns its own channel pairs. NumPy has the fp64 that not every device has."""
+    positions = zip(np.meshgrid(*axes, indexing="ij"), pairs, strict=True)
+    angles = np.hstack([np.outer(axis, frequencies(count, theta)) for axis, count in positions])
+    return Rotary(
+        constant(np.cos(angles)[:, None], device), constant(np.sin(angles)[:, None], device)
+    )
+
+
+@cached_table(8)
+def position_table(grid: Shape, width: int, device: torch.device) -> Tensor:
+    """[L, width] absolute positions, as plane waves that run obliquely through space and time.
+
+    Motion is a joint function of time and place. With a separate wave for each axis, a small
+    model has to discover that product first, and stalls on it.
+    """
+    scattered = np.outer(np.sqrt([2, 3, 5]), np.arange(1, width // 2 + 1)) % 1 * 2 - 1
+    angles = np.indices(grid).reshape(3, -1).T @ (scattered * [[0.7], [1.6], [1.6]])
+    return constant(np.hstack([np.sin(angles), np.cos(angles)]), device)
+
+
+def timestep_embedding(timesteps: Tensor, width: int) -> Tensor:
+    """From [B] or [B, T] to [B, 1 or T, width], fp32: cosines, then sines."""
+    half = width // 2
+    steps = torch.arange(half, dtype=torch.float32, device=timesteps.device)
+    rates = torch.exp(-math.log(10_000) * steps / half)
+    angles = timesteps.float().reshape(len(timesteps), -1, 1) * rates
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
+def modulation_and_embedding(state: Tensor, projection: nn.Module) -> Tensor:
+    """[B, T, 7, D]: six modulations for the blocks, then the time state that the head uses."""
+    return torch.cat([projection(F.silu(state)).unflatten(-1, (6, -1)), state[:, :, None]], dim=2)
+
+
+class Padding(NamedTuple):
+    """Makes attention treat the last key as several identical ones. One field is set."""
+
+    bias: Tensor | None  # [1, 1, 1, S]: log(count) on that key's score is exactly that
+    rows: Tensor | None  # or repeat the key after all, where a bias would be slower
+
+    @classmethod
+    def plan(cls, query: Sequence[int], keys: int, repeats: int) -> "Padding":
+        """With any repeats, the last two keys must both be padding."""
+        device, all_keys = current(), keys + repeats - 1
+        if not device.bias_is_faster(query, keys, all_keys):
+            return cls(None, torch.arange(all_keys, device=device.torch_device).clamp(max=keys - 1))
+        bias = torch.zeros(1, 1, 1, keys, device=device.torch_device)
+        if repeats > 1:
+            # bf16 would round the count by up to 1.6%. So the last key gets a logarithm that
+            # bf16 holds exactly, and the key before it stands for the rest.
+            exact = math.floor(32 * math.log(repeats)) / 32
+            bias[..., -1].fill_(exact)
+            bias[..., -2].fill_(math.log(1 + repeats - math.exp(exact)))
+        return cls(bias, None)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.rows is not None:
+            k, v = (gather_rows(x, self.rows).to(x.dtype) for x in (k, v))
+        return current().attention(q, k, v, self.bias)
+
+
+def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """x[:, rows] in fp32. The backward pass adds a repeated row's gradients one at a time, and in
+    half precision a sum of hundreds stops growing."""
+    return x.float().index_select(1, rows)
+
+
+class Norm(nn.Module):
+    """A norm whose weights tensor parallelism can mark as shared by the ranks' heads."""
+
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.share: Callable[[Tensor], Tensor] = _as_is
+
+
+def _as_is(weight: Tensor) -> Tensor:
+    return weight
+
+
+class RMSNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return current().rms_norm(x, self.share(self.weight), self.eps)
+
+
+class LayerNorm(Norm):
+    """Computes in fp32 and returns the input's dtype."""
+
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        super().__init__(width, eps)
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.share(self.weight).float(), self.share(self.bias).float()
+        return F.layer_norm(x.float(), x.shape[-1:], weight, bias, self.eps).to(x.dtype)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    """A layer norm whose gain and offset come from the timestep, computed in fp32."""
+    normed = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
+    return torch.addcmul(shift, normed, 1 + scale).to(x.dtype)
+
+
+def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    return torch.addcmul(x.float(), update.float(), gate).to(x.dtype)
+
+
+class Mlp(nn.Module):
+    """Two layers, as embedders use them."""
+
+    def __init__(self, inputs: int, width: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.linear_1, self.linear_2 = nn.Linear(inputs, width), nn.Linear(width, width)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_2(self.activation(self.linear_1(x)))
+
+
+def named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+class Gelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return current().gelu(x)
+
+
+class FeedForward(nn.Module):
+    def __init__(
+        self, width: int, hidden: int, activation: nn.Module | None = None, outputs: int = 0
+    ) -> None:
+        super().__init__()
+        widen = named(proj=nn.Linear(width, hidden))
+        activation = activation or Gelu()
+        self.net = nn.Sequential(widen, activation, nn.Linear(hidden, outputs or width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x)
+
+
+def patchify(latents: Tensor, patch: Shape) -> tuple[Tensor, Shape]:
+    """[B, L, channels * patch volume], and the grid of the tokens."""
+    sizes = dict(zip(("pt", "ph", "pw"), patch, strict=True))
+    patches = rearrange(latents, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", **sizes)
+    _, frames, rows, columns, _ = patches.shape
+    return patches.flatten(1, 3), (frames, rows, columns)
+
+
+def channels_last(patches: Tensor, channels: int) -> Tensor:
+    return rearrange(patches, "b l (c p) -> b l (p c)", c=channels)
+
+
+class PatchEmbedding(nn.Module):
+    """Holds a convolution's weights. Its patches do not overlap, so one matrix product does."""
+
+    def __init__(self, channels: int, width: int, kernel: Sequence[int], bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width, channels, *kernel))
+        self.bias = nn.Parameter(torch.empty(width)) if bias else None
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return F.linear(patches, self.weight.flatten(1), self.bias)

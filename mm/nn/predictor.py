@@ -1,0 +1,215 @@
+"""What a predictor offers, and a transformer's `embed`, `blocks` and `head`, for one device.
+
+Shapes: B samples, L video tokens, S text tokens, D the model's width.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from mm.config.values import Shape
+from mm.nn.features import Text
+from mm.nn.layers import Padding, Rotary, gather_rows
+
+
+# Named tuples, because FSDP2, recompute and the compiler all look inside them for tensors.
+class Inputs(NamedTuple):
+    latents: Tensor  # [B, C, T, H, W]
+    timesteps: Tensor  # [B], or [B, T] if some frames are given clean; fp32
+    text: tuple[Text, ...]
+    condition: Tensor | None = None  # latents of the first frame followed by blank ones
+    image: Tensor | None = None  # [B, N, width]: an image encoder's states for the first frame
+    guidance: float | None = None  # when sampling
+    cell: tuple[float, float] = (1.0, 1.0)  # the seconds and pixels that one latent spans
+
+
+class Hidden(NamedTuple):
+    """All that passes from `embed` through the blocks to `head`."""
+
+    video: Tensor  # [B, L, D]
+    text: Tensor  # [B, S, D]
+    time: Tensor  # [B, 1 or T, ...], fp32
+    grid: Shape  # the tokens' layout
+    text_repeats: int = 1  # how many identical rows the last text row stands for
+    text_lengths: tuple[int, ...] = ()  # for families that mask padding
+    image: Tensor | None = None  # [B, N, D]
+    cell: tuple[float, float] = (1.0, 1.0)
+
+
+class Context(NamedTuple):
+    """What blocks need besides the states that they change. Each stage derives its own."""
+
+    tokens: int  # in the whole video, of which this rank may hold a part
+    rotary: Rotary | None
+    padding: Padding | None = None
+    visible: Tensor | None = None  # [B, 1, 1, keys], false for padding
+    image: Tensor | None = None
+    frames: Tensor | None = None  # [L]: each token's frame, if frames differ in timestep
+
+    def per_token(self, modulation: Tensor) -> Sequence[Tensor]:
+        """From [B, 1 or T, N, D] to N tensors that broadcast to the video states."""
+        parts = modulation.unbind(2)
+        return parts if self.frames is None else [gather_rows(p, self.frames) for p in parts]
+
+    def lengths(self) -> list[tuple[Tensor | None, int]]:
+        """Its tensors' dimensions that follow the clip's size or the caption's length."""
+        tables = [(table, 0) for table in self.rotary or ()]
+        bias = self.padding and self.padding.bias
+        return [*tables, (self.frames, 0), (self.visible, 3), (bias, 3)]
+
+
+# Cross-attention's keys and values, [B, S, heads, D]: the text's, then those of an image.
+TextKeys = tuple[Tensor, ...]
+
+# How tensor parallelism treats a layer.
+ParallelStyle = Literal[
+    "column",  # a linear layer, cut by outputs
+    "row",  # a linear layer, cut by inputs
+    "wide_norm",  # a norm across all heads
+    "head_norm",  # a norm within each head
+    "gather",  # an identity after which all channels are needed
+    "heads",  # an identity for a table [L, heads, ...] that must match this rank's heads
+]
+
+
+class TokenSplit:
+    """Which video tokens this rank computes. On one device, all of them."""
+
+    def mine(self, tensor: Tensor, dim: int) -> Tensor:
+        return tensor
+
+    def whole(self, tokens: Tensor, total: int) -> Tensor:
+        return tokens
+
+
+class Block(nn.Module, ABC):
+    tensor_parallel_plan: ClassVar[Mapping[str, ParallelStyle]]
+
+    @abstractmethod
+    def forward(
+        self, video: Tensor, text: Tensor, time: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor | None]:
+        """The new video states, and the new text states if the block changes them."""
+
+    def text_keys(self, text: Tensor, context: Context) -> TextKeys | None:
+        """If it only reads the text: what `forward` can take in its place at every step."""
+        return None
+
+    def cuts(self) -> dict[str, ParallelStyle]:
+        """The plan, by layer name."""
+        plan, names = self.tensor_parallel_plan.items(), [name for name, _ in self.named_modules()]
+        return {name: cut for name in names for pattern, cut in plan if fnmatchcase(name, pattern)}
+
+
+class Predictor(nn.Module, ABC):
+    """Parameters carry their diffusers names. There are no buffers."""
+
+    pre_process = post_process = True
+
+    @abstractmethod
+    def forward(self, inputs: Inputs | Hidden) -> Tensor | Hidden:
+        """The prediction, shaped like the latents; or what the next stage takes."""
+
+    @abstractmethod
+    def named_blocks(self) -> Mapping[str, nn.Module]:
+        """The units of sharding, recompute and compilation that this stage holds, in order."""
+
+    @abstractmethod
+    def usual_lora_targets(self) -> set[str]:
+        """The attention and feed-forward layers."""
+
+    def own_blocks(self) -> list[nn.Module]:
+        return list(self.named_blocks().values())
+
+    def store_matrices_in(self, dtype: torch.dtype) -> None:
+        """For weights that are not trained. Norms and embedders are small, and stay in fp32."""
+        for block in self.own_blocks():
+            for module in block.modules():
+                if isinstance(module, nn.Linear):
+                    module.to(dtype)
+
+
+class Transformer(Predictor, ABC):
+    """A predictor that can be cut into stages, by heads and by tokens."""
+
+    block_lists: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
+    head_names: ClassVar[tuple[str, ...]]  # what `head` uses; all else but blocks is `embed`'s
+
+    def __init__(self, patch: Shape) -> None:
+        super().__init__()
+        self.patch = patch
+        self.split = TokenSplit()
+
+    @abstractmethod
+    def embed(self, inputs: Inputs) -> Hidden: ...
+
+    @abstractmethod
+    def context(self, hidden: Hidden) -> Context: ...
+
+    @abstractmethod
+    def head(self, hidden: Hidden, context: Context) -> Tensor:
+        """One patch a token: [B, L, patch volume * channels], channels last."""
+
+    def named_blocks(self) -> dict[str, Block]:
+        return {
+            f"{name}.{index}": block
+            for name in self.block_lists
+            for index, block in enumerate(getattr(self, name))
+            if block is not None
+        }
+
+    def usual_lora_targets(self) -> set[str]:
+        blocks = self.named_blocks().items()
+        return {f"{block}.{name}" for block, module in blocks for name in module.cuts()}
+
+    def drop_blocks(self, names: Sequence[str]) -> None:
+        for name in names:
+            holder, index = name.split(".")
+            getattr(self, holder).add_module(index, None)
+
+    def keep_stage(self, blocks: range) -> None:
+        """Drop what other pipeline stages own. The rest keeps its global names."""
+        names = list(self.named_blocks())
+        self.pre_process, self.post_process = blocks.start == 0, blocks.stop == len(names)
+        self.drop_blocks(names[: blocks.start] + names[blocks.stop :])
+        for name in {name.partition(".")[0] for name, _ in self.named_parameters()}:
+            needed = self.post_process if name in self.head_names else self.pre_process
+            if not needed and name not in self.block_lists:
+                delattr(self, name)
+
+    def forward(self, inputs: Inputs | Hidden) -> Tensor | Hidden:
+        if isinstance(inputs, Inputs):
+            hidden = self.embed(inputs)
+            hidden = hidden._replace(video=self.split.mine(hidden.video, 1))
+        else:
+            hidden = inputs
+        context = self._my_context(hidden)
+        hidden = self.run_blocks(hidden, context)
+        if not self.post_process:
+            return hidden
+        tokens = self.split.whole(self.head(hidden, context), context.tokens)
+        sizes = zip(("t", "h", "w", "pt", "ph", "pw"), (*hidden.grid, *self.patch), strict=True)
+        return rearrange(
+            tokens, "b (t h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", **dict(sizes)
+        )
+
+    def run_blocks(self, hidden: Hidden, context: Context) -> Hidden:
+        """Graph capture and sampling's caches each put their own in its place."""
+        for block in self.named_blocks().values():
+            video, text = block(hidden.video, hidden.text, hidden.time, context)
+            hidden = hidden._replace(video=video, text=hidden.text if text is None else text)
+        return hidden
+
+    def _my_context(self, hidden: Hidden) -> Context:
+        context, mine = self.context(hidden), self.split.mine
+        if context.rotary:
+            context = context._replace(rotary=Rotary(*(mine(table, 0) for table in context.rotary)))
+        if hidden.time.shape[1] > 1:
+            tokens = torch.arange(context.tokens, device=hidden.video.device)
+            context = context._replace(frames=mine(tokens // (hidden.grid[1] * hidden.grid[2]), 0))
+        return context

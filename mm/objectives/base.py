@@ -1,0 +1,99 @@
+"""What every diffusion objective offers. An objective has no state, so it is its own config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+import torch
+from pydantic import Discriminator, Tag, model_validator
+from torch import Tensor
+
+from mm.config.values import Amount, Share, Size
+from mm.parts.config import PretrainedConfig
+
+SCHEDULER_CONFIG = "scheduler_config.json"
+Span = tuple[float, float]  # of noise levels, where 0 is clean and 1 is pure noise
+Guidance = float | tuple[float, float]  # or one for each expert, high noise first
+_GuidanceKey = Annotated[
+    Annotated[Amount, Tag("<one>")] | Annotated[tuple[Amount, Amount], Tag("<two>")],
+    Discriminator(lambda value: "<two>" if isinstance(value, list | tuple) else "<one>"),
+]
+
+
+class Noised(NamedTuple):
+    """One sample's training problem."""
+
+    latents: Tensor
+    target: Tensor
+    timestep: float  # on the predictor's scale
+    weight: float = 1.0  # of its loss
+
+
+class Sampler(NamedTuple):
+    timesteps: Tensor
+    step: Callable[[Tensor, int, Tensor], Tensor]  # prediction, index, latents -> latents
+    noise_scale: float = 1.0
+    as_input: Callable[[Tensor, int], Tensor] = lambda latents, index: latents
+
+
+class Diffusion(PretrainedConfig, ABC):
+    neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {
+        "sample_steps",
+        "sample_guidance",
+        "sample_negative_prompt",
+        "sampler",
+        "decode_timestep",
+        "decode_noise_scale",
+    }
+
+    num_train_timesteps: Size = 1000
+    noise_range: tuple[Share, Share] = (0.0, 1.0)
+    condition_frames: list[Share] | None = None  # item k: the chance of k clean latent frames
+    # For a model whose family's sampling defaults do not suit it.
+    sample_steps: Size | None = None
+    sample_guidance: _GuidanceKey | None = None
+    sample_negative_prompt: str = ""
+    # For a decoder that also denoises. The others ignore them.
+    decode_timestep: Share = 0.0
+    decode_noise_scale: Share = 0.0
+
+    @model_validator(mode="after")
+    def _ranges(self) -> Self:
+        if self.noise_range[0] >= self.noise_range[1]:
+            raise ValueError("diffusion.noise_range must go from a lower level to a higher one")
+        if self.condition_frames is not None and abs(sum(self.condition_frames) - 1) > 1e-6:
+            raise ValueError("diffusion.condition_frames are probabilities, and must add up to 1")
+        return self
+
+    def clean_frames(self, frames: int, generator: torch.Generator) -> int:
+        """How many of a sample's first latent frames are given. One is always left to learn."""
+        if not self.condition_frames:
+            return 0
+        drawn = torch.multinomial(torch.tensor(self.condition_frames), 1, generator=generator)
+        return min(int(drawn), frames - 1)
+
+    def within(self, span: Span) -> Span:
+        return max(span[0], self.noise_range[0]), min(span[1], self.noise_range[1])
+
+    def guidance_at(self, guidance: float, timestep: float, steps: int) -> float:
+        return guidance
+
+    @abstractmethod
+    def noise(
+        self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
+    ) -> Noised:
+        """Draw a timestep within the span, and noise, for fp32 latents [C, T, H, W].
+
+        `patch` latents make a token.
+        """
+
+    @abstractmethod
+    def scheduler(self) -> Any:
+        """A fresh diffusers scheduler that undoes this objective's noise."""
+
+    @abstractmethod
+    def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler: ...
+
+    def published_scheduler(self) -> dict[str, Any] | None:
+        published = self.location.json(SCHEDULER_CONFIG) if self.location else None
+        return published if published and self.recognises(published) else None

@@ -1,0 +1,131 @@
+"""Discrete-time diffusion, with epsilon or v prediction."""
+
+import inspect
+import math
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from mm.config.values import Beta, Rate
+from mm.device import current
+from mm.nn.features import normal_like
+from mm.objectives.base import Diffusion, Noised, Sampler, Span
+
+_DDIM, _DPM = "CogVideoXDDIMScheduler", "CogVideoXDPMScheduler"
+# Stable Diffusion's, which have no SNR shift.
+_PLAIN = tuple(
+    f"{name}Scheduler" for name in ("DDIM", "DDPM", "PNDM", "EulerDiscrete", "DPMSolverMultistep")
+)
+_SCHEDULE = {
+    "num_train_timesteps",
+    "beta_start",
+    "beta_end",
+    "beta_schedule",
+    "snr_shift_scale",
+    "rescale_betas_zero_snr",
+    "prediction_type",
+}
+
+
+class Discrete(Diffusion):
+    """The defaults are CogVideoX 2B's. The noise schedule is the diffusers scheduler's own."""
+
+    published_as: ClassVar = (_DDIM, _DPM, *_PLAIN)
+    neutral: ClassVar = Diffusion.neutral | {"dynamic_guidance"}
+
+    prediction_type: Literal["epsilon", "v_prediction"] = "v_prediction"
+    beta_start: Beta = 0.00085
+    beta_end: Beta = 0.012
+    beta_schedule: Literal["linear", "scaled_linear", "squaredcos_cap_v2"] = "scaled_linear"
+    snr_shift_scale: Rate = 3.0
+    rescale_betas_zero_snr: bool = True
+    snr_gamma: Rate | None = None  # min-SNR weighting: the SNR above which steps count less
+    sampler: Literal["ddim", "dpm"] | None = None  # the published one, else DDIM
+    dynamic_guidance: bool = False  # CogVideoX's, which varies from step to step
+
+    @model_validator(mode="after")
+    def _learnable(self) -> Self:
+        if self.rescale_betas_zero_snr and self.prediction_type == "epsilon":
+            raise ValueError(
+                "diffusion.rescale_betas_zero_snr needs diffusion.prediction_type=v_prediction: "
+                "at zero SNR the input is the noise, so predicting it says nothing"
+            )
+        return self
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        unstated = {"prediction_type": "epsilon", "rescale_betas_zero_snr": False}
+        if published["_class_name"] in _PLAIN:
+            unstated |= {"snr_shift_scale": 1.0}
+        return unstated | {key: published[key] for key in _SCHEDULE if key in published}
+
+    @cached_property
+    def alphas_cumprod(self) -> list[float]:
+        """Alpha bar at each timestep."""
+        from diffusers import CogVideoXDDIMScheduler
+
+        return CogVideoXDDIMScheduler(**self.model_dump(include=_SCHEDULE)).alphas_cumprod.tolist()
+
+    def noise(
+        self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
+    ) -> Noised:
+        low, high = (level * self.num_train_timesteps for level in self.within(span))
+        timestep = int(torch.randint(math.floor(low), math.ceil(high), (), generator=generator))
+        share, noise = self.alphas_cumprod[timestep], normal_like(clean, generator)
+        alpha, sigma = math.sqrt(share), math.sqrt(1 - share)
+        target = noise if self.prediction_type == "epsilon" else alpha * noise - sigma * clean
+        return Noised(alpha * clean + sigma * noise, target, timestep, self._weight(share))
+
+    def _weight(self, share: float) -> float:
+        if self.snr_gamma is None:
+            return 1.0
+        snr = share / (1 - share)
+        return min(snr, self.snr_gamma) / (snr if self.prediction_type == "epsilon" else snr + 1)
+
+    def guidance_at(self, guidance: float, timestep: float, steps: int) -> float:
+        if not self.dynamic_guidance:
+            return guidance
+        # The authors subtract the timestep, not the step's number, so this swings and is no ramp.
+        phase = ((steps - timestep) / steps) ** 5
+        return 1 + guidance * (1 - math.cos(math.pi * phase)) / 2
+
+    def scheduler(self) -> Any:
+        import diffusers
+
+        unpublished = {"_class_name": _DDIM, "timestep_spacing": "trailing"}
+        settings = (self.published_scheduler() or unpublished) | self.model_dump(include=_SCHEDULE)
+        name = {"ddim": _DDIM, "dpm": _DPM, None: settings["_class_name"]}[self.sampler]
+        if name in _PLAIN and self.snr_shift_scale != 1:
+            name = _DDIM
+        if settings["_class_name"] in _PLAIN:  # as Stable Diffusion's pipeline corrects old files
+            settings["steps_offset"] = 1
+        kind = getattr(diffusers, str(name))
+        known = inspect.signature(kind.__init__).parameters
+        return kind(**{k: v for k, v in (settings | {"clip_sample": False}).items() if k in known})
+
+    def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
+        scheduler, estimate = self.scheduler(), None
+        scheduler.set_timesteps(min(steps, self.num_train_timesteps - 1))
+        times = scheduler.timesteps
+        draws = "generator" in inspect.signature(scheduler.step).parameters
+        options = {"return_dict": False} | ({"generator": generator} if draws else {})
+
+        def step(prediction: Tensor, index: int, latents: Tensor) -> Tensor:
+            nonlocal estimate
+            if type(scheduler).__name__ != _DPM:
+                return scheduler.step(prediction, times[index], latents, **options)[0]
+            before = times[index - 1] if index else None
+            latents, estimate = scheduler.step(
+                prediction, estimate, times[index], before, latents, **options
+            )
+            return latents
+
+        return Sampler(
+            current().upload(times.float()),
+            step,
+            float(scheduler.init_noise_sigma),
+            lambda latents, index: scheduler.scale_model_input(latents, times[index]),
+        )

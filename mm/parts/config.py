@@ -1,0 +1,151 @@
+"""What the configs of published parts share: how they are recognised and checked."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from safetensors import SafetensorError
+
+from mm.common.errors import UserError, first_line, some
+from mm.common.memo import digest_of
+from mm.config.schema import Part
+from mm.config.values import Dtype, PathOrHubId
+from mm.parts.location import Location, open_safetensors
+
+
+class PartConfig(Part):
+    published_as: ClassVar[tuple[str, ...]] = ()  # class names, or transformers model types
+    neutral: ClassVar[frozenset[str]] = frozenset()  # settings that do not define the model
+
+    @classmethod
+    def recognises(cls, published: dict[str, Any]) -> bool:
+        return published_name(published) in cls.published_as
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        """Our settings, from the part's own config file."""
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that make this part a different model when they change."""
+        return self.model_dump(mode="json", exclude=set(self.neutral), exclude_none=True)
+
+
+class PretrainedConfig(PartConfig):
+    neutral: ClassVar[frozenset[str]] = frozenset({"from_pretrained", "subfolder"})
+
+    from_pretrained: PathOrHubId | None = None
+    subfolder: PathOrHubId | None = None
+
+    @property
+    def location(self) -> Location | None:
+        return Location(self.from_pretrained, self.subfolder) if self.from_pretrained else None
+
+
+class WeightedConfig(PretrainedConfig):
+    neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {"dtype"}
+    unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, and read by no model
+
+    dtype: Dtype | None = None
+
+    def check_published(self, key: str, published: dict[str, Any]) -> None:
+        """Refuse settings that contradict the weights they would be used with."""
+        if not self.recognises(published):
+            raise UserError(
+                f"{key}.model_id={self.model_id}, but {self.location} holds a "
+                f"{published_name(published)}."
+            )
+        ours = self.model_dump(mode="json")
+        for name, value in self.read_published(published).items():
+            if ours[name] != value:
+                raise UserError(
+                    f"{key}.{name}={ours[name]}, but the weights at {self.location} have {value}. "
+                    "Remove the setting, or the preset that makes it."
+                )
+
+    def fetch(self, key: str) -> list[Path]:
+        """The weight files, on this machine and checked against these settings."""
+        if self.location is None:
+            raise UserError(f"{key}.from_pretrained is missing: {self.model_id} needs weights.")
+        self.check_published(key, self.location.json("config.json"))
+        return self.location.weight_files()
+
+    def is_cached(self) -> bool:
+        """Whether the weights, if it has any, can be read without a download."""
+        try:
+            return not self.location or bool(replace(self.location, offline=True).weight_files())
+        except UserError:
+            return False
+
+    def weight_count(self) -> int:
+        """From the files' headers if they are at hand; otherwise a typical figure."""
+        if not self.location or not self.is_cached():
+            return self.typical_weight_count()
+        count = 0
+        for path in self.location.weight_files():
+            with open_safetensors(path) as file:
+                used = (name for name in file.keys() if not name.startswith(self.unused_weights))  # noqa: SIM118
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in used)
+        return count
+
+    def typical_weight_count(self) -> int:
+        return 0
+
+    def weights_digest(self) -> str:
+        return self.location.digest() if self.location else digest_of(None)
+
+
+def published_name(published: dict[str, Any]) -> str:
+    return str(published.get("_class_name") or published.get("model_type") or "unnamed model")
+
+
+def load_frozen(
+    kind: Any,
+    folder: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    unused: tuple[str, ...] = (),
+    unneeded: tuple[str, ...] = (),
+) -> Any:
+    """Load a diffusers or transformers model, strictly, and move it to the device.
+
+    Both libraries only warn about a missing weight and then initialise it at random.
+    `unused` names the prefixes that the file may hold beyond the model's own weights, and
+    `unneeded` those of layers whose output we never read.
+    """
+    library = kind.__module__.partition(".")[0]
+    options = {"dtype" if library == "transformers" else "torch_dtype": dtype}
+    try:
+        with _quiet(library):
+            model, report = kind.from_pretrained(
+                folder, use_safetensors=True, output_loading_info=True, **options
+            )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"Cannot load the weights in {folder}: {first_line(error)}") from None
+    extra = [name for name in report["unexpected_keys"] if not name.startswith(unused)]
+    missing = [name for name in report["missing_keys"] if not name.startswith(unneeded)]
+    for problem, names in (("lack", missing), ("have unknown tensors:", extra)):
+        if names:
+            raise UserError(f"The weights in {folder} {problem} {some(sorted(names))}.")
+    return model.to(device).eval().requires_grad_(False)
+
+
+@contextmanager
+def _quiet(library: str) -> Iterator[None]:
+    """Our own check replaces the library's load report and its progress bars."""
+    logger = logging.getLogger(library)
+    switches = __import__(library).utils.logging
+    level, bars = logger.level, switches.is_progress_bar_enabled()
+    logger.setLevel(logging.ERROR)
+    switches.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        if bars:
+            switches.enable_progress_bar()

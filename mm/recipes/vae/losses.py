@@ -1,0 +1,109 @@
+"""The perceptual and adversarial terms. Each gives one value a sample, from that sample alone."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mm.common.errors import UserError
+from mm.common.files import read_json
+from mm.device import current
+from mm.encoders.autoencoders.trainable import as_frames
+from mm.parts.config import load_frozen
+from mm.parts.location import Location
+
+
+class PatchGan(nn.Module):
+    """Judges patches of each frame. Its norms are per frame: a batch norm would see the layout."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        widths = [width * min(2**level, 8) for level in range(layers + 1)]
+        stack: list[nn.Module] = [nn.Conv2d(3, width, 4, 2, 1), nn.LeakyReLU(0.2)]
+        for level in range(1, layers + 1):
+            size, stride = (4, 2) if level < layers else (3, 1)
+            conv = nn.Conv2d(widths[level - 1], widths[level], size, stride, 1)
+            stack += [conv, nn.GroupNorm(1, widths[level]), nn.LeakyReLU(0.2)]
+        self.layers = nn.Sequential(*stack, nn.Conv2d(widths[-1], 1, 3, 1, 1))
+
+    def forward(self, clips: Tensor) -> Tensor:
+        """[B, patches], higher for what looks real."""
+        return self.layers(as_frames(clips)).float().reshape(len(clips), -1)
+
+    def hinge(self, real: Tensor, fake: Tensor) -> Tensor:
+        return (F.relu(1 - self(real)).mean(1) + F.relu(1 + self(fake)).mean(1)) / 2
+
+
+def adaptive_weights(output: Tensor, fit: Tensor, fool: Tensor, last_weight: Tensor) -> Tensor:
+    """For each sample, the factor that gives both gradients one norm at the decoder's last layer.
+
+    `fit` and `fool` are the reconstruction and adversarial terms' gradients at `output`.
+    """
+
+    def norm(gradient: Tensor, sample: int) -> Tensor:
+        own = torch.zeros_like(gradient)
+        own[sample] = gradient[sample]
+        return torch.autograd.grad(output, last_weight, own, retain_graph=True)[0].norm()
+
+    ratios = [norm(fit, sample) / (norm(fool, sample) + 1e-4) for sample in range(len(output))]
+    return torch.stack(ratios).clamp(max=1e4)
+
+
+class Perceptual(nn.Module):
+    """LPIPS; or the distance between a vision model's features, each scaled to unit length."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.is_lpips = name.lower() == "lpips"
+        self.model: Any = _lpips() if self.is_lpips else self._vision_model(name)
+        self.to(current().torch_device).eval().requires_grad_(False)
+
+    def _vision_model(self, name: str) -> Any:
+        import transformers
+
+        place = Location.parse(name, "vae.perceptual")
+        kind = str(place.json("config.json").get("model_type"))
+        statistics = place.file("preprocessor_config.json")
+        if kind not in transformers.CONFIG_MAPPING or not statistics:
+            raise UserError(f"vae.perceptual: {place} is not a transformers vision model.")
+        for key, usual in (("mean", 0.5), ("std", 0.5)):
+            values = torch.tensor(read_json(statistics).get(f"image_{key}", usual))
+            self.register_buffer(key, values.reshape(-1, 1, 1))
+        architecture = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind]]
+        folder = place.weight_files()[0].parent
+        return load_frozen(
+            architecture,
+            folder,
+            torch.float32,
+            current().torch_device,
+            ("classifier.",),
+            ("pooler.",),
+        )
+
+    def _features(self, frames: Tensor) -> list[Tensor]:
+        pixels = ((frames + 1) / 2 - self.get_buffer("mean")) / self.get_buffer("std")
+        if hasattr(self.model.config, "patch_size"):  # a transformer has positions for one size
+            pixels = F.interpolate(pixels, self.model.config.image_size, mode="bilinear")
+        states = self.model(pixel_values=pixels, output_hidden_states=True).hidden_states
+        return [F.normalize(s.float().flatten(2) if s.ndim == 4 else s.float().mT) for s in states]
+
+    def forward(self, clips: Tensor, originals: Tensor) -> Tensor:
+        ours, theirs = as_frames(clips), as_frames(originals)
+        if self.is_lpips:
+            distance = self.model(ours, theirs).float()
+        else:
+            pairs = zip(self._features(ours), self._features(theirs), strict=True)
+            distance = torch.stack([(a - b).square().sum(1).mean(1) for a, b in pairs]).mean(0)
+        return distance.reshape(len(clips), -1).mean(1)
+
+
+def _lpips() -> nn.Module:
+    try:
+        import lpips
+    except (ImportError, RuntimeError) as error:  # torchvision may not match this torch
+        raise UserError(
+            f"vae.perceptual=lpips needs the lpips extra ({error}). "
+            "vae.perceptual=microsoft/resnet-50 needs nothing more."
+        ) from None
+    return lpips.LPIPS(net="vgg", verbose=False)

@@ -1,0 +1,156 @@
+"""What makes a step fast, counted and never timed."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import mm
+from mm import device
+from mm.device.cpu import Cpu
+from mm.distributed.mesh import Mesh
+from mm.families.spec import ModelSpec
+from mm.families.wan import WanBlock
+from mm.nn.attention import CrossAttention
+from mm.nn.features import Features, Visuals
+from mm.optim.adamw import AdamW
+from mm.parallel.layout import Layout
+from mm.parallel.network import Engine
+from mm.transforms import offload
+from tests.support import families, runs
+
+FAMILIES = ["wan", "cogvideox-5b", "hunyuan", "ltx"]
+
+
+def engine_of(*settings):
+    config = mm.load_config(settings)
+    config.train = device.current().with_defaults(config.train)
+    (expert,) = ModelSpec.of(config).predictor.experts()
+
+    def fill(predictor):
+        for weight in predictor.parameters():
+            torch.nn.init.normal_(weight, std=0.1)
+
+    return Engine(config, Mesh(Layout(), 60), expert, fill)
+
+
+def sample(engine, latent_shape, caption):
+    text = [(caption, 16), (1, 8)][: len(engine.config.text_encoder)]
+    upload = device.current().upload
+    return Features(Visuals(torch.randn(4, *latent_shape)), tuple(map(torch.randn, text)), 0).each(
+        upload
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FAMILIES, "wan lora.rank=2"])
+def test_blocks_compile_whole_and_once_for_every_bucket_and_caption(saved, monkeypatch, name):
+    name, *more = name.split()
+    torch.compiler.reset()
+    device.current()._threads = 8  # more than the heads
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    engine = engine_of(
+        f"from_pretrained={saved(name)}", "train.compile=true", "train.recompute=selective", *more
+    )
+    for shape, caption in (((3, 4, 6), 5), ((5, 6, 6), 21), ((1, 10, 4), 42), ((3, 4, 6), 100)):
+        engine.accumulate([[sample(engine, shape, caption)]], 1.0)
+        assert counter.frame_count == 2  # the last block, which does not recompute, and the others
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_host_waits_for_the_device_only_when_the_step_is_over(saved, monkeypatch, name):
+    """Reading any value from the meta device raises."""
+    monkeypatch.setattr(Cpu, "torch_device", torch.device("meta"))
+    updates = []
+    monkeypatch.setattr(Cpu, "adamw", lambda _, update: updates.append(update))
+    engine = engine_of(f"from_pretrained={saved(name)}", "train.recompute=selective")
+    optimizer = AdamW(engine.parameters, engine.config.train)
+    batch = [sample(engine, (3, 4, 4), caption) for caption in (3, 9)]
+    totals = engine.totals(engine.accumulate([batch] * 2, optimizer.loss_scale), optimizer.grads())
+    with pytest.raises(NotImplementedError, match="meta"):
+        optimizer.step(1e-3, *totals)
+    assert len(updates) == 1
+
+
+def test_offload_moves_activations_and_leaves_weights(job, monkeypatch):
+    moved, stash = [], Cpu.stash
+    monkeypatch.setattr(offload, "_SMALLEST", 1024)
+    monkeypatch.setattr(Cpu, "stash", lambda s, t: moved.append(t.numel()) or stash(s, t))
+    mm.train(job, "train.offload_activations=true", "train.steps=1")
+    assert 12 * 48 in moved and not {48 * 64, 48 * 48} & set(moved)
+
+
+class Replay(torch.autograd.Function):
+    """Like a captured graph, it returns its gradients in the same buffers every time."""
+
+    @staticmethod
+    def forward(ctx, module, buffers, count, *tensors):
+        with torch.enable_grad():
+            own = [t.detach().requires_grad_(t.requires_grad) for t in tensors[:count]]
+            ctx.saved = buffers, [*own, *tensors[count:]], module(*own)[0]
+        return ctx.saved[2].detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        buffers, inputs, output = ctx.saved
+        wanted = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
+        grads = torch.autograd.grad(
+            output, [inputs[i] for i in wanted], grad, materialize_grads=True
+        )
+        for index, fresh in zip(wanted, grads, strict=True):
+            buffers.setdefault(index, torch.empty_like(fresh)).copy_(fresh)
+        return (
+            None,
+            None,
+            None,
+            *(buffers[i].detach() if i in wanted else None for i in range(len(inputs))),
+        )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_graphs_are_captured_once_and_accumulate_rightly(job, saved, tmp_path, monkeypatch, name):
+    job += [*families.Case(name, "t2v").settings(saved(name)), "train.steps=2"]
+    with pytest.raises(mm.UserError, match="needs a CUDA device"):
+        mm.train(job, "train.cuda_graph=true")
+    captured = []
+
+    def capture(self, module, examples):
+        captured.append(buffers := {})
+        return lambda *given: (
+            Replay.apply(module, buffers, len(given), *given, *module.parameters()),
+        )
+
+    monkeypatch.setattr(Cpu, "capture", capture)
+    graphed = mm.train(job, "train.cuda_graph=true", f"train.output_dir={tmp_path}/graphed")
+    runs.assert_same_curve(graphed, mm.train(job))
+    assert len(captured) == 1
+
+
+def test_the_profiler_traces_the_chosen_step(job):
+    (trace,) = mm.train(job, "logging.profile_step=2").glob("profile/step-000002-*.json")
+    assert any("adamw" in event["name"] for event in json.loads(trace.read_text())["traceEvents"])
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+def test_sampling_batches_guidance_and_computes_text_keys_once(wan, monkeypatch):
+    keys, blocks = (
+        count_calls(monkeypatch, *a) for a in ((CrossAttention, "keys"), (WanBlock, "forward"))
+    )
+    pipeline, size = mm.load(wan), {"frames": 1, "height": 16, "width": 16, "steps": 10}
+    first = pipeline.generate("a cat", **size)
+    assert (len(keys), len(blocks)) == (4, 40) and len(blocks[0][1]) == 2
+    assert np.abs(pipeline.generate("a dog", **size) - first).max() > 1e-3
+
+    blocks.clear()
+    cached = pipeline.generate("a cat", **size, step_cache=2)
+    assert len(blocks) == 7 * 4 + 3  # steps 3, 5 and 7 run one block
+    assert 0 < np.abs(cached - first).mean() < 0.02
