@@ -17,9 +17,8 @@ from trials import Trial
 import mm
 from mm.device import current
 from mm.optim.adamw import AdamW
-from mm.parallel.network import Engine
+from mm.parallel.network import Network
 from mm.training.encode import encode
-from mm.transforms.shard import Totals
 
 STEPS = 10  # and then ten times as many
 SETTINGS = [
@@ -43,7 +42,7 @@ def main() -> None:
 
         return run
 
-    for owner, name in ((Engine, "accumulate"), (Totals, "__call__"), (AdamW, "step")):
+    for owner, name in ((Network, "forward_backward"), (AdamW, "step")):
         setattr(owner, name, clocked(getattr(owner, name)))
 
     def progress(task: str, done: int, total: int, note: str = "") -> None:

@@ -20,14 +20,16 @@ import mm
 from mm import device
 from mm.checkpoint.saver import Saver
 from mm.common.progress import silent
-from mm.config.schema import Config
+from mm.data.splits import Clips
+from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import connect
-from mm.parallel.layout import Layout
+from mm.families.config import Config
+from mm.job import Job
+from mm.parallel.layouts import layout_for
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import Settings
 from mm.planning.workload import Workload
-from mm.recipes.base import Job
 from mm.recipes.sora import SoraRecipe
 from mm.storage import tensors
 from mm.storage.format import Manifest
@@ -41,7 +43,7 @@ def measure(root: Path, settings: list[str]) -> None:
     """On every rank: the trainer's own parts, one phase at a time."""
     import_module("torch.distributed.fsdp")
     config, here = mm.load_config(settings), device.select("cpu")
-    config.train = here.configure(config.train)
+    config = config.for_device(here)
     peaks = dict.fromkeys(PHASES, 0)
 
     def phase_ends(name: str) -> None:
@@ -50,8 +52,8 @@ def measure(root: Path, settings: list[str]) -> None:
         here.reset_peak_memory()
 
     with connect(here) as world:
-        data, run = SoraRecipe.read_data(config, world, silent), root / f"run{world.size}"
-        mesh = Mesh(Layout.of(config, world.size), 600)
+        data, run = Clips(config, world, silent), root / f"run{world.size}"
+        mesh = Mesh(layout_for(config, world.size), 600)
         here.reset_peak_memory()
         idle = here.peak_memory()
         recipe = SoraRecipe(Job(config, world, mesh, silent, {}, 0), data)

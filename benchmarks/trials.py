@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 import mm
 from mm import device
-from mm.families.spec import ModelSpec
 from mm.nn.lora import targets
 
 CASES = {
@@ -72,7 +71,7 @@ class Trial(NamedTuple):
             *CASES[self.case],
             *overrides,
         ]
-        spec = ModelSpec.of(mm.load_config(sources))
+        spec = mm.load_config(sources).spec
         (t, h, w), side = SIZES[self.size], spec.ae.spatial_factor * spec.predictor.patch[1]
         shape = (1 + (t - 1) * spec.ae.temporal_factor, h * side, w * side)
         torch.manual_seed(0)
@@ -88,7 +87,7 @@ class Trial(NamedTuple):
             "train.global_batch_size": 1,
         }
         config = mm.load_config(sources, local)
-        spec, here = ModelSpec.of(config), device.current()
+        spec, here = config.spec, device.current()
         rows, generator = spec.text_encoders[0].max_length, torch.Generator().manual_seed(1)
         caption = (
             rows if self.family == "cogvideox" else CAPTION_TOKENS

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mm import data
+    from mm import data, plugins
     from mm.common.errors import UserError
     from mm.loading.resolve import load_config
     from mm.loading.trainable import TrainableModule
@@ -25,6 +25,7 @@ __all__ = [
     "data",
     "load",
     "load_config",
+    "plugins",
     "predict",
     "train",
 ]
@@ -41,8 +42,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "data":
-        return import_module("mm.data")
+    if name in ("data", "plugins"):
+        return import_module(f"mm.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'mm' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""mm, through the engine, optimizer and denoising loop that `mm train` and `mm sample` use."""
+"""mm, through the network, optimizer and denoising loop that `mm train` and `mm sample` use."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,22 @@ from torch import Tensor
 import mm
 from contenders.common import Trial, Work, serve
 from mm import device
-from mm.checkpoint.source import ModelSource
-from mm.config.schema import Config
+from mm.common.progress import silent
+from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
-from mm.families.spec import ModelSpec
+from mm.distributed.world import World
+from mm.families.config import Config
+from mm.job import Job
 from mm.loading import weights
-from mm.nn.features import Features, Visuals
+from mm.loading.source import ModelSource
+from mm.nn.features import Features, Latents
 from mm.nn.predictor import Inputs, Predictor
 from mm.optim.adamw import AdamW
-from mm.parallel.layout import Layout
-from mm.parallel.network import Engine
-from mm.recipes.model import stack_text
-from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
+from mm.parallel.network import Network
+from mm.recipes.noising import add_noise
+from mm.sampling.denoise import Pass, Settings, sample_latents
 from mm.sampling.step_cache import StepCache
-from mm.transforms.compile import tune
+from mm.transforms.compile import compile_block
 
 
 def build(trial: Trial, variant: str) -> Work:
@@ -27,36 +29,44 @@ def build(trial: Trial, variant: str) -> Work:
     if "unfolded" in variant:
         settings.append("predictor.fold_text_padding=false")
     config, here = mm.load_config(trial.config, settings), device.select(trial.device)
-    config.train = here.configure(config.train)
-    query = ModelSpec.of(config).attention_shape(config.data.shapes[0], 1)
+    config = config.for_device(here)
+    query = config.spec.attention_shape(config.data.shapes[0], 1)
     here.choose_attention(query, device.DTYPES[trial.precision])
     return _denoising(trial, config) if trial.case == "denoise" else _training(trial, config)
 
 
 def _training(trial: Trial, config: Config) -> Work:
-    (expert,) = ModelSpec.of(config).predictor.experts()
+    (expert,) = config.spec.predictor.experts()
 
     def fill(predictor: Predictor) -> None:
-        weights.fill(weights.base_shards(predictor), expert, 0)
+        weights.fill_base(predictor, expert, 0)
         if config.lora:
             weights.fill_adapters(predictor, expert, config)
 
-    engine = Engine(config, Mesh(Layout(), 60), expert, fill)
-    optimizer = AdamW(engine.parameters, config.train)
+    network = Network(
+        Job(config, World(), Mesh(Layout(), 60), silent, {}, 0), expert.config.build, fill
+    )
+    optimizer, spec = AdamW([network], config.train), config.spec
     text = (trial.text, trial.pooled)[: len(config.text_encoder)]
-    sample = Features(Visuals(trial.clean), text, seed=0)
+    sample = Features(Latents(mean=trial.clean), text, seed=0)
 
     def step() -> Tensor:
-        own = engine.accumulate([[sample]], optimizer.loss_scale)
-        return torch.tensor(optimizer.step(trial.lr, *engine.totals(own, optimizer.grads())).loss)
+        totals = network.forward_backward(
+            [[sample]],
+            lambda prediction, batch: batch.target.squared_error(prediction),
+            prepare=lambda samples: add_noise(samples, config, spec, expert.noise),
+            scale=optimizer.scale,
+        )
+        return torch.tensor(optimizer.step(trial.lr, totals).loss)
 
     return step
 
 
 def _denoising(trial: Trial, config: Config) -> Work:
-    spec, here, dtype = ModelSpec.of(config), device.current(), device.DTYPES[trial.precision]
+    spec, here, dtype = config.spec, device.current(), device.DTYPES[trial.precision]
     predictor = ModelSource(config).predictor(spec.predictor.experts()[0], dtype, here.torch_device)
-    tune(predictor.own_blocks(), "none", config.train.compile)
+    for block in predictor.own_blocks() if config.train.compile else ():
+        compile_block(block)
     settings = Settings(config.data.shapes[0], config.data.rate, trial.steps, trial.guidance)
 
     def forward(inputs: Inputs, call: Pass) -> Tensor:
@@ -65,9 +75,9 @@ def _denoising(trial: Trial, config: Config) -> Work:
 
     @torch.no_grad()
     def denoise() -> Tensor:
-        predictor.run_blocks = StepCache(predictor, 1)
-        text = stack_text(spec, [(trial.text,), (trial.negative,)])
-        return sample_latents(spec, forward, text, FirstFrame(), settings, torch.manual_seed(0))
+        predictor.runner = StepCache(1)
+        text = spec.stack_text([(trial.text,), (trial.negative,)])
+        return sample_latents(spec, forward, text, {}, settings, torch.manual_seed(0))
 
     return denoise
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from mm.common.errors import UserError, some
 from mm.common.runs import recorded_config
-from mm.config.schema import CheckpointConfig, Config
+from mm.config.schema import CheckpointConfig
 from mm.config.validation import validate
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.loading.resolve import resolve
 from mm.storage.format import Manifest, latest_readable
 
@@ -35,7 +35,7 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
     stated, kept = config.stated_keys().union(saved.stated or ()), []
     if config.data.buckets or before.data.buckets:
         stated |= {"data.frames", "data.height", "data.width"}
-    experts = len(ModelSpec.of(config).predictor.experts())
+    experts = len(config.spec.predictor.experts())
     for section, old, new in _sections(before, config):
         for name in _KEPT[section] or sorted(type(new).model_fields.keys() - _SOURCE):
             key, value = f"{section}.{name}", getattr(old, name, None)
@@ -44,7 +44,7 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
                 setattr(new, name, value)
     if kept:
         log.warning("This run keeps the defaults that it began with: %s.", some(kept, 12))
-    if len(ModelSpec.of(config).predictor.experts()) < experts:
+    if len(config.spec.predictor.experts()) < experts:
         log.warning(
             "This run trains the high-noise expert alone, on all noise, and these weights have "
             "two. Start it again in another train.output_dir."

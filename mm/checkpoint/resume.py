@@ -7,9 +7,8 @@ from typing import Any
 
 from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
-from mm.config.schema import Config
 from mm.data.changes import Changes
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.loading.resolve import resolve
 from mm.storage.format import Manifest
 from mm.storage.parents import base_of
@@ -43,6 +42,10 @@ _FREE = {
 def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
     """Refuse another model or other clip shapes; mention other changes that affect learning."""
     before = resolve(saved.config, read_published=False)
+    stated = config.stated_keys()  # a plug-in may have gained options since, at their defaults
+    before.options = {
+        key: value for key, value in config.options.items() if f"options.{key}" not in stated
+    } | before.options
     if changes := _changes(_identity(before), _identity(config)):
         raise UserError(f"{folder} holds a different model: {some(changes)}. {_FIX}")
     if changes := _changes(_sampling(before), _sampling(config)):
@@ -97,7 +100,7 @@ def _identity(config: Config) -> dict[str, Any]:
             f"distill.{key}": getattr(config.distill, key) for key in ("steps", "teacher_ema")
         }
     settings |= {f"options.{key}": value for key, value in config.options.items()}
-    for key, part in ModelSpec.of(config).parts.items() if config.is_diffusion else ():
+    for key, part in config.spec.parts.items() if config.is_diffusion else ():
         settings |= {f"{key}.{name}": value for name, value in part.identity().items()}
     return settings
 

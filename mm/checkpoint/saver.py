@@ -12,8 +12,9 @@ from mm.common.outputs import Ledger, remove_folder
 from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, MANIFEST, folder_name, list_checkpoints
 from mm.config.schema import CheckpointConfig
 from mm.device.cpu import HOST
+from mm.device.launch import local_size
 from mm.device.memory import USABLE, free_host_memory
-from mm.distributed.world import World, local_size
+from mm.distributed.world import World
 from mm.storage import tensors
 from mm.storage.format import Manifest, trust, write_manifest
 from mm.storage.shards import Shard

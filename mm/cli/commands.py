@@ -101,7 +101,7 @@ def plan(arguments: Namespace, progress: Progress) -> None:
 def doctor(arguments: Namespace, progress: Progress) -> int:
     from mm import device
     from mm.cli import reports
-    from mm.device.doctor import examine
+    from mm.cli.doctor import examine
     from mm.loading.resolve import load_config
 
     here = device.select(load_config(arguments.overrides).train.device)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mm import __version__
+from mm.cli.doctor import Finding
 from mm.common.files import GIB
 from mm.device import Device
-from mm.device.doctor import Finding
 
 if TYPE_CHECKING:
     from mm.data.check import Report
@@ -89,7 +89,7 @@ def _row(e: "Estimate") -> dict[str, Any]:
     from mm.planning.memory import PARTS
 
     memory = e.memory
-    return {name: getattr(e.layout, name) for name in _SIZES} | {
+    return {name: e.layout.sizes[name] for name in _SIZES} | {
         "recompute": e.most_recompute,
         "fits": e.fits,
         "step_seconds": e.seconds,
@@ -111,7 +111,7 @@ def plan(found: "Plan", as_json: bool) -> str:
     for e in estimates[:_ROWS]:
         modes = "{full}/{selective}/{none}".format_map(e.recompute)
         figures = (f"{e.memory.peak / GIB:.1f}", f"{e.host / GIB:.1f}", f"{e.seconds:.3g}")
-        sizes = (getattr(e.layout, name) for name in _SIZES)
+        sizes = (e.layout.sizes[name] for name in _SIZES)
         rows.append((*sizes, modes, *figures, "yes" if e.fits else "no"))
     if best.fits:
         parts = (f"{n} {gib:.1f}" for n, gib in _row(best)["breakdown"].items() if gib >= 0.05)

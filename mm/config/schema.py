@@ -1,7 +1,6 @@
 """Every config key, except those that a model part or a recipe declares in its own module."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +18,7 @@ from pydantic import (
 from mm.common.errors import UserError, nearest
 from mm.config.origins import Origins, flatten
 from mm.config.recipes import DistillConfig, VaeConfig
+from mm.config.registry import RECIPES
 from mm.config.values import (
     MAX_BATCH,
     Amount,
@@ -214,8 +214,8 @@ def _as_list(value: Any) -> Any:
 
 
 def _recipe(name: str) -> str:
-    if not re.fullmatch(r"sora|vae|distill|\w+(\.\w+)*:\w+", name):
-        raise ValueError("should be sora, vae, distill or package.module:Class")
+    if name not in RECIPES:
+        raise ValueError(f"should be {RECIPES.choices}")
     return name
 
 
@@ -268,10 +268,6 @@ class LoggingConfig(Section):
     mirror_wait_seconds: Seconds = 600.0  # at the end of the job
 
 
-_DIFFUSION_KEYS = (
-    *("task", "from_pretrained", "ae", "text_encoder", "image_encoder", "predictor", "diffusion"),
-    *("lora", "load_video_features", "load_text_features", "enable_encoder_dp", "encode_once"),
-)
 # Their defaults are plain values, but mm may choose others where they are left out or null.
 OPTIONAL_KEYS = (
     *("load_video_features", "load_text_features", "encoder_offload_interval"),
@@ -279,7 +275,9 @@ OPTIONAL_KEYS = (
 )
 
 
-class Config(Section):
+class RawConfig(Section):
+    """The keys, checked. `load_config` completes them, and gives the parts their real types."""
+
     recipe: Annotated[str, AfterValidator(_recipe)] = "sora"
     task: Literal["t2v", "i2v"] | None = None  # what the weights are for, when left out
     from_pretrained: PathOrHubId | None = None
@@ -288,6 +286,7 @@ class Config(Section):
     image_encoder: SerializeAsAny[Part] | None = None
     predictor: SerializeAsAny[Part] | None = None
     diffusion: SerializeAsAny[Part] | None = None
+    conditioner: list[SerializeAsAny[Part]] = Field(default_factory=list)  # plug-ins
     lora: LoraConfig | None = None
     vae: VaeConfig | None = None
     distill: DistillConfig | None = None
@@ -310,7 +309,8 @@ class Config(Section):
 
     @property
     def is_diffusion(self) -> bool:
-        return self.recipe in ("sora", "distill")
+        """A recipe from outside the package is one if the config gives it a model."""
+        return self.recipe in ("sora", "distill") or bool(self.from_pretrained or self.predictor)
 
     @property
     def held_out(self) -> DataConfig | None:
@@ -355,19 +355,6 @@ class Config(Section):
                 holder[name] = self.given(key)
         return tree
 
-    def refuse_unused(self, tree: Mapping[str, Any]) -> None:
-        """A section that this recipe would ignore is a mistake."""
-        used = {
-            **dict.fromkeys(_DIFFUSION_KEYS, self.is_diffusion),
-            "vae": self.recipe == "vae",
-            "distill": self.recipe == "distill",
-            "options": ":" in self.recipe,
-        }
-        for key in (key for key, wanted in used.items() if tree.get(key) and not wanted):
-            hint = " The frozen autoencoder's section is ae." * (key == "vae")
-            hint += " To start from a VAE, set vae.from_pretrained." * (self.recipe == "vae")
-            raise UserError(f"{key} has no effect with recipe={self.recipe}. Remove it.{hint}")
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in ("window", "crop"):
@@ -380,6 +367,4 @@ class Config(Section):
         for name, section in (("validation", self.validation), ("preview", self.preview)):
             if section and section.ema and not self.ema:
                 raise ValueError(f"{name}.ema=true needs ema.decay")
-        if self.preview and self.preview.prompts and not self.is_diffusion:
-            raise ValueError(f"preview.prompts has no effect with recipe={self.recipe}")
         return self

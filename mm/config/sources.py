@@ -15,7 +15,7 @@ from mm.config import mindspeed
 from mm.config.moved import in_its_folder
 from mm.config.origins import flatten
 from mm.config.parsing import MAX_DEPTH, parse_json, parse_yaml
-from mm.config.schema import Config
+from mm.config.schema import RawConfig
 
 MAX_BYTES = MIB
 Tree = dict[str, Any]
@@ -40,12 +40,12 @@ class Merged(NamedTuple):
     stated: frozenset[str]  # the dotted keys that the user set, and not a preset
 
 
-def merge_sources(sources: Iterable[Source | Config]) -> Merged:
+def merge_sources(sources: Iterable[Source | RawConfig]) -> Merged:
     """Files, presets, mappings and configs merge left to right; then overrides apply in order."""
     layers: list[Merged] = []
     overrides: list[Tree] = []
     for source in sources:
-        if isinstance(source, Config):
+        if isinstance(source, RawConfig):
             layers.append(Merged(source.as_tree(), source.stated_keys()))
         elif isinstance(source, Mapping):
             layers.append(_stated(copy.deepcopy(dict(source))))

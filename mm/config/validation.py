@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 from pydantic import BaseModel, ValidationError, create_model
 
 from mm.common.errors import UserError
-from mm.config.schema import Config
+from mm.config.schema import RawConfig
 from mm.config.values import Section
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -53,7 +53,7 @@ def validate(
     try:
         return schema.model_validate(tree)
     except ValidationError as failure:
-        known = [*keys_of(schema, prefix and prefix + "."), *keys_of(Config), *other_keys]
+        known = [*keys_of(schema, prefix and prefix + "."), *keys_of(RawConfig), *other_keys]
         lines = [_explain(error, prefix, known) for error in failure.errors()[:8]]
         raise UserError("\n".join(lines)) from None
 

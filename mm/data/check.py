@@ -14,11 +14,12 @@ from mm.common.errors import UserError
 from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
-from mm.config.schema import Config
+from mm.config.registry import is_plugin
 from mm.data.dataset import Dataset, scan
 from mm.data.loader import SampleReader, prefetch
 from mm.data.order import order_of
 from mm.encoders.text.base import TextEncoderConfig
+from mm.families.config import Config
 from mm.media.base import ClipError, Framing
 from mm.media.clips import read_frames
 from mm.media.sheets import grid, strip
@@ -51,7 +52,7 @@ class Report:
 
 
 def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progress) -> Report:
-    if ":" in config.recipe:
+    if is_plugin(config.recipe) and not config.is_diffusion:
         raise UserError(f"mm check reads clips. recipe={config.recipe} reads its own data.")
     ledger = None
     if not sheet:
@@ -107,7 +108,7 @@ def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -
     for loaded in map(
         SampleReader(dataset, config.train.seed), islice(samples, min(len(dataset), _SHEET_SAMPLES))
     ):
-        assert not isinstance(loaded.video, tuple)
+        assert not isinstance(loaded.video, dict)
         frames = loaded.video.permute(1, 2, 3, 0).numpy()
         strips.append(strip(frames))
         caption = " ".join(loaded.caption.split()) or "(caption dropped)" * config.is_diffusion

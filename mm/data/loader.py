@@ -16,10 +16,9 @@ from mm.config.values import Shape
 from mm.data.dataset import Dataset
 from mm.data.order import Sample
 from mm.data.store import Store
-from mm.families.spec import ModelSpec
 from mm.media.base import ClipError, Framing
 from mm.media.clips import channels_first, read_frames
-from mm.nn.features import Visuals
+from mm.nn.features import Latents
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -29,7 +28,7 @@ _STAND_INS = 8
 @dataclass
 class Loaded:
     name: str
-    video: Tensor | Visuals  # [3, T, H, W] bytes, or stored latents
+    video: Tensor | Latents  # [3, T, H, W] bytes, or stored latents
     caption: str  # empty when dropped
     text: tuple[Tensor, ...] | None  # stored states
     seed: int
@@ -59,20 +58,19 @@ class SampleReader:
         text = self.store.read_text(caption) if self.store and self.store.text else None
         return Loaded(name, video, caption, text, key, weight, failures)
 
-    def _video(self, clip: int, key: int) -> Tensor | Visuals:
+    def _video(self, clip: int, key: int) -> Tensor | Latents:
         if error := self.dataset.unreadable.get(clip):
             raise ClipError(error.name, error.reason)
         if self.store and self.store.video:
             return self.store.read_video(clip)
         return channels_first(read_frames(self.dataset[clip].media, self._framing(clip, key)))
 
-    def _blank(self, shape: Shape) -> Tensor | Visuals:
+    def _blank(self, shape: Shape) -> Tensor | Latents:
         if self.store and self.store.video:
-            spec = ModelSpec.of(self.store.config)
-            blank = torch.zeros(spec.ae.latent_channels, *spec.ae.latent_shape(shape))
-            condition = blank if spec.predictor.conditioning == "channels" else None
-            width = spec.predictor.image_width
-            return Visuals(blank, None, condition, torch.zeros(1, width) if width else None)
+            spec = self.store.config.spec
+            mean = (spec.ae.latent_channels, *spec.ae.latent_shape(shape))
+            shapes = {"mean": mean, **spec.stored_shapes(shape, varying=1)}
+            return Latents({name: torch.zeros(size) for name, size in shapes.items()})
         return torch.zeros(3, *shape, dtype=torch.uint8)
 
     def _framing(self, clip: int, key: int) -> Framing:

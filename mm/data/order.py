@@ -1,4 +1,4 @@
-"""Which clips each step trains on, and how they are dealt to ranks.
+"""Which clips each step trains on, and how they are assigned to ranks.
 
 The order is a function of the seed, the data, the global batch size and the step. It has no
 state, so a run resumes from its step number alone, on any layout.
@@ -95,22 +95,23 @@ def _runs(keys: np.ndarray, values: np.ndarray) -> tuple[list[int], list[np.ndar
 
 
 def assign(samples: Sequence[Sample], ranks: int, micro_batch_size: int) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches: equal numbers of samples, and as equal in size as greed gets."""
+    """Each rank's micro-batches. Ranks get equally many samples, and their pixel counts are
+    balanced, largest sample first."""
     share = len(samples) // ranks
-    hands: list[dict[Shape, list[Sample]]] = [{} for _ in range(ranks)]
+    by_rank: list[dict[Shape, list[Sample]]] = [{} for _ in range(ranks)]
     loads = [(0, rank, 0) for rank in range(ranks)]  # pixels, rank, samples
     for sample in sorted(samples, key=lambda sample: (-math.prod(sample.shape), sample.shape)):
         pixels, rank, count = heapq.heappop(loads)
-        hands[rank].setdefault(sample.shape, []).append(sample)
+        by_rank[rank].setdefault(sample.shape, []).append(sample)
         if count + 1 < share:
             heapq.heappush(loads, (pixels + math.prod(sample.shape), rank, count + 1))
     return [
         [
             tuple(alike[start : start + micro_batch_size])
-            for alike in hand.values()
+            for alike in by_shape.values()
             for start in range(0, len(alike), micro_batch_size)
         ]
-        for hand in hands
+        for by_shape in by_rank
     ]
 
 

@@ -9,7 +9,6 @@ from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
-from mm.config.schema import Config
 from mm.data import changes
 from mm.data.changes import Changes
 from mm.data.dataset import Dataset, scan
@@ -17,6 +16,7 @@ from mm.data.index import drop_unused
 from mm.data.order import Sample, fixed_samples
 from mm.data.overlap import shared_clips
 from mm.distributed.world import World
+from mm.families.config import Config
 from mm.media.base import ClipError
 
 log = logging.getLogger(__name__)

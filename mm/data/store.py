@@ -21,15 +21,14 @@ from mm.common.files import make_folder, read_json, replacing, write_json
 from mm.common.memo import UNSETTLED, digest_of, settled_stamp
 from mm.common.outputs import Ledger, move_aside, not_ours
 from mm.common.progress import Progress
-from mm.config.schema import Config
 from mm.data import arrow
 from mm.data.dataset import Dataset
 from mm.data.listing import problems_of
 from mm.device.cpu import HOST
 from mm.distributed.world import World
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.media.base import ClipError
-from mm.nn.features import Visuals
+from mm.nn.features import Latents
 from mm.parts.config import WeightedConfig
 
 FORMAT_VERSION = 1
@@ -41,13 +40,13 @@ Item = TypeVar("Item")
 
 def stored_parts(config: Config) -> dict[str, WeightedConfig]:
     """The encoders that the store stands in for."""
-    parts = ModelSpec.of(config).weighted_parts.items() if config.is_diffusion else ()
-    wanted = {
+    parts = config.spec.weighted_parts.items() if config.is_diffusion else ()
+    requested = {
         "ae": config.load_video_features,
         "image_encoder": config.load_video_features,
         "text_encoder": config.load_text_features,
     }
-    return {key: part for key, part in parts if wanted.get(key.partition(".")[0])}
+    return {key: part for key, part in parts if requested.get(key.partition(".")[0])}
 
 
 def read_index(config: Config) -> dict[str, str]:
@@ -91,8 +90,10 @@ class Store:
             for key, part in stored_parts(config).items()
         }
         visual = [makers.pop(key, None) for key in ("ae", "image_encoder")]
-        conditions = ModelSpec.of(config).predictor.conditioning == "channels"
-        self._video_maker = digest_of(visual, conditions, config.data.fps, DECODER_VERSION)
+        conditions = [c.store_key for c in config.spec.conditioners if c.shapes((1, 1, 1, 1))]
+        self._video_maker = digest_of(
+            visual, *conditions or [False], config.data.fps, DECODER_VERSION
+        )
         self._text_maker = digest_of(list(makers.values()))
         self._contents = np.zeros(0, np.uint8)  # 32 bytes a clip
         self._fact, self._checked = "", False  # the store's state, and whether it was complete
@@ -121,8 +122,8 @@ class Store:
             stamps = list(map(settled_stamp, folders))
             makers = [self.video and self._video_maker, self.text and self._text_maker]
             contents = dataset.contents and dataset.contents.name
-            wanted = [dataset.fingerprint, dataset.shapes, contents, sorted(self._unreadable)]
-            fact = "" if UNSETTLED in stamps else digest_of(makers, wanted, folders, stamps)
+            requested = [dataset.fingerprint, dataset.shapes, contents, sorted(self._unreadable)]
+            fact = "" if UNSETTLED in stamps else digest_of(makers, requested, folders, stamps)
             return fact, bool(fact) and Ledger(dataset.listing.folder).has(fact)
 
         if len(dataset := self.dataset) > _CHECK_ALL_UP_TO:
@@ -176,13 +177,13 @@ class Store:
         if self._fact and not self._checked and world.is_main:
             Ledger(self.dataset.listing.folder).add(self._fact)
 
-    def read_video(self, clip: int) -> Visuals:
+    def read_video(self, clip: int) -> Latents:
         if clip in self._unreadable:
             raise self._unreadable[clip]
         tensors, failure = _read(self.video_path(clip))
         if failure:
             raise ClipError(self.dataset[clip].media.name, failure)
-        return Visuals(**tensors)
+        return Latents(**tensors)
 
     def read_text(self, caption: str) -> tuple[Tensor, ...]:
         tensors, _ = _read(self.text_path(caption))

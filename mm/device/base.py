@@ -1,40 +1,20 @@
 """What a device offers. The operators here are torch's own; a device may replace them."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.config.schema import TrainConfig
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass
-class AdamWUpdate:
-    """One optimizer step over local tensors. `divisor` and `skip` stay on the device."""
-
-    weights: list[Tensor]
-    grads: list[Tensor]
-    means: list[Tensor]
-    squares: list[Tensor]
-    steps: list[Tensor]  # updates applied so far, one counter a weight
-    lr: float
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    divisor: Tensor  # gradients are divided by this
-    skip: Tensor  # 1.0 leaves everything as it is
 
 
 class Device(ABC):
@@ -49,6 +29,7 @@ class Device(ABC):
         "recompute": "selective",
     }
     torch_device: torch.device
+    adamw_kernel: Callable[..., Any] | None = None  # in place of torch's fused one
 
     @staticmethod
     @abstractmethod
@@ -150,26 +131,6 @@ class Device(ABC):
         turned = torch.stack((first * cos - second * sin, first * sin + second * cos), dim=-1)
         return turned.flatten(-2).to(x.dtype)
 
-    def adamw(self, update: AdamWUpdate) -> None:
-        adamw(
-            update.weights,
-            update.grads,
-            update.means,
-            update.squares,
-            [],
-            update.steps,
-            fused=True,
-            grad_scale=update.divisor,
-            found_inf=update.skip,
-            amsgrad=False,
-            beta1=update.betas[0],
-            beta2=update.betas[1],
-            lr=update.lr,
-            weight_decay=update.weight_decay,
-            eps=update.eps,
-            maximize=False,
-        )
-
 
 class _Redirected:
     def __init__(self, device: Device) -> None:
@@ -189,14 +150,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     """By its words too, since the compiler and some backends raise errors of their own."""
     said = "out of memory" in str(error) or "can't allocate memory" in str(error)
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-def local_index(kind: str, count: int) -> int:
-    """Which of this machine's `count` devices belongs to this process."""
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= count:
-        raise UserError(
-            f"This machine has {count} {kind} device(s), too few for local rank {index}. "
-            f"Use --nproc-per-node {count}."
-        )
-    return index

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mm.config.schema import TrainConfig
 from mm.device.base import Device
-from mm.distributed.world import launched_size
+from mm.device.launch import launched_size
 
 HOST = torch.device("cpu")
 _M_MMAP_THRESHOLD = -3

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mm.config.schema import TrainConfig
-from mm.device.base import Device, local_index
+from mm.device.base import Device
+from mm.device.launch import local_index
 
 _KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 _kernel_order = ExitStack()  # torch's setting is for the whole process

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mm.device.base import AdamWUpdate, Device, local_index
+from mm.device.base import Device
+from mm.device.launch import local_index
 
 
 class Npu(Device):
@@ -20,6 +21,7 @@ class Npu(Device):
     def __init__(self) -> None:
         self._operators = import_module("torch_npu")
         self._runtime = self._operators.npu
+        self.adamw_kernel = self._operators.npu_apply_adam_w
         index = local_index("Ascend", self._runtime.device_count())
         self._runtime.set_device(index)
         self.torch_device = torch.device(self.type, index)
@@ -79,26 +81,3 @@ class Npu(Device):
             return super().rotary(x, cos, sin)
         cos, sin = (torch.stack([t, t], dim=-1).flatten(-2)[None] for t in (cos, sin))
         return self._operators.npu_rotary_mul(x.float(), cos, sin, "interleave").to(x.dtype)
-
-    def adamw(self, update: AdamWUpdate) -> None:
-        skip, done = torch.stack([update.skip, update.steps[0]]).tolist()
-        if skip:
-            return
-        beta1, beta2 = update.betas
-        # The kernel takes the betas' powers from before this step.
-        scalars = (
-            beta1**done,
-            beta2**done,
-            update.lr,
-            update.weight_decay,
-            beta1,
-            beta2,
-            update.eps,
-        )
-        for weight, grad, mean, square in zip(
-            update.weights, update.grads, update.means, update.squares, strict=True
-        ):
-            if weight.numel():
-                self._operators.npu_apply_adam_w(
-                    *scalars, grad / update.divisor, None, False, False, out=(weight, mean, square)
-                )

@@ -15,14 +15,14 @@ _made: WeakKeyDictionary[object, dict[object, dist.ProcessGroup]] = WeakKeyDicti
 
 
 def my_group(
-    purpose: str, teams: Sequence[Sequence[int]], timeout: timedelta, backend: str | None = None
+    purpose: str, members: Sequence[Sequence[int]], timeout: timedelta, backend: str | None = None
 ) -> dist.ProcessGroup:
-    """Collective: the group of this rank's team. Purposes stay apart, so that they can overlap."""
-    alone = all(len(team) == 1 for team in teams)
-    key = ("" if alone else purpose, tuple(map(tuple, teams)), timeout, backend)
+    """Collective: of these groups, the one with this rank. Each purpose gets its own channel."""
+    alone = all(len(ranks) == 1 for ranks in members)
+    key = ("" if alone else purpose, tuple(map(tuple, members)), timeout, backend)
     groups = _made.setdefault(dist.group.WORLD, {})
     if key not in groups:
-        groups[key] = dist.new_subgroups_by_enumeration(teams, timeout, backend)[0]
+        groups[key] = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
     return groups[key]
 
 

@@ -1,26 +1,29 @@
 """This rank's place in a layout, and its process groups."""
 
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mm.device import current
 from mm.distributed.groups import my_group
-from mm.parallel.layout import Layout
+from mm.distributed.layout import Layout
+from mm.distributed.packing import CARRIER, pack, unpack
 
 _AXES = ("pp", "replicate", "shard", "cp", "tp")  # from slowest to fastest changing
 
 
 class Mesh:
-    """The chattiest axes come last, so their ranks share a machine. Context-parallel ranks also
+    """The busiest axes come last, so their ranks share a machine. Context-parallel ranks also
     shard the weights, so the device mesh has shard and cp as one dimension."""
 
     def __init__(self, layout: Layout, timeout_seconds: float) -> None:
         self.layout, self._timeout = layout, timedelta(seconds=timeout_seconds)
         self.distributed = layout.ranks > 1 or layout.megatron or layout.uses_fsdp
-        sizes = (layout.pp, layout.replicate, layout.shard, layout.cp, layout.tp)
+        sizes = (layout.pp_size, layout.replicate, layout.shard, layout.cp_size, layout.tp_size)
         self._ranks = torch.arange(layout.ranks).view(sizes)
         rank = dist.get_rank() if layout.ranks > 1 else 0
         place = (self._ranks.flatten(1, 2) == rank).nonzero()[0]
@@ -42,5 +45,23 @@ class Mesh:
         """Collective. This rank's group, of those that differ only along these axes."""
         dims = [_AXES.index(name) for name in names]
         others = [dim for dim in range(len(_AXES)) if dim not in dims]
-        teams = self._ranks.permute(*others, *dims).flatten(len(others)).flatten(0, -2)
-        return my_group("-".join(names), teams.tolist(), self._timeout)
+        members = self._ranks.permute(*others, *dims).flatten(len(others)).flatten(0, -2)
+        return my_group("-".join(names), members.tolist(), self._timeout)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Collective, over all ranks, and in place."""
+        if self.layout.ranks > 1:
+            dist.all_reduce(values)
+        return values
+
+    def from_stage(self, pp_rank: int, tree: Any) -> Any:
+        """Collective: what that pipeline rank passes, on every rank of its pipeline."""
+        if self.layout.pp_size == 1:
+            return tree
+        group, device = self.devices.get_group("pp"), current().torch_device
+        packed = pack(tree).flatten() if pp_rank == self.pp_rank else None
+        size = current().upload(torch.tensor(0 if packed is None else len(packed)))
+        dist.broadcast(size, group=group, group_src=pp_rank)
+        packed = torch.empty(int(size), dtype=CARRIER, device=device) if packed is None else packed
+        dist.broadcast(packed, group=group, group_src=pp_rank)
+        return tree if pp_rank == self.pp_rank else unpack(packed)

@@ -6,7 +6,7 @@ gradient travels back in the same layout. Nothing may do arithmetic on a packed 
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +21,15 @@ Spec = tuple[list[int], str, bool]  # shape, dtype, whether it takes a gradient
 
 
 def pack(tree: Any) -> Tensor:
-    """[1, 1, N]. Sequences come back as tuples."""
+    """[1, 1, N]. Sequences come back as tuples, and mappings as dicts."""
     tensors: list[Tensor] = []
 
     def outline(node: Any) -> Any:
         if isinstance(node, Tensor):
             tensors.append(node)
             return {"tensor": len(tensors) - 1}
+        if isinstance(node, Mapping):
+            return {"named": {name: outline(child) for name, child in node.items()}}
         return [outline(child) for child in node] if isinstance(node, list | tuple) else node
 
     shape = outline(tree)
@@ -45,6 +47,8 @@ def unpack(packed: Tensor) -> Any:
     tensors = _Unpack.apply(packed, _ALIGN + _aligned(length), specs) if specs else ()
 
     def rebuild(node: Any) -> Any:
+        if isinstance(node, dict) and "named" in node:
+            return {name: rebuild(child) for name, child in node["named"].items()}
         if isinstance(node, dict):
             return tensors[node["tensor"]]
         return tuple(rebuild(child) for child in node) if isinstance(node, list) else node

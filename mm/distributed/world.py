@@ -103,16 +103,6 @@ def lost_a_rank(error: Exception) -> bool:
     return bool(re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error)))
 
 
-def launched_size() -> int:
-    """How many processes the job has, also before they connect."""
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def local_size() -> int:
-    """How many of the job's processes share this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
 @contextmanager
 def connect(device: Device, timeout_seconds: float = 1800) -> Iterator[World]:
     """Join the processes that torchrun started, or the group that the caller already made."""

@@ -60,6 +60,3 @@ class ClipVision(nn.Module):
         pixels = torch.as_tensor(self.processor(images=picture).pixel_values[0])[None]
         pixels = current().upload(pixels).to(self.model.dtype)
         return self.model(pixels, output_hidden_states=True).hidden_states[-2][0]
-
-
-IMAGE_ENCODERS: dict[str, type[WeightedConfig]] = {"clip_vision": ClipVisionConfig}

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mm.checkpoint.source import ModelSource, find_checkpoint
 from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import filling
@@ -18,6 +17,7 @@ from mm.families.base import Expert
 from mm.families.spec import ModelSpec
 from mm.loading.lora import locate, writing
 from mm.loading.resolve import resolve
+from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.trained import Trained
 from mm.loading.weights import shapes_of
 from mm.parts.config import WeightedConfig
@@ -66,7 +66,7 @@ def _base_name(expert: Expert, run: Trained) -> str | None:
 def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
     assert source.config.lora and source.run
     rank, alpha = source.config.lora.sizes
-    for expert in ModelSpec.of(source.config).predictor.experts():
+    for expert in source.config.spec.predictor.experts():
         if not (adapter := source.run.adapter(expert)):
             continue
         facts = {
@@ -88,7 +88,7 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
 def _write_pipeline(source: ModelSource, folder: Path) -> None:
     import diffusers
 
-    spec = ModelSpec.of(source.config)
+    spec = source.config.spec
     _check_portable(spec)
     index: dict[str, Any] = {
         "_class_name": spec.predictor.family.pipelines[source.config.task or "t2v"],
@@ -122,14 +122,15 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
         write_json(target / "config.json", expert.config.to_published())
-        write_weights(target, shapes_of(expert.config), source.filler(expert))
+        write_weights(target, shapes_of(expert.config), source.weights(expert))
     write_json(folder / PIPELINE_INDEX, index)
 
 
 def _check_portable(spec: ModelSpec) -> None:
     """diffusers would load such a pipeline, and then compute something else."""
-    if not spec.ae.published_as:
-        raise UserError(f"ae.model_id={spec.ae.model_id} does not exist in diffusers.")
+    for key, part in spec.parts.items():
+        if not part.published_as and key != "diffusion":  # an objective brings its scheduler
+            raise UserError(f"{key}.model_id={part.model_id} does not exist in diffusers.")
     usual = spec.predictor.text_defaults()
     if len(spec.text_encoders) != len(usual):
         raise UserError(

@@ -13,16 +13,16 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.outputs import Ledger, not_ours, scratch_folder
 from mm.common.runs import INDEX, list_checkpoints
-from mm.config.schema import Config
 from mm.data.dataset import Dataset, scan
 from mm.data.loader import SampleReader, prefetch
 from mm.data.order import fixed_samples
 from mm.device import current
 from mm.encoders.autoencoders.trainable import TrainedVae
 from mm.encoders.frozen import as_floats
+from mm.families.config import Config
 from mm.storage import tensors
 from mm.storage.format import EMA, verify_once
-from mm.storage.shards import Shard, shards_of
+from mm.storage.shards import Shard
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def write_vae(
     with torch.device("meta"):
         model = TrainedVae(config.vae.model_id, config.vae.architecture)
     model.to_empty(device=current().torch_device).eval()
-    tensors.read(checkpoint, shards_of(model, EMA * ema))
+    tensors.read(checkpoint, model.shards(EMA * ema))
     statistics = _measure(model, scan(config.data, needs_captions=False, index=index))
     model.vae.register_to_config(**model.architecture.measured(*statistics))
     model.vae.save_pretrained(folder, max_shard_size="1000GB")

@@ -9,18 +9,18 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from mm.common.files import MIB, write_json
-from mm.loading.weights import Shapes
-from mm.storage.shards import Fill, Shard
+from mm.loading.weights import Shapes, WeightSource
+from mm.storage.shards import Shard
 
 _PATTERN = "diffusion_pytorch_model{suffix}.safetensors"
 _FILE_BYTES = 5 * 10**9
 _HELD_BYTES = 256 * MIB  # or one tensor, if that is larger
 
 
-def write_weights(folder: Path, shapes: Shapes, fill: Fill) -> None:
+def write_weights(folder: Path, shapes: Shapes, source: WeightSource) -> None:
     files = _split(shapes, _FILE_BYTES)
     for name, own in files.items():
-        _write_file(folder / name, own, fill)
+        _write_file(folder / name, own, source)
     if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(map(_size, shapes.values()))},
@@ -40,7 +40,7 @@ def _split(shapes: Shapes, limit: int) -> dict[str, Shapes]:
     return {file: {n: shapes[n] for n in own} for file, own in split.filename_to_tensors.items()}
 
 
-def _write_file(path: Path, shapes: Shapes, fill: Fill) -> None:
+def _write_file(path: Path, shapes: Shapes, source: WeightSource) -> None:
     """The safetensors library writes only what is all in memory, so the header is made here."""
     groups = _split(shapes, _HELD_BYTES).values()
     names = [name for group in groups for name in group]
@@ -59,6 +59,6 @@ def _write_file(path: Path, shapes: Shapes, fill: Fill) -> None:
         file.write(len(header).to_bytes(8, "little") + header)
         for group in groups:
             shards = {name: Shard.of(torch.empty(shape)) for name, shape in group.items()}
-            fill(shards)
+            source.read(shards)
             for name in group:
                 file.write(shards.pop(name).local.numpy().data)

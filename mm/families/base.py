@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -12,6 +12,7 @@ from mm.common.errors import UserError
 from mm.common.files import read_json
 from mm.common.memo import digest_of
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
+from mm.conditioning.base import Conditioner
 from mm.config.values import Depth, Shape, Size
 from mm.nn.predictor import Predictor
 from mm.parts.config import WeightedConfig
@@ -26,13 +27,13 @@ ReadJson = Callable[[str], dict[str, Any]]
 class Family:
     """Its conventions, and its diffusers pipeline's defaults."""
 
-    pipelines: Mapping[str, str]  # diffusers' class for each task that the family can do
     shape: Shape
     fps: float
     guidance: float
     text_encoders: Sequence[Mapping[str, Any]]  # the default settings of each
     diffusion: Mapping[str, Any]
     ae: str
+    pipelines: Mapping[str, str] = field(default_factory=dict)  # diffusers' class for each task
     steps: int = 50
     component: str = "transformer"  # the predictor's name in its pipeline
     stills_only: bool = False
@@ -73,13 +74,12 @@ class Expert(NamedTuple):
     def prefix(self) -> str:
         return f"predictor{self.suffix}."
 
-
-# How a first frame enters: as extra input channels, or as a clean latent frame.
-Conditioning = Literal["channels", "frames"]
+    def starting_from(self, checkpoint: str) -> "Expert":
+        return self._replace(config=self.config.model_copy(update={"from_pretrained": checkpoint}))
 
 
 class PredictorConfig(WeightedConfig, ABC):
-    """Settings carry the names that they have in the diffusers config."""
+    """VaeSettings carry the names that they have in the diffusers config."""
 
     family: ClassVar[Family]
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
@@ -130,7 +130,7 @@ class PredictorConfig(WeightedConfig, ABC):
 
     def to_published(self) -> dict[str, Any]:
         settings = self.model_dump(mode="json", include=self._architecture())
-        return {"_class_name": self.published_as[0], **self.fixed, **settings}
+        return {"_class_name": (*self.published_as, self.model_id)[0], **self.fixed, **settings}
 
     def to_dict(self) -> dict[str, Any]:
         """Older versions of peft call this on a model's `config`."""
@@ -151,10 +151,14 @@ class PredictorConfig(WeightedConfig, ABC):
     def with_subfolder(self, subfolder: str | None) -> Self:
         return self.model_copy(update={"subfolder": subfolder})
 
+    def conditioners(self) -> list[Conditioner]:
+        """Those that these weights always need."""
+        return []
+
     @property
-    def conditioning(self) -> Conditioning | None:
-        """How the published weights take a first frame, if they do."""
-        return None
+    def knows_clean_frames(self) -> bool:
+        """Whether the published weights can go on from a clean first latent frame."""
+        return False
 
     @property
     def image_width(self) -> int | None:
@@ -217,7 +221,10 @@ class PredictorConfig(WeightedConfig, ABC):
     def build(self) -> Predictor:
         """On the meta device: no memory is used until a layout has taken its share."""
         with torch.device("meta"):
-            return self.create()
+            predictor = self.create()
+        if buffers := [name for name, _ in predictor.named_buffers()]:  # nothing would fill them
+            raise UserError(f"{self.model_id} has the buffer {buffers[0]}. Compute it in forward.")
+        return predictor
 
 
 class TransformerConfig(PredictorConfig, ABC):

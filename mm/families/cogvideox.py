@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mm.common.errors import UserError
 from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
+from mm.encoders.autoencoders.published import PublishedVaeConfig
 from mm.families.base import Family, TransformerConfig
 from mm.nn import attention, layers
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
@@ -123,11 +124,11 @@ class CogVideoXConfig(TransformerConfig):
 def _absolute(grid: Shape, width: int, scales: tuple[float, float], device: torch.device) -> Tensor:
     """[L, width]: sines then cosines, of the frame, then the column, then the row."""
     positions = np.indices(grid).reshape(3, -1) / [[scales[0]], [scales[1]], [scales[1]]]
-    waves = []
+    features = []
     for axis, pairs in ((0, width // 8), (2, 3 * width // 16), (1, 3 * width // 16)):
         angles = np.outer(positions[axis], layers.frequencies(pairs))
-        waves += [np.sin(angles), np.cos(angles)]
-    return layers.constant(np.hstack(waves), device)
+        features += [np.sin(angles), np.cos(angles)]
+    return layers.constant(np.hstack(features), device)
 
 
 def _fitted(grid: Shape, rows: int, columns: int) -> layers.Axes:
@@ -237,3 +238,8 @@ class CogVideoX(Transformer):
             self.norm_final(hidden.video), *self.norm_out.modulations(hidden.time)
         )
         return layers.channels_last(self.proj_out(normed), self.config.out_channels)
+
+
+class CogVideoXVaeConfig(PublishedVaeConfig):
+    published_as: ClassVar = ("AutoencoderKLCogVideoX",)
+    typical_weights: ClassVar = 216_000_000

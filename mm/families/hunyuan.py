@@ -3,15 +3,19 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from mm.common.errors import UserError
 from mm.config.values import Amount, Count, Depth, Rate, Shape, Size
 from mm.device import current
+from mm.encoders.autoencoders.published import PublishedVaeConfig
+from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import Dimensions, Family, TransformerConfig
 from mm.nn import attention, layers
 from mm.nn.features import Text
@@ -309,3 +313,48 @@ class Hunyuan(Transformer):
         scale, shift = self.norm_out(hidden.time)
         patches = self.proj_out(layers.modulate(hidden.video, shift, scale, _EPS))
         return layers.channels_last(patches, self.config.out_channels)
+
+
+class HunyuanVaeConfig(PublishedVaeConfig):
+    published_as: ClassVar = ("AutoencoderKLHunyuanVideo",)
+    typical_weights: ClassVar = 246_000_000
+    decodes_in_tiles: ClassVar = True
+
+
+class LlamaConfig(TextEncoderConfig):
+    """The caption inside an instruction, whose states are cut off."""
+
+    published_as: ClassVar = ("llama",)
+    architecture: ClassVar = "LlamaModel"
+    unused_weights: ClassVar = ("lm_head.",)
+    weights_per_squared_width: ClassVar = 447
+
+    max_length: Size = 256
+    skip_layers: Count = 2
+
+    def check_library(self) -> None:
+        import transformers
+
+        if Version(transformers.__version__).release < (5, 22):
+            raise UserError(
+                f"HunyuanVideo needs transformers 5.22 or newer, and this is "
+                f"{transformers.__version__}, whose Llama tokenizer drops the spaces from prompts. "
+                "Upgrade it, and encode any stored captions again."
+            )
+
+    @staticmethod
+    def _template() -> dict[str, Any]:
+        from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
+
+        return DEFAULT_PROMPT_TEMPLATE
+
+    def prepare(self, caption: str) -> str:
+        return self._template()["template"].format(super().prepare(caption))
+
+    @property
+    def lead_in(self) -> int:
+        return self._template()["crop_start"]
+
+    def states(self, model: Any, ids: Tensor, length: int) -> Tensor:
+        layers = model(ids, output_hidden_states=True, use_cache=False).hidden_states
+        return layers[-1 - self.skip_layers][0, self.lead_in :]

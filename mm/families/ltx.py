@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
-from mm.encoders.autoencoders.published import LtxVaeConfig
-from mm.families.base import Conditioning, Family, ReadJson, TransformerConfig
+from mm.encoders.autoencoders.published import PublishedVaeConfig, geometry
+from mm.families.base import Family, ReadJson, TransformerConfig
 from mm.nn import attention, layers
 from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
 from mm.parts.location import PIPELINE_INDEX
@@ -103,8 +103,8 @@ class LtxConfig(TransformerConfig):
         return later if self.causal_stride else self.family.text_encoders
 
     @property
-    def conditioning(self) -> Conditioning:
-        return "frames"
+    def knows_clean_frames(self) -> bool:
+        return True
 
     @property
     def patch(self) -> Shape:
@@ -126,7 +126,7 @@ class LtxConfig(TransformerConfig):
 @layers.cached_table(8)
 def _rotary(
     grid: Shape,
-    cell: tuple[float, float],
+    latent_stride: tuple[float, float],
     causal_stride: int | None,
     heads: int,
     width: int,
@@ -134,13 +134,17 @@ def _rotary(
 ) -> layers.Rotary:
     """The angles run across all heads. They reach 15,000 radians, where fp32's rounding is part
     of what the weights learned, so unlike the other families' these are not more precise."""
-    spans = ((cell[0], _FULL_SECONDS), (cell[1], _FULL_PIXELS), (cell[1], _FULL_PIXELS))
+    spans = (
+        (latent_stride[0], _FULL_SECONDS),
+        (latent_stride[1], _FULL_PIXELS),
+        (latent_stride[1], _FULL_PIXELS),
+    )
     axes = [
         torch.arange(n).float() * step / full for n, (step, full) in zip(grid, spans, strict=True)
     ]
     if causal_stride:
         frames = ((torch.arange(grid[0]) - 1) * causal_stride + 1).clamp(min=0)
-        axes[0] = frames.float() * (cell[0] / causal_stride) / _FULL_SECONDS
+        axes[0] = frames.float() * (latent_stride[0] / causal_stride) / _FULL_SECONDS
     rates = 10_000.0 ** torch.linspace(0, 1, width // 6) * math.pi / 2
     angles = (rates[:, None] * (torch.cartesian_prod(*axes)[:, None] * 2 - 1)).flatten(1)
     angles = F.pad(angles, (width // 2 - angles.shape[1], 0)).unflatten(1, (heads, -1))
@@ -206,17 +210,44 @@ class Ltx(Transformer):
         states = self.caption_projection(text.states.float())
         time = self.time_embed(inputs.timesteps)
         return Hidden(
-            self.proj_in(tokens), states, time, grid, text_lengths=text.lengths, cell=inputs.cell
+            self.proj_in(tokens),
+            states,
+            time,
+            grid,
+            text_lengths=text.lengths,
+            latent_stride=inputs.latent_stride,
         )
 
     def context(self, hidden: Hidden) -> Context:
         sizes = (self.config.causal_stride, self.config.num_attention_heads, self.config.width)
         return Context(
             math.prod(hidden.grid),
-            _rotary(hidden.grid, hidden.cell, *sizes, hidden.video.device),
+            _rotary(hidden.grid, hidden.latent_stride, *sizes, hidden.video.device),
             visible=attention.visible_keys(hidden.text_lengths, hidden.text.shape[1]),
         )
 
     def head(self, hidden: Hidden, context: Context) -> Tensor:
         shift, scale = context.per_token(self.scale_shift_table + hidden.time[:, :, 6:])
         return self.proj_out(layers.modulate(hidden.video, shift, scale, 1e-6))
+
+
+class LtxVaeConfig(PublishedVaeConfig):
+    published_as: ClassVar = ("AutoencoderKLLTXVideo",)
+    typical_weights: ClassVar = 419_000_000
+
+    latent_channels: Size = 128
+    temporal_factor: Size = 8
+    spatial_factor: Size = 32
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        halvings = 2 ** sum(published.get("spatio_temporal_scaling", [3]))
+        return geometry(
+            published.get("latent_channels", 128),
+            published.get("temporal_compression_ratio")
+            or published.get("patch_size_t", 1) * halvings,
+            published.get("spatial_compression_ratio") or published.get("patch_size", 4) * halvings,
+        )
+
+    def statistics(self, vae: Any) -> tuple[Any, Any]:
+        return vae.latents_mean, vae.latents_std / vae.config.scaling_factor

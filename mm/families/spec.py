@@ -1,23 +1,27 @@
-"""A config's four parts with their real types, and the clip shapes that they can take together."""
+"""A config's parts with their real types, and what follows from them together."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
-from mm.common.errors import UserError, nearest
-from mm.config.schema import Config
-from mm.config.values import MAX_CLIP_PIXELS, MAX_FRAME_PIXELS, MAX_FRAMES, MAX_SIDE, Shape
+from mm.common.errors import UserError
+from mm.conditioning.base import Conditioner, NoisedSample
+from mm.conditioning.clean_frames import CleanFrames
+from mm.config.shapes import check_model_size, check_multiples
+from mm.config.values import Shape
+from mm.device import current
 from mm.encoders.autoencoders.base import AutoencoderConfig, DecodeNoise
+from mm.encoders.frozen import Encoders, as_floats
 from mm.encoders.image import ClipVisionConfig
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import PredictorConfig
-from mm.objectives.base import Diffusion, Guidance
+from mm.nn.features import Latents, Text
+from mm.objectives.base import Guidance, Objective
 from mm.parts.config import PartConfig, WeightedConfig
-
-NO_TEACHER = "distill.teacher is missing: a run, a diffusers folder or a hub id."
 
 
 @dataclass(frozen=True)
@@ -25,31 +29,10 @@ class ModelSpec:
     ae: AutoencoderConfig
     text_encoders: list[TextEncoderConfig]
     predictor: PredictorConfig
-    diffusion: Diffusion
+    diffusion: Objective
     image_encoder: ClipVisionConfig | None = None
-
-    @classmethod
-    def of(cls, config: Config) -> "ModelSpec":
-        parts: dict[str, Any] = {
-            key: getattr(config, key) for key in ("ae", "text_encoder", "predictor", "diffusion")
-        }
-        if not config.is_diffusion:
-            raise UserError(f"This needs a diffusion model, and recipe={config.recipe} has none.")
-        if config.recipe == "distill" and not config.predictor:
-            raise UserError(NO_TEACHER)
-        if missing := [key for key, part in parts.items() if not part]:
-            raise UserError(
-                f"The config has no {', '.join(missing)}. Set from_pretrained to a diffusers "
-                "pipeline, or start from a preset."
-            )
-        image_encoder: Any = config.image_encoder
-        return cls(
-            parts["ae"],
-            parts["text_encoder"],
-            parts["predictor"],
-            parts["diffusion"],
-            image_encoder,
-        )
+    plugin_conditioners: Sequence[Conditioner] = ()
+    task: str | None = None
 
     @property
     def parts(self) -> dict[str, PartConfig]:
@@ -61,6 +44,7 @@ class ModelSpec:
             **image,
             "predictor": self.predictor,
             "diffusion": self.diffusion,
+            **{f"conditioner.{index}": part for index, part in enumerate(self.plugin_conditioners)},
         }
 
     @property
@@ -72,7 +56,64 @@ class ModelSpec:
     def frame_conditioned(self) -> bool:
         """Whether a first frame can be given as a clean latent frame."""
         trained = self.diffusion.condition_frames
-        return self.predictor.conditioning == "frames" or bool(trained and trained[0] < 1)
+        return self.predictor.knows_clean_frames or bool(trained and trained[0] < 1)
+
+    @cached_property
+    def conditioners(self) -> list[Conditioner]:
+        """In the order in which they apply."""
+        own = self.predictor.conditioners()
+        free = not any(conditioner.takes_image for conditioner in own)
+        clean_frames = CleanFrames(
+            chances=self.diffusion.condition_frames,
+            in_sampling=free and self.frame_conditioned,
+            in_previews=free and self.task == "i2v",
+            draws_latents=self.predictor.family.samples_image_latents,
+        )
+        return [*own, clean_frames, *self.plugin_conditioners]
+
+    @property
+    def needs_image(self) -> bool:
+        return any(conditioner.needs_image for conditioner in self.conditioners)
+
+    def stored_shapes(self, shape: Shape, varying: int) -> dict[str, tuple[int, ...]]:
+        """Of the conditions kept beside a clip's latents. `varying` stands in for such lengths."""
+        latents = (self.ae.latent_channels, *self.ae.latent_shape(shape))
+        shapes = (item for one in self.conditioners for item in one.shapes(latents).items())
+        return {name: tuple(size or varying for size in sizes) for name, sizes in shapes}
+
+    def build_encoders(self, dtype: torch.dtype, *, video: bool, text: bool) -> Encoders:
+        return Encoders(
+            self.ae.build() if video else None,
+            [encoder.build(dtype) for encoder in self.text_encoders] if text else [],
+            self.image_encoder.build() if video and self.image_encoder else None,
+        )
+
+    @torch.no_grad()
+    def encode(self, clip: Tensor, encoders: Encoders) -> Latents:
+        """A clip's latents, and what its conditioners keep."""
+        clip = as_floats(current().upload(clip))
+        latents = encoders.encode_clip(clip)
+        for one in self.conditioners:
+            stored, declared = one.encode(clip, encoders), one.shapes(latents["mean"].shape)
+            if stored.keys() != declared.keys() or stored.keys() & {*latents, "logvar"}:
+                raise UserError(
+                    f"{one.model_id} encodes {sorted(stored)}, and its shapes name "
+                    f"{sorted(declared)}. These must agree, and differ from {sorted(latents)}."
+                )
+            latents.update(stored)
+        return latents
+
+    def condition(self, sample: NoisedSample) -> NoisedSample:
+        for conditioner in self.conditioners:
+            sample = conditioner.apply(sample)
+        return sample
+
+    def stack_text(
+        self, captions: Sequence[tuple[Tensor, ...]], fixed: bool = False
+    ) -> tuple[Text, ...]:
+        """From each caption's states by encoder, to each encoder's batch."""
+        pairs = zip(self.text_encoders, zip(*captions, strict=True), strict=True)
+        return tuple(Text.stack(states, encoder.max_length, fixed) for encoder, states in pairs)
 
     @property
     def text_widths(self) -> list[int]:
@@ -85,7 +126,7 @@ class ModelSpec:
         """How many latent frames go in front to fill a temporal patch."""
         return -latent_frames % self.predictor.patch[0]
 
-    def cell(self, fps: float) -> tuple[float, float]:
+    def latent_stride(self, fps: float) -> tuple[float, float]:
         """The seconds and pixels that one latent spans."""
         return self.ae.temporal_factor / fps, self.ae.spatial_factor
 
@@ -135,35 +176,3 @@ class ModelSpec:
     def check_libraries(self) -> None:
         for encoder in self.text_encoders:
             encoder.check_library()
-
-
-def check_multiples(shape: Shape, names: Sequence[str], steps: Shape) -> None:
-    """The first frame stands alone, so frames are one more than a multiple."""
-    problems = [
-        f"{name}={value} does not fit the autoencoder and patch size: it must be a multiple "
-        f"of {step}{f' plus {offset}' if offset else ''}. Use {nearest(value, step, offset)}."
-        for name, value, step, offset in zip(names, shape, steps, (1, 0, 0), strict=True)
-        if (value - offset) % step
-    ]
-    if problems:
-        raise UserError("\n".join(problems))
-
-
-def check_model_size(shape: Shape, names: Sequence[str]) -> None:
-    check_size(shape, names)
-    if shape[1] * shape[2] > MAX_FRAME_PIXELS:
-        raise UserError(
-            f"{names[1]}={shape[1]} x {names[2]}={shape[2]} is above the limit of "
-            f"{MAX_FRAME_PIXELS:,} pixels a frame, which is 8K."
-        )
-
-
-def check_size(shape: Shape, names: Sequence[str]) -> None:
-    for name, value, limit in zip(names, shape, (MAX_FRAMES, MAX_SIDE, MAX_SIDE), strict=True):
-        if not 0 < value <= limit:
-            raise UserError(f"{name}={value} must be between 1 and {limit}.")
-    if math.prod(shape) > MAX_CLIP_PIXELS:
-        raise UserError(
-            f"{' x '.join(names)} is {math.prod(shape):,} pixels a clip, "
-            f"above the limit of {MAX_CLIP_PIXELS:,}."
-        )

@@ -1,7 +1,8 @@
 """Wan 2.1 and 2.2: self-attention with 3D rotary positions, and cross-attention to text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
@@ -10,16 +11,18 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, nearest
+from mm.conditioning.base import Conditioner
+from mm.conditioning.first_frame import FirstFrame
 from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
-from mm.families.base import (
-    Conditioning,
-    Dimensions,
-    Expert,
-    Family,
-    ReadJson,
-    TransformerConfig,
+from mm.encoders.autoencoders.published import PublishedVaeConfig, geometry
+from mm.encoders.autoencoders.trainable import (
+    SEARCHED_CHANNELS,
+    SEARCHED_DEPTHS,
+    Architecture,
+    VaeSettings,
 )
+from mm.families.base import Dimensions, Expert, Family, ReadJson, TransformerConfig
 from mm.nn import attention, layers
 from mm.nn.features import Text
 from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
@@ -123,7 +126,7 @@ class WanConfig(TransformerConfig):
 
     def check_published(self, key: str, published: dict[str, Any]) -> None:
         channels = published.get("in_channels", 16)
-        if self.conditioning == "channels" and channels == self.out_channels:
+        if self._takes_frame_channels and channels == self.out_channels:
             image = " and the image attention layers" * bool(self.image_dim)
             raise UserError(
                 f"{key}.in_channels={self.in_channels} is an image-to-video model, and the weights "
@@ -157,10 +160,15 @@ class WanConfig(TransformerConfig):
         return ((121, 704, 1280), 24) if ti2v else super().usual_clip(spatial_factor)
 
     @property
-    def conditioning(self) -> Conditioning | None:
-        if self.in_channels > self.out_channels:
-            return "channels"
-        return "frames" if self.expand_timesteps else None
+    def _takes_frame_channels(self) -> bool:
+        return self.in_channels > self.out_channels
+
+    def conditioners(self) -> list[Conditioner]:
+        return [FirstFrame(image_width=self.image_dim)] if self._takes_frame_channels else []
+
+    @property
+    def knows_clean_frames(self) -> bool:
+        return self.expand_timesteps and not self._takes_frame_channels
 
     @property
     def image_width(self) -> int | None:
@@ -175,7 +183,7 @@ class WanConfig(TransformerConfig):
         return super().dimensions._replace(ffn_width=self.ffn_dim)
 
     def channels_needed(self, latent_channels: int) -> dict[str, int]:
-        extra = (_MASK_CHANNELS + latent_channels) * (self.conditioning == "channels")
+        extra = (_MASK_CHANNELS + latent_channels) * self._takes_frame_channels
         return {"out_channels": latent_channels, "in_channels": latent_channels + extra}
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
@@ -251,22 +259,25 @@ class Wan(Transformer):
 
     def embed(self, inputs: Inputs) -> Hidden:
         latents, embedders = inputs.latents, self.condition_embedder
-        if inputs.condition is not None:
+        if "condition" in inputs.conditions:
             given = latents.new_zeros(len(latents), _MASK_CHANNELS, *latents.shape[2:])
             given[:, :, 0] = 1
-            latents = torch.cat([latents, given, inputs.condition], dim=1)
+            latents = torch.cat([latents, given, inputs.conditions["condition"]], dim=1)
         patches, grid = layers.patchify(latents, self.patch)
         video = self.patch_embedding(patches)
         if self.config.absolute_positions:
             video = video + layers.position_table(grid, self.config.width, video.device).to(video)
         text, repeats = self._padded(inputs.text)
-        image = None if inputs.image is None else embedders.image_embedder(inputs.image.float())
+        image = inputs.conditions.get("image")
+        embedded = {} if image is None else {"image": embedders.image_embedder(image.float())}
         with current().autocast(torch.float32):  # bf16 cannot tell nearby timesteps apart
-            waves = layers.timestep_embedding(inputs.timesteps, embedders.freq_dim)
+            features = layers.timestep_embedding(inputs.timesteps, embedders.freq_dim)
             time = layers.modulation_and_embedding(
-                embedders.time_embedder(waves), embedders.time_proj
+                embedders.time_embedder(features), embedders.time_proj
             )
-        return Hidden(video, embedders.text_embedder(text), time, grid, repeats, image=image)
+        return Hidden(
+            video, embedders.text_embedder(text), time, grid, repeats, conditions=embedded
+        )
 
     def _padded(self, texts: Sequence[Text]) -> tuple[Tensor, int]:
         """Wan pads text with zero rows and attends to them, so they cannot be masked.
@@ -294,9 +305,63 @@ class Wan(Transformer):
             math.prod(hidden.grid),
             layers.rotary_table(layers.counted(hidden.grid), pairs, hidden.video.device),
             padding,
-            image=hidden.image,
         )
 
     def head(self, hidden: Hidden, context: Context) -> Tensor:
         shift, scale = context.per_token(self.scale_shift_table + hidden.time[:, :, 6:])
         return self.proj_out(layers.modulate(hidden.video, shift, scale, self.config.eps))
+
+
+class WanVaeConfig(PublishedVaeConfig):
+    published_as: ClassVar = ("AutoencoderKLWan",)
+    typical_weights: ClassVar = 127_000_000
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        temporal, spatial = (published.get(f"scale_factor_{n}") for n in ("temporal", "spatial"))
+        return geometry(published.get("z_dim", 16), temporal or 4, spatial or 8)
+
+    def typical_weight_count(self) -> int:
+        return 705_000_000 if self.spatial_factor == 16 else self.typical_weights
+
+    def typical_architecture(self) -> dict[str, Any]:
+        wan_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "is_residual": True, "patch_size": 2}
+        wan_2_2 |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+        return {"z_dim": self.latent_channels, **(wan_2_2 if self.spatial_factor == 16 else {})}
+
+    def statistics(self, vae: Any) -> tuple[Any, Any]:
+        return vae.config.latents_mean, vae.config.latents_std
+
+
+class WanVaeArchitecture(Architecture):
+    published_as, by_frame = "AutoencoderKLWan", False
+    block, block_caches = "WanResidualBlock", 2
+    defaults: ClassVar = {"base_dim": 96, "z_dim": 16, "dim_mult": [1, 2, 4, 4]}
+    statistics = ("latents_mean", "latents_std", "scale_factor_spatial", "temperal_downsample")
+
+    def geometry(self, settings: VaeSettings) -> tuple[int, int, int]:
+        if (levels := len(settings["dim_mult"])) < 3:
+            raise UserError("vae.architecture.dim_mult needs 3 levels or more.")
+        return settings["z_dim"], 4, 2 ** (levels - 1) * (settings.get("patch_size") or 1)
+
+    def implied(self, settings: VaeSettings) -> dict[str, Any]:
+        # diffusers encodes in chunks of four frames, so time is always halved twice.
+        channels = 3 * (settings.get("patch_size") or 1) ** 2
+        return {
+            "temperal_downsample": [False] * (len(settings["dim_mult"]) - 3) + [True, True],
+            "scale_factor_spatial": self.geometry(settings)[2],
+            "scale_factor_temporal": 4,
+            "in_channels": channels,
+            "out_channels": channels,
+        }
+
+    def measured(self, mean: Tensor, std: Tensor) -> dict[str, Any]:
+        return {"latents_mean": mean.tolist(), "latents_std": std.tolist()}
+
+    def candidates(self) -> Iterator[dict[str, Any]]:
+        widths = (8, 16, 32, 48, 64, 96, 128, 160)
+        for levels, width, depth, z in product(
+            (3, 4, 5), widths, SEARCHED_DEPTHS, SEARCHED_CHANNELS
+        ):
+            sizes = {"base_dim": width, "dim_mult": [1, 2, 4, 4, 4][:levels]}
+            yield sizes | {"num_res_blocks": depth, "z_dim": z}

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from mm.common.errors import UserError, some
 from mm.common.paths import expanded
 from mm.common.runs import EMA_MARK, is_checkpoint, names_checkpoint, names_run, split_ema
-from mm.config.schema import Config, TrainConfig
+from mm.config.schema import TrainConfig
 from mm.config.sources import Tree, merge
 from mm.families.base import PredictorConfig
+from mm.families.config import Config
 from mm.loading.lora.locate import split_expert
 from mm.loading.trained import Trained
 from mm.storage import parents
 from mm.storage.format import Manifest, latest_readable, read_manifest
 
-PARTS = ("ae", "text_encoder", "image_encoder", "predictor", "diffusion")
+PARTS = ("ae", "text_encoder", "image_encoder", "predictor", "diffusion", "conditioner")
 Resolve = Callable[[Tree], Config]  # of a stored config
 
 

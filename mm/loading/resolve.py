@@ -9,19 +9,20 @@ from typing import Any
 from mm.common.errors import UserError, some
 from mm.common.runs import is_checkpoint, is_run, names_checkpoint, split_ema
 from mm.config.origins import flatten
-from mm.config.recipes import VaeConfig
-from mm.config.schema import OPTIONAL_KEYS, Config, LoraConfig
+from mm.config.registry import PREDICTORS
+from mm.config.schema import OPTIONAL_KEYS, LoraConfig
+from mm.config.shapes import check_model_size
 from mm.config.sources import Source, Tree, merge, merge_sources
 from mm.config.validation import validate
 from mm.config.values import Shape
-from mm.encoders.autoencoders import trainable as architectures
-from mm.families import PREDICTORS
 from mm.families.base import Expert, PredictorConfig
-from mm.families.spec import ModelSpec, check_model_size, check_multiples
-from mm.loading import parent, teacher
+from mm.families.config import Config
+from mm.families.spec import ModelSpec
+from mm.loading import parent
 from mm.loading.lora import locate, start
 from mm.loading.published import PublishedConfigs
-from mm.loading.sections import KINDS, PART_KEYS, PartReader
+from mm.loading.recipe import import_parts, refuse_unused, schema_of
+from mm.loading.sections import KINDS, PART_KEYS, PartReader, conditioner
 from mm.nn.lora import targets
 from mm.parts.location import Location
 
@@ -43,6 +44,7 @@ def load_config(*sources: ConfigSource) -> Config:
         else:
             flat.append(source)
     tree, stated = merge_sources(flat)
+    import_parts(tree)
     config = resolve(tree, stated=stated)
     # A run that is under way may have best checkpoints to keep from when it did validate.
     if config.checkpoint.keep_best and not (
@@ -61,16 +63,25 @@ def resolve(
     `stated` are the keys that the user set, if some came from a preset.
     """
     stated = frozenset(flatten(tree)) if stated is None else stated
+    recipe = schema_of(tree, stored=not read_published)
     if read_published:
-        tree = parent.inherit(teacher.inherit(tree), stated, partial(resolve, read_published=False))
+        stored = partial(resolve, read_published=False)
+        tree = parent.inherit(recipe.with_defaults(tree), stated, stored)
     tree = _without_nulls(tree)
     plain = {key: value for key, value in tree.items() if key not in KINDS}
     config = validate(Config, plain, other_keys=PART_KEYS)
-    config.refuse_unused(tree)
-    if config.recipe == "vae":
-        _complete_vae(config, read_published)
-    if not config.is_diffusion:
-        return config
+    refuse_unused(recipe, config, tree)
+    if recipe.Options:
+        config.options = validate(recipe.Options, config.options, "options").model_dump(mode="json")
+    if "predictor" in recipe.sections:
+        _complete_model(config, tree, stated, read_published)
+    recipe.complete(config, read_published)
+    return config
+
+
+def _complete_model(
+    config: Config, tree: Tree, stated: frozenset[str], read_published: bool
+) -> None:
     pipeline = None
     if config.from_pretrained and read_published:
         pipeline = Location.parse(config.from_pretrained, "from_pretrained")
@@ -79,22 +90,19 @@ def resolve(
     files.check_index()
     predictor = _read_parts(config, tree, PartReader(files, read_published))
     files.warn_of_unread()
-    _complete_data(config, predictor)
+    complete_data(config, predictor)
     if predictor:
-        spec = ModelSpec.of(config)
+        spec = config.spec
         predictor.check_parts(spec.ae.latent_channels, [t.width for t in spec.text_encoders])
         for shape in config.data.shapes:
-            spec.check_shape(shape, _shape_keys(config, shape))
+            spec.check_shape(shape, shape_keys(config, shape))
         if read_published:
             parent.check_architecture(predictor)
             _complete_expert(spec, stated)
         _complete_task(config, spec)
         _complete_decoding(config, spec)
-        if config.recipe == "distill":
-            teacher.complete(config, spec)
         if config.lora:
             _complete_lora(config.lora, predictor, read_published)
-    return config
 
 
 def _without_nulls(tree: Tree, prefix: str = "") -> Tree:
@@ -127,38 +135,28 @@ def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConf
         config.image_encoder = reader.part("image_encoder", section, default)
     elif tree.get("image_encoder"):
         raise UserError("image_encoder is set, but the predictor takes no image states.")
+    sections = _as_list(tree["conditioner"], 1) if tree.get("conditioner") else []
+    config.conditioner = [conditioner(section) for section in sections]
     return predictor
 
 
-def _shape_keys(config: Config, shape: Shape) -> list[str]:
+def shape_keys(config: Config, shape: Shape) -> list[str]:
     prefix = f"data.buckets {list(shape)}: " if config.data.buckets else "data."
     return [prefix + name for name in ("frames", "height", "width")]
 
 
-def _complete_data(config: Config, predictor: PredictorConfig | None) -> None:
+def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
     data, wan = config.data, PREDICTORS["wan"].family  # applies when data is checked with no model
     usual, fps = wan.shape, wan.fps
     if predictor:
-        usual, fps = predictor.usual_clip(ModelSpec.of(config).ae.spatial_factor)
+        usual, fps = predictor.usual_clip(config.spec.ae.spatial_factor)
     frames, height, width = data.buckets[0] if data.buckets else usual
     data.frames = data.frames or frames
     data.height = data.height or height
     data.width = data.width or width
     data.fps = data.fps or fps
     for shape in data.shapes:
-        check_model_size(shape, _shape_keys(config, shape))
-
-
-def _complete_vae(config: Config, read_published: bool) -> None:
-    config.vae = vae = config.vae or VaeConfig()
-    outline, data = architectures.complete(vae, read_published), config.data
-    if not data.buckets:
-        data.frames = data.frames or (1 if outline.by_frame else 17)
-        data.height, data.width = data.height or 256, data.width or 256
-    _complete_data(config, None)
-    _, temporal, spatial = outline.geometry(vae.architecture)
-    for shape in data.shapes:
-        check_multiples(shape, _shape_keys(config, shape), (temporal, spatial, spatial))
+        check_model_size(shape, shape_keys(config, shape))
 
 
 def _complete_expert(spec: ModelSpec, stated: frozenset[str]) -> None:
@@ -186,14 +184,14 @@ def _complete_decoding(config: Config, spec: ModelSpec) -> None:
 
 def _complete_task(config: Config, spec: ModelSpec) -> None:
     predictor, diffusion = spec.predictor, spec.diffusion
-    by_channels = predictor.conditioning == "channels"
-    config.task = config.task or ("i2v" if by_channels else "t2v")
-    if config.task == "t2v" and by_channels:
+    needs_image = spec.needs_image
+    config.task = config.task or ("i2v" if needs_image else "t2v")
+    if config.task == "t2v" and needs_image:
         raise UserError("task=t2v, but these weights need a first frame. Set task=i2v.")
-    if config.task == "i2v" and not by_channels and diffusion.condition_frames is None:
+    if config.task == "i2v" and not needs_image and diffusion.condition_frames is None:
         diffusion.condition_frames = [0.0, 1.0]
-    able = "i2v" in predictor.family.pipelines and predictor.patch[0] == 1
-    if (config.task == "i2v" or diffusion.condition_frames) and not able:
+    able = "i2v" in predictor.family.pipelines or predictor.knows_clean_frames
+    if diffusion.condition_frames and not (able and predictor.patch[0] == 1):
         raise UserError(
             f"task=i2v and diffusion.condition_frames are not supported for {predictor.model_id}."
         )

@@ -6,22 +6,27 @@ from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_run, names_checkpoint
+from mm.config.registry import (
+    AUTOENCODERS,
+    CONDITIONERS,
+    IMAGE_ENCODERS,
+    OBJECTIVES,
+    PREDICTORS,
+    TEXT_ENCODERS,
+    Registry,
+)
+from mm.config.schema import Part
 from mm.config.sources import Tree
 from mm.config.validation import keys_of, validate
-from mm.encoders.autoencoders import AUTOENCODERS
-from mm.encoders.image import IMAGE_ENCODERS
-from mm.encoders.text import TEXT_ENCODERS
-from mm.families import PREDICTORS
 from mm.families.base import PredictorConfig
 from mm.loading.published import PublishedConfigs, check_listed
-from mm.objectives import OBJECTIVES
 from mm.objectives.base import SCHEDULER_CONFIG
 from mm.parts.config import PretrainedConfig, WeightedConfig, published_name
 from mm.parts.location import PIPELINE_INDEX, Location
 
 
 class _Kind(NamedTuple):
-    registry: Mapping[str, type[PretrainedConfig]]
+    registry: Registry
     subfolder: str  # in a diffusers pipeline
     config_file: str = "config.json"
 
@@ -32,6 +37,7 @@ KINDS = {
     "text_encoder": _Kind(TEXT_ENCODERS, "text_encoder"),
     "image_encoder": _Kind(IMAGE_ENCODERS, "image_encoder"),
     "diffusion": _Kind(OBJECTIVES, "scheduler", SCHEDULER_CONFIG),
+    "conditioner": _Kind(CONDITIONERS, ""),
 }
 PART_KEYS = [
     key
@@ -39,6 +45,13 @@ PART_KEYS = [
     for schema in kind.registry.values()
     for key in keys_of(schema, f"{name}.")
 ]
+
+
+def conditioner(section: Any) -> Part:
+    """It has no files."""
+    if not isinstance(section, dict) or (name := section.get("model_id")) not in CONDITIONERS:
+        raise UserError("conditioner needs a model_id of the form package.module:Class.")
+    return validate(CONDITIONERS[str(name)], section, "conditioner")
 
 
 class PartReader(NamedTuple):
@@ -67,9 +80,9 @@ class PartReader(NamedTuple):
         if model_id is not None and str(model_id) not in kind.registry:
             raise UserError(
                 f"{key}.model_id={model_id} is unknown.{did_you_mean(str(model_id), kind.registry)}"
-                f" The choices are {', '.join(kind.registry)}."
+                f" The choices are {kind.registry.choices}."
             )
-        if model_id and not kind.registry[model_id].published_as and name == "ae":
+        if model_id and not kind.registry[model_id].published_as and name in ("ae", "predictor"):
             own.setdefault("from_pretrained", None)  # it has no weights to take from a pipeline
         subfolder = f"{kind.subfolder}_{index + 1}" if index else kind.subfolder
         if name == "predictor":

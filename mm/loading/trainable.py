@@ -1,19 +1,15 @@
 """A user's own model, for `recipe=package.module:Class`."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mm.common.errors import UserError
 from mm.common.seeding import derive
-from mm.config.schema import Config
 from mm.config.validation import validate_arguments
+from mm.families.config import Config
 
 
 class TrainableModule(nn.Module, ABC):
@@ -34,22 +30,6 @@ class TrainableModule(nn.Module, ABC):
     def preview(self, outputs: Any, batch: Any) -> Mapping[str, Tensor]:
         """Pictures [B, C, H, W] or clips [B, C, T, H, W] in 0..1, by label. C is 1 or 3."""
         return {}
-
-
-def import_class(name: str) -> type[TrainableModule]:
-    """As with `python -m`, the working folder is searched too."""
-    module, _, attribute = name.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    try:
-        kind = getattr(import_module(module), attribute, None)
-    except ModuleNotFoundError as error:
-        raise UserError(f"recipe={name}: {error}.") from None
-    if not (isinstance(kind, type) and issubclass(kind, TrainableModule)):
-        raise UserError(f"recipe={name}: {module} has no mm.TrainableModule named {attribute}.")
-    if kind.__abstractmethods__:
-        raise UserError(f"recipe={name} lacks {', '.join(sorted(kind.__abstractmethods__))}.")
-    return kind
 
 
 def create(kind: type[TrainableModule], config: Config) -> TrainableModule:

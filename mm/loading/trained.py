@@ -1,24 +1,24 @@
-"""A checkpoint's predictor as a source of weights, for any layout."""
+"""The predictor or adapters that a checkpoint holds."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from mm.common.errors import UserError
-from mm.common.runs import EMA_MARK, split_ema
+from mm.common.runs import split_ema
+from mm.config.registry import PREDICTORS
 from mm.config.schema import LoraConfig
 from mm.config.validation import validate
-from mm.families import PREDICTORS
 from mm.families.base import Expert, PredictorConfig
 from mm.loading.lora.names import own_layers
-from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, merge, targets
+from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, targets
 from mm.parts.config import WeightedConfig
 from mm.storage import parents, tensors
 from mm.storage.format import EMA, Manifest, verify_once
-from mm.storage.shards import Fill, Shard
+from mm.storage.shards import Shard
 
 log = logging.getLogger(__name__)
 
@@ -52,26 +52,6 @@ class Trained:
     def holds(self, expert: Expert) -> bool:
         return any(own.chosen and own.suffix == expert.suffix for own in self.predictor.experts())
 
-    def filler(self, expert: Expert, base_filler: Callable[[Expert, int], Fill]) -> Fill:
-        """With any adapters merged in. `expert` names the base, and `base_filler` reads that."""
-        verify_once(self.folder)
-        if self.holds(expert) and not self.lora:
-            return lambda shards: self._read({expert.prefix + n: s for n, s in shards.items()})
-        saved, key = self.manifest.config, f"predictor{expert.suffix}"
-        if teacher := (saved.get("distill") or {}).get("teacher"):
-            name = f"{parents.kept(parents.run_of(self.folder), teacher)}"
-            base = {"from_pretrained": name + EMA_MARK * saved["distill"]["teacher_ema"]}
-            expert = expert._replace(config=expert.config.model_copy(update=base))
-        else:
-            self.warn_if_changed(key, expert.config)
-        fill_base, adapter = base_filler(expert, saved["train"]["seed"]), self.adapter(expert)
-
-        def fill_merged(shards: Mapping[str, Shard]) -> None:
-            fill_base(shards)
-            merge(shards, adapter)
-
-        return fill_merged
-
     def warn_if_changed(self, key: str, part: WeightedConfig) -> None:
         """Training a VAE further, for one, rewrites a folder that other runs point at."""
         if key in self.manifest.weights and self.manifest.weights[key] != part.weights_digest():
@@ -90,7 +70,7 @@ class Trained:
             adapter[name] = Factors(*factors, alpha / rank)
             for side, factor in zip((DOWN, UP), factors, strict=True):
                 shards[f"{expert.prefix}{name}.{side}"] = Shard.of(factor)
-        self._read(shards)
+        self.read(shards)
         return adapter
 
     def adapters_for(self, config: PredictorConfig, what: str) -> dict[str, Adapter]:
@@ -103,5 +83,6 @@ class Trained:
             raise UserError(f"{what} is not a LoRA run of this architecture.")
         return adapters
 
-    def _read(self, shards: Mapping[str, Shard]) -> None:
+    def read(self, shards: Mapping[str, Shard]) -> None:
+        """By their names in the checkpoint."""
         tensors.read(self.folder, {EMA * self.ema + name: s for name, s in shards.items()})

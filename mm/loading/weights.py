@@ -1,64 +1,134 @@
-"""Giving a predictor's shards their first values: published, a run's, or fresh from the seed."""
+"""Where a predictor's weights come from: published files, a run, or the seed."""
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mm.common.errors import UserError, some
-from mm.common.runs import names_checkpoint
+from mm.common.runs import EMA_MARK, names_checkpoint
 from mm.common.seeding import derive
-from mm.config.schema import Config
 from mm.families.base import Expert, PredictorConfig
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.loading.lora import start
 from mm.loading.trained import Trained
-from mm.nn.lora import DOWN, UP
-from mm.nn.predictor import Predictor
+from mm.nn.lora import DOWN, UP, merge
+from mm.nn.model import Model
 from mm.parts.location import open_safetensors
-from mm.storage.shards import Fill, Shard, shards_of
+from mm.storage import parents
+from mm.storage.format import verify_once
+from mm.storage.shards import Shard
 
 log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def base_shards(predictor: Predictor) -> dict[str, Shard]:
-    """Whatever part of the predictor this rank holds, adapters aside."""
-    return {name: s for name, s in shards_of(predictor).items() if not name.endswith((DOWN, UP))}
+class WeightSource(ABC):
+    """Named tensors, read one at a time. Opening a source checks it."""
+
+    @abstractmethod
+    def read(self, shards: Mapping[str, Shard]) -> None:
+        """Set each shard to its slice of the tensor of that name."""
 
 
-def fill(shards: Mapping[str, Shard], expert: Expert, seed: int) -> None:
-    filler(expert, seed)(shards)
+@dataclass
+class RandomWeights(WeightSource):
+    """Each tensor is drawn whole from (seed, name) and then sliced, so no layout shows in it."""
+
+    seed: int
+    prefix: str
+
+    def read(self, shards: Mapping[str, Shard]) -> None:
+        def draw(name: str, shard: Shard) -> None:
+            generator = torch.Generator().manual_seed(derive(self.seed, self.prefix + name))
+            shard.local.copy_(_fresh(name, shard.shape, generator)[shard.index])
+
+        # A generator uses one core, which would take minutes over a large model.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+            list(pool.map(draw, shards, shards.values()))
 
 
-def filler(expert: Expert, seed: int) -> Fill:
-    """Reads and checks what it can once, and then fills any of the expert's shards."""
+class FileWeights(WeightSource):
+    """One safetensors file or several, from a folder or the hub."""
+
+    def __init__(self, paths: Sequence[Path], expected: Shapes, unused: Sequence[str] = ()) -> None:
+        """`expected` covers the whole model, not only this rank's part."""
+        self._homes, found = dict[str, Path](), {}
+        for path in paths:
+            with open_safetensors(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    if not any(part in name for part in unused):
+                        self._homes[name] = path
+                        found[name] = tuple(file.get_slice(name).get_shape())
+        check_shapes(paths[0].parent, found, expected)
+
+    def read(self, shards: Mapping[str, Shard]) -> None:
+        for name, shard in shards.items():
+            if shard.local.numel():
+                # The file is mapped. Opening it anew drops its pages, so no second copy builds up.
+                with open_safetensors(self._homes[name]) as file:
+                    shard.local.copy_(file.get_slice(name)[shard.index])
+
+
+class RunWeights(WeightSource):
+    """A checkpoint's, with any adapters merged into the base that they were trained on."""
+
+    def __init__(self, run: Trained, expert: Expert) -> None:
+        """`expert` names that base."""
+        verify_once(run.folder)
+        self._run, self._prefix, self._base = run, expert.prefix, None
+        if run.holds(expert) and not run.lora:
+            return
+        saved = run.manifest.config
+        if teacher := (saved.get("distill") or {}).get("teacher"):
+            name = parents.kept(parents.run_of(run.folder), teacher)
+            expert = expert.starting_from(f"{name}{EMA_MARK * saved['distill']['teacher_ema']}")
+        else:
+            run.warn_if_changed(f"predictor{expert.suffix}", expert.config)
+        self._base, self._adapter = (
+            open_weights(expert, saved["train"]["seed"]),
+            run.adapter(expert),
+        )
+
+    def read(self, shards: Mapping[str, Shard]) -> None:
+        if self._base:
+            self._base.read(shards)
+            merge(shards, self._adapter)
+        else:
+            self._run.read({self._prefix + name: shard for name, shard in shards.items()})
+
+
+def open_weights(expert: Expert, seed: int) -> WeightSource:
     config = expert.config
     if not config.from_pretrained:
-        return partial(initialise, seed=seed, prefix=expert.prefix)
+        return RandomWeights(seed, expert.prefix)
     if names_checkpoint(config.from_pretrained):
         parent = Trained.open(config.from_pretrained)
         (theirs,) = (own for own in parent.predictor.experts() if own.suffix == expert.suffix)
-        return parent.filler(theirs, filler)
-    paths, shapes = config.fetch("predictor"), shapes_of(config)
-    return partial(load_published, paths=paths, expected=shapes, unused=config.unused_weights)
+        return RunWeights(parent, theirs)
+    return FileWeights(config.fetch("predictor"), shapes_of(config), config.unused_weights)
 
 
-def fill_adapters(predictor: Predictor, expert: Expert, config: Config) -> None:
+def fill_base(predictor: Model, expert: Expert, seed: int) -> None:
+    """Whatever part of the predictor this rank holds, adapters aside."""
+    shards = {name: s for name, s in predictor.shards().items() if not name.endswith((DOWN, UP))}
+    open_weights(expert, seed).read(shards)
+
+
+def fill_adapters(predictor: Model, expert: Expert, config: Config) -> None:
     assert config.lora
-    shards = {name: s for name, s in shards_of(predictor).items() if name.endswith((DOWN, UP))}
-    initialise(shards, config.train.seed, expert.prefix)
+    shards = {name: s for name, s in predictor.shards().items() if name.endswith((DOWN, UP))}
+    RandomWeights(config.train.seed, expert.prefix).read(shards)
     if source := config.lora.from_pretrained:
         say = log.debug  # loading the config has warned already
-        if adapter := start.adapters(source, ModelSpec.of(config).predictor, say).get(
-            expert.suffix
-        ):
+        if adapter := start.adapters(source, config.spec.predictor, say).get(expert.suffix):
             start.start_from(shards, adapter, config.lora)
 
 
@@ -78,37 +148,6 @@ def check_shapes(source: object, found: Shapes, expected: Shapes) -> None:
                 f"{name} in {source} has the shape {list(found[name])}, "
                 f"but the predictor needs {list(shape)}."
             )
-
-
-def load_published(
-    shards: Mapping[str, Shard], paths: Sequence[Path], expected: Shapes, unused: Sequence[str] = ()
-) -> None:
-    """Read this rank's slices. `expected` covers the whole model, not only this rank's part."""
-    homes: dict[str, Path] = {}
-    found = {}
-    for path in paths:
-        with open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                if not any(part in name for part in unused):
-                    homes[name], found[name] = path, tuple(file.get_slice(name).get_shape())
-    check_shapes(paths[0].parent, found, expected)
-    for name, shard in shards.items():
-        if shard.local.numel():
-            # The file is mapped. Opening it anew drops its pages, so no second copy builds up.
-            with open_safetensors(homes[name]) as file:
-                shard.local.copy_(file.get_slice(name)[shard.index])
-
-
-def initialise(shards: Mapping[str, Shard], seed: int, prefix: str) -> None:
-    """Each tensor is drawn whole from (seed, name) and then sliced, so no layout shows in it."""
-
-    def draw(name: str, shard: Shard) -> None:
-        generator = torch.Generator().manual_seed(derive(seed, prefix + name))
-        shard.local.copy_(_fresh(name, shard.shape, generator)[shard.index])
-
-    # A generator uses one core, which would take minutes over a large model.
-    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-        list(pool.map(draw, shards, shards.values()))
 
 
 def _fresh(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.families.spec import check_size
+from mm.config.shapes import check_size
 from mm.media.base import Facts, Framing, Media
 from mm.media.images import probe_image, read_image
 from mm.media.video import probe_video, read_video

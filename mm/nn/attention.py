@@ -1,22 +1,33 @@
 """The attention layers that the predictors share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mm.config.values import Shape
 from mm.device import current
 from mm.nn.layers import RMSNorm, Rotary
 from mm.nn.predictor import Context, ParallelStyle, TextKeys
 
 
-class VideoAttention(nn.Module):
-    """Attention among all video tokens: the one place where context parallelism steps in."""
+class TokenLayout(NamedTuple):
+    """What attention's rows are. Each sample has its own place in the batch."""
 
-    def forward(self, qkv: Sequence[Tensor], tokens: int, text: int, mask: Tensor | None) -> Tensor:
+    grid: Shape  # of a sample's video tokens, in frames, rows and columns
+    video: int  # all of those, of which this rank may hold a part
+    text: int = 0  # rows that follow them
+    visible: Tensor | None = None  # [B, 1, 1, keys], false past the end of each sample
+
+
+class VideoAttention(nn.Module):
+    """Attention among all video tokens. This one is dense, and a transform may swap it."""
+
+    def forward(self, qkv: Sequence[Tensor], tokens: TokenLayout) -> Tensor:
         """Each is [B, L + text, heads, D]: this rank's video tokens, then all the text's."""
         q, k, v = qkv
-        return current().attention(q, k, v, mask)
+        return current().attention(q, k, v, tokens.visible)
 
 
 def visible_keys(lengths: Sequence[int], rows: int, before: int = 0) -> Tensor | None:
@@ -47,11 +58,12 @@ class SelfAttention(_WideNormed):
         self.attend, self.my_heads = VideoAttention(), nn.Identity()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        assert context.rotary is not None
         q, k, v = self.by_head(self.norm_q(self.to_q(x)), self.norm_k(self.to_k(x)), self.to_v(x))
-        cos, sin = self.my_heads(context.rotary.cos), self.my_heads(context.rotary.sin)
-        q, k = current().rotary(q, cos, sin), current().rotary(k, cos, sin)
-        return self.to_out(self.attend((q, k, v), context.tokens, 0, None).flatten(2))
+        if context.rotary is not None:
+            cos, sin = self.my_heads(context.rotary.cos), self.my_heads(context.rotary.sin)
+            q, k = current().rotary(q, cos, sin), current().rotary(k, cos, sin)
+        tokens = TokenLayout(context.grid, context.tokens)
+        return self.to_out(self.attend((q, k, v), tokens).flatten(2))
 
 
 class CrossAttention(_WideNormed):
@@ -66,7 +78,7 @@ class CrossAttention(_WideNormed):
 
     def keys(self, text: Tensor, context: Context) -> TextKeys:
         keys = self.by_head(self.norm_k(self.to_k(text)), self.to_v(text))
-        if (image := context.image) is not None:
+        if (image := context.conditions.get("image")) is not None:
             keys += self.by_head(self.norm_added_k(self.add_k_proj(image)), self.add_v_proj(image))
         return tuple(keys)
 
@@ -128,7 +140,8 @@ class JointAttention(nn.Module):
             self._qkv(video, shared, context.rotary), self._qkv(text, own, None), strict=True
         )
         qkv = [torch.cat(pair, dim=1) for pair in pairs]
-        attended = self.attend(qkv, context.tokens, text.shape[1], context.visible).flatten(2)
+        tokens = TokenLayout(context.grid, context.tokens, text.shape[1], context.visible)
+        attended = self.attend(qkv, tokens).flatten(2)
         video, text = attended.split([video.shape[1], text.shape[1]], dim=1)
         return self.to_out(video), (self.to_add_out if self.text_weights else self.to_out)(text)
 

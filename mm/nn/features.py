@@ -1,6 +1,6 @@
-"""What the frozen encoders hand to the trainable part."""
+"""What the frozen encoders give the trainable part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,22 +11,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mm.device import current
 
+Tensors = Mapping[str, Tensor]
 
-class Visuals(NamedTuple):
-    """All that the encoders make of one clip. Latents are normalised, [C, T, H, W]."""
 
-    mean: Tensor
-    logvar: Tensor | None = None  # none if the posterior has no spread
-    condition: Tensor | None = None  # latents of the first frame followed by blank ones
-    image: Tensor | None = None  # an image encoder's states for the first frame, [N, width]
+class Latents(dict[str, Tensor]):
+    """All that the encoders make of one clip, by name: the normalised posterior's `mean` and, if
+    it has a spread, `logvar`, both [C, T, H, W]; and whatever its conditioners store."""
 
-    def each(self, change: Callable[[Tensor], Tensor]) -> "Visuals":
-        return Visuals(change(self.mean), *(None if t is None else change(t) for t in self[1:]))
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Latents":
+        return Latents({name: change(tensor) for name, tensor in self.items()})
 
     def sample(self, generator: torch.Generator) -> Tensor:
-        if self.logvar is None:
-            return self.mean
-        return self.mean + (0.5 * self.logvar).exp() * normal_like(self.mean, generator)
+        if "logvar" not in self:
+            return self["mean"]
+        return self["mean"] + (0.5 * self["logvar"]).exp() * normal_like(self["mean"], generator)
 
 
 class Text(NamedTuple):
@@ -53,7 +51,7 @@ class Text(NamedTuple):
 class Features:
     """One encoded sample. A micro-batch is a list of these with one latent shape."""
 
-    video: Visuals
+    video: Latents
     text: tuple[Tensor, ...]  # [S, D] from each text encoder, without padding
     seed: int  # its latent sample, timestep and noise come from this alone
     weight: float = 1.0  # zero for a filler

@@ -129,16 +129,12 @@ def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 
 class Norm(nn.Module):
-    """A norm whose weights tensor parallelism can mark as shared by the ranks' heads."""
+    """Its weights pass through `share`, where tensor parallelism adds up their gradients."""
 
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
-        self.share: Callable[[Tensor], Tensor] = _as_is
-
-
-def _as_is(weight: Tensor) -> Tensor:
-    return weight
+        self.share: nn.Module = nn.Identity()
 
 
 class RMSNorm(Norm):

@@ -1,4 +1,4 @@
-"""Choosing a predictor's layers, giving them peft's adapters, and merging adapters in."""
+"""LoRA adapters: which layers get one, and merging them into weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, did_you_mean
-from mm.config.schema import LoraConfig
-from mm.nn.predictor import Predictor
+from mm.nn.model import Model
 from mm.storage.shards import Shard
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
@@ -28,17 +27,17 @@ class Factors(NamedTuple):
 Adapter = dict[str, Factors]  # by layer name
 
 
-def linear_layers(predictor: Predictor) -> dict[str, nn.Linear]:
-    return {name: m for name, m in predictor.named_modules() if isinstance(m, nn.Linear)}
+def linear_layers(model: Model) -> dict[str, nn.Linear]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
 
 
-def targets(predictor: Predictor, wanted: Sequence[str] | None) -> list[str]:
+def targets(model: Model, requested: Sequence[str] | None) -> list[str]:
     """By default, every attention and feed-forward projection in the blocks."""
-    layers = list(linear_layers(predictor))
-    if wanted is None:
-        usual = predictor.usual_lora_targets()
+    layers = list(linear_layers(model))
+    if requested is None:
+        usual = model.usual_lora_targets()
         return [name for name in layers if name in usual]
-    endings = tuple(f".{ending}" for ending in wanted)
+    endings = tuple(f".{ending}" for ending in requested)
     for ending in endings:
         if not any(f".{name}".endswith(ending) for name in layers):
             known = {".".join(name.split(".")[-count:]) for name in layers for count in (1, 2, 3)}
@@ -47,41 +46,6 @@ def targets(predictor: Predictor, wanted: Sequence[str] | None) -> list[str]:
                 f"{did_you_mean(ending[1:], sorted(known))}"
             )
     return [name for name in layers if f".{name}".endswith(endings)]
-
-
-def inject(
-    predictor: Predictor,
-    config: LoraConfig,
-    base_dtype: torch.dtype,
-    names: list[str] | None = None,
-) -> None:
-    """Freeze the predictor in `base_dtype`, and add fp32 adapters to `names` or the config's."""
-    import peft
-
-    from mm.transforms.lora_layer import LoraLinear
-
-    names = targets(predictor, config.target_modules) if names is None else names
-    predictor.requires_grad_(False).store_matrices_in(base_dtype)
-    if not names:
-        return
-    rank, alpha = config.sizes
-    settings = peft.LoraConfig(
-        r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False
-    )
-    # peft matches names by their endings, where "proj_out" would also take every block's own.
-    settings.exclude_modules = (
-        "|".join(
-            name.replace(".", r"\.") for name in linear_layers(predictor) if name not in set(names)
-        )
-        or None
-    )
-    settings._register_custom_module({nn.Linear: LoraLinear})
-    with torch.device("meta"):
-        peft.inject_adapter_in_model(settings, predictor)
-    for name in names:
-        layer = predictor.get_submodule(name)
-        for factor in (layer.get_submodule("lora_A"), layer.get_submodule("lora_B")):
-            factor.float().requires_grad_(True)
 
 
 @torch.no_grad()

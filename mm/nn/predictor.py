@@ -3,8 +3,9 @@
 Shapes: B samples, L video tokens, S text tokens, D the model's width.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import ClassVar, Literal, NamedTuple
 
@@ -13,8 +14,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mm.config.values import Shape
-from mm.nn.features import Text
+from mm.nn.features import Tensors, Text
 from mm.nn.layers import Padding, Rotary, gather_rows
+from mm.nn.model import Model
 
 
 # Named tuples, because FSDP2, recompute and the compiler all look inside them for tensors.
@@ -22,10 +24,9 @@ class Inputs(NamedTuple):
     latents: Tensor  # [B, C, T, H, W]
     timesteps: Tensor  # [B], or [B, T] if some frames are given clean; fp32
     text: tuple[Text, ...]
-    condition: Tensor | None = None  # latents of the first frame followed by blank ones
-    image: Tensor | None = None  # [B, N, width]: an image encoder's states for the first frame
+    conditions: Tensors = {}  # from the conditioners, each with the batch first
     guidance: float | None = None  # when sampling
-    cell: tuple[float, float] = (1.0, 1.0)  # the seconds and pixels that one latent spans
+    latent_stride: tuple[float, float] = (1.0, 1.0)  # the seconds and pixels that one latent spans
 
 
 class Hidden(NamedTuple):
@@ -37,18 +38,20 @@ class Hidden(NamedTuple):
     grid: Shape  # the tokens' layout
     text_repeats: int = 1  # how many identical rows the last text row stands for
     text_lengths: tuple[int, ...] = ()  # for families that mask padding
-    image: Tensor | None = None  # [B, N, D]
-    cell: tuple[float, float] = (1.0, 1.0)
+    conditions: Tensors = {}  # embedded, for the blocks
+    latent_stride: tuple[float, float] = (1.0, 1.0)
 
 
 class Context(NamedTuple):
     """What blocks need besides the states that they change. Each stage derives its own."""
 
     tokens: int  # in the whole video, of which this rank may hold a part
-    rotary: Rotary | None
+    rotary: Rotary | None = None
     padding: Padding | None = None
     visible: Tensor | None = None  # [B, 1, 1, keys], false for padding
-    image: Tensor | None = None
+    # `Transformer.forward` fills these in.
+    grid: Shape = (1, 1, 1)
+    conditions: Tensors = {}
     frames: Tensor | None = None  # [L]: each token's frame, if frames differ in timestep
 
     def per_token(self, modulation: Tensor) -> Sequence[Tensor]:
@@ -100,38 +103,29 @@ class Block(nn.Module, ABC):
         """If it only reads the text: what `forward` can take in its place at every step."""
         return None
 
-    def cuts(self) -> dict[str, ParallelStyle]:
+    def parallel_styles(self) -> dict[str, ParallelStyle]:
         """The plan, by layer name."""
         plan, names = self.tensor_parallel_plan.items(), [name for name, _ in self.named_modules()]
-        return {name: cut for name in names for pattern, cut in plan if fnmatchcase(name, pattern)}
+        return {name: style for name in names for glob, style in plan if fnmatchcase(name, glob)}
 
 
-class Predictor(nn.Module, ABC):
+# Runs a stage's blocks. Graph capture and the step cache each have their own.
+BlockRunner = Callable[[Sequence[Block], Hidden, Context], Hidden]
+
+
+def run_blocks(blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:
+    for block in blocks:
+        video, text = block(hidden.video, hidden.text, hidden.time, context)
+        hidden = hidden._replace(video=video, text=hidden.text if text is None else text)
+    return hidden
+
+
+class Predictor(Model, ABC):
     """Parameters carry their diffusers names. There are no buffers."""
-
-    pre_process = post_process = True
 
     @abstractmethod
     def forward(self, inputs: Inputs | Hidden) -> Tensor | Hidden:
         """The prediction, shaped like the latents; or what the next stage takes."""
-
-    @abstractmethod
-    def named_blocks(self) -> Mapping[str, nn.Module]:
-        """The units of sharding, recompute and compilation that this stage holds, in order."""
-
-    @abstractmethod
-    def usual_lora_targets(self) -> set[str]:
-        """The attention and feed-forward layers."""
-
-    def own_blocks(self) -> list[nn.Module]:
-        return list(self.named_blocks().values())
-
-    def store_matrices_in(self, dtype: torch.dtype) -> None:
-        """For weights that are not trained. Norms and embedders are small, and stay in fp32."""
-        for block in self.own_blocks():
-            for module in block.modules():
-                if isinstance(module, nn.Linear):
-                    module.to(dtype)
 
 
 class Transformer(Predictor, ABC):
@@ -144,12 +138,13 @@ class Transformer(Predictor, ABC):
         super().__init__()
         self.patch = patch
         self.split = TokenSplit()
+        self.runner: BlockRunner = run_blocks
 
     @abstractmethod
     def embed(self, inputs: Inputs) -> Hidden: ...
 
-    @abstractmethod
-    def context(self, hidden: Hidden) -> Context: ...
+    def context(self, hidden: Hidden) -> Context:
+        return Context(math.prod(hidden.grid))
 
     @abstractmethod
     def head(self, hidden: Hidden, context: Context) -> Tensor:
@@ -165,7 +160,7 @@ class Transformer(Predictor, ABC):
 
     def usual_lora_targets(self) -> set[str]:
         blocks = self.named_blocks().items()
-        return {f"{block}.{name}" for block, module in blocks for name in module.cuts()}
+        return {f"{block}.{name}" for block, module in blocks for name in module.parallel_styles()}
 
     def drop_blocks(self, names: Sequence[str]) -> None:
         for name in names:
@@ -182,14 +177,16 @@ class Transformer(Predictor, ABC):
             if not needed and name not in self.block_lists:
                 delattr(self, name)
 
-    def forward(self, inputs: Inputs | Hidden) -> Tensor | Hidden:
+    def forward(
+        self, inputs: Inputs | Hidden, runner: BlockRunner | None = None
+    ) -> Tensor | Hidden:
         if isinstance(inputs, Inputs):
             hidden = self.embed(inputs)
             hidden = hidden._replace(video=self.split.mine(hidden.video, 1))
         else:
             hidden = inputs
         context = self._my_context(hidden)
-        hidden = self.run_blocks(hidden, context)
+        hidden = (runner or self.runner)(self.own_blocks(), hidden, context)
         if not self.post_process:
             return hidden
         tokens = self.split.whole(self.head(hidden, context), context.tokens)
@@ -198,15 +195,9 @@ class Transformer(Predictor, ABC):
             tokens, "b (t h w) (pt ph pw c) -> b c (t pt) (h ph) (w pw)", **dict(sizes)
         )
 
-    def run_blocks(self, hidden: Hidden, context: Context) -> Hidden:
-        """Graph capture and sampling's caches each put their own in its place."""
-        for block in self.named_blocks().values():
-            video, text = block(hidden.video, hidden.text, hidden.time, context)
-            hidden = hidden._replace(video=video, text=hidden.text if text is None else text)
-        return hidden
-
     def _my_context(self, hidden: Hidden) -> Context:
         context, mine = self.context(hidden), self.split.mine
+        context = context._replace(grid=hidden.grid, conditions=hidden.conditions)
         if context.rotary:
             context = context._replace(rotary=Rotary(*(mine(table, 0) for table in context.rotary)))
         if hidden.time.shape[1] > 1:

@@ -1,7 +1,1 @@
-"""Diffusion objectives, by `model_id`."""
-
-from mm.objectives.base import Diffusion
-from mm.objectives.discrete import Discrete
-from mm.objectives.flow import FlowMatching
-
-OBJECTIVES: dict[str, type[Diffusion]] = {"flow_matching": FlowMatching, "discrete": Discrete}
+"""Diffusion objectives: how noise is added in training, and removed in sampling."""

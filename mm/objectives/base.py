@@ -21,7 +21,7 @@ _GuidanceKey = Annotated[
 
 
 class Noised(NamedTuple):
-    """One sample's training problem."""
+    """One sample's noised latents, and what the predictor should make of them."""
 
     latents: Tensor
     target: Tensor
@@ -36,7 +36,7 @@ class Sampler(NamedTuple):
     as_input: Callable[[Tensor, int], Tensor] = lambda latents, index: latents
 
 
-class Diffusion(PretrainedConfig, ABC):
+class Objective(PretrainedConfig, ABC):
     neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {
         "sample_steps",
         "sample_guidance",
@@ -64,13 +64,6 @@ class Diffusion(PretrainedConfig, ABC):
         if self.condition_frames is not None and abs(sum(self.condition_frames) - 1) > 1e-6:
             raise ValueError("diffusion.condition_frames are probabilities, and must add up to 1")
         return self
-
-    def clean_frames(self, frames: int, generator: torch.Generator) -> int:
-        """How many of a sample's first latent frames are given. One is always left to learn."""
-        if not self.condition_frames:
-            return 0
-        drawn = torch.multinomial(torch.tensor(self.condition_frames), 1, generator=generator)
-        return min(int(drawn), frames - 1)
 
     def within(self, span: Span) -> Span:
         return max(span[0], self.noise_range[0]), min(span[1], self.noise_range[1])

@@ -12,7 +12,7 @@ from torch import Tensor
 from mm.config.values import Beta, Rate
 from mm.device import current
 from mm.nn.features import normal_like
-from mm.objectives.base import Diffusion, Noised, Sampler, Span
+from mm.objectives.base import Noised, Objective, Sampler, Span
 
 _DDIM, _DPM = "CogVideoXDDIMScheduler", "CogVideoXDPMScheduler"
 # Stable Diffusion's, which have no SNR shift.
@@ -30,11 +30,11 @@ _SCHEDULE = {
 }
 
 
-class Discrete(Diffusion):
+class Discrete(Objective):
     """The defaults are CogVideoX 2B's. The noise schedule is the diffusers scheduler's own."""
 
     published_as: ClassVar = (_DDIM, _DPM, *_PLAIN)
-    neutral: ClassVar = Diffusion.neutral | {"dynamic_guidance"}
+    neutral: ClassVar = Objective.neutral | {"dynamic_guidance"}
 
     prediction_type: Literal["epsilon", "v_prediction"] = "v_prediction"
     beta_start: Beta = 0.00085

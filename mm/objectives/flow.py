@@ -13,7 +13,7 @@ from torch import Tensor
 from mm.config.values import Rate
 from mm.device import current
 from mm.nn.features import normal_like
-from mm.objectives.base import Diffusion, Noised, Sampler, Span
+from mm.objectives.base import Noised, Objective, Sampler, Span
 
 _EULER, _UNIPC = "FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"
 _EDGE = 1e-9  # keeps logits and quantiles finite
@@ -26,8 +26,8 @@ def shifted(level: float, shift: float) -> float:
     return shift * level / (1 + (shift - 1) * level)
 
 
-class FlowMatching(Diffusion):
-    neutral: ClassVar = Diffusion.neutral | {"sample_shift", "even_sigmas", "linear_quadratic"}
+class FlowMatching(Objective):
+    neutral: ClassVar = Objective.neutral | {"sample_shift", "even_sigmas", "linear_quadratic"}
 
     shift: Shift = 1.0  # above 1, more of training goes to high noise
     timesteps: Literal["uniform", "logit_normal", "shifted_logit_normal"] = "uniform"

@@ -1,31 +1,21 @@
 """AdamW over this rank's shards, with clipping and the guard against non-finite values."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mm.config.schema import TrainConfig
 from mm.device import current
-from mm.device.base import AdamWUpdate
-from mm.storage.shards import Shard, local
+from mm.parallel.network import Network, Totals
+from mm.storage.shards import Shard
 
 LOSS_SCALE = "optimizer.loss_scale"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 _FIRST_LOSS_SCALE, _GROWTH_STEPS = 2.0**16, 2000
-
-
-def learning_rate(config: TrainConfig, step: int) -> float:
-    """At a step counted from 1."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    if config.schedule == "constant":
-        return config.lr
-    span = max(1, (config.decay_steps or config.steps) - config.warmup_steps)
-    done = min(1.0, (step - 1 - config.warmup_steps) / span)
-    left = 1 - done if config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return config.min_lr + (config.lr - config.min_lr) * left
 
 
 class Update(NamedTuple):
@@ -41,69 +31,88 @@ class Update(NamedTuple):
 
 
 class AdamW:
-    """Works on local tensors, so one fused kernel serves every layout."""
+    """For the networks that one loss trains, with a parameter group for each.
 
-    def __init__(
-        self, parameters: Mapping[str, nn.Parameter], config: TrainConfig, suffix: str = ""
-    ) -> None:
-        self.parameters, self.config, self.suffix = dict(parameters), config, suffix
-        self.shards = {name: Shard.of(weight) for name, weight in self.parameters.items()}
-        self.means = [torch.zeros_like(shard.local) for shard in self.shards.values()]
-        self.squares = [torch.zeros_like(shard.local) for shard in self.shards.values()]
+    torch's optimizer gets their local tensors, so one fused kernel serves every layout.
+    """
+
+    def __init__(self, networks: Sequence[Network], config: TrainConfig, suffix: str = "") -> None:
+        self.networks, self.config, self.suffix = networks, config, suffix
+        groups = [{n: Shard.of(w) for n, w in network.parameters.items()} for network in networks]
+        self.shards = {name: shard for group in groups for name, shard in group.items()}
+        tensors = [[shard.local for shard in group.values()] for group in groups]
+        self._torch, self._steps = fused_adamw(tensors, config)
         self.updates = torch.zeros((), device=current().torch_device)
         self._scales = config.precision == "fp16"  # whose small gradients would round to zero
         self.loss_scale = self.updates + (_FIRST_LOSS_SCALE if self._scales else 1)
+
+    @property
+    def scale(self) -> Tensor:
+        """What `forward_backward` must multiply the samples' losses by."""
+        return self.loss_scale / self.config.global_batch_size
 
     def state(self) -> dict[str, Shard]:
         state = {f"optimizer.step{self.suffix}": Shard.of(self.updates)}
         if self._scales:
             state[f"{LOSS_SCALE}{self.suffix}"] = Shard.of(self.loss_scale)
-        for (name, shard), mean, square in zip(
-            self.shards.items(), self.means, self.squares, strict=True
-        ):
-            state[f"optimizer.exp_avg.{name}"] = shard.like(mean)
-            state[f"optimizer.exp_avg_sq.{name}"] = shard.like(square)
+        for (name, shard), moment in product(self.shards.items(), _MOMENTS):
+            state[f"optimizer.{moment}.{name}"] = shard.like(self._torch.state[shard.local][moment])
         return state
 
-    def grads(self) -> list[Tensor]:
-        """A weight that the loss did not reach has a zero gradient, as it would when sharded."""
-        return [
-            torch.zeros_like(local(weight)) if weight.grad is None else local(weight.grad)
-            for weight in self.parameters.values()
-        ]
-
-    def step(self, lr: float, loss: Tensor, norm: Tensor, factor: Tensor | float = 1.0) -> Update:
-        """Apply the gradients, unless a value is not finite. The host waits only at the end.
-
-        The gradients and their `norm` include the loss scale, and the gradients `factor` too.
-        """
-        config, grad_norm = self.config, norm / self.loss_scale
+    def step(self, lr: float, totals: Totals) -> Update:
+        """Apply the gradients, unless a value is not finite. The host waits only at the end."""
+        grads, squares = zip(*(network.gradients() for network in self.networks), strict=True)
+        # The weight is the batch size, unless a clip could not be read and had no stand-in.
+        loss, scaled_by = totals.value / totals.weight, self.scale * totals.weight
+        grad_norm = torch.stack(squares).sum().sqrt() / scaled_by
         skip = (~(loss + grad_norm).isfinite()).float()
-        excess = (grad_norm / (config.max_grad_norm or math.inf)).clamp(min=1)
-        weights = [local(weight) for weight in self.parameters.values()]
-        # The kernel wants a counter for each weight; they are all the same.
-        steps = list(self.updates.repeat(len(weights)).unbind())
-        current().adamw(
-            AdamWUpdate(
-                weights,
-                self.grads(),
-                self.means,
-                self.squares,
-                steps,
-                lr,
-                config.betas,
-                config.eps,
-                config.weight_decay,
-                divisor=excess * factor * self.loss_scale,
-                skip=skip,
-            )
-        )
-        self.updates += 1 - skip
-        for weight in self.parameters.values():
+        excess = (grad_norm / (self.config.max_grad_norm or math.inf)).clamp(min=1)
+        for group, own in zip(self._torch.param_groups, grads, strict=True):
+            group["lr"] = lr
+            for weight, grad in zip(group["params"], own, strict=True):
+                weight.grad = grad
+        # As GradScaler sets them: the kernel divides by the first, and skips on the second.
+        self._torch.grad_scale, self._torch.found_inf = excess * scaled_by, skip
+        self._steps.copy_(self.updates)  # torch counts for each weight, and a checkpoint once
+        self._torch.step()
+        self._torch.zero_grad()
+        for weight in (w for network in self.networks for w in network.parameters.values()):
             weight.grad = None
+        self.updates += 1 - skip
         overflow = skip * loss.isfinite() * (self.loss_scale > 1)
         if self._scales:
             grow = (1 - skip) * (self.updates % _GROWTH_STEPS == 0)
             self.loss_scale *= 1 + grow - overflow / 2
         loss_value, norm_value, overflowed = torch.stack([loss, grad_norm, overflow]).tolist()
         return Update(loss_value, norm_value, bool(overflowed))
+
+
+def fused_adamw(groups: Sequence[Sequence[Tensor]], config: TrainConfig) -> tuple[Any, Tensor]:
+    """The optimizer, and its weights' step counts. Its state exists before the first step, so
+    that a checkpoint can be read into it."""
+    kind = _KernelAdamW if current().adamw_kernel else torch.optim.AdamW
+    settings = (config.lr, config.betas, config.eps, config.weight_decay)
+    optimizer = kind([{"params": group} for group in groups], *settings, fused=True)
+    weights = [weight for group in groups for weight in group]
+    steps = torch.zeros(len(weights), device=current().torch_device)
+    for weight, step in zip(weights, steps, strict=True):
+        optimizer.state[weight] = {"step": step} | {n: torch.zeros_like(weight) for n in _MOMENTS}
+    return optimizer, steps
+
+
+class _KernelAdamW(torch.optim.AdamW):
+    """For a device with an update kernel of its own, which takes one weight at a time."""
+
+    grad_scale: Tensor
+    found_inf: Tensor
+
+    def step(self, closure: Any = None) -> Any:
+        kernel, first = current().adamw_kernel, next(iter(self.state.values()))
+        skip, done = torch.stack([self.found_inf, first["step"]]).tolist()
+        assert kernel
+        for group in () if skip else self.param_groups:
+            powers = [beta**done for beta in group["betas"]]  # from before this step
+            scalars = (*powers, group["lr"], group["weight_decay"], *group["betas"], group["eps"])
+            for weight in filter(torch.numel, group["params"]):
+                out = (weight, *(self.state[weight][name] for name in _MOMENTS))
+                kernel(*scalars, weight.grad / self.grad_scale, None, False, False, out=out)

@@ -1,1 +1,1 @@
-"""Lays a single-device model out over the ranks, and makes it fast."""
+"""Running a network that is spread over the ranks."""

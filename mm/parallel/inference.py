@@ -7,33 +7,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.config.schema import Config
+from mm.distributed.layout import Layout, divisors
 from mm.distributed.mesh import Mesh
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.nn.predictor import Transformer
-from mm.parallel.layout import Layout, divisors
 from mm.transforms.context_parallel import split_tokens
 
 
 class SamplingMesh:
     def __init__(self, config: Config, ranks: int, prompts: int) -> None:
         """Guidance is split first, since that needs one exchange a step and not two a block."""
-        heads, asked = ModelSpec.of(config).predictor.dimensions.heads, config.parallel.cp
+        heads, asked = config.spec.predictor.dimensions.heads, config.parallel.cp
         self.halves = 2 if prompts == 2 and ranks % 2 == 0 and asked != ranks else 1
-        self.cp = cp = ranks // self.halves
+        self.cp_size = cp = ranks // self.halves
         if heads % cp or asked not in (1, cp):
             valid = sorted({size * halves for size in divisors(heads) for halves in (1, prompts)})
             raise UserError(
                 f"{ranks} process(es) cannot share this video with parallel.cp={asked}: "
                 f"{cp} would split its {heads} heads. Launch one of {valid}, and leave cp out."
             )
-        self.mesh = Mesh(Layout(replicate=self.halves, cp=cp), config.parallel.timeout_seconds)
+        self.mesh = Mesh(Layout(replicate=self.halves, cp_size=cp), config.parallel.timeout_seconds)
         self._pair = self.mesh.group_along("replicate") if self.halves == 2 else None
 
     def split(self, predictor: Transformer) -> None:
         split_tokens(predictor, self.mesh.cp_group if self.mesh.distributed else None)
 
-    def mine(self, prompts: Sequence[str]) -> Sequence[str]:
+    def own_prompts(self, prompts: Sequence[str]) -> Sequence[str]:
         return prompts[self.mesh.dp_rank :: self.halves]
 
     def all_prompts(self, prediction: Tensor) -> Tensor:

@@ -1,154 +1,238 @@
-"""This rank's share of a SoRAModel, and the gradients of one global batch."""
+"""One module, laid out over the ranks. Every method is collective."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice, repeat
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.config.schema import Config
 from mm.config.values import Recompute
-from mm.device import DTYPES, current
-from mm.distributed.mesh import Mesh
-from mm.distributed.packing import CARRIER, pack, unpack
-from mm.encoders.frozen import Encoders
-from mm.families.base import Expert
-from mm.nn.lora import inject
-from mm.nn.predictor import Hidden, Inputs, Predictor, Transformer
-from mm.parallel.schedule import schedule_for
-from mm.recipes.model import Batch, NoisedBatch, SoRAModel
-from mm.transforms.compile import tune
-from mm.transforms.context_parallel import split_tokens
-from mm.transforms.graphs import Graphs
-from mm.transforms.recompute import uniform, waiting
-from mm.transforms.shard import Totals, meet_replicas_once, reshard, shard, summed
+from mm.device import current
+from mm.distributed.packing import pack, unpack
+from mm.job import Job
+from mm.nn.model import Model
+from mm.nn.predictor import Hidden, Transformer
+from mm.parallel.schedule import StageForward, schedule_for
+from mm.storage.shards import is_distributed, local
+from mm.transforms.order import TRANSFORMS, Build
+from mm.transforms.recompute import uniform
 
 
-class Engine:
+class Batch(NamedTuple):
+    """A micro-batch. Anything with `inputs` and `weight` will do."""
+
+    inputs: Any  # the module's one argument
+    weight: float  # how many samples it counts as
+
+
+class Totals(NamedTuple):
+    """Sums over the whole global batch, the same on every rank."""
+
+    value: Tensor  # of what `loss_fn` returned
+    weight: Tensor
+
+
+# From the module's output and the micro-batch, to values whose sum is differentiated.
+LossFn = Callable[[Any, Any], Tensor]
+
+
+class Network:
+    _in_pipeline: ClassVar[list["Network"]] = []  # while its schedule runs
+
     def __init__(
         self,
-        config: Config,
-        mesh: Mesh,
-        expert: Expert,
-        fill: Callable[[Predictor], None],
+        job: Job,
+        create: Callable[[], Model],
+        fill: Callable[[Model], None] | None = None,
         *,
+        prefix: str = "",
         frozen: bool = False,
-        recompute: Sequence[Recompute] = (),
+        sharded: bool = True,
     ) -> None:
-        """`fill` gives each stage its first values, once it is laid out. `recompute` has a mode
-        for each of this rank's blocks, in place of the config's one for all."""
-        self.config, self.mesh, self.expert, self.frozen = config, mesh, expert, frozen
-        self.layout = layout = mesh.layout
-        self.precision = DTYPES[config.train.precision or "fp32"]
-        self.models: list[SoRAModel] = []
-        self._modes = iter(recompute if recompute and not frozen else self._uniform_modes())
-        for blocks in layout.stages(expert.config.dimensions.blocks)[mesh.pp_rank :: layout.pp]:
-            fill(predictor := self._lay_out(blocks))
-            model = SoRAModel(
-                config, predictor=predictor, encoders=Encoders(None, []), expert=expert
+        """With `fill`, the module is created on the meta device, so that only this rank's pieces
+        take memory. Unless it is `sharded`, every rank keeps all of it."""
+        self.mesh, self.layout, self.dtype = job.mesh, job.mesh.layout, job.config.dtype
+        self.frozen, self.sharded = frozen, sharded
+        self.stages: list[Model] = []
+        device, model = current().torch_device, create()
+        count, pp_rank = len(model.own_blocks()), self.mesh.pp_rank
+        modes = iter(self._recompute_modes(job, model))
+        for blocks in self.layout.stages(count)[pp_rank :: self.layout.pp_size]:
+            model = create() if self.stages else model
+            build = Build(
+                job.config, job.mesh, blocks, list(islice(modes, len(blocks))), frozen, sharded
             )
-            if not frozen and not model.trainable():
+            model = model if fill else model.to(device)
+            for transform in TRANSFORMS:
+                transform(model, build)
+            if (
+                job.config.lora
+                and not frozen
+                and not any(w.requires_grad for w in model.parameters())
+            ):
                 raise UserError(
                     f"lora.target_modules leaves the stage of blocks {blocks.start} to "
                     f"{blocks.stop - 1} nothing to train."
                 )
-            self.models.append(model)
-        self.parameters = {n: w for model in self.models for n, w in model.trainable().items()}
-        self.totals = Totals(self.parameters, mesh, config.train.global_batch_size)
-        self._schedule = schedule_for(self.models, mesh)
+            if fill:
+                fill(model.to_empty(device=device))
+            self.stages.append(model)
+        weights = (item for stage in self.stages for item in stage.named_weights().items())
+        self.parameters = {
+            prefix + name: weight for name, weight in weights if weight.requires_grad
+        }
+        copies = [float(self._copies(weight)) for weight in self.parameters.values()]
+        self._copies_of, self._schedule = (
+            current().upload(torch.tensor(copies)),
+            schedule_for(job.mesh),
+        )
 
-    def _uniform_modes(self) -> Iterable[Recompute]:
-        mode = "none" if self.frozen else self.config.train.recompute or "none"
-        if not self.expert.config.family.splittable:
-            return repeat(mode)
-        blocks = self.layout.blocks_on(self.mesh.pp_rank, self.expert.config.dimensions.blocks)
-        return uniform(mode, len(blocks), self.layout)
+    def _recompute_modes(self, job: Job, model: Model) -> Sequence[Recompute]:
+        mode = "none" if self.frozen else job.config.train.recompute or "none"
+        count = len(self.layout.blocks_on(self.mesh.pp_rank, len(model.own_blocks())))
+        if self.frozen or not isinstance(model, Transformer):
+            return [mode] * count
+        return job.recompute or uniform(mode, count, self.layout)
 
-    def _lay_out(self, blocks: range) -> Predictor:
-        """On the meta device until the last line, so only this rank's pieces take memory."""
-        layout, mesh, train = self.layout, self.mesh, self.config.train
-        predictor = self.expert.config.build()
-        if self.frozen:
-            predictor.requires_grad_(False).store_matrices_in(self.precision)
-        elif self.config.lora:
-            inject(predictor, self.config.lora, self.precision)
-        if isinstance(predictor, Transformer):
-            predictor.keep_stage(blocks)
-            if layout.tp > 1:
-                from mm.transforms.tensor_parallel import cut_block
+    def __call__(self, inputs: Any) -> Any:
+        """The module's output, on every rank. It has gradients where there is no pipeline."""
+        if self.layout.pp_size == 1:
+            output = self._run(0, inputs)
+        else:
+            if self._in_pipeline or (torch.is_grad_enabled() and not self.frozen):
+                self.require_no_pipeline("Calling a network with gradients, or from loss_fn,")
+            output = self._call_stages(inputs)
+        if not torch.is_grad_enabled() or self.layout.pp_size > 1:
+            self._reshard()
+        return output
 
-                for block in predictor.named_blocks().values():
-                    cut_block(block, mesh.devices["tp"])
-            if layout.cp > 1:
-                split_tokens(predictor, mesh.cp_group)
-        own = predictor.own_blocks()
-        modes = list(islice(self._modes, len(own)))
-        offload = waiting(len(own), layout) if train.offload_activations else 0
-        tune(own, modes, train.compile, offload=offload, varying=not train.cuda_graph)
-        if train.cuda_graph and isinstance(predictor, Transformer):
-            predictor.run_blocks = Graphs(predictor)  # type: ignore[method-assign]
-        shard(predictor, own, mesh, self.precision)
-        return predictor.to_empty(device=current().torch_device)
+    def require_no_pipeline(self, what: str) -> None:
+        if self.layout.pp_size > 1:
+            raise UserError(
+                f"{what} does not work with parallel.pp={self.layout.pp_size}. Remove that."
+            )
 
-    def accumulate(self, micro_batches: Sequence[Batch], loss_scale: Tensor | float) -> Tensor:
-        """Forward and backward. Returns this rank's part of the sums of losses and of weights."""
-        totals = torch.zeros(2, device=current().torch_device)
-        counts = (
-            self.mesh.cp_rank == self.mesh.tp_rank == 0
-        )  # the other ranks of its group repeat this one
-        # FSDP2 averages over its ranks, where we want the sum.
-        scale = loss_scale * self.layout.dp * self.layout.cp / self.config.train.global_batch_size
+    def forward_backward(
+        self,
+        batches: Sequence[Any],
+        loss_fn: LossFn,
+        *,
+        prepare: Callable[[Any], Any] = lambda batch: batch,
+        scale: Tensor | float = 1.0,
+    ) -> Totals:
+        """Add to the gradients those of `scale` times the sum over all ranks' micro-batches.
 
-        def forward(stage: int, index: int) -> Tensor:
-            model, batch = self.models[stage], micro_batches[index]
-            output = model(batch)
-            if model.pre_process and counts:
-                totals[1] += (
-                    batch.weight if isinstance(batch, NoisedBatch) else sum(s.weight for s in batch)
-                )
-            if model.post_process:
-                loss = model.compute_loss(output) * len(output.output)
+        `prepare` turns each into a `Batch`, without gradients, and may call any network.
+        """
+        totals, prepare = torch.zeros(2, device=current().torch_device), torch.no_grad()(prepare)
+        counts = self.mesh.cp_rank == self.mesh.tp_rank == 0  # the rest of its group repeat it
+        scale = scale * self.layout.dp_size * self.layout.cp_size  # reducing takes their mean
+        ready = {}
+        if self.layout.pp_size > 1:  # no other network can run once the stages are under way
+            first, last = self.stages[0].pre_process, self.stages[-1].post_process
+            for index, batch in enumerate(map(prepare, batches)):
+                ready[index] = batch if last else Batch(batch.inputs if first else None, 0)
+
+        def forward(index: int, number: int, received: Tensor | None) -> Tensor:
+            stage: Any = self.stages[index]
+            batch = ready[number] if ready else prepare(batches[number])
+            output = self._run(index, batch.inputs, received)
+            if stage.post_process:
+                output = loss_fn(output, batch).sum()
                 if counts:
-                    totals[0] += loss.detach()
-                output = loss * scale
-            if self.layout.replicate > 1:
-                meet_replicas_once(model.predictor, output, index == len(micro_batches) - 1)
+                    totals[0] += output.detach()
+                    totals[1] += batch.weight
+                output = output * scale
+            if self.sharded and self.layout.replicate > 1 and output.requires_grad:
+                # Replicas exchange gradients only in the last micro-batch's backward pass.
+                final = number == len(batches) - 1
+                output.register_hook(lambda _: stage.set_requires_all_reduce(final))
             return output
 
-        self._schedule(forward, len(micro_batches))
-        return totals
+        self._run_schedule(forward, len(batches))
+        return Totals(*self.mesh.sum(totals).unbind())
+
+    def evaluate(self, batches: Sequence[Any], loss_fn: LossFn, **options: Any) -> float:
+        """The mean over all ranks' samples. The options are those of `forward_backward`."""
+        with self.evaluating():
+            value, weight = self.forward_backward(batches, loss_fn, **options)
+        return (value / weight).item()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without gradients or dropout."""
+        for stage in self.stages:
+            stage.eval()
+        with torch.no_grad():
+            yield
+        self._reshard()
+        for stage in self.stages:
+            stage.train(not self.frozen)
+
+    def gradients(self) -> tuple[list[Tensor], Tensor]:
+        """This rank's pieces, reduced over the ranks, and the squared norm of the whole."""
+        # A weight that was not reached has a zero gradient, as it would when sharded.
+        weights = self.parameters.values()
+        grads = [torch.zeros_like(local(w)) if w.grad is None else local(w.grad) for w in weights]
+        if not self.sharded and self.layout.ranks > 1:
+            flat = self.mesh.sum(torch.cat([grad.flatten() for grad in grads])) / self.layout.ranks
+            pieces = zip(flat.split([grad.numel() for grad in grads]), grads, strict=True)
+            return [piece.view_as(grad) for piece, grad in pieces], flat.square().sum()
+        squares = torch.stack(torch._foreach_norm(grads)).square() / self._copies_of
+        return grads, self.mesh.sum(squares.sum())
+
+    def average_buffers(self) -> None:
+        """Such as running statistics, of which a checkpoint holds one copy."""
+        for buffer in self.stages[0].buffers() if self.layout.ranks > 1 else ():
+            if buffer.is_floating_point():
+                buffer.copy_(self.mesh.sum(buffer / self.layout.ranks))
+
+    def _copies(self, weight: Any) -> int:
+        """How many ranks hold the same piece of a sharded weight."""
+        axes = (
+            zip(weight.device_mesh.mesh_dim_names, weight.placements, strict=True)
+            if is_distributed(weight)
+            else ()
+        )
+        split = any(name == "tp" and not placement.is_replicate() for name, placement in axes)
+        return self.layout.replicate * (1 if split else self.layout.tp_size)
+
+    def _run(self, index: int, inputs: Any, received: Tensor | None = None) -> Any:
+        """Stages pass on one packed tensor, since Megatron back-propagates through only one."""
+        stage = self.stages[index]
+        with current().autocast(self.dtype):
+            output = stage(inputs if received is None else Hidden(*unpack(received)))
+        if not stage.post_process:
+            return pack(output)
+        return output.float() if isinstance(output, Tensor) else output
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: Sequence[Batch]) -> float:
-        """Collective: the mean loss over all ranks' micro-batches."""
-        loss, weight = summed(self.accumulate(micro_batches, 1.0), self.mesh).unbind()
-        for model in self.models:
-            reshard(model.predictor)
-        return (loss / weight).item()
+    def _call_stages(self, inputs: Any) -> Any:
+        outputs, nothing = [], torch.zeros(1, 1, 1, device=current().torch_device)
 
-    @torch.no_grad()
-    def predict(self, inputs: Inputs | None) -> Tensor:
-        """Collective: one pass through all stages. The first takes inputs; all get the result."""
-        state: Any = inputs
-        for stage in range(stages := self.layout.pp * self.layout.vpp):
-            chunk, owner = divmod(stage, self.layout.pp)
-            if owner == self.mesh.pp_rank:
-                with current().autocast(self.precision):
-                    state = self.models[chunk].predictor(state)
-                reshard(self.models[chunk].predictor)
-            if stages > 1:
-                state = self._broadcast(state, owner)
-                state = state if stage == stages - 1 else Hidden(*state)
-        return state.float()
+        def forward(index: int, number: int, received: Tensor | None) -> Tensor:
+            # The interleaved schedule needs several micro-batches. All but the first are empty.
+            output = nothing if number else self._run(index, inputs, received)
+            if not self.stages[index].post_process:
+                return output
+            outputs.append(output)
+            return nothing.sum()
 
-    def _broadcast(self, state: Any, owner: int) -> Any:
-        group, device = self.mesh.devices.get_group("pp"), current().torch_device
-        packed = pack(state).flatten() if owner == self.mesh.pp_rank else None
-        size = current().upload(torch.tensor(0 if packed is None else len(packed)))
-        dist.broadcast(size, group=group, group_src=owner)
-        packed = torch.empty(int(size), dtype=CARRIER, device=device) if packed is None else packed
-        dist.broadcast(packed, group=group, group_src=owner)
-        return unpack(packed)
+        self._run_schedule(forward, self.layout.forward_count(1))
+        return self.mesh.from_stage(self.layout.pp_size - 1, outputs[:1])[0]
+
+    def _run_schedule(self, forward: StageForward, count: int) -> None:
+        self._in_pipeline.append(self)
+        try:
+            self._schedule(forward, count)
+        finally:
+            self._in_pipeline.pop()
+
+    def _reshard(self) -> None:
+        """After a forward pass with no backward one, the root's gathered weights would go stale."""
+        for stage in self.stages:
+            if reshard := getattr(stage, "reshard", None):
+                reshard()

@@ -1,7 +1,7 @@
 """Runs a step's micro-batches through megatron-core's own schedules."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from mm.common.errors import UserError
 from mm.device import current
 from mm.distributed.mesh import Mesh
 from mm.distributed.packing import CARRIER
+from mm.parallel.schedule import StageForward
 
 try:
     with warnings.catch_warnings(action="ignore"):  # about fused kernels that we do not use
@@ -28,10 +29,13 @@ class _Stage(nn.Module):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(self, model: nn.Module, index: int, config: Any) -> None:
+    def __init__(self, index: int, config: Any) -> None:
         super().__init__()
         self.index, self.config = index, config
-        self.set_input_tensor = getattr(model, "set_input_tensor", lambda _: None)
+        self.received: Tensor | None = None
+
+    def set_input_tensor(self, tensors: Sequence[Tensor | None]) -> None:
+        self.received = tensors[0]
 
 
 class _Communicator(p2p_communication.P2PCommunicator):
@@ -63,38 +67,39 @@ class _Communicator(p2p_communication.P2PCommunicator):
 
 
 class MegatronSchedule:
-    def __init__(self, models: Sequence[nn.Module], mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh) -> None:
         layout = mesh.layout
         config = TransformerConfig(
             # Required, but only the pipeline settings are read.
-            num_layers=layout.pp * layout.vpp,
+            num_layers=layout.pp_size * layout.vpp_size,
             hidden_size=1,
             num_attention_heads=1,
-            pipeline_model_parallel_size=layout.pp,
-            virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+            pipeline_model_parallel_size=layout.pp_size,
+            virtual_pipeline_model_parallel_size=layout.vpp_size if layout.vpp_size > 1 else None,
             pipeline_dtype=CARRIER,
             variable_seq_lengths=True,
             moe_token_dispatcher_type="alltoall",  # variable lengths demand it
             batch_p2p_comm=False,  # see _Communicator
         )
-        self.stages = [_Stage(model, index, config) for index, model in enumerate(models)]
+        self.stages = [_Stage(index, config) for index in range(layout.vpp_size)]
         self.groups = groups = ProcessGroupCollection()
         groups.pp, groups.tp = mesh.devices.get_group("pp"), mesh.devices.get_group("tp")
         groups.cp, groups.dp_cp = mesh.cp_group, mesh.devices.get_group("shard")
         groups.embd = groups.pos_embd = None
         self.communicator = _Communicator(groups.pp, config)
-        if layout.vpp > 1:
+        if layout.vpp_size > 1:
             self.schedule = schedules.forward_backward_pipelining_with_interleaving
-        elif layout.pp > 1:
+        elif layout.pp_size > 1:
             self.schedule = schedules.forward_backward_pipelining_without_interleaving
         else:
             self.schedule = schedules.forward_backward_no_pipelining
 
-    def __call__(self, forward: Callable[[int, int], Tensor], count: int) -> None:
-        undo = count / self.groups.cp.size()  # the schedule rescales a loss that is already scaled
+    def __call__(self, forward: StageForward, count: int) -> None:
+        undo = count / self.groups.cp.size()  # the schedule rescales the last stage's output
 
         def step(indices: Iterator[int], stage: _Stage) -> tuple[Tensor, Any]:
-            return forward(stage.index, next(indices)), lambda loss: (loss * undo, {})
+            received, stage.received = stage.received, None
+            return forward(stage.index, next(indices), received), lambda out: (out * undo, {})
 
         with _on_our_device():
             self.schedule(

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from mm.common.files import GIB
 from mm.config.values import Recompute
-from mm.parallel.layout import Layout
+from mm.distributed.layout import Layout
 from mm.planning.predictor import PredictorMemory
 from mm.planning.settings import Settings
 from mm.transforms.recompute import uniform, waiting
@@ -21,9 +21,11 @@ class Activations:
         train, size = model.config.train, model.spec.predictor.dimensions
         self.model, self.layout = model, layout
         self.blocks = layout.blocks_on(rank, size.blocks)
-        samples = train.global_batch_size // layout.dp
+        samples = train.global_batch_size // layout.dp_size
         self.micro_batches = layout.forward_count(samples // train.micro_batch_size)
-        in_flight = layout.pp - rank + (layout.pp - 1) / layout.vpp * (layout.vpp > 1)
+        in_flight = (
+            layout.pp_size - rank + (layout.pp_size - 1) / layout.vpp_size * (layout.vpp_size > 1)
+        )
         self._in_flight = min(in_flight, self.micro_batches)
         self._waiting = waiting(len(self.blocks), layout)
         self.around = model.blocks[0]["full"].around
@@ -35,10 +37,10 @@ class Activations:
         # Autocast's copies of trained weights. They follow no tokens, and FSDP2 needs none.
         cast = model.precision.itemsize < 4 and not model.config.lora
         copies = cast * model.precision.itemsize * model.block_weights(1)[block].matrices
-        mine = copies / layout.tp * (not layout.uses_fsdp)
+        mine = copies / layout.tp_size * (not layout.uses_fsdp)
 
         def share(cut: float) -> float:
-            return (1 - cut + cut / layout.tp) / layout.cp
+            return (1 - cut + cut / layout.tp_size) / layout.cp_size
 
         scaled = {}
         for mode, (kept, cut, _, work) in traced.items():

@@ -9,7 +9,8 @@ from mm.common.files import GIB
 from mm.config.schema import LoraConfig
 from mm.config.values import Shape
 from mm.device.memory import USABLE
-from mm.parallel.layout import Layout, valid_layouts
+from mm.distributed.layout import Layout
+from mm.parallel.layouts import valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, fit, fit_each
 from mm.planning.memory import TrainingMemory

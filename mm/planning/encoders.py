@@ -12,6 +12,7 @@ from mm.encoders.autoencoders.base import AutoencoderConfig
 from mm.families.spec import ModelSpec
 from mm.planning.tracing import LiveBytes, shapes_only
 
+IMAGE_TOKENS = 257  # CLIP's, and taken for any condition whose length varies
 _LONGEST_TRACED = 34  # latent frames; beyond that, memory grows evenly with length
 
 
@@ -44,9 +45,10 @@ class EncoderMemory:
         return sum(e.max_length * width * e.dtype_at(self.precision).itemsize for e, width in sizes)
 
     def latents(self, shape: Shape) -> float:
-        """A clip's mean and variance, and its condition if it has one."""
-        ae, tensors = self.spec.ae, 2 + (self.spec.predictor.conditioning == "channels")
-        return 4 * tensors * ae.latent_channels * math.prod(ae.latent_shape(shape))
+        """A clip's mean and variance, and its conditions."""
+        ae, stored = self.spec.ae, self.spec.stored_shapes(shape, IMAGE_TOKENS).values()
+        mean = ae.latent_channels * math.prod(ae.latent_shape(shape))
+        return 4 * (2 * mean + sum(map(math.prod, stored)))
 
     def encoding(self, shape: Shape) -> float:
         return self._work(shape, decoding=False, tiled=self.spec.ae.always_tiles)

@@ -12,7 +12,7 @@ from typing import Any
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.device.memory import USABLE
-from mm.parallel.layout import Layout
+from mm.distributed.layout import Layout
 from mm.planning.activations import Modes
 from mm.planning.cluster import Cluster
 from mm.planning.memory import Memory, TrainingMemory
@@ -112,7 +112,7 @@ def _may_store(job: TrainingMemory) -> bool:
 def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
     """A group is tried only if nothing in those before it fits. Recompute is still open."""
     config, own, moves = job.config, given(job.config), not job.on_host
-    share = config.train.global_batch_size // layout.dp
+    share = config.train.global_batch_size // layout.dp_size
 
     def options(field: str, usual: Any, lean: Any, possible: object) -> list[Any]:
         return [own[field]] if field in own else [usual, lean] if possible else [usual]
@@ -151,7 +151,7 @@ def _least_recompute(
     first, least = job.activations(layout, 0), _least_budget(job, layout)
     choices = [full]
     for modes in first.ladder[1:-1]:
-        if modes == first.modes(selective) and layout.pp == 1:
+        if modes == first.modes(selective) and layout.pp_size == 1:
             choices.append(selective)
         elif (budget := first.budget(modes)) >= least:
             choices.append(replace(base, activation_budget_gb=_rounded_up(budget / GIB)))
@@ -183,7 +183,7 @@ def _estimate(
         layout,
         settings,
         settings.chosen(job.config),
-        [job.activations(layout, rank).modes(settings) for rank in range(layout.pp)],
+        [job.activations(layout, rank).modes(settings) for rank in range(layout.pp_size)],
         memory,
         max(memory.host, memory.loading) * cluster.local_devices,
         step_seconds(job, layout, settings, cluster),
@@ -193,7 +193,7 @@ def _estimate(
 
 def _least_budget(job: TrainingMemory, layout: Layout) -> float:
     """The bytes of activations that full recompute needs, on the fullest pipeline rank."""
-    ranks = (job.activations(layout, rank) for rank in range(layout.pp))
+    ranks = (job.activations(layout, rank) for rank in range(layout.pp_size))
     return max(rank.budget(rank.ladder[0]) for rank in ranks)
 
 

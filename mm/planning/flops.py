@@ -6,6 +6,9 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from mm.job import Job
+from mm.parallel.network import Totals
+
 
 class _Counter(TorchDispatchMode):
     """Unlike torch's own counter, it runs every operator as it is, so no result changes."""
@@ -24,14 +27,13 @@ class _Counter(TorchDispatchMode):
 class FlopMeter:
     """Counting slows a step down, so each kind of step is counted once."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self._groups = job.mesh.layout.dp_size
         self._known: dict[str, int] = {}
 
-    def run(self, kind: object, work: Callable[[], None]) -> int:
+    def run(self, kind: object, work: Callable[[], Totals]) -> tuple[Totals, int]:
+        """The result, and the whole job's FLOPs."""
         if (key := repr(kind)) in self._known:
-            work()
-        else:
-            with _Counter() as counter:
-                work()
-            self._known[key] = counter.total
-        return self._known[key]
+            return work(), self._known[key]
+        with _Counter() as counter:
+            return work(), self._known.setdefault(key, counter.total * self._groups)

@@ -6,12 +6,10 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from mm.config.schema import Config
 from mm.data.feeds.features import samples_ahead
-from mm.device import DTYPES
+from mm.distributed.layout import Layout
 from mm.encoders.frozen import TEXT_CACHE_BYTES
-from mm.families.spec import ModelSpec
-from mm.parallel.layout import Layout
+from mm.families.config import Config
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
@@ -49,8 +47,8 @@ class TrainingMemory:
 
     def __init__(self, config: Config, workload: Workload, on_host: bool) -> None:
         self.config, self.workload, self.on_host = config, workload, on_host
-        self.spec = ModelSpec.of(config)
-        self.precision = DTYPES[config.train.precision or "fp32"]
+        self.spec = config.spec
+        self.precision = config.dtype
         self.predictor = PredictorMemory(config, self.precision, workload.largest)
         self.encoders = EncoderMemory(self.spec, self.precision, on_host)
         self.activations = cache(lambda layout, rank: Activations(self.predictor, layout, rank))
@@ -77,7 +75,7 @@ class TrainingMemory:
         )
 
     def __call__(self, layout: Layout, settings: Settings) -> Memory:
-        ranks = [self._on_rank(layout, rank, settings) for rank in range(layout.pp)]
+        ranks = [self._on_rank(layout, rank, settings) for rank in range(layout.pp_size)]
         phases: dict[str, Bytes] = {}
         for name, parts in (item for rank in ranks for item in rank.phases.items()):
             phases[name] = max(phases.get(name, {}), parts, key=lambda p: sum(p.values()))
@@ -88,13 +86,13 @@ class TrainingMemory:
         state, saved = self._state(layout, rank)
         encodes = rank == 0 or config.enable_encoder_dp
         online = self.online_weights(settings) * encodes
-        parked = settings.encoder_offload_interval > 1 and not self.on_host
-        features, loaded, held_out = self._data(layout, settings) if encodes else (0, 0, 0)
+        offloaded = settings.encoder_offload_interval > 1 and not self.on_host
+        features, loaded, held_out = self._data(layout, rank, settings, encodes)
         saves = 0 < config.checkpoint.every < config.train.steps and settings.background_save
         # A preview from stored latents brings an autoencoder of its own, which waits on the host.
         decoder = encoders.video_weights if config.preview and rank == 0 and not video else 0
 
-        rest = state | {"encoders": online * (not parked), "features": features}
+        rest = state | {"encoders": online * (not offloaded), "features": features}
         if self.on_host:
             rest["encoders"] += decoder
             rest |= {"features": features + loaded + held_out, "checkpoint": saved * saves}
@@ -110,15 +108,15 @@ class TrainingMemory:
         if config.validation:
             phases["validation"] = rest | {
                 "gathered": gathered,
-                "activations": self.predictor.forward(self.workload.largest, 1) / layout.cp,
+                "activations": self.predictor.forward(self.workload.largest, 1) / layout.cp_size,
                 "features": rest["features"] + held_out * (not self.on_host),
             }
         if config.preview:
             work = self.predictor.forward(self.workload.largest, 1 + settings.batch_guidance)
-            phases["preview"] = rest | {"gathered": gathered, "activations": work / layout.cp}
+            phases["preview"] = rest | {"gathered": gathered, "activations": work / layout.cp_size}
         if config.preview and rank == 0:
             shapes, tiled = self.workload.extremes, settings.tiled_decoding
-            arrives = encoders.video_weights * (not self.on_host and (parked or not video))
+            arrives = encoders.video_weights * (not self.on_host and (offloaded or not video))
             phases["decode"] = rest | {
                 "encoders": rest["encoders"] + arrives,
                 "encoder_activations": max(encoders.decoding(shape, tiled) for shape in shapes),
@@ -127,7 +125,7 @@ class TrainingMemory:
             return Memory(phases, max(sum(parts.values()) for parts in phases.values()))
 
         activations = self.activations(layout, rank)
-        host = online * parked + decoder + loaded + held_out
+        host = online * offloaded + decoder + loaded + held_out
         host += saved if saves else min(saved, FILE_BYTES)
         if settings.offload_activations:
             host += activations.on_host(activations.modes(settings))
@@ -143,8 +141,11 @@ class TrainingMemory:
 
     def _held(self, layout: Layout, rank: int) -> tuple[list[Weights], Weights]:
         """A pipeline rank's blocks and what surrounds them, before sharding."""
-        blocks, (embed, head) = self.predictor.block_weights(layout.tp), self.predictor.end_weights
-        ends = Weights.sum([embed] * (rank == 0) + [head] * (rank == layout.pp - 1))
+        blocks, (embed, head) = (
+            self.predictor.block_weights(layout.tp_size),
+            self.predictor.end_weights,
+        )
+        ends = Weights.sum([embed] * (rank == 0) + [head] * (rank == layout.pp_size - 1))
         return [blocks[index] for index in self.activations(layout, rank).blocks], ends
 
     def _trained(self, weights: Weights) -> float:
@@ -186,16 +187,24 @@ class TrainingMemory:
         moment = max(last, *zip(gradients, peaks, strict=True), key=sum)
         return {"gradients": moment[0], "activations": moment[1]}
 
-    def _data(self, layout: Layout, settings: Settings) -> tuple[float, float, float]:
+    def _data(
+        self, layout: Layout, rank: int, settings: Settings, encodes: bool
+    ) -> tuple[float, float, float]:
         """Features on the device, samples that the loader has ready, and the held-out features."""
         config, encoders, shape = self.config, self.encoders, self.workload.largest
-        (video, text), share = self.online(settings), config.train.global_batch_size // layout.dp
+        (video, text), share = (
+            self.online(settings),
+            config.train.global_batch_size // layout.dp_size,
+        )
         sample = encoders.latents(shape) + encoders.caption
         read = 3 * math.prod(shape) if video else sample
-        features = sample * share * settings.encoder_offload_interval
-        features += read * min(share, 4) * (not self.on_host)  # uploaded ahead
-        captions = sum(self.workload.clips.values()) or math.inf
-        features += text * min(TEXT_CACHE_BYTES, captions * encoders.caption)
+        # A pipeline's ends hold the step's noised batches too.
+        noised = layout.pp_size > 1 and rank in (0, layout.pp_size - 1)
+        features = sample * share * ((settings.encoder_offload_interval if encodes else 1) + noised)
+        if encodes:
+            features += read * min(share, 4) * (not self.on_host)  # uploaded ahead
+            captions = sum(self.workload.clips.values()) or math.inf
+            features += text * min(TEXT_CACHE_BYTES, captions * encoders.caption)
         draws = config.validation.draws if config.validation and not self.on_host else 1
-        held_out = math.ceil(self.workload.held_out / layout.dp) * draws * sample
-        return features, read * samples_ahead(config, share), held_out
+        held_out = math.ceil(self.workload.held_out / layout.dp_size) * draws * sample
+        return features, encodes * read * samples_ahead(config, share), held_out

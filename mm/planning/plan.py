@@ -4,11 +4,10 @@ import logging
 from typing import NamedTuple
 
 from mm.common.errors import UserError, first_line
-from mm.config.schema import Config
 from mm.data.dataset import scan
 from mm.device import planned_kind
-from mm.families.spec import ModelSpec
-from mm.parallel.layout import valid_layouts
+from mm.families.config import Config
+from mm.parallel.layouts import valid_layouts
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, fit_each
@@ -33,7 +32,7 @@ class Plan(NamedTuple):
 def plan(config: Config, cluster: Cluster) -> Plan:
     if cluster.devices > MAX_DEVICES:
         raise UserError(f"--devices {cluster.devices} is above the limit of {MAX_DEVICES}.")
-    if not (predictor := ModelSpec.of(config).predictor).family.splittable:
+    if not (predictor := config.spec.predictor).family.splittable:
         raise UserError(f"mm plan has no cost model for {predictor.model_id}.")
     if not (layouts := list(valid_layouts(config, cluster.devices, vpps=(1, 2, 4)))):
         even = cluster.devices * config.train.micro_batch_size

@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mm.config.schema import Config
 from mm.config.values import Recompute, Shape
 from mm.device import current
 from mm.device.cpu import HOST
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.nn.features import Text
-from mm.nn.lora import inject, linear_layers, targets
+from mm.nn.lora import linear_layers, targets
 from mm.nn.predictor import Block, Inputs, Predictor, Transformer
+from mm.planning.encoders import IMAGE_TOKENS
 from mm.planning.tracing import LiveBytes, shapes_only
-from mm.transforms.compile import tune
+from mm.transforms.lora import inject
+from mm.transforms.recompute import recompute_block
 
-_IMAGE_TOKENS = 257
 _CUT = "cut"  # labels what tensor parallelism divides
 
 
@@ -52,7 +52,7 @@ class PredictorMemory:
     """Blocks are traced one of each kind, as they run without compiling, which only saves."""
 
     def __init__(self, config: Config, precision: torch.dtype, shape: Shape) -> None:
-        self.config, self.spec = config, ModelSpec.of(config)
+        self.config, self.spec = config, config.spec
         self.precision, self.shape = precision, shape
         self._whole = self.spec.predictor.build()
         self.block_weights = cache(self._block_weights)
@@ -75,7 +75,7 @@ class PredictorMemory:
         """Each block's, on one of `tp` ranks."""
         blocks = []
         for name, block in self._transformer.named_blocks().items():
-            cuts, own = block.cuts(), []
+            cuts, own = block.parallel_styles(), []
             for key, _ in block.named_parameters():
                 total, matrices, adapters = self.weights[f"{name}.{key}"]
                 ranks = tp if key.rpartition(".")[0] in cuts else 1
@@ -151,7 +151,7 @@ class PredictorMemory:
         block.register_forward_pre_hook(note_input)
         block.register_forward_hook(lambda *_: marks.append(live.now))
         _label_cut_tensors(block, live)
-        tune([block], mode, False)
+        recompute_block(block, mode)
         with shapes_only():
             for weight in predictor.to_empty(device=HOST).parameters():
                 weight.grad = torch.empty_like(weight) if weight.requires_grad else None
@@ -173,17 +173,16 @@ class PredictorMemory:
         """With the longest captions."""
         spec, (frames, *area) = self.spec, self.spec.ae.latent_shape(shape)
         frames += spec.lead_frames(frames)
-        size, image = (batch, spec.ae.latent_channels, frames, *area), spec.predictor.image_width
+        stored = spec.stored_shapes(shape, IMAGE_TOKENS)
         text = tuple(
             Text(torch.empty(batch, e.max_length, width), (e.max_length,) * batch, e.max_length)
             for e, width in zip(spec.text_encoders, spec.text_widths, strict=True)
         )
         return Inputs(
-            torch.empty(size),
+            torch.empty(batch, spec.ae.latent_channels, frames, *area),
             torch.empty((batch, frames) if spec.diffusion.condition_frames else (batch,)),
             text,
-            torch.empty(size) if spec.predictor.conditioning == "channels" else None,
-            torch.empty(batch, _IMAGE_TOKENS, image) if image else None,
+            {name: torch.empty(batch, *size) for name, size in stored.items()},
         )
 
 
@@ -194,6 +193,6 @@ def _label_cut_tensors(block: nn.Module, live: LiveBytes) -> None:
         return lambda *_: setattr(live, "label", label)
 
     assert isinstance(block, Block)
-    for name, cut in block.cuts().items():
-        if cut in ("column", "row", "gather"):
-            block.get_submodule(name).register_forward_pre_hook(switch(_CUT * (cut == "column")))
+    for name, style in block.parallel_styles().items():
+        if style in ("column", "row", "gather"):
+            block.get_submodule(name).register_forward_pre_hook(switch(_CUT * (style == "column")))

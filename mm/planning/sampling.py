@@ -9,10 +9,9 @@ import torch
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
-from mm.config.schema import Config
 from mm.config.values import Shape
 from mm.device.memory import USABLE
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
 from mm.planning.settings import given
@@ -34,7 +33,7 @@ class SamplingSettings(NamedTuple):
 class SamplingMemory:
     def __init__(self, config: Config, precision: torch.dtype, on_host: bool) -> None:
         self.config, self.precision, self.on_host = config, precision, on_host
-        self.spec = ModelSpec.of(config)
+        self.spec = config.spec
         self._encoders = EncoderMemory(self.spec, precision, on_host)
         self._predictor = PredictorMemory(config, precision, config.data.shapes[0])
 
@@ -44,7 +43,7 @@ class SamplingMemory:
             self._encoders.decoding(video.shape, settings.tiled_decoding),
         )
         if video.from_image:
-            whole = self.spec.predictor.conditioning == "channels"  # blank frames follow the image
+            whole = self.spec.needs_image  # blank frames follow the image
             work = max(work, encoders.encoding(video.shape if whole else (1, *video.shape[1:])))
         parts = [(encoders.video_weights, work)]
         if video.prompts:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mm.config.schema import Config
 from mm.config.values import Recompute
+from mm.families.config import Config
 
 # Each field's config key.
 KEYS = {

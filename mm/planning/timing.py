@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from mm.parallel.layout import Layout
+from mm.distributed.layout import Layout
 from mm.planning.cluster import Cluster
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import Settings
@@ -11,9 +11,9 @@ from mm.planning.settings import Settings
 def step_seconds(
     job: TrainingMemory, layout: Layout, settings: Settings, cluster: Cluster
 ) -> float:
-    ranks = (_micro_batch(job, layout, rank, settings, cluster) for rank in range(layout.pp))
+    ranks = (_micro_batch(job, layout, rank, settings, cluster) for rank in range(layout.pp_size))
     micro, replicas = max(ranks)
-    slots = job.activations(layout, 0).micro_batches + (layout.pp - 1) / layout.vpp
+    slots = job.activations(layout, 0).micro_batches + (layout.pp_size - 1) / layout.vpp_size
     seconds = micro * slots + max(0.0, replicas - micro / 2)
     if (interval := settings.encoder_offload_interval) > 1:
         seconds += cluster.round_trip(job.online_weights(settings)) / interval
@@ -35,23 +35,27 @@ def _micro_batch(
     passes = 3 - bool(config.lora) + 3 * bool(config.distill)
     again = {"none": 0, "selective": flops - attention, "full": flops}
     work = sum(passes * flops + again[mode] for mode in modes)
-    compute = work / (layout.tp * layout.cp) / (cluster.tflops * 1e12)
+    compute = work / (layout.tp_size * layout.cp_size) / (cluster.tflops * 1e12)
     if settings.offload_activations:
         compute += cluster.round_trip(activations.offloaded(modes))
 
     value = job.precision.itemsize
-    states = value * size.width * tokens / layout.cp
+    states = value * size.width * tokens / layout.cp_size
     forwards = 1 + fmean(mode != "none" for mode in modes)
     # A block all-reduces three times forward and five times backward; each is two rings.
-    tp = 2 * (3 * forwards + 5) * cluster.seconds(states, layout.tp, 1)
-    cp = 4 * (forwards + 1) * cluster.seconds(states / layout.tp, layout.cp, layout.tp)
-    block = max(job.predictor.block_weights(layout.tp))
+    tp = 2 * (3 * forwards + 5) * cluster.seconds(states, layout.tp_size, 1)
+    cp = (
+        4
+        * (forwards + 1)
+        * cluster.seconds(states / layout.tp_size, layout.cp_size, layout.tp_size)
+    )
+    block = max(job.predictor.block_weights(layout.tp_size))
     gradient = 4 * (block.adapters if config.lora else block.total)
     rings = (value * block.total, value * block.total, gradient)
-    fsdp = sum(cluster.seconds(ring, layout.sharers, layout.tp) for ring in rings)
-    handoff = cluster.seconds(2 * states, min(2, layout.pp), layout.ranks // layout.pp)
+    fsdp = sum(cluster.seconds(ring, layout.sharers, layout.tp_size) for ring in rings)
+    handoff = cluster.seconds(2 * states, min(2, layout.pp_size), layout.ranks // layout.pp_size)
     replicas = cluster.seconds(
-        gradient / layout.sharers, layout.replicate, layout.sharers * layout.tp
+        gradient / layout.sharers, layout.replicate, layout.sharers * layout.tp_size
     )
-    micro = max(compute + blocks * (tp + cp), blocks * fsdp) + 2 * layout.vpp * handoff
+    micro = max(compute + blocks * (tp + cp), blocks * fsdp) + 2 * layout.vpp_size * handoff
     return micro, 2 * blocks * replicas

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mm.config.schema import Config
 from mm.config.values import Shape
 from mm.data.dataset import Dataset
 from mm.data.store import INDEX
+from mm.families.config import Config
 
 _DISK_SHARE = 0.5  # of the free space; checkpoints need the rest
 

@@ -1,42 +1,39 @@
-"""The `sora` recipe: a SoRAModel's predictor learns its diffusion objective."""
+"""The `sora` recipe: a predictor learns its diffusion objective."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from typing import Any, ClassVar
+
+from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.common.progress import Progress
-from mm.common.seeding import derive
-from mm.config.schema import Config
-from mm.data.dataset import Dataset
-from mm.data.feeds.features import Feed, StepData, features_of, with_fillers
-from mm.data.loader import SampleReader
+from mm.data.feeds.features import FeatureFeed
 from mm.data.splits import Clips
-from mm.data.store import Store, recorded_digests, stored_parts
-from mm.device import DTYPES, current
-from mm.device.cpu import HOST
-from mm.distributed.world import World
-from mm.encoders.frozen import Encoders
+from mm.data.store import recorded_digests, stored_parts
 from mm.families.base import Expert
-from mm.families.spec import ModelSpec
-from mm.loading import weights
+from mm.families.config import Config
+from mm.job import Job
+from mm.loading.recipe import MODEL_SECTIONS
+from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import Features
-from mm.nn.predictor import Predictor
+from mm.nn.model import Model
 from mm.optim.adamw import AdamW
-from mm.parallel.network import Engine
+from mm.parallel.network import Network
 from mm.planning.settings import storable
-from mm.recipes.base import Job, Panel, Recipe, StepResult
-from mm.recipes.model import Batch
-from mm.sampling.previews import Previewer, Variant
-from mm.storage.shards import Shard
-
-log = logging.getLogger(__name__)
+from mm.recipes.base import Recipe, StepResult
+from mm.recipes.noising import NoisedBatch, add_noise
+from mm.sampling.previews import Panel, Previewer, Variant
 
 
 class SoraRecipe(Recipe):
-    @staticmethod
-    def read_data(config: Config, world: World, progress: Progress) -> Clips:
-        if ModelSpec.of(config).predictor.dtype not in (None, "fp32"):
+    """A subclass overrides `loss` or `add_noise`, and may add networks in `setup`."""
+
+    sections: ClassVar[tuple[str, ...]] = MODEL_SECTIONS
+    device_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        config.spec.check_libraries()
+        if config.spec.predictor.dtype not in (None, "fp32"):
             raise UserError(
                 "predictor.dtype is for sampling. Set train.precision=bf16: trained weights then "
                 "stay in fp32, and a LoRA's frozen base is kept in bf16."
@@ -51,73 +48,58 @@ class SoraRecipe(Recipe):
                 "encode_once=true has nothing to store. Leave load_video_features and "
                 "load_text_features out: it sets them itself."
             )
-        return Clips(config, world, progress)
 
-    @staticmethod
-    def digests(config: Config, resuming: bool) -> dict[str, str]:
+    @classmethod
+    def digests(cls, config: Config, resuming: bool) -> dict[str, str]:
         """Reads each weight file the first time; after that its digest is remembered."""
-        parts, recorded = ModelSpec.of(config).weighted_parts, recorded_digests(config)
+        parts, recorded = config.spec.weighted_parts, recorded_digests(config)
         if resuming and not config.lora:  # the checkpoint replaces the predictor's
             parts = {k: p for k, p in parts.items() if "predictor" not in k or p.is_cached()}
         return {key: recorded.get(key) or part.weights_digest() for key, part in parts.items()}
 
+    @classmethod
+    def missing_weights(cls, config: Config) -> str | None:
+        key = "predictor.from_pretrained" if config.from_pretrained else "from_pretrained"
+        return None if config.spec.predictor.from_pretrained else key
+
     def __init__(self, job: Job, data: Clips) -> None:
-        config, mesh = job.config, job.mesh
-        self.job, self.config, self.spec, self.clips = job, config, ModelSpec.of(config), data
-        readers = [self._reader(dataset) for dataset in data.datasets]
-        self.reader, self.encoders = readers[0], Encoders(None, [])
-        if mesh.pp_rank == 0 or config.enable_encoder_dp:
-            self.encoders = Encoders.needed(config, DTYPES[config.train.precision or "fp32"])
-        self._held_out = self._encode_held_out(readers[-1]) if config.validation else []
-        self.previewer = Previewer(job, readers[0], self.encoders) if config.preview else None
-        self.feed = Feed(config, readers[0], mesh, self.encoders, first_step=job.done + 1)
-        query = self.spec.attention_shape(
-            data.shape, config.train.micro_batch_size, mesh.layout.tp * mesh.layout.cp
-        )
-        if kernel := current().choose_attention(query, DTYPES[config.train.precision or "fp32"]):
-            log.info("The fastest attention kernel here is %s.", kernel)
+        self._job, self.config, self.spec = job, job.config, job.config.spec
+        self.options: Any = self.Options and self.Options(**job.config.options)
+        self.feed: FeatureFeed = FeatureFeed(job, data)
+        self._previewer = Previewer(self.feed) if job.config.preview else None
         # A preview needs the expert that does not train, too.
-        experts = [e for e in self.spec.predictor.experts() if e.chosen or config.preview]
-        self.all_engines = [self.engine_for(expert, frozen=not expert.chosen) for expert in experts]
-        self.engines = [engine for engine in self.all_engines if not engine.frozen]
-        self.optimizers = [AdamW(e.parameters, config.train, e.expert.suffix) for e in self.engines]
-        self._last = StepData()
+        experts = [e for e in self.spec.predictor.experts() if e.chosen or job.config.preview]
+        self._predictors = [self._build(e, e.prefix, frozen=not e.chosen) for e in experts]
+        self._trained = [(e, n) for e, n in zip(experts, self._predictors, strict=True) if e.chosen]
+        self._expert, self.network = self._trained[0]  # the one whose turn it is
+        self._added: dict[str, Network] = {}
+        self.setup()
+        added = [network for network in self._added.values() if not network.frozen]
+        self.optimizers = [AdamW([n, *added], job.config.train, e.suffix) for e, n in self._trained]
 
-    def _reader(self, dataset: Dataset) -> SampleReader:
-        job, store = self.job, None
-        if stored_parts(job.config):
-            store = Store(job.config, dataset, job.digests)
-            store.identify_clips(job.world, job.progress)
-            store.require_complete(job.world)
-        return SampleReader(dataset, job.config.train.seed * (dataset is self.clips.train), store)
+    def setup(self) -> None:
+        """Called once `network` is built."""
 
-    def engine_for(self, expert: Expert, frozen: bool) -> Engine:
-        config, resuming = self.config, self.job.done > 0
+    def add_network(self, role: str, *, frozen: bool = False) -> Network:
+        """Another copy of the predictor, from the same first weights. Unless it is frozen, the
+        loss trains it too, and checkpoints hold it under the name of its role."""
+        taken = role in self._added or role.startswith(("predictor", "optimizer", "ema"))
+        if taken or not role.isidentifier():
+            raise UserError(f"recipe={self.config.recipe}: a network cannot have the role {role}.")
+        if len(self._trained) > 1:
+            raise UserError(f"The {role} network needs one expert. Set predictor.expert.")
+        if not frozen:
+            self.network.require_no_pipeline(f"Training the {role} network")
+        self._added[role] = self._build(self._expert, f"{role}.", frozen)
+        return self._added[role]
 
-        def fill(predictor: Predictor) -> None:
-            """What a checkpoint will set stays empty."""
-            if frozen or config.lora or not resuming:
-                self.fill_base(weights.base_shards(predictor), expert)
-            if config.lora and not frozen and not resuming:
-                weights.fill_adapters(predictor, expert, config)
+    def add_noise(self, samples: Sequence[Features]) -> NoisedBatch:
+        """One micro-batch's inputs and target. It may call any network, without gradients."""
+        return add_noise(samples, self.config, self.spec, self._expert.noise)
 
-        return Engine(
-            config, self.job.mesh, expert, fill, frozen=frozen, recompute=self.job.recompute
-        )
-
-    def fill_base(self, shards: Mapping[str, Shard], expert: Expert) -> None:
-        weights.fill(shards, expert, self.config.train.seed)
-
-    def weights(self) -> dict[str, Shard]:
-        models = (model for engine in self.engines for model in engine.models)
-        return {name: s for model in models for name, s in model.sharded_state_dict().items()}
-
-    def close(self) -> None:
-        self.feed.close()
-
-    def problems(self, micro_batches: list[list[Features]]) -> Sequence[Batch]:
-        """What the predictor is asked. Here the model draws that itself."""
-        return micro_batches
+    def loss(self, prediction: Tensor, batch: NoisedBatch) -> Tensor:
+        """Each sample's weighted loss, [B]."""
+        return batch.target.squared_error(prediction)
 
     @property
     def passes(self) -> int:
@@ -125,43 +107,47 @@ class SoraRecipe(Recipe):
         return 2 if self.config.lora else 3
 
     def train_step(self, step: int, lr: float) -> StepResult:
-        self._last = data = self.feed.take(step)
-        self.clips.note_failures(data.failures)
-        # Experts take turns. A whole step goes to one, so that every rank runs the same weights.
-        turn = (step - 1) % len(self.engines)
-        engine, optimizer = self.engines[turn], self.optimizers[turn]
-        own = engine.accumulate(self.problems(data.micro_batches), optimizer.loss_scale)
-        self.feed.upload_ahead()
-        update = optimizer.step(lr, *engine.totals(own, optimizer.grads()))
-        return StepResult(update, self.passes * sum(map(self.spec.flops, data.shapes)))
-
-    def sample_names(self) -> list[str]:
-        return self._last.names
-
-    def _encode_held_out(self, reader: SampleReader) -> list[list[Features]]:
-        """Once, and kept on the host. Only the first stage gets real batches."""
-        assert self.config.validation
-        mesh, samples = self.job.mesh, self.clips.held_out_samples
-        draws, mine = self.config.validation.draws, samples[mesh.dp_rank :: mesh.layout.dp]
-        batches: list[list[Features]] = [[]] * (mesh.pp_rank > 0)
-        failures = []
-        for loaded in map(reader, mine or samples[:1]) if mesh.pp_rank == 0 else ():
-            failures += loaded.failures
-            sample = features_of(loaded, self.encoders).each(lambda tensor: tensor.to(HOST))
-            sample.weight = float(bool(mine) and not loaded.failures)  # no stand-ins here
-            batches += [[replace(sample, seed=derive(sample.seed, n))] for n in range(draws)]
-        self.clips.note_failures(failures, reader.dataset)
-        return with_fillers(
-            batches, mesh.layout.forward_count(-(-len(samples) // mesh.layout.dp) * draws)
+        # Experts take turns, a whole step each.
+        turn = (step - 1) % len(self._trained)
+        (self._expert, self.network), optimizer = self._trained[turn], self.optimizers[turn]
+        totals = self.network.forward_backward(
+            self.feed.take(step), self._losses, prepare=self.add_noise, scale=optimizer.scale
         )
+        self.feed.upload_ahead()
+        flops = sum(self.spec.flops(sample.shape) for sample in self.feed.order.samples(step))
+        return StepResult(optimizer.step(lr, totals), self.passes * flops)
 
     def validate(self) -> dict[str, float]:
-        batches = [[sample.each(current().upload) for sample in batch] for batch in self._held_out]
-        losses = [engine.evaluate(self.problems(batches)) for engine in self.engines]
+        batches, losses = self.feed.held_out(), []
+        for self._expert, self.network in self._trained:  # noqa: B020
+            losses.append(self.network.evaluate(batches, self._losses, prepare=self.add_noise))
         return {"val_loss": sum(losses) / len(losses)}
 
     def preview(self, step: int) -> list[Panel]:
-        assert self.previewer
-        return self.previewer.panels(
-            step, [Variant("sample", self.all_engines, *self.previewer.usual)]
-        )
+        assert self._previewer
+        variant = Variant("sample", self._predictors, *self._previewer.usual)
+        return self._previewer.panels(step, [variant])
+
+    def _losses(self, prediction: Tensor, batch: NoisedBatch) -> Tensor:
+        losses = self.loss(prediction, batch)
+        if losses.shape != prediction.shape[:1]:  # a mean would depend on the micro-batch size
+            raise UserError(
+                f"recipe={self.config.recipe}: loss must return one value a sample, as "
+                f"batch.target.reduce does, and returned the shape {list(losses.shape)}."
+            )
+        return losses
+
+    def _first_weights(self, expert: Expert) -> Expert:
+        return expert
+
+    def _build(self, expert: Expert, prefix: str, frozen: bool) -> Network:
+        config, resuming = self.config, self._job.done > 0
+
+        def fill(predictor: Model) -> None:
+            """What a checkpoint will set stays empty."""
+            if frozen or config.lora or not resuming:
+                fill_base(predictor, self._first_weights(expert), config.train.seed)
+            if config.lora and not frozen and not resuming:
+                fill_adapters(predictor, expert, config)
+
+        return Network(self._job, expert.config.build, fill, prefix=prefix, frozen=frozen)

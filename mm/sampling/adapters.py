@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mm.checkpoint.source import ModelSource
 from mm.common.errors import UserError
 from mm.common.paths import user_path
 from mm.common.runs import is_checkpoint, is_run
@@ -19,6 +18,7 @@ from mm.loading.lora import locate
 from mm.loading.lora.names import by_flattened_name, own_layers, predictor_layers
 from mm.loading.lora.reading import PREDICTOR, has_text_layers, read
 from mm.loading.lora.updates import Update, merge_updates
+from mm.loading.source import ModelSource
 from mm.nn.lora import Adapter
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,18 @@ class Lora(NamedTuple):
 
 def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     user_path(os.fspath(source), "--lora")
-    spec, (name, wanted, strength) = ModelSpec.of(model.config), _split(os.fspath(source))
+    spec, (name, requested, strength) = model.config.spec, _split(os.fspath(source))
     found: dict[str, Path] | dict[str, Adapter]
     if is_run(Path(name)) or is_checkpoint(Path(name)):
         run = ModelSource.find(name, ()).run
         found = run.adapters_for(spec.predictor, f"--lora: {name}") if run else {}
     else:
-        found = locate.find(name, wanted, "--lora", log.warning)
+        found = locate.find(name, requested, "--lora", log.warning)
     # A run's own predictor.expert says what it trained, not what this adapter is for.
     firm = "predictor.expert" in model.config.stated_keys()
     updates = defaultdict[str, list[Update]](list)
     for expert, item in locate.route(
-        found, wanted, spec.predictor, f"--lora {name}", log.warning, firm
+        found, requested, spec.predictor, f"--lora {name}", log.warning, firm
     ):
         for part, own in _updates(item, expert, spec).items():
             updates[part + expert.suffix * (part == PREDICTOR)] += own

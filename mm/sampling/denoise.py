@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from mm.common.progress import Progress, silent
+from mm.conditioning.base import NoisedSample
 from mm.config.values import Shape
 from mm.device import current
 from mm.families.spec import ModelSpec
-from mm.nn.features import Text
+from mm.nn.features import Tensors, Text
 from mm.nn.predictor import Inputs
 from mm.objectives.base import Guidance, Sampler
 
@@ -45,28 +46,20 @@ class Settings(NamedTuple):
         return 1 + (guided and not spec.predictor.family.embedded_guidance)
 
 
-class FirstFrame(NamedTuple):
-    """What an image becomes, depending on how the model takes it."""
-
-    clean: Tensor | None = None  # [C, 1, h, w]
-    condition: Tensor | None = None
-    states: Tensor | None = None
-
-
 def sample_latents(
     spec: ModelSpec,
     forward: Forward,
     text: tuple[Text, ...],
-    first: FirstFrame,
+    conditions: Tensors,
     settings: Settings,
     generator: torch.Generator,
     progress: Progress = silent,
 ) -> Tensor:
-    """[C, t, h, w]. `text` holds this rank's prompts; a later pipeline stage has none."""
+    """[C, t, h, w]. `text` holds this rank's prompts."""
     family, batches = spec.predictor.family, [text]
     if not settings.batch_guidance:
         batches = [tuple(t.only(index) for t in text) for index in range(settings.prompts(spec))]
-    count = len(batches[0][0].lengths) if text else 1
+    count = len(batches[0][0].lengths)
     sampler = spec.diffusion.start_sampling(settings.steps, spec.tokens(settings.shape), generator)
     times, scale = sampler.timesteps.tolist(), spec.diffusion.num_train_timesteps
     lowest = [expert.noise[0] * scale for expert in spec.predictor.experts()]
@@ -79,18 +72,11 @@ def sample_latents(
     def each(tensor: Tensor) -> Tensor:
         return tensor.expand(count, *tensor.shape)
 
-    def with_clean_frame(latents: Tensor) -> Tensor:
-        return latents if first.clean is None else torch.cat([first.clean, latents[:, 1:]], 1)
-
     def predict(latents: Tensor, index: int) -> Tensor:
-        timestep = sampler.timesteps[index]
-        if first.clean is not None:
-            timestep = timestep * (torch.arange(latents.shape[2], device=timestep.device) > 0)
-        condition, image = (None if given is None else each(given) for given in first[1:])
-        noisy, cell = each(with_clean_frame(latents[0])), spec.cell(settings.fps)
-        expert = experts[index]
-        embedded = settings.guidance_of(expert)
-        inputs = Inputs(noisy, each(timestep), text, condition, image, embedded, cell)
+        noisy = spec.condition(NoisedSample(latents[0], sampler.timesteps[index], conditions))
+        given, expert = {name: each(t) for name, t in noisy.conditions.items()}, experts[index]
+        embedded, stride = settings.guidance_of(expert), spec.latent_stride(settings.fps)
+        inputs = Inputs(each(noisy.latents), each(noisy.timesteps), text, given, embedded, stride)
         return torch.cat(
             [
                 forward(inputs._replace(text=own), Pass(expert, (index, len(times)), prompt))
@@ -102,8 +88,10 @@ def sample_latents(
     lead = spec.lead_frames(frames)
     outer = (spec.ae.latent_channels, lead + frames)[:: -1 if family.frames_first else 1]
     noise = current().upload(torch.randn((1, *outer, *area), generator=generator))
-    latents = denoise(predict, sampler, noise, guidance, family.frames_first, progress)
-    return with_clean_frame(latents[0, :, lead:])
+    latents = denoise(predict, sampler, noise, guidance, family.frames_first, progress)[0]
+    for conditioner in spec.conditioners:
+        latents = conditioner.finish(latents, conditions)
+    return latents[:, lead:]
 
 
 def denoise(
@@ -128,8 +116,8 @@ def denoise(
     for index in range(steps):
         prediction = swapped(predict(swapped(sampler.as_input(latents, index)), index)).float()
         if len(prediction) == 2:
-            wanted, unwanted = prediction.chunk(2)
-            prediction = unwanted + guidance[index] * (wanted - unwanted)
+            positive, negative = prediction.chunk(2)
+            prediction = negative + guidance[index] * (positive - negative)
         latents = sampler.step(prediction, index, latents).float()
         progress("sample", index + 1, steps)
     return swapped(latents)

@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 
 from mm.common.files import GIB
-from mm.config.schema import Config
 from mm.device import current
 from mm.distributed.world import World
+from mm.families.config import Config
 from mm.planning.sampling import SamplingMemory, SamplingSettings, Video, as_arguments
 from mm.planning.settings import TILED
 

@@ -14,26 +14,26 @@ from PIL import Image
 from torch import Tensor
 
 from mm import device
-from mm.checkpoint.source import ModelSource
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
+from mm.conditioning.base import GivenImage
 from mm.device import DTYPES, current
 from mm.device.cpu import HOST
 from mm.distributed.world import World
-from mm.encoders.frozen import Encoders
-from mm.families.spec import ModelSpec
+from mm.encoders.frozen import Encoders, as_floats
+from mm.loading.source import ModelSource
 from mm.media.base import Framing, Media
 from mm.media.clips import channels_first
 from mm.media.images import fit, open_image, upright
+from mm.nn.features import Tensors
 from mm.nn.predictor import Inputs, Predictor, Transformer
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
-from mm.recipes.model import stack_text
 from mm.sampling.adapters import LoraSource, read_lora
-from mm.sampling.denoise import FirstFrame, Pass, Settings, sample_latents
+from mm.sampling.denoise import Pass, Settings, sample_latents
 from mm.sampling.fitting import Fitter
 from mm.sampling.step_cache import StepCache
-from mm.transforms.compile import tune
+from mm.transforms.compile import compile_block
 
 log = logging.getLogger(__name__)
 
@@ -73,16 +73,16 @@ class Pipeline:
     def __init__(
         self, source: ModelSource, loras: Sequence[LoraSource], offload: bool | None
     ) -> None:
-        self._source, self.config = source, source.config
-        self.spec = ModelSpec.of(self.config)
+        self._source, self.spec = source, source.config.spec
         self.spec.check_libraries()
         self._loras = [read_lora(lora, source) for lora in loras]
-        self.device = device.select(self.config.train.device)
-        self.config.train = self.device.configure(self.config.train)
-        self.precision = DTYPES[self.spec.predictor.dtype or self.config.train.precision or "fp32"]
+        self.device = device.select(source.config.train.device)
+        self.config = source.config.for_device(self.device)
+        stored_in = self.spec.predictor.dtype
+        self.precision = DTYPES[stored_in] if stored_in else self.config.dtype
         self._fitter = Fitter(self.config, self.precision, offload)
         self._query: tuple[int, ...] = ()
-        self._teams: dict[tuple[int, int], SamplingMesh] = {}
+        self._meshes: dict[tuple[int, int], SamplingMesh] = {}
         self.fps = self.config.data.rate
 
     def generate(
@@ -140,14 +140,13 @@ class Pipeline:
         return Request(settings, seed, negative, self._picture(image), step_cache)
 
     def _picture(self, image: Picture | None) -> Image.Image | None:
-        needed = self.spec.predictor.conditioning == "channels"
         if image is None:
-            if needed:
+            if self.spec.needs_image:
                 raise UserError(
                     "This is an image-to-video model. Give its first frame with --image."
                 )
             return None
-        if not needed and not self.spec.frame_conditioned:
+        if not any(conditioner.takes_image for conditioner in self.spec.conditioners):
             raise UserError("--image: this model was not trained to start from an image.")
         return (
             upright(image)
@@ -166,37 +165,39 @@ class Pipeline:
         device.use(self.device)
         prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
         world = world or World()
-        if (key := (world.size, len(prompts))) not in self._teams:
-            self._teams[key] = SamplingMesh(self.config, *key)
-        team, generator = self._teams[key], torch.Generator().manual_seed(request.seed)
-        mine = team.mine(prompts)
-        self._fit(Video(request.settings.shape, len(mine), team.cp, bool(request.image)), world)
+        if (key := (world.size, len(prompts))) not in self._meshes:
+            self._meshes[key] = SamplingMesh(self.config, *key)
+        mesh, generator = self._meshes[key], torch.Generator().manual_seed(request.seed)
+        mine = mesh.own_prompts(prompts)
+        self._fit(
+            Video(request.settings.shape, len(mine), mesh.cp_size, bool(request.image)), world
+        )
         batched = self._fitter.settings.batch_guidance or len(mine) == 1
         settings = request.settings._replace(batch_guidance=batched)
         with self._text.on_device():
             states = [self._text.encode_caption(caption) for caption in mine]
-        text, first = stack_text(self.spec, states), self._first_frame(request, generator)
-        query = self.spec.attention_shape(settings.shape, len(mine) if batched else 1, team.cp)
+        text, given = self.spec.stack_text(states), self._conditions(request, generator)
+        query = self.spec.attention_shape(settings.shape, len(mine) if batched else 1, mesh.cp_size)
         if query != self._query:
             self._query = query
             self.device.choose_attention(query, self.precision)
 
         with ExitStack() as stack:
             running: dict[int, Predictor] = {}
-            reuses: dict[int, StepCache] = {}  # of the running expert, by prompt
+            caches: dict[int, StepCache] = {}  # of the running expert, by prompt
 
             def forward(inputs: Inputs, call: Pass) -> Tensor:
                 if call.expert not in running:
-                    reuses.clear()
+                    caches.clear()
                     stack.close()  # the expert before it is finished
-                    running[call.expert] = stack.enter_context(self._running(call.expert, team))
-                if isinstance(predictor := running[call.expert], Transformer):
-                    reuse = reuses.setdefault(call.prompt, StepCache(predictor, request.step_cache))
-                    predictor.run_blocks, reuse.step = reuse, call.step  # type: ignore[method-assign]
+                    running[call.expert] = stack.enter_context(self._running(call.expert, mesh))
+                cache = caches.setdefault(call.prompt, StepCache(request.step_cache))
+                predictor, cache.step = running[call.expert], call.step
+                runner = [cache] if isinstance(predictor, Transformer) else []
                 with current().autocast(self.precision):
-                    return team.all_prompts(predictor(inputs))
+                    return mesh.all_prompts(predictor(inputs, *runner))
 
-            latents = sample_latents(self.spec, forward, text, first, settings, generator, progress)
+            latents = sample_latents(self.spec, forward, text, given, settings, generator, progress)
         return latents, generator
 
     @property
@@ -213,30 +214,27 @@ class Pipeline:
                 getattr(self, name).offload()
 
     @contextmanager
-    def _running(self, expert: int, team: SamplingMesh) -> Iterator[Predictor]:
+    def _running(self, expert: int, mesh: SamplingMesh) -> Iterator[Predictor]:
         predictor = self._predictors[expert].to(self.device.torch_device)
         if isinstance(predictor, Transformer):
-            team.split(predictor)
+            mesh.split(predictor)
         try:
             yield predictor
         finally:
-            vars(predictor).pop("run_blocks", None)
             if self._offload:
                 predictor.to(HOST)
                 self.device.release_memory()
 
-    def _first_frame(self, request: Request, generator: torch.Generator) -> FirstFrame:
+    def _conditions(self, request: Request, generator: torch.Generator) -> Tensors:
         if request.image is None:
-            return FirstFrame()
+            return {}
         shape, fps, *_ = request.settings
-        frame = channels_first(fit(request.image, Framing(*shape, fps)))
+        frame = as_floats(channels_first(fit(request.image, Framing(*shape, fps))))
+        image, conditions = GivenImage(frame, request.image, shape[0]), dict[str, Tensor]()
         with self._video.on_device():
-            if self.spec.predictor.conditioning == "channels":
-                encoded = self._video.encode_first_frame(frame, shape[0], request.image)
-                return FirstFrame(None, *encoded)
-            visuals = self._video.encode_clip(frame)
-        drawn = self.spec.predictor.family.samples_image_latents
-        return FirstFrame(visuals.sample(generator) if drawn else visuals.mean)
+            for conditioner in (one for one in self.spec.conditioners if one.takes_image):
+                conditions |= conditioner.for_sampling(image, self._video, generator)
+        return {name: current().upload(tensor) for name, tensor in conditions.items()}
 
     @torch.no_grad()
     def decode(self, latents: Tensor, generator: torch.Generator) -> np.ndarray:
@@ -260,7 +258,8 @@ class Pipeline:
             predictor = self._source.predictor(expert, self.precision, home)
             for lora in self._loras:
                 lora.merge_into(predictor, f"predictor{expert.suffix}")
-            tune(predictor.own_blocks(), "none", self.config.train.compile)
+            for block in predictor.own_blocks() if self.config.train.compile else ():
+                compile_block(block)
             predictors.append(predictor)
         return predictors
 
@@ -274,7 +273,7 @@ class Pipeline:
         return self._encoders(video=True)
 
     def _encoders(self, video: bool) -> Encoders:
-        encoders = Encoders.build(self.spec, self.precision, video=video, text=not video)
+        encoders = self.spec.build_encoders(self.precision, video=video, text=not video)
         for index, encoder in enumerate(encoders.text):
             for lora in self._loras:
                 lora.merge_into(encoder.model, f"text_encoder.{index}")

@@ -1,19 +1,21 @@
 """What one video's denoising steps share."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from mm.nn.predictor import Context, Hidden, TextKeys, Transformer
+from mm.nn.predictor import Block, Context, Hidden, TextKeys
 
 
 class StepCache:
-    """Stands in for a predictor's `run_blocks`, for one video.
+    """A `BlockRunner` for one video.
 
     Cross-attention's keys and values are computed once, which changes nothing. With an `interval`
     above 1, the steps in between run only the first block, and add what the others added last.
     """
 
-    def __init__(self, predictor: Transformer, interval: int) -> None:
-        self._blocks, self._interval = list(predictor.named_blocks().values()), interval
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
         self._keys: list[TextKeys | None] = []
         self._added: Tensor | None = None
         self.step = (0, 1)  # done, and in all
@@ -24,10 +26,10 @@ class StepCache:
         start = steps // 5
         return start < done < steps - 1 and (done - start) % self._interval > 0
 
-    def __call__(self, hidden: Hidden, context: Context) -> Hidden:
-        self._keys = self._keys or [block.text_keys(hidden.text, context) for block in self._blocks]
+    def __call__(self, blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:
+        self._keys = self._keys or [block.text_keys(hidden.text, context) for block in blocks]
         video, text, first = hidden.video, hidden.text, None
-        for block, keys in zip(self._blocks, self._keys, strict=True):
+        for block, keys in zip(blocks, self._keys, strict=True):
             video, changed = block(video, text if keys is None else keys, hidden.time, context)
             text = text if changed is None else changed
             if first is None:

@@ -1,6 +1,5 @@
 """A rank's piece of a globally named tensor: the unit that is loaded, updated and saved."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,9 +33,6 @@ class Shard:
         return replace(self, local=tensor)
 
 
-Fill = Callable[[Mapping[str, Shard]], None]  # sets the values of shards, by their names
-
-
 def is_distributed(tensor: Tensor) -> bool:
     return hasattr(tensor, "placements")  # importing DTensor to ask would cost a second
 
@@ -44,15 +40,3 @@ def is_distributed(tensor: Tensor) -> bool:
 def local(tensor: Any) -> Tensor:
     with torch.no_grad():
         return (tensor.to_local() if is_distributed(tensor) else tensor).detach()
-
-
-def named_weights(module: torch.nn.Module, prefix: str = "") -> dict[str, torch.nn.Parameter]:
-    """By global name, which leaves out what peft's wrappers add."""
-    return {
-        prefix + name.replace(".base_layer.", ".").replace(".default.", "."): weight
-        for name, weight in module.named_parameters()
-    }
-
-
-def shards_of(module: torch.nn.Module, prefix: str = "") -> dict[str, Shard]:
-    return {name: Shard.of(weight) for name, weight in named_weights(module, prefix).items()}

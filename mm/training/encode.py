@@ -13,13 +13,12 @@ from mm.checkpoint.defaults import as_in_its_run
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
 from mm.common.runs import INDEX
-from mm.config.schema import Config
 from mm.data.loader import prefetch
 from mm.data.splits import Clips
 from mm.data.store import Store, is_done, read_index, stored_parts, write_entry
 from mm.distributed.world import World, connect
 from mm.encoders.frozen import Encoders
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.loading.resolve import ConfigSource, load_config
 from mm.media.base import ClipError, Framing
 from mm.media.clips import channels_first, read_frames
@@ -36,11 +35,11 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
         raise UserError("data.cache_dir is missing. Set it to a folder for the features.")
     if not (config.load_video_features or config.load_text_features):
         config = load_config(config, "load_video_features=true", "load_text_features=true")
-    ModelSpec.of(config).check_libraries()
+    config.spec.check_libraries()
     config = as_in_its_run(config)
     parts = stored_parts(config)
     here = device.select(config.train.device)
-    config.train = here.configure(config.train.model_copy(update={"cuda_graph": False}))
+    config = config.with_values({"train.cuda_graph": False}).for_device(here)
     with connect(here, config.parallel.timeout_seconds) as world:
         progress = progress if world.is_main else silent
         world.on_main(lambda: read_index(config))
@@ -67,8 +66,7 @@ def fill_store(
             store.trust_last_check(world)
 
     def build(video: bool) -> Encoders:
-        precision = device.DTYPES[config.train.precision or "fp32"]
-        return Encoders.build(ModelSpec.of(config), precision, video=video, text=not video)
+        return config.spec.build_encoders(config.dtype, video=video, text=not video)
 
     # One encoder at a time, and none if there is nothing for it to do.
     texts = sum(world.everywhere(lambda: _encode_captions(stores, world, build, progress)))
@@ -93,7 +91,7 @@ def _encode_captions(
     stores: list[Store], world: World, build: Callable[[bool], Encoders], progress: Progress
 ) -> int:
     config = stores[0].config
-    preview, negative = config.preview, ModelSpec.of(config).negative_prompt
+    preview, negative = config.preview, config.spec.negative_prompt
     prompts = [*preview.prompts, negative(preview.negative_prompt)] if preview else []
     prompts += [negative()] if config.distill else []
     mine = dict(entry for store in stores for entry in store.my_captions(world, prompts))
@@ -133,10 +131,10 @@ def _encode_clips(
                 if data.on_error == "fail":
                     break
             else:
-                posterior = encoders.encode_clip(channels_first(frames))
-                if not posterior.mean.isfinite().all():
+                latents = store.config.spec.encode(channels_first(frames), encoders)
+                if not latents["mean"].isfinite().all():
                     name = dataset[clip].media.name
                     raise UserError(f"The latents of {name} are not finite. Set ae.dtype=fp32.")
-                write_entry(path, {k: v for k, v in posterior._asdict().items() if v is not None})
+                write_entry(path, latents)
             progress("latents", done, len(todo))
     return done - len(failures), failures

@@ -6,19 +6,20 @@ from dataclasses import replace
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
-from mm.config.schema import Config
 from mm.data.splits import Clips
 from mm.device import current
+from mm.device.launch import local_size
 from mm.device.memory import USABLE, free_host_memory, whole_host_memory
-from mm.distributed.world import World, local_size
-from mm.parallel.layout import Layout
+from mm.distributed.layout import Layout
+from mm.distributed.world import World
+from mm.families.config import Config
+from mm.job import Job
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, encodes_once, fit, leaner
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import FLAGS, TILED, storable
 from mm.planning.workload import Workload, store_folder
-from mm.recipes.base import Job
 from mm.training.encode import fill_store
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class Fitter:
             log.warning("Previews %s", TILED)
 
     def prepare(self, job: Job) -> Job:
-        """The job with the chosen settings, and its feature store filled if it gets one."""
+        """The job with the chosen settings. Fills its feature store, if it gets one."""
         config, estimate = self.config, self._estimate
         if estimate:
             config = config.with_values(estimate.chosen)
@@ -109,4 +110,8 @@ class Fitter:
             fill_store(
                 filling, self.data, job.digests, self.world, job.progress, resuming=job.done > 0
             )
+        sharers, micro = self.layout.tp_size * self.layout.cp_size, config.train.micro_batch_size
+        query = config.spec.attention_shape(self.data.shape, micro, sharers)
+        if kernel := current().choose_attention(query, config.dtype):
+            log.info("The fastest attention kernel here is %s.", kernel)
         return replace(job, config=config)

@@ -20,8 +20,8 @@ from mm.common.runs import (
     split_ema,
     step_of,
 )
-from mm.config.schema import Config
 from mm.distributed.world import World
+from mm.families.config import Config
 from mm.training.logs.metrics import check_metrics
 from mm.training.logs.mirror import check_unused
 

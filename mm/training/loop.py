@@ -13,9 +13,11 @@ from mm.common.errors import UserError, some
 from mm.common.runs import list_checkpoints, step_of
 from mm.common.seeding import derive
 from mm.device import current
-from mm.optim.adamw import Update, learning_rate
+from mm.job import Job
+from mm.optim.adamw import Update
 from mm.optim.ema import Ema
-from mm.recipes.base import Job, Recipe, StepResult
+from mm.optim.schedule import learning_rate
+from mm.recipes.base import Recipe, StepResult
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.profile import traced
 from mm.training.signals import Stopped, stop_requests
@@ -46,7 +48,7 @@ class Loop:
         with stop_requests() as request:
             for step in range(self.job.done + 1, train.steps + 1):
                 started, lr = time.perf_counter(), learning_rate(train, step)
-                current().seed(derive(train.seed, "step", step, world.rank))
+                current().seed(derive(train.seed, "step", step, self.job.mesh.dp_rank))
                 with self._profiler(step):
                     result = self.recipe.train_step(step, lr)
                 if self.ema and result.update.applied:
@@ -107,7 +109,7 @@ class Loop:
         elif update.overflow:
             log.info("Step %d overflowed fp16 and is skipped. The loss scale is halved.", step)
         else:
-            shares = self.job.world.gather(self.recipe.sample_names())
+            shares = self.job.world.gather(self.recipe.feed.names)
             bad_steps.append(list(dict.fromkeys(name for names in shares for name in names)))
             log.warning("Step %d is skipped, since its loss or gradient is not finite.", step)
             log.warning("Its clips: %s", some(bad_steps[-1], 8))

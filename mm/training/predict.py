@@ -8,13 +8,15 @@ import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
 from mm import device
-from mm.checkpoint.source import find_checkpoint
 from mm.common.errors import UserError
+from mm.config.registry import RECIPES, is_plugin
+from mm.config.sources import combine
 from mm.data import items
 from mm.device.cpu import HOST
 from mm.distributed.world import connect
 from mm.loading import trainable
-from mm.loading.resolve import load_config
+from mm.loading.resolve import resolve
+from mm.loading.source import find_checkpoint
 from mm.recipes.custom import PREFIX
 from mm.storage import tensors
 from mm.storage.format import EMA
@@ -36,7 +38,11 @@ def predict(
     the recipe's module first, or pass its class.
     """
     found = find_checkpoint(run, ema)
-    if not found or ":" not in (name := found[1].config["recipe"]):
+    if (
+        not found
+        or not is_plugin(name := found[1].config["recipe"])
+        or found[1].config["predictor"]
+    ):
         raise UserError(
             f"{run} is not a run of your own recipe. For a diffusion model, use mm.load."
         )
@@ -44,9 +50,9 @@ def predict(
         raise UserError(f"{run} is of {name}. Import that module first, or pass recipe=.")
     saved = found[1].config
     own = {"recipe": name, "options": saved["options"], "train": {"global_batch_size": 1}}
-    config = load_config(own, overrides)
+    config = resolve(combine([own, *overrides]), read_published=False)
     size = saved["train"]["micro_batch_size"] if batch_size is None else batch_size
-    module = trainable.create(recipe or trainable.import_class(name), config).eval()
+    module = trainable.create(recipe or RECIPES[name], config).eval()
     state = module.state_dict(prefix=EMA * ema + PREFIX)
     tensors.read(found[0], {key: Shard.of(tensor) for key, tensor in state.items()})
     dataset = module.dataset(os.fspath(data)) if isinstance(data, str | os.PathLike) else data
@@ -54,7 +60,7 @@ def predict(
         raise UserError(f"mm.predict got {len(dataset)} items and batch_size={size}.")
 
     here = device.select(config.train.device)
-    precision = device.DTYPES[here.with_defaults(config.train).precision or "fp32"]
+    precision = config.with_values({"train": here.with_defaults(config.train)}).dtype
     module.to(here.torch_device)
     with connect(here) as world, torch.no_grad(), here.autocast(precision):
         start, stop = (len(dataset) * rank // world.size for rank in (world.rank, world.rank + 1))

@@ -18,22 +18,23 @@ from mm.common.files import write_json
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
 from mm.common.runs import CONFIG, names_checkpoint, split_ema
-from mm.config.schema import Config
+from mm.config.registry import RECIPES
 from mm.config.sources import Tree
+from mm.data.feeds.base import Data
 from mm.data.splits import Clips
 from mm.device.base import is_out_of_memory
+from mm.device.launch import launched_size
+from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
-from mm.distributed.world import World, connect, launched_size
-from mm.families.spec import ModelSpec
+from mm.distributed.world import World, connect
+from mm.families.config import Config
+from mm.job import Job
 from mm.loading.resolve import ConfigSource, load_config
 from mm.optim.adamw import LOSS_SCALE
 from mm.optim.ema import Ema
-from mm.parallel.layout import Layout
-from mm.recipes.base import Data, Job, Recipe
+from mm.parallel.layouts import layout_for
+from mm.recipes.base import Recipe
 from mm.recipes.custom import CustomRecipe
-from mm.recipes.distill import DistillRecipe
-from mm.recipes.sora import SoraRecipe
-from mm.recipes.vae.recipe import VaeRecipe
 from mm.storage import parents, tensors
 from mm.storage.format import EMA, Manifest, latest_intact, verify
 from mm.training.fitting import Fitter
@@ -45,8 +46,6 @@ from mm.training.loop import Loop
 from mm.training.watch import Watcher
 
 log = logging.getLogger(__name__)
-
-_RECIPES: dict[str, type[Recipe]] = {"sora": SoraRecipe, "vae": VaeRecipe, "distill": DistillRecipe}
 
 
 def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
@@ -60,26 +59,23 @@ def run_job(
     """`make_data` is called once the folder is known to be this job's."""
     config.data.require_path()
     require_wandb(config)
-    if config.is_diffusion:
-        ModelSpec.of(config).check_libraries()
+    kind = RECIPES.load(config.recipe)
+    kind = kind if issubclass(kind, Recipe) else CustomRecipe
+    kind.check(config)
     if config.logging.mirror:
         check_url(config.logging.mirror)
-    ours = config.is_diffusion and ModelSpec.of(config).predictor.family.splittable
     for key in ("cuda_graph", "activation_budget_gb", "memory_gb"):
-        if getattr(config.train, key) and not ours:
+        if getattr(config.train, key) and not _is_planned(config):
             raise UserError(f"train.{key} is for the video transformers only. Remove it.")
-    layout = Layout.of(config, launched_size())
-    if not config.is_diffusion:  # the device's defaults for these suit our own transformers
-        config.train.compile = bool(config.train.compile)
-        config.train.recompute = config.train.recompute or "none"
-    target = device.select(config.train.device)
-    # Recompute stays open until it is fitted to the device.
-    config.train = target.configure(config.train).model_copy(
-        update={"recompute": config.train.recompute}
+    layout = layout_for(config, launched_size())
+    target, own = device.select(config.train.device), kind.device_defaults.items()
+    config = config.with_values(
+        {f"train.{k}": v for k, v in own if getattr(config.train, k) is None}
     )
+    # Recompute stays open until it is fitted to the device.
+    config = config.for_device(target).with_values({"train.recompute": config.train.recompute})
 
     run, logs = Path(config.train.output_dir), config.logging
-    kind = _RECIPES.get(config.recipe, CustomRecipe)
     with ExitStack() as stack:
         world = stack.enter_context(connect(target, config.parallel.timeout_seconds))
         world.on_main(lambda: check_folder(config))
@@ -101,6 +97,11 @@ def run_job(
     return run
 
 
+def _is_planned(config: Config) -> bool:
+    """Only transformers have a memory model."""
+    return config.is_diffusion and config.spec.predictor.family.splittable
+
+
 class _Record(NamedTuple):
     """What goes into the run folder beside the state."""
 
@@ -119,7 +120,7 @@ def _start(
 ) -> None:
     run, (folder, saved) = Path(config.train.output_dir), last or (None, None)
     stated = saved.stated if saved else sorted(config.stated_keys())
-    data, notes = kind.read_data(config, world, progress), Tree()
+    data, notes = kind.data_type(config, world, progress), Tree()
     if folder and saved and saved.data != data.fingerprint:
         changes = data.changes_since(saved.data)
         if saved.data != data.fingerprint:
@@ -133,7 +134,7 @@ def _start(
     if folder and saved:
         resume.check_weights(folder, saved, config, digests)
         digests = saved.weights | digests
-    elif key := _missing_weights(config):
+    elif key := kind.missing_weights(config):
         log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
     mesh = Mesh(layout, config.parallel.timeout_seconds)
@@ -167,16 +168,6 @@ def _with_parents(config: Config, world: World, fresh: bool) -> Config:
     return config.with_values({key: found})
 
 
-def _missing_weights(config: Config) -> str | None:
-    """The key that would name them."""
-    if config.vae:
-        return None if config.vae.from_pretrained else "vae.from_pretrained"
-    taught = config.distill and config.distill.teacher
-    if not config.is_diffusion or taught or ModelSpec.of(config).predictor.from_pretrained:
-        return None
-    return "predictor.from_pretrained" if config.from_pretrained else "from_pretrained"
-
-
 def _attempt(
     kind: type[Recipe],
     job: Job,
@@ -197,7 +188,7 @@ def _attempt(
 
     try:
         fitted = replace(fitter.prepare(job) if fitter else job, progress=progress)
-        with closing(kind(fitted, data)) as recipe:
+        with closing((recipe := kind(fitted, data)).feed):
             ema = Ema(recipe.weights(), config.ema.decay) if config.ema else None
             if folder:
                 job.world.everywhere(lambda: _restore(folder, recipe, ema))
@@ -207,9 +198,10 @@ def _attempt(
         if not is_out_of_memory(error) or job.world.size > 1:
             raise
         if reached > job.done:
+            leaner = "a lower train.memory_gb" if _is_planned(config) else "train.recompute=full"
             raise UserError(
                 f"Ran out of memory after step {reached}: {first_line(error)}\nThe checkpoints "
-                "are intact. Resume with leaner settings, such as a lower train.memory_gb."
+                f"are intact. Resume with leaner settings, such as {leaner}."
             ) from None
         return first_line(error)
     return None

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from mm.checkpoint.retention import ranked
 from mm.common.outputs import Ledger
-from mm.config.schema import Config
 from mm.distributed.world import World
+from mm.families.config import Config
 from mm.optim.ema import Ema
 from mm.recipes.base import Recipe
 from mm.training.logs.metrics import Metrics

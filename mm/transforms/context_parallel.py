@@ -17,7 +17,7 @@ from torch.distributed._functional_collectives import (
 )
 
 from mm.device import current
-from mm.nn.attention import VideoAttention
+from mm.nn.attention import TokenLayout, VideoAttention
 from mm.nn.predictor import TokenSplit, Transformer
 
 
@@ -45,7 +45,8 @@ class _Ulysses(VideoAttention):
         super().__init__()
         self.group, self.ranks, self.rank = group.group_name, group.size(), group.rank()
 
-    def forward(self, qkv: Sequence[Tensor], tokens: int, text: int, mask: Tensor | None) -> Tensor:
+    def forward(self, qkv: Sequence[Tensor], layout: TokenLayout) -> Tensor:
+        _, tokens, text, mask = layout
         ranks, own = self.ranks, qkv[0].shape[1] - text
         theirs, mine = shares(tokens, ranks), [own] * ranks
         joined = torch.stack([x.to(qkv[2].dtype) for x in qkv])  # one exchange instead of three

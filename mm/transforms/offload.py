@@ -1,6 +1,5 @@
 """`train.offload_activations`: what a block's backward pass needs waits on the host."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from mm.device import current
 from mm.storage.shards import local
+from mm.transforms.wrapping import Forward
 
 _SMALLEST = 1 << 18  # bytes
 
@@ -39,8 +39,8 @@ def _unpack(packed: Tensor | _View) -> Tensor:
     return packed.storage.on_device.as_strided(*packed[1:]) if isinstance(packed, _View) else packed
 
 
-def offloaded(forward: Callable[..., Any], block: nn.Module) -> Callable[..., Any]:
-    def run(*inputs: Any, **named: Any) -> Any:
+def offloaded(forward: Forward) -> Forward:
+    def run(block: nn.Module, *inputs: Any, **named: Any) -> Any:
         # By storage, since a compiled block saves views of its weights that do not say so.
         weights = {StorageWeakRef(local(w).untyped_storage()) for w in block.parameters()}
         stashed: dict[tuple[StorageWeakRef, torch.dtype, int], _Stashed] = {}
@@ -56,7 +56,7 @@ def offloaded(forward: Callable[..., Any], block: nn.Module) -> Callable[..., An
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
-                return forward(*inputs, **named)
+                return forward(block, *inputs, **named)
         finally:
             stashed.clear()  # autograd keeps `pack`, and each copy should go once it is used
 

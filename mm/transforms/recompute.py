@@ -1,14 +1,67 @@
-"""Which blocks recompute or offload their activations, when one setting is given for all."""
+"""`train.recompute`: a block's activations are rebuilt in the backward pass."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from mm.config.values import Recompute
-from mm.parallel.layout import Layout
+from mm.device import current
+from mm.distributed.layout import Layout
+from mm.nn.predictor import Block
+from mm.transforms.wrapping import Forward, wrap_forward
+
+_FEW_KEYS = 8  # queries for each key, from which attention is cheap to repeat, as it is to text
 
 
 def waiting(blocks: int, layout: Layout) -> int:
     """How many of a rank's blocks wait for their backward pass. Without a pipeline the last one's
     comes at once, so recomputing or offloading it would save nothing."""
-    return blocks - (layout.pp == 1)
+    return blocks - (layout.pp_size == 1)
 
 
 def uniform(mode: Recompute, blocks: int, layout: Layout) -> list[Recompute]:
     return [mode if index < waiting(blocks, layout) else "none" for index in range(blocks)]
+
+
+def recompute_block(block: nn.Module, mode: Recompute, keep_attention: bool = False) -> None:
+    """With `keep_attention`, `selective` also keeps attention over few keys."""
+    if mode != "none":
+        wrap_forward(block, _recomputed, mode, keep_attention, not isinstance(block, Block))
+
+
+def _recomputed(forward: Forward, mode: Recompute, keep_attention: bool, random: bool) -> Forward:
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": random}
+    if mode == "selective":
+        policy = partial(_save_expensive_outputs, keep_attention)
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
+
+    def recomputed(*inputs: Any, **named: Any) -> Any:
+        return checkpoint(forward, *inputs, **options, **named)
+
+    return recomputed
+
+
+def _save_expensive_outputs(
+    all_attention: bool, context: Any, operator: Any, *args: Any, **kwargs: Any
+) -> CheckpointPolicy:
+    """Keep what costs the most work for each stored value: attention over many keys, and the layer
+    that narrows a feed-forward's states again."""
+    narrows = operator is torch.ops.aten.addmm.default and args[2].shape[0] > 2 * args[2].shape[1]
+    attends = current().is_attention(operator)
+    if narrows or (attends and (all_attention or _FEW_KEYS * _size(args[1]) > _size(args[0]))):
+        return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _size(tensor: Tensor) -> int:
+    """While compiling, that of the first call: comparing the symbols would compile again."""
+    sizes: Any = tensor.shape
+    return math.prod(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)

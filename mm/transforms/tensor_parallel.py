@@ -3,7 +3,6 @@
 Activations stay plain tensors, since DTensor's operators do not compile for varying lengths.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,24 +17,24 @@ from mm.nn.predictor import Block
 _collectives = torch.ops._c10d_functional  # unlike dist's, these compile
 
 
-def cut_block(block: Block, mesh: DeviceMesh) -> None:
-    for name, cut in block.cuts().items():
+def parallelize_block(block: Block, mesh: DeviceMesh) -> None:
+    for name, style in block.parallel_styles().items():
         layer: Any = block.get_submodule(name)
-        if cut in ("column", "row"):
+        if style in ("column", "row"):
             pieces = [name]
             if not isinstance(layer, nn.Linear):  # of a LoRA's factors, the one on the cut side
-                factor = "lora_B" if cut == "column" else "lora_A"
+                factor = "lora_B" if style == "column" else "lora_A"
                 pieces = [f"{name}.base_layer", f"{name}.{factor}.default"]
             for piece in pieces:
                 block.set_submodule(
-                    piece, _Linear(block.get_submodule(piece), mesh, cut == "column")
+                    piece, _Linear(block.get_submodule(piece), mesh, style == "column")
                 )
-        elif cut == "head_norm":
-            layer.share = partial(_shared, group=mesh.get_group().group_name)
-        elif cut == "wide_norm":
+        elif style == "head_norm":
+            layer.share = _Shared(mesh)
+        elif style == "wide_norm":
             block.set_submodule(name, _WideNorm(layer, mesh))
         else:
-            block.set_submodule(name, _Gather(mesh) if cut == "gather" else _MyHeads(mesh))
+            block.set_submodule(name, _Gather(mesh) if style == "gather" else _MyHeads(mesh))
 
 
 def _spread(weight: Tensor, mesh: DeviceMesh, dim: int) -> Any:
@@ -60,6 +59,15 @@ class _Linear(nn.Module):
             )
         total = _AllReduce.apply(F.linear(x, weight), self.group, True, False)
         return total if bias is None else total + bias.to(total.dtype)
+
+
+class _Shared(nn.Module):
+    def __init__(self, mesh: DeviceMesh) -> None:
+        super().__init__()
+        self.group = mesh.get_group().group_name
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _shared(x, self.group)
 
 
 class _Gather(nn.Module):

@@ -9,10 +9,11 @@ import torch
 
 import mm
 from mm.checkpoint import saver
-from mm.checkpoint.source import ModelSource
 from mm.cli import main
 from mm.distributed.world import World
 from mm.export import weights as export_weights
+from mm.loading.source import ModelSource
+from mm.loading.weights import RunWeights
 from mm.storage import tensors
 from mm.storage.shards import Shard
 from tests.support import runs
@@ -55,18 +56,16 @@ def test_a_checkpoint_of_many_files_resumes(job, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "merged"])
 def test_an_export_holds_a_few_tensors_at_a_time(job, tmp_path, monkeypatch, more):
-    run, held, filler = mm.train(job, more), [], ModelSource.filler
+    run, held, read = mm.train(job, more), [], RunWeights.read
     source = ModelSource.find(run)
     (expert,) = source.config.predictor.experts()
     expected = source.predictor(expert, torch.float32, torch.device("cpu")).state_dict()
 
-    def watched(self, expert):
-        fill = filler(self, expert)
-        return lambda shards: (
-            held.append(sum(s.local.nbytes for s in shards.values())) or fill(shards)
-        )
+    def watched(self, shards):
+        held.append(sum(s.local.nbytes for s in shards.values()))
+        read(self, shards)
 
-    monkeypatch.setattr(ModelSource, "filler", watched)
+    monkeypatch.setattr(RunWeights, "read", watched)
     monkeypatch.setattr(export_weights, "_HELD_BYTES", 60_000)
     monkeypatch.setattr(export_weights, "_FILE_BYTES", 200_000)
     assert main(["export", str(run), "--merge", "--output", f"{tmp_path}/out"]) == 0

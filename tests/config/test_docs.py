@@ -1,8 +1,8 @@
 import re
 
-from mm.config.schema import Config
 from mm.config.sources import presets
 from mm.config.validation import keys_of
+from mm.families.config import Config
 from tests.support.runs import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]

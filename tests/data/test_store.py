@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import mm
 from mm.cli import main
-from mm.encoders.autoencoders.published import WanVaeConfig
 from mm.encoders.text.published import T5Config
+from mm.families.wan import WanVaeConfig
 from tests.support import media, pipelines, runs
 
 VIDEO, TEXT = "load_video_features=true", "load_text_features=true"

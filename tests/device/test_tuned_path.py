@@ -5,7 +5,7 @@ import pytest
 import torch.distributed as dist
 
 import mm
-from mm.parallel.layout import Layout
+from mm.distributed.layout import Layout
 from mm.transforms import offload
 from tests.support import families, runs
 

@@ -139,7 +139,7 @@ def test_the_frozen_base_is_kept_in_bf16(job):
     model = mm.SoRAModel(mm.load_config(job, LORA, "train.precision=bf16"))
     assert model.predictor.blocks[0].attn1.to_q.base_layer.weight.dtype == torch.bfloat16
     model.compute_loss(model([model.encode(torch.zeros(3, 1, 16, 16), "a", 0)])).backward()
-    assert {weight.grad.dtype for weight in model.trainable().values()} == {torch.float32}
+    assert {w.grad.dtype for w in model.parameters() if w.requires_grad} == {torch.float32}
 
 
 def test_export_refuses_to_overwrite(job, tmp_path, capsys):

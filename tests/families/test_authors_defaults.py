@@ -16,8 +16,7 @@ from diffusers.pipelines.ltx.pipeline_ltx_condition import linear_quadratic_sche
 
 import mm
 from mm.cli import main
-from mm.families.spec import ModelSpec
-from mm.nn.features import Features, Visuals
+from mm.nn.features import Features, Latents
 from mm.sampling.pipeline import Pipeline
 from tests.support import families, runs
 
@@ -64,8 +63,8 @@ def test_each_ltx_sample_follows_its_own_token_count(saved):
     model = mm.SoRAModel(mm.load_config(f"from_pretrained={saved('ltx')}", "train.device=cpu"))
 
     def logit(*shape):
-        sample = Features(Visuals(torch.zeros(4, *shape)), (torch.zeros(2, 16),), 5)
-        return (model.pose([sample]).inputs.timesteps / 1000).logit().item()
+        sample = Features(Latents(mean=torch.zeros(4, *shape)), (torch.zeros(2, 16),), 5)
+        return (model.add_noise([sample]).inputs.timesteps / 1000).logit().item()
 
     assert logit(4, 32, 32) - logit(1, 32, 32) == pytest.approx(1.1, abs=1e-3)
 
@@ -88,7 +87,7 @@ def test_a_users_own_logit_mean_stays_the_mean():
     ],
 )
 def test_each_expert_trains_on_its_part_of_the_shifted_line(preset, shift):
-    spec = ModelSpec.of(mm.load_config(preset))
+    spec = mm.load_config(preset).spec
 
     def unshifted(level):
         return level / (shift - (shift - 1) * level)
@@ -150,7 +149,7 @@ SCHEDULES = {
 def test_a_preset_samples_on_its_authors_schedule(saved, preset):
     model, guidance, sigmas = SCHEDULES[preset]
     config = mm.load_config(preset, f"diffusion.from_pretrained={saved(model)}")
-    spec = ModelSpec.of(config)
+    spec = config.spec
     steps, usual = spec.sampling_defaults()
     sampler = spec.diffusion.start_sampling(steps, spec.tokens(config.data.shapes[0]), None)
     assert usual == guidance
@@ -244,7 +243,7 @@ def test_a_bare_pipeline_keeps_diffusers_defaults_unless_they_are_wrong_for_it(s
     def bare(model, *more):
         return mm.load_config(f"from_pretrained={saved(model)}", more)
 
-    a14b = ModelSpec.of(bare("a14b"))
+    a14b = bare("a14b").spec
     assert (*a14b.sampling_defaults(), a14b.negative_prompt()) == (50, 5, "")
     assert a14b.diffusion.scheduler().config.flow_shift == 3
     assert (bare("wan").data.shapes, bare("wan").data.fps) == ([(81, 480, 832)], 16)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import mm
-from mm.nn.features import Features, Visuals
+from mm.nn.features import Features, Latents
 from mm.sampling.denoise import denoise
 from tests.support import families
 
@@ -43,7 +43,7 @@ def test_output_and_gradients_match_diffusers(case, saved):
     expected = families.run_theirs(pipeline, inputs)
     torch.testing.assert_close(prediction.output, expected, atol=1e-4, rtol=0)
     for output in (prediction.output, expected):
-        F.mse_loss(output, prediction.goal.target).backward()
+        F.mse_loss(output, prediction.target.values).backward()
     for name, weight in pipeline.transformer.named_parameters():
         ours, theirs = (
             torch.zeros_like(w) if w.grad is None else w.grad
@@ -142,10 +142,10 @@ def test_the_exact_training_target_samples_the_clean_latents_back(case, more, sa
 def test_given_frames_are_clean_and_left_out_of_the_loss(saved, chances, given):
     model = build(families.Case("ti2v", "i2v"), saved, f"diffusion.condition_frames={chances}")
     clean, text = torch.randn(4, 3, 2, 2), (torch.randn(3, 16),)
-    prediction, inputs = predict(model, [Features(Visuals(clean), text, s) for s in range(12)])
+    prediction, inputs = predict(model, [Features(Latents(mean=clean), text, s) for s in range(12)])
     counts = (inputs.timesteps == 0).sum(1).tolist()
     assert set(counts) == given
-    errors = (prediction.output - prediction.goal.target).square()
+    errors = (prediction.output - prediction.target.values).square()
     for latents, count in zip(inputs.latents, counts, strict=True):
         assert [torch.equal(latents[:, t], clean[:, t]) for t in range(3)] == [
             t < count for t in range(3)
@@ -157,7 +157,7 @@ def test_given_frames_are_clean_and_left_out_of_the_loss(saved, chances, given):
 @pytest.mark.parametrize(("expert", "low", "high"), [("high", 800, 1000), ("low", 0, 800)])
 def test_each_expert_trains_on_its_side_of_the_published_boundary(saved, expert, low, high):
     model = build(families.Case("a14b", "t2v"), saved, f"predictor.expert={expert}")
-    sample = (Visuals(torch.zeros(4, 1, 2, 2)), (torch.randn(3, 16),))
+    sample = (Latents(mean=torch.zeros(4, 1, 2, 2)), (torch.randn(3, 16),))
     times = predict(model, [Features(*sample, seed) for seed in range(200)])[1].timesteps
     assert low <= times.min() < low + 60 and high - 10 < times.max() <= high
     theirs = families.open_pipeline(saved("a14b"), "t2v")

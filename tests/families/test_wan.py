@@ -7,7 +7,7 @@ from mm.device.cpu import Cpu
 from mm.families.wan import WanConfig
 from mm.nn.features import Text
 from mm.nn.predictor import Inputs
-from mm.transforms.compile import tune
+from mm.transforms.recompute import recompute_block
 from tests.support import pipelines
 
 
@@ -68,7 +68,8 @@ def test_folding_is_exact_where_the_device_prefers_repeated_keys(monkeypatch):
 @pytest.mark.parametrize(("recompute", "passes"), [("none", 1), ("selective", 1), ("full", 2)])
 def test_recompute_keeps_gradients_and_selective_never_repeats_attention(recompute, passes):
     ours, theirs = pair()
-    tune(ours.blocks, recompute, False)
+    for block in ours.blocks:
+        recompute_block(block, recompute)
     assert_same(ours, theirs, example())
     # Calls answered from the recompute cache never reach a mode further out.
     calls = []

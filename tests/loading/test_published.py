@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 import mm
 from mm.cli import main
 from mm.config.sources import merge_sources, presets
-from mm.families.spec import ModelSpec
 from tests.support import families
 
 ID = "authors/Tiny-Diffusers"
@@ -18,14 +17,14 @@ MODELS = [*dict.fromkeys(case.model for case in families.CASES), "ltx-0.9.5", "s
 
 
 def chosen(config):
-    return [(e.name, e.noise) for e in ModelSpec.of(config).predictor.experts() if e.chosen]
+    return [(e.name, e.noise) for e in config.spec.predictor.experts() if e.chosen]
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_hub_id_resolves_as_its_folder_does_with_or_without_model_ids(saved, hub, model):
     folder = saved(model)
     local = mm.load_config(f"from_pretrained={folder}")
-    ids = [f"{key}.model_id={part.model_id}" for key, part in ModelSpec.of(local).parts.items()]
+    ids = [f"{key}.model_id={part.model_id}" for key, part in local.spec.parts.items()]
     expected = json.loads(json.dumps(local.as_tree()).replace(str(folder), hub(ID, folder)))
     for stated in ([], ids):
         assert mm.load_config(f"from_pretrained={ID}", stated).as_tree() == expected

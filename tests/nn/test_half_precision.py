@@ -13,7 +13,6 @@ from mm import device
 from mm.device.cpu import Cpu
 from mm.nn.layers import Padding
 from mm.nn.predictor import Context
-from mm.storage.shards import named_weights
 from tests.support import ascend, families
 
 CASES = {str(case): case for case in families.CASES}
@@ -44,9 +43,11 @@ def theirs(saved):
         # Enough tokens to a frame that a sum over them would show.
         size = (96, 80) if "1.5" in name else (192, 256)  # the most that diffusers' table has
         clip = torch.rand(3, 5, *size, generator=torch.manual_seed(0)) * 2 - 1
-        inputs, goal, _ = model.pose([model.encode(clip, "a dog runs far", 1)])
+        inputs, target, _ = model.add_noise([model.encode(clip, "a dog runs far", 1)])
         pipeline, grads = families.open_pipeline(saved(case.model), case.task), {}
-        slope = (families.run_theirs(pipeline, inputs).detach() - goal.target) / goal.target.numel()
+        slope = (
+            families.run_theirs(pipeline, inputs).detach() - target.values
+        ) / target.values.numel()
         for precision, dtype in device.DTYPES.items():
             with Cpu().autocast(dtype):
                 output = families.run_theirs(pipeline, inputs)
@@ -76,7 +77,7 @@ def test_no_gradient_loses_much_more_than_in_diffusers(
     here._threads = 16 if path == "many-threads" else 1
     with here.autocast(device.DTYPES[precision]):
         output = predictor(inputs)
-    ours, worse = gradients(named_weights(predictor), output, slope), {}
+    ours, worse = gradients(predictor.named_weights(), output, slope), {}
     largest = max(grad.norm() for grad in expected["fp32"].values())
     for key, exact in expected["fp32"].items():
         # Some gradients are zero by symmetry, such as that of a key's bias, and are all rounding.

@@ -12,22 +12,15 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mm.distributed.groups import disconnect
+from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
-from mm.parallel.layout import Layout
-
-
-class Stage(torch.nn.Module):
-    received = None
-
-    def set_input_tensor(self, tensor):
-        self.received = tensor[0] if isinstance(tensor, list) else tensor
 
 
 def messages(layout, rank, count, backward):
     """One rank's, in order: (is a send, peer, what must match at the other end)."""
     from mm.parallel.pipeline import MegatronSchedule
 
-    found, stages = deque(), [Stage() for _ in range(layout.vpp)]
+    found = deque()
 
     def note(sending, tensor, peer, group):
         found.append((sending, peer, (group is dist.group.WORLD, tensor.dtype)))
@@ -35,24 +28,25 @@ def messages(layout, rank, count, backward):
             tensor.data.fill_(1)  # every shape is [1, 1, 1]
         return SimpleNamespace(wait=lambda: None)
 
-    def forward(stage, index):
-        received = stages[stage].received
+    def forward(stage, index, received):
         output = torch.ones(1, 1, 1, requires_grad=True) * (1 if received is None else received)
-        return output.sum() if (rank, stage) == (layout.pp - 1, layout.vpp - 1) else output
+        return (
+            output.sum() if (rank, stage) == (layout.pp_size - 1, layout.vpp_size - 1) else output
+        )
 
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.pp)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.pp_size)
     try:
         with pytest.MonkeyPatch.context() as patch, torch.set_grad_enabled(backward):
             patch.setattr(dist, "isend", lambda tensor, dst, group: note(True, tensor, dst, group))
             patch.setattr(dist, "irecv", lambda tensor, src, group: note(False, tensor, src, group))
-            MegatronSchedule(stages, Mesh(layout, 60))(forward, count)
+            MegatronSchedule(Mesh(layout, 60))(forward, count)
     finally:
         disconnect()
     return found
 
 
 def hangs(layout, count, backward):
-    queues = [messages(layout, rank, count, backward) for rank in range(layout.pp)]
+    queues = [messages(layout, rank, count, backward) for rank in range(layout.pp_size)]
     assert all(queues)
 
     def deliver(rank):
@@ -62,7 +56,7 @@ def hangs(layout, count, backward):
             queues[peer].popleft()
         return matched
 
-    while any(map(deliver, range(layout.pp))):
+    while any(map(deliver, range(layout.pp_size))):
         continue
     return any(queues)
 
@@ -70,10 +64,10 @@ def hangs(layout, count, backward):
 @pytest.mark.parametrize("vpp", [1, 2, 4])
 @pytest.mark.parametrize("pp", [2, 3, 4, 8])
 def test_no_schedule_deadlocks(pp, vpp):
-    layout = Layout(pp=pp, vpp=vpp, megatron=True)
+    layout = Layout(pp_size=pp, vpp_size=vpp, megatron=True)
     counts = {layout.forward_count(asked) for asked in (1, 2, pp, 3 * pp)}
     assert [(n, back) for n in counts for back in (True, False) if hangs(layout, n, back)] == []
 
 
 def test_the_replay_finds_the_deadlock_that_fillers_prevent():
-    assert hangs(Layout(pp=2, vpp=2, megatron=True), 2, True)
+    assert hangs(Layout(pp_size=2, vpp_size=2, megatron=True), 2, True)

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mm
+from mm.distributed.layout import Layout
 from mm.distributed.packing import pack, unpack
-from mm.parallel.layout import Layout
+from mm.parallel.layouts import layout_for
 from mm.transforms.context_parallel import shares
 
 
@@ -21,15 +22,15 @@ from mm.transforms.context_parallel import shares
 )
 def test_an_impossible_layout_is_refused_with_valid_ones(ranks, settings, message):
     with pytest.raises(mm.UserError, match=message) as refusal:
-        Layout.of(mm.load_config("wan2.1-t2v-1.3b", settings.split()), ranks)
+        layout_for(mm.load_config("wan2.1-t2v-1.3b", settings.split()), ranks)
     suggestion = str(refusal.value).split("\n")[2].split()
     batch = [word for word in settings.split() if word.startswith("train.")]
-    assert Layout.of(mm.load_config("wan2.1-t2v-1.3b", batch, suggestion), ranks).ranks == ranks
+    assert layout_for(mm.load_config("wan2.1-t2v-1.3b", batch, suggestion), ranks).ranks == ranks
 
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(0, 30))
 def test_stages_partition_the_blocks_evenly(pp, vpp, spare):
-    stages = Layout(pp=pp, vpp=vpp).stages(pp * vpp + spare)
+    stages = Layout(pp_size=pp, vpp_size=vpp).stages(pp * vpp + spare)
     assert [block for stage in stages for block in stage] == list(range(pp * vpp + spare))
     assert max(map(len, stages)) - min(map(len, stages)) <= 1
 
@@ -43,7 +44,7 @@ def test_token_shares_add_up(tokens, ranks):
 def test_stages_own_each_parameter_once():
     config = mm.load_config("wan2.1-t2v-1.3b").predictor
     owned = []
-    for blocks in Layout(pp=4).stages(30):
+    for blocks in Layout(pp_size=4).stages(30):
         stage = config.build()
         stage.keep_stage(blocks)
         owned += stage.state_dict()

@@ -10,15 +10,16 @@ import mm
 from mm.cli import main
 from mm.common.files import GIB
 from mm.device import memory
-from mm.distributed.mesh import Mesh
+from mm.distributed.layout import Layout
+from mm.encoders.frozen import Encoders
 from mm.loading import weights
-from mm.nn.features import Features, Visuals
-from mm.parallel.layout import Layout
-from mm.parallel.network import Engine
+from mm.nn.features import Features, Latents
+from mm.nn.predictor import run_blocks
+from mm.parallel.network import Network
 from mm.parts import config as parts
 from mm.planning.cluster import Cluster
 from mm.planning.plan import plan
-from tests.support import families, runs
+from tests.support import families, jobs, runs
 
 DEEP = [
     *("data.frames=9", "data.height=128", "data.width=128", "predictor.from_pretrained=null"),
@@ -34,12 +35,12 @@ def estimate_of(*settings, gib=100):
 
 def kept_bytes(config, modes):
     """What the blocks add to the tensors that live between the forward and the backward pass."""
-    (expert,) = config.predictor.experts()
-    engine = Engine(config, Mesh(Layout(), 60), expert, lambda _: None, recompute=modes)
-    (model,), totals, embedded = engine.models, [], []
+    job, totals, embedded = jobs.alone(config, modes), [], []
+    network = Network(job, config.predictor.build, lambda _: None)
+    model = mm.SoRAModel(job.config, predictor=network.stages[0], encoders=Encoders(None, []))
     latents = torch.zeros(config.ae.latent_channels, *config.ae.latent_shape(config.data.shapes[0]))
     text = tuple(torch.zeros(e.max_length, e.width) for e in config.text_encoder)
-    model(batch := [Features(Visuals(latents), text, 0)])  # fills the position tables
+    model(batch := [Features(Latents(mean=latents), text, 0)])  # fills the position tables
 
     def run():
         with torch.profiler.profile(profile_memory=True) as profiler:
@@ -54,10 +55,9 @@ def kept_bytes(config, modes):
         embedded.append(hidden.text)  # so that the text embedder keeps as much without blocks
         return hidden
 
-    blocks = model.predictor.run_blocks
-    model.predictor.run_blocks = lambda hidden, context: blocks(differentiable(hidden), context)
+    model.predictor.runner = lambda own, hidden, rest: run_blocks(own, differentiable(hidden), rest)
     run()
-    model.predictor.run_blocks = lambda hidden, context: differentiable(hidden)
+    model.predictor.runner = lambda own, hidden, rest: differentiable(hidden)
     run()
     return totals[0] - totals[1]
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import mm
 from mm.cli import main
 from mm.common.files import GIB
-from mm.families.spec import ModelSpec
-from mm.parallel.layout import Layout, valid_layouts
+from mm.distributed.layout import Layout
+from mm.parallel.layouts import valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.encoders import EncoderMemory
 from mm.planning.fit import fit
@@ -73,7 +73,7 @@ def test_the_autoencoders_activations_are_those_traced_on_the_meta_device(
     preset, encoding, decoding
 ):
     config = mm.load_config(preset)
-    memory, (shape,) = EncoderMemory(ModelSpec.of(config), torch.bfloat16), config.data.shapes
+    memory, (shape,) = EncoderMemory(config.spec, torch.bfloat16), config.data.shapes
     found = memory.encoding(shape), memory.decoding(shape, tiled=False)
     assert found == pytest.approx((encoding * GIB, decoding * GIB), rel=0.02)
     assert memory.decoding(shape, tiled=True) < found[1] / 2

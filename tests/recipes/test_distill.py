@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import mm
 from mm.cli import main
-from mm.recipes.model import SoRAModel
+from mm.recipes.sora import SoraRecipe
 from tests.support import families, pipelines, runs
 
 DISTILL = ["recipe=distill", "distill.teacher_steps=8", "distill.steps=2", "distill.guidance=3"]
@@ -15,16 +15,16 @@ DISTILL = ["recipe=distill", "distill.teacher_steps=8", "distill.steps=2", "dist
 
 def test_the_target_is_a_teacher_step_and_then_the_students_own(job, saved, monkeypatch):
     """Before its first update the student is the teacher, so diffusers can play both."""
-    seen, forward = [], SoRAModel.forward
-    monkeypatch.setattr(SoRAModel, "forward", lambda s, b: seen.append(b) or forward(s, b))
+    seen, loss = [], SoraRecipe.loss
+    monkeypatch.setattr(SoraRecipe, "loss", lambda s, p, b: seen.append(b) or loss(s, p, b))
     wan = saved("wan")
     mm.train(job, DISTILL, f"from_pretrained={wan}", "train.steps=1", "train.global_batch_size=12")
     pipeline = families.open_pipeline(wan, "t2v")
     scheduler = type(families.open_pipeline(saved("hunyuan"), "t2v").scheduler)(shift=3.0)
     scheduler.set_timesteps(2)
     edges, empty = scheduler.sigmas.tolist(), pipeline.encode_prompt("", max_sequence_length=512)[0]
-    assert len({posed.inputs.timesteps.item() for posed in seen}) > 4
-    for inputs, goal, _ in seen:
+    assert len({noised.inputs.timesteps.item() for noised in seen}) > 4
+    for inputs, target, _ in seen:
         start, states = inputs.timesteps.item() / 1000, inputs.text[0].states
         text = F.pad(states, (0, 0, 0, 512 - states.shape[1]))
         high, end = edges[:2] if start > edges[1] + 1e-5 else edges[1:]
@@ -33,10 +33,10 @@ def test_the_target_is_a_teacher_step_and_then_the_students_own(job, saved, monk
         def velocity(latents, level, text):
             return pipeline.transformer(latents, torch.tensor([1000 * level]), text).sample
 
-        wanted, unwanted = (velocity(inputs.latents, start, t) for t in (text, empty))
-        later = inputs.latents + (stop - start) * (unwanted + 3 * (wanted - unwanted))
+        positive, negative = (velocity(inputs.latents, start, t) for t in (text, empty))
+        later = inputs.latents + (stop - start) * (negative + 3 * (positive - negative))
         arrival = later + (end - stop) * velocity(later, stop, text)
-        reached = inputs.latents + (end - start) * goal.target
+        reached = inputs.latents + (end - start) * target.values
         torch.testing.assert_close(reached, arrival, atol=1e-4, rtol=0)
 
 

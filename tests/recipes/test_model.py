@@ -47,7 +47,7 @@ def test_loss_is_the_mean_of_masked_means(model):
     second_frame = torch.tensor([0.0, 1.0]).view(2, 1, 1)
     batch = [model.encode(clip(0), "a", 1, mask=second_frame), model.encode(clip(1), "b", 2)]
     prediction = model(batch)
-    error = (prediction.output - prediction.goal.target) ** 2
+    error = (prediction.output - prediction.target.values) ** 2
     expected = (error[0, :, 1].mean() + error[1].mean()) / 2
     torch.testing.assert_close(model.compute_loss(prediction), expected)
 
@@ -82,7 +82,7 @@ def test_tiling_matches_diffusers(job):
     wide = torch.rand(3, 1, 32, 320) * 2 - 1
     whole = vae.encode(wide[None]).latent_dist.mean[0]
     vae.enable_tiling()
-    got = model.ae.encode(wide).mean * model.ae.std + model.ae.mean
+    got = model.ae.encode(wide)["mean"] * model.ae.std + model.ae.mean
     torch.testing.assert_close(got, vae.encode(wide[None]).latent_dist.mean[0])
     assert not torch.allclose(got, whole, atol=1e-5)
 

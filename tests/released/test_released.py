@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mm.models.encoders import Encoders
 
 import mm
 from mm.cli import main
+from mm.encoders.frozen import Encoders
 from tests.support import released, runs
 
 ROOT = Path(__file__).with_name("b5a4d8d")

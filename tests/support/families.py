@@ -305,10 +305,10 @@ def run_theirs(pipeline, inputs):
         tokens = height * width // (4 if "Wan" in kind else 1)
         timesteps = repeat(timesteps, "b t -> b (t n)", n=tokens)
     if "Wan" in kind:
-        if inputs.condition is not None:
+        if "condition" in inputs.conditions:
             first = (torch.arange(frames) == 0).view(frames, 1, 1).expand_as(latents)
-            latents = torch.cat([latents, first, inputs.condition], dim=1)
-        return model(latents, timesteps, states, inputs.image).sample
+            latents = torch.cat([latents, first, inputs.conditions["condition"]], dim=1)
+        return model(latents, timesteps, states, inputs.conditions.get("image")).sample
     if "CogVideoX" in kind:
         rotary = None
         if model.config.use_rotary_positional_embeddings:

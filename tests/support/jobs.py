@@ -2,6 +2,12 @@
 
 from PIL import Image
 
+from mm.common.progress import silent
+from mm.device import current
+from mm.distributed.layout import Layout
+from mm.distributed.mesh import Mesh
+from mm.distributed.world import World
+from mm.job import Job
 from tests.support import families, media, pipelines, recipes
 
 CASES = {str(case): case for case in families.CASES}
@@ -52,3 +58,9 @@ class Jobs:
         words += ["--frames", 1 if name == "sd" else 5, "--height", 32, "--width", 32]
         words += ["--image", self.root / "first.png"] * name.endswith("i2v")
         return [*map(str, (*words, *more, "--output", self.root / place / f"{name}.npy"))]
+
+
+def alone(config, recompute=()):
+    """The job of one process, for building a network without the trainer."""
+    config = config.for_device(current())
+    return Job(config, World(), Mesh(Layout(), 60), silent, {}, 0, recompute)

@@ -14,7 +14,8 @@ from mm.config.schema import TrainConfig
 from mm.data.dataset import scan
 from mm.data.order import order_of
 from mm.encoders.frozen import Encoders
-from mm.optim.adamw import learning_rate
+from mm.optim.schedule import learning_rate
+from mm.recipes.sora import SoraRecipe
 from mm.storage import tensors
 from tests.support import media, runs
 
@@ -80,16 +81,16 @@ def test_schedules_follow_their_closed_forms():
 
 def poison(monkeypatch, which, steps):
     """Make the loss, or only one gradient, non-finite in these steps of two micro-batches."""
-    compute, calls = mm.SoRAModel.compute_loss, iter(range(2, 1000))
+    compute, calls = SoraRecipe.loss, iter(range(2, 1000))
 
-    def poisoned(self, prediction):
-        loss = compute(self, prediction)
+    def poisoned(self, prediction, batch):
+        loss = compute(self, prediction, batch)
         if next(calls) // 2 not in steps:
             return loss
-        weight = self.predictor.proj_out.bias[0]
+        weight = self.network.stages[0].proj_out.bias[0]
         return loss + (math.inf if which == "loss" else (weight - weight.detach()).sqrt())
 
-    monkeypatch.setattr(mm.SoRAModel, "compute_loss", poisoned)
+    monkeypatch.setattr(SoraRecipe, "loss", poisoned)
 
 
 @pytest.mark.parametrize("which", ["loss", "gradient"])

@@ -11,38 +11,41 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import mm
 from mm import device
 from mm.device.cpu import Cpu
-from mm.distributed.mesh import Mesh
-from mm.families.spec import ModelSpec
 from mm.families.wan import WanBlock
 from mm.nn.attention import CrossAttention
-from mm.nn.features import Features, Visuals
+from mm.nn.features import Features, Latents
 from mm.optim.adamw import AdamW
-from mm.parallel.layout import Layout
-from mm.parallel.network import Engine
+from mm.parallel.network import Network
+from mm.recipes.noising import add_noise
 from mm.transforms import offload
-from tests.support import families, runs
+from tests.support import families, jobs, runs
 
 FAMILIES = ["wan", "cogvideox-5b", "hunyuan", "ltx"]
 
 
-def engine_of(*settings):
-    config = mm.load_config(settings)
-    config.train = device.current().with_defaults(config.train)
-    (expert,) = ModelSpec.of(config).predictor.experts()
+def network_of(*settings):
+    job = jobs.alone(mm.load_config(settings))
 
     def fill(predictor):
         for weight in predictor.parameters():
             torch.nn.init.normal_(weight, std=0.1)
 
-    return Engine(config, Mesh(Layout(), 60), expert, fill)
+    return Network(job, job.config.predictor.build, fill), job.config
 
 
-def sample(engine, latent_shape, caption):
-    text = [(caption, 16), (1, 8)][: len(engine.config.text_encoder)]
-    upload = device.current().upload
-    return Features(Visuals(torch.randn(4, *latent_shape)), tuple(map(torch.randn, text)), 0).each(
-        upload
+def noised(config, latent_shape, *captions):
+    texts = ([(rows, 16), (1, 8)][: len(config.text_encoder)] for rows in captions)
+    samples = [
+        Features(Latents(mean=torch.randn(4, *latent_shape)), tuple(map(torch.randn, text)), 0)
+        for text in texts
+    ]
+    return add_noise(
+        [s.each(device.current().upload) for s in samples], config, config.spec, (0, 1)
     )
+
+
+def squared_error(prediction, batch):
+    return batch.target.squared_error(prediction)
 
 
 @pytest.mark.slow
@@ -53,11 +56,11 @@ def test_blocks_compile_whole_and_once_for_every_bucket_and_caption(saved, monke
     device.current()._threads = 8  # more than the heads
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    engine = engine_of(
+    network, config = network_of(
         f"from_pretrained={saved(name)}", "train.compile=true", "train.recompute=selective", *more
     )
     for shape, caption in (((3, 4, 6), 5), ((5, 6, 6), 21), ((1, 10, 4), 42), ((3, 4, 6), 100)):
-        engine.accumulate([[sample(engine, shape, caption)]], 1.0)
+        network.forward_backward([noised(config, shape, caption)], squared_error)
         assert counter.frame_count == 2  # the last block, which does not recompute, and the others
 
 
@@ -66,13 +69,12 @@ def test_the_host_waits_for_the_device_only_when_the_step_is_over(saved, monkeyp
     """Reading any value from the meta device raises."""
     monkeypatch.setattr(Cpu, "torch_device", torch.device("meta"))
     updates = []
-    monkeypatch.setattr(Cpu, "adamw", lambda _, update: updates.append(update))
-    engine = engine_of(f"from_pretrained={saved(name)}", "train.recompute=selective")
-    optimizer = AdamW(engine.parameters, engine.config.train)
-    batch = [sample(engine, (3, 4, 4), caption) for caption in (3, 9)]
-    totals = engine.totals(engine.accumulate([batch] * 2, optimizer.loss_scale), optimizer.grads())
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *given, **_: updates.append(given))
+    network, config = network_of(f"from_pretrained={saved(name)}", "train.recompute=selective")
+    optimizer, batches = AdamW([network], config.train), [noised(config, (3, 4, 4), 3, 9)] * 2
+    totals = network.forward_backward(batches, squared_error, scale=optimizer.scale)
     with pytest.raises(NotImplementedError, match="meta"):
-        optimizer.step(1e-3, *totals)
+        optimizer.step(1e-3, totals)
     assert len(updates) == 1
 
 
@@ -97,17 +99,17 @@ class Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         buffers, inputs, output = ctx.saved
-        wanted = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
+        needed = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
         grads = torch.autograd.grad(
-            output, [inputs[i] for i in wanted], grad, materialize_grads=True
+            output, [inputs[i] for i in needed], grad, materialize_grads=True
         )
-        for index, fresh in zip(wanted, grads, strict=True):
+        for index, fresh in zip(needed, grads, strict=True):
             buffers.setdefault(index, torch.empty_like(fresh)).copy_(fresh)
         return (
             None,
             None,
             None,
-            *(buffers[i].detach() if i in wanted else None for i in range(len(inputs))),
+            *(buffers[i].detach() if i in needed else None for i in range(len(inputs))),
         )
 
 

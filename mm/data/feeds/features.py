@@ -1,59 +1,36 @@
-"""Each step's encoded micro-batches for this rank: encoder DP, the feature cache and offload.
+"""Encoded clips and captions: the feature store, encoder DP, and encoders that wait on the host.
 
-The ranks that share samples see one queue of micro-batches that runs on across steps. In a round
-each of them encodes the next one and hands it to the first stage. The cache holds only what the
-step number implies, so a checkpoint needs nothing from it.
+The ranks that share samples see one queue of micro-batches that runs on across steps. With encoder
+DP, each of them encodes the next one in a round, and sends it to the first pipeline stage. That
+stage passes a step's features to the later ones, so a recipe runs the same code on every stage.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from mm.config.schema import Config
-from mm.config.values import Shape
+from mm.common.seeding import derive
+from mm.data.dataset import Dataset
+from mm.data.feeds.base import Feed
 from mm.data.loader import Loaded, SampleReader, prefetch
-from mm.data.order import MicroBatch, assign, order_of
+from mm.data.order import MicroBatch, Sample, order_of
+from mm.data.splits import Clips
+from mm.data.store import Store, stored_parts
 from mm.device import current
-from mm.distributed.mesh import Mesh
+from mm.device.cpu import HOST
 from mm.distributed.packing import CARRIER, pack, unpack
-from mm.encoders.frozen import Encoders
+from mm.families.config import Config
+from mm.job import Job
 from mm.media.base import ClipError
-from mm.nn.features import Features, Visuals
+from mm.nn.features import Features, Latents
 
-
-@dataclass
-class StepData:
-    micro_batches: list[list[Features]] = field(default_factory=list)  # empty after the first stage
-    shapes: list[Shape] = field(default_factory=list)  # of the whole global batch
-    names: list[str] = field(default_factory=list)  # of the clips that this rank read
-    failures: list[ClipError] = field(default_factory=list)
-
-
-def _on_device(loaded: Loaded) -> Loaded:
-    upload, video = current().upload, loaded.video
-    video = video.each(upload) if isinstance(video, Visuals) else upload(video)
-    return replace(loaded, video=video, text=loaded.text and tuple(map(upload, loaded.text)))
-
-
-def features_of(loaded: Loaded, encoders: Encoders) -> Features:
-    """Whatever was not read from the store is encoded."""
-    loaded = _on_device(loaded)
-    video = (
-        loaded.video if isinstance(loaded.video, Visuals) else encoders.encode_clip(loaded.video)
-    )
-    text = loaded.text or encoders.encode_caption(loaded.caption)
-    return Features(video, text, loaded.seed, loaded.weight)
-
-
-def with_fillers(batches: list[list[Features]], count: int) -> list[list[Features]]:
-    """Every rank must run as many forward passes as the busiest one."""
-    filler = [replace(sample, weight=0.0) for sample in batches[-1][:1]]
-    return batches + [filler] * (count - len(batches))
+States = tuple[Tensor, ...]  # of one caption, by encoder
 
 
 def samples_ahead(config: Config, share: int) -> int:
@@ -62,88 +39,159 @@ def samples_ahead(config: Config, share: int) -> int:
     return max(2 * workers, config.train.micro_batch_size, min(share, 8 * workers))
 
 
-class Feed:
-    def __init__(
-        self, config: Config, reader: SampleReader, mesh: Mesh, encoders: Encoders, first_step: int
-    ) -> None:
-        self.config, self.mesh, self.encoders = config, mesh, encoders
-        layout, train, workers = mesh.layout, config.train, config.data.workers
-        self._order = order_of(reader.dataset, train.global_batch_size, train.seed)
-        self._hands = lru_cache(maxsize=64)(self._deal)
-        shared = config.enable_encoder_dp and layout.ranks > layout.dp
+class FeatureFeed(Feed):
+    def __init__(self, job: Job, data: Clips) -> None:
+        config, train, layout = job.config, job.config.train, job.mesh.layout
+        super().__init__(job, order_of(data.train, train.global_batch_size, train.seed))
+        self.data, self.spec, self._first = data, config.spec, self.mesh.pp_rank == 0
+        readers = [self._reader(dataset) for dataset in data.datasets]
+        shared = config.enable_encoder_dp and layout.ranks > layout.dp_size
         self._group = self.mesh.group_along("pp", "cp", "tp") if shared else None
-        self._encodes = shared or self.mesh.pp_rank == 0
-        self._cache: deque[list[Features]] = deque()
-        self._notes: defaultdict[int, StepData] = defaultdict(StepData)
-
-        self._jobs = self._my_jobs(first_step)
-        samples = (sample for job in self._my_jobs(first_step) for sample in job)
-        share = train.global_batch_size // layout.dp
-        self._ahead = min(share, max(train.micro_batch_size, 4))
-        self._loaded = prefetch(reader, samples, workers, samples_ahead(config, share))
-        self._uploaded: deque[Loaded] = deque()
+        self.reader, self._encodes = readers[0], shared or self._first
+        self.encoders = self.spec.build_encoders(
+            config.dtype,
+            video=self._encodes and not config.load_video_features,
+            text=self._encodes and not config.load_text_features,
+        )
+        self._held_out = self._encode_held_out(readers[-1]) if config.validation else []
         if config.encoder_offload_interval > 1:
-            encoders.offload()
+            self.encoders.offload()
 
-    def close(self) -> None:
-        self._loaded.close()
+        self._cache: deque[list[Features]] = deque()
+        self._names, self._failures = (
+            defaultdict[int, list[str]](list),
+            defaultdict[int, list[ClipError]](list),
+        )
+        self._queue, share = self._to_encode(), train.global_batch_size // layout.dp_size
+        self._ahead = min(share, max(train.micro_batch_size, 4))
+        samples = (sample for batch in self._to_encode() for sample in batch)
+        ahead = samples_ahead(config, share)
+        self._loaded = prefetch(self.reader, samples, config.data.workers, ahead)
+        self._uploaded: deque[Loaded] = deque()
 
-    def take(self, step: int) -> StepData:
-        hands = self._hands(step)
-        mine = len(hands[self.mesh.dp_rank])
+    def take(self, step: int) -> list[list[Features]]:
+        mine = len(self.own_batches(step))
         if self._encodes and len(self._cache) < mine:
             self._refill(step)
-        data = self._notes.pop(step, StepData())
-        data.shapes = [sample.shape for hand in hands for job in hand for sample in job]
-        batches = [self._cache.popleft() if self._encodes else [] for _ in range(mine)]
-        count = self.mesh.layout.forward_count(max(len(hand) for hand in hands))
-        data.micro_batches = with_fillers(batches, count)
-        return data
+        self.names = self._names.pop(step, [])
+        self.data.note_failures(self._failures.pop(step, []))
+        batches = [
+            self._to_stages(self._cache.popleft() if self._encodes else []) for _ in range(mine)
+        ]
+        return self._with_fillers(batches, max(map(len, self.rank_batches(step))))
 
     def upload_ahead(self) -> None:
         """Start copying the next samples while the device is busy with this step."""
         if self._encodes and current().accelerator:
-            wanted = max(0, self._ahead - len(self._uploaded))
-            self._uploaded.extend(map(_on_device, islice(self._loaded, wanted)))
+            count = max(0, self._ahead - len(self._uploaded))
+            self._uploaded.extend(map(_on_device, islice(self._loaded, count)))
 
-    def _next(self) -> Loaded:
-        return self._uploaded.popleft() if self._uploaded else next(self._loaded)
+    def held_out(self) -> list[list[Features]]:
+        return [self._to_stages([s.each(current().upload) for s in b]) for b in self._held_out]
 
-    def _deal(self, step: int) -> list[list[MicroBatch]]:
-        samples = self._order.samples(step)
-        return assign(samples, self.mesh.layout.dp, self.config.train.micro_batch_size)
+    def read(self, reader: SampleReader, sample: Sample) -> tuple[Features, Loaded | None]:
+        """One sample out of turn. Only the first stage gets what was read, too."""
+        if not self._first:
+            return self._to_stages([])[0], None
+        loaded = reader(sample)
+        with self.encoders.on_device():
+            return self._to_stages([self._encode(loaded)])[0], loaded
 
-    def _my_jobs(self, first_step: int) -> Iterator[MicroBatch]:
-        steps = range(first_step, self.config.train.steps + 1)
-        queue = (job for step in steps for job in self._hands(step)[self.mesh.dp_rank])
-        return islice(queue, self._group.rank(), None, self._group.size()) if self._group else queue
+    def encode_captions(self, captions: Sequence[str]) -> list[States]:
+        return list(self.mesh.from_stage(0, self._states(captions) if self._first else None))
+
+    def _states(self, captions: Sequence[str]) -> list[States]:
+        """From the encoders or the store. If neither has them, encoders are built just for this."""
+        encoders, store = self.encoders, self.reader.store
+        if not encoders.text:
+            if store and all(store.text_path(text).exists() for text in captions):
+                return [tuple(map(current().upload, store.read_text(text))) for text in captions]
+            encoders = self.spec.build_encoders(self.config.dtype, video=False, text=True)
+        with encoders.on_device():
+            return [encoders.encode_caption(text) for text in captions]
+
+    def _reader(self, dataset: Dataset) -> SampleReader:
+        job, store = self.job, None
+        if stored_parts(job.config):
+            store = Store(job.config, dataset, job.digests)
+            store.identify_clips(job.world, job.progress)
+            store.require_complete(job.world)
+        return SampleReader(dataset, job.config.train.seed * (dataset is self.data.train), store)
+
+    def _encode(self, loaded: Loaded) -> Features:
+        """Whatever was not read from the store."""
+        video, text = (loaded := _on_device(loaded)).video, loaded.text
+        if not isinstance(video, Latents):
+            video = self.spec.encode(video, self.encoders)
+        text = text or self.encoders.encode_caption(loaded.caption)
+        return Features(video, text, loaded.seed, loaded.weight)
+
+    def _encode_held_out(self, reader: SampleReader) -> list[list[Features]]:
+        """Once, and kept on the host. Later stages get empty batches."""
+        assert self.config.validation
+        samples, draws = self.data.held_out_samples, self.config.validation.draws
+        mine, failures = self._share(samples), []
+        batches: list[list[Features]] = [] if self._first else [[]]
+        for loaded in map(reader, mine or samples[:1]) if self._first else ():
+            failures += loaded.failures
+            sample = self._encode(loaded).each(lambda tensor: tensor.to(HOST))
+            sample.weight = float(bool(mine) and not loaded.failures)  # no stand-ins here
+            batches += [[replace(sample, seed=derive(sample.seed, n))] for n in range(draws)]
+        self.data.note_failures(failures, reader.dataset)
+        return self._with_fillers(batches, self._largest_share(len(samples)) * draws)
+
+    def _with_fillers(self, batches: list[list[Features]], most: int) -> list[list[Features]]:
+        """Every rank must run as many forward passes as the busiest one."""
+        filler = [replace(sample, weight=0.0) for sample in batches[-1][:1]]
+        return batches + [filler] * (self.mesh.layout.forward_count(most) - len(batches))
+
+    def _to_encode(self) -> Iterator[MicroBatch]:
+        queue, group = self._remaining(), self._group
+        return islice(queue, group.rank(), None, group.size()) if group else queue
 
     def _refill(self, step: int) -> None:
         interval = self.config.encoder_offload_interval
         steps = range(step, min(step + interval, self.config.train.steps + 1))
-        needed = sum(len(self._hands(later)[self.mesh.dp_rank]) for later in steps)
+        needed = sum(len(self.own_batches(later)) for later in steps)
         with self.encoders.on_device():
             while len(self._cache) < needed:
-                job = next(self._jobs, ())  # the last round may have fewer jobs than ranks
-                batch = [self._encode(sample.step, self._next()) for sample in job]
+                # The last round may have fewer micro-batches than ranks.
+                batch = [self._encode_next(sample.step) for sample in next(self._queue, ())]
                 self._cache.extend(self._exchange(batch, self._group) if self._group else [batch])
 
-    def _encode(self, step: int, loaded: Loaded) -> Features:
-        self._notes[step].names.append(loaded.name)
-        self._notes[step].failures += loaded.failures
-        return features_of(loaded, self.encoders)
+    def _encode_next(self, step: int) -> Features:
+        loaded = self._uploaded.popleft() if self._uploaded else next(self._loaded)
+        self._names[step].append(loaded.name)
+        self._failures[step] += loaded.failures
+        return self._encode(loaded)
+
+    def _to_stages(self, batch: list[Features]) -> list[Features]:
+        return _from_tree(self.mesh.from_stage(0, _as_tree(batch)))
 
     def _exchange(self, batch: list[Features], group: dist.ProcessGroup) -> list[list[Features]]:
-        """Everyone's batch, in the queue's order. Later stages only get placeholders."""
+        """Everyone's batch, in the queue's order. Later stages get empty ones."""
         ranks, device = group.size(), current().torch_device
-        receivers = ranks // self.mesh.layout.pp  # the first stage's ranks come first
-        packed = pack([(s.video, s.text, s.seed, s.weight, s.mask) for s in batch]).flatten()
+        receivers = ranks // self.mesh.layout.pp_size  # the first stage's ranks come first
+        packed = pack(_as_tree(batch)).flatten()
         sizes = torch.zeros(ranks, dtype=torch.int64, device=device)
         sizes[group.rank()] = len(packed)
         dist.all_reduce(sizes, group=group)
-        incoming = sizes.tolist() if self.mesh.pp_rank == 0 else [0] * ranks
+        incoming = sizes.tolist() if self._first else [0] * ranks
         outgoing = [len(packed)] * receivers + [0] * (ranks - receivers)
         received = torch.empty(sum(incoming), dtype=CARRIER, device=device)
         dist.all_to_all_single(received, packed.repeat(receivers), incoming, outgoing, group)
-        parts = [unpack(part) if len(part) else () for part in received.split(incoming)]
-        return [[Features(Visuals(*video), *rest) for video, *rest in part] for part in parts]
+        return [_from_tree(unpack(part) if len(part) else ()) for part in received.split(incoming)]
+
+
+def _on_device(loaded: Loaded) -> Loaded:
+    upload, video = current().upload, loaded.video
+    video = video.each(upload) if isinstance(video, Latents) else upload(video)
+    return replace(loaded, video=video, text=loaded.text and tuple(map(upload, loaded.text)))
+
+
+def _as_tree(batch: list[Features]) -> list[Any]:
+    return [(s.video, s.text, s.seed, s.weight) for s in batch]
+
+
+def _from_tree(tree: Sequence[Any]) -> list[Features]:
+    return [Features(Latents(video), *rest) for video, *rest in tree]

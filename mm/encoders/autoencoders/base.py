@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 from torch import Generator, Tensor, nn
 
 from mm.config.values import Shape, Size
-from mm.nn.features import Visuals
+from mm.nn.features import Latents
 from mm.parts.config import WeightedConfig
 
 
@@ -23,7 +23,7 @@ class Autoencoder(nn.Module, ABC):
     """Works on one clip at a time, so that a clip's latents never depend on its batch."""
 
     @abstractmethod
-    def encode(self, clip: Tensor) -> Visuals:
+    def encode(self, clip: Tensor) -> Latents:
         """[3, T, H, W] in -1..1 to normalised fp32 latents."""
 
     @abstractmethod

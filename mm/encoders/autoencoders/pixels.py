@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mm.config.values import Size
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
-from mm.nn.features import Visuals
+from mm.nn.features import Latents
 
 
 class PixelsConfig(AutoencoderConfig):
@@ -25,8 +25,8 @@ class Pixels(Autoencoder):
         super().__init__()
         self.factor = factor
 
-    def encode(self, clip: Tensor) -> Visuals:
-        return Visuals(F.avg_pool2d(clip.float(), self.factor))
+    def encode(self, clip: Tensor) -> Latents:
+        return Latents(mean=F.avg_pool2d(clip.float(), self.factor))
 
     def decode(
         self, latents: Tensor, tiled: bool = False, noise: DecodeNoise | None = None

@@ -2,30 +2,33 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 
 from mm.common.errors import UserError, first_line
 from mm.common.runs import is_run
 from mm.config.recipes import VaeConfig
+from mm.config.registry import TRAINABLE_VAES
 from mm.config.validation import validate_arguments
 from mm.device.cpu import HOST
+from mm.nn.model import Model
 from mm.parts.config import load_frozen, published_name
 from mm.parts.location import PIPELINE_INDEX, Location
 
-Settings = Mapping[str, Any]
-_CHANNELS, _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), (1, 2, 3)
+VaeSettings = Mapping[str, Any]
+SEARCHED_CHANNELS, SEARCHED_DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), (1, 2, 3)
 
 
 class Architecture(ABC):
     published_as: ClassVar[str]
     by_frame: ClassVar[bool]
-    defaults: ClassVar[Settings]
+    block: ClassVar[str]  # the class that is recomputed and compiled
+    block_caches: ClassVar[int] = 0  # how many entries of diffusers' `feat_cache` it takes
+    defaults: ClassVar[VaeSettings]
     statistics: ClassVar[tuple[str, ...]]  # settings that are measured after training
 
     @property
@@ -35,11 +38,11 @@ class Architecture(ABC):
         return getattr(diffusers, self.published_as)
 
     @abstractmethod
-    def geometry(self, settings: Settings) -> tuple[int, int, int]:
+    def geometry(self, settings: VaeSettings) -> tuple[int, int, int]:
         """Latent channels, and the temporal and spatial factors."""
 
     @abstractmethod
-    def implied(self, settings: Settings) -> dict[str, Any]:
+    def implied(self, settings: VaeSettings) -> dict[str, Any]:
         """What diffusers wants to be told although it follows from the rest."""
 
     @abstractmethod
@@ -50,76 +53,11 @@ class Architecture(ABC):
     def candidates(self) -> Iterator[dict[str, Any]]:
         """What a search chooses from."""
 
-    def create(self, settings: Settings) -> Any:
+    def create(self, settings: VaeSettings) -> Any:
         try:
             return self.kind(**{**settings, **self.implied(settings)})
         except (ValueError, IndexError, TypeError, RuntimeError) as error:
             raise UserError(f"vae.architecture cannot be built: {first_line(error)}") from None
-
-
-class _Wan(Architecture):
-    published_as, by_frame = "AutoencoderKLWan", False
-    defaults: ClassVar = {"base_dim": 96, "z_dim": 16, "dim_mult": [1, 2, 4, 4]}
-    statistics = ("latents_mean", "latents_std", "scale_factor_spatial", "temperal_downsample")
-
-    def geometry(self, settings: Settings) -> tuple[int, int, int]:
-        if (levels := len(settings["dim_mult"])) < 3:
-            raise UserError("vae.architecture.dim_mult needs 3 levels or more.")
-        return settings["z_dim"], 4, 2 ** (levels - 1) * (settings.get("patch_size") or 1)
-
-    def implied(self, settings: Settings) -> dict[str, Any]:
-        # diffusers encodes in chunks of four frames, so time is always halved twice.
-        channels = 3 * (settings.get("patch_size") or 1) ** 2
-        return {
-            "temperal_downsample": [False] * (len(settings["dim_mult"]) - 3) + [True, True],
-            "scale_factor_spatial": self.geometry(settings)[2],
-            "scale_factor_temporal": 4,
-            "in_channels": channels,
-            "out_channels": channels,
-        }
-
-    def measured(self, mean: Tensor, std: Tensor) -> dict[str, Any]:
-        return {"latents_mean": mean.tolist(), "latents_std": std.tolist()}
-
-    def candidates(self) -> Iterator[dict[str, Any]]:
-        widths = (8, 16, 32, 48, 64, 96, 128, 160)
-        for levels, width, depth, z in product((3, 4, 5), widths, _DEPTHS, _CHANNELS):
-            sizes = {"base_dim": width, "dim_mult": [1, 2, 4, 4, 4][:levels]}
-            yield sizes | {"num_res_blocks": depth, "z_dim": z}
-
-
-class _Kl(Architecture):
-    published_as, by_frame = "AutoencoderKL", True
-    defaults: ClassVar = {
-        "block_out_channels": [128, 256, 512, 512],
-        "layers_per_block": 2,
-        "latent_channels": 4,
-    }
-    statistics = ("latents_mean", "latents_std", "scaling_factor", "shift_factor")
-
-    def geometry(self, settings: Settings) -> tuple[int, int, int]:
-        return settings["latent_channels"], 1, 2 ** (len(settings["block_out_channels"]) - 1)
-
-    def implied(self, settings: Settings) -> dict[str, Any]:
-        levels = len(settings["block_out_channels"])
-        return {
-            "down_block_types": ["DownEncoderBlock2D"] * levels,
-            "up_block_types": ["UpDecoderBlock2D"] * levels,
-        }
-
-    def measured(self, mean: Tensor, std: Tensor) -> dict[str, Any]:
-        """One factor and no shift, since that is all that Stable Diffusion's pipeline applies."""
-        return {"scaling_factor": (mean.square() + std.square()).mean().rsqrt().item()}
-
-    def candidates(self) -> Iterator[dict[str, Any]]:
-        for levels, width, depth, z in product(
-            range(2, 7), (32, 64, 96, 128, 192), _DEPTHS, _CHANNELS
-        ):
-            widths = [width * min(2**level, 4) for level in range(levels)]
-            yield {"block_out_channels": widths, "layers_per_block": depth, "latent_channels": z}
-
-
-ARCHITECTURES: dict[str, Architecture] = {"wan_vae": _Wan(), "kl_vae": _Kl()}
 
 
 def source_of(config: VaeConfig) -> Location | None:
@@ -133,7 +71,7 @@ def source_of(config: VaeConfig) -> Location | None:
 
 def _recognise(source: Location) -> str:
     name = published_name(source.json("config.json"))
-    for model_id, architecture in ARCHITECTURES.items():
+    for model_id, architecture in TRAINABLE_VAES.items():
         if architecture.published_as == name:
             return model_id
     raise UserError(f"vae.from_pretrained: {source} holds a {name}, not a Wan or KL autoencoder.")
@@ -147,7 +85,7 @@ def complete(config: VaeConfig, read_published: bool) -> Architecture:
         if config.model_id == _recognise(source):
             inherited = source.json("config.json")
     config.model_id = config.model_id or "wan_vae"
-    architecture = ARCHITECTURES[config.model_id]
+    architecture = TRAINABLE_VAES[config.model_id]()
     known = architecture.kind._get_init_keys(architecture.kind) - set(architecture.statistics)
     own = validate_arguments(architecture.kind, config.architecture, "vae.architecture")
     config.architecture = {
@@ -158,12 +96,12 @@ def complete(config: VaeConfig, read_published: bool) -> Architecture:
     return architecture
 
 
-class TrainedVae(nn.Module):
+class TrainedVae(Model):
     """Clips and latents are [B, C, T, H, W]. Latents are not normalised."""
 
-    def __init__(self, model_id: str | None, settings: Settings) -> None:
+    def __init__(self, model_id: str | None, settings: VaeSettings) -> None:
         super().__init__()
-        self.architecture = ARCHITECTURES[model_id or "wan_vae"]
+        self.architecture: Architecture = TRAINABLE_VAES[model_id or "wan_vae"]()
         self.vae = self.architecture.create(settings)
 
     def encode(self, clips: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,7 +127,7 @@ class TrainedVae(nn.Module):
     @torch.no_grad()
     def take_from(self, source: Location) -> list[str]:
         """Copy every weight whose name and shape agree, and return their names."""
-        kind, folder = ARCHITECTURES[_recognise(source)].kind, source.weight_files()[0].parent
+        kind, folder = TRAINABLE_VAES[_recognise(source)]().kind, source.weight_files()[0].parent
         theirs, taken = load_frozen(kind, folder, torch.float32, HOST).state_dict(), []
         for name, weight in self.vae.named_parameters():
             if name in theirs and theirs[name].shape == weight.shape:

@@ -22,13 +22,13 @@ _KEY = "lora.from_pretrained"
 
 def adapters(source: str, config: PredictorConfig, say: locate.Say) -> dict[str, Adapter]:
     """For each expert that trains and has one, by its suffix."""
-    name, wanted = locate.split_expert(source)
+    name, requested = locate.split_expert(source)
     found: Mapping[str, Path | Adapter]
     if names_checkpoint(name):
         found = Trained.open(name).adapters_for(config, f"{_KEY}: {name}")
     else:
-        found = locate.find(name, wanted, _KEY, say)
-    routed = locate.route(found, wanted, config, f"{_KEY}={name}", say)
+        found = locate.find(name, requested, _KEY, say)
+    routed = locate.route(found, requested, config, f"{_KEY}={name}", say)
     if not any(expert.chosen for expert, _ in routed):
         raise UserError(f"{_KEY}={source} is for the expert that predictor.expert leaves out.")
     for expert, item in routed:

@@ -10,11 +10,12 @@ from mm.common.errors import UserError
 from mm.common.files import read_json
 from mm.device import current
 from mm.encoders.autoencoders.trainable import as_frames
+from mm.nn.model import Model
 from mm.parts.config import load_frozen
 from mm.parts.location import Location
 
 
-class PatchGan(nn.Module):
+class PatchGan(Model):
     """Judges patches of each frame. Its norms are per frame: a batch norm would see the layout."""
 
     def __init__(self, width: int, layers: int) -> None:
@@ -31,14 +32,16 @@ class PatchGan(nn.Module):
         """[B, patches], higher for what looks real."""
         return self.layers(as_frames(clips)).float().reshape(len(clips), -1)
 
-    def hinge(self, real: Tensor, fake: Tensor) -> Tensor:
-        return (F.relu(1 - self(real)).mean(1) + F.relu(1 + self(fake)).mean(1)) / 2
+
+def hinge(real: Tensor, fake: Tensor) -> Tensor:
+    """From the discriminator's scores."""
+    return (F.relu(1 - real).mean(1) + F.relu(1 + fake).mean(1)) / 2
 
 
-def adaptive_weights(output: Tensor, fit: Tensor, fool: Tensor, last_weight: Tensor) -> Tensor:
+def adaptive_weights(output: Tensor, fit: Tensor, gan: Tensor, last_weight: Tensor) -> Tensor:
     """For each sample, the factor that gives both gradients one norm at the decoder's last layer.
 
-    `fit` and `fool` are the reconstruction and adversarial terms' gradients at `output`.
+    `fit` and `gan` are the reconstruction and adversarial terms' gradients at `output`.
     """
 
     def norm(gradient: Tensor, sample: int) -> Tensor:
@@ -46,7 +49,7 @@ def adaptive_weights(output: Tensor, fit: Tensor, fool: Tensor, last_weight: Ten
         own[sample] = gradient[sample]
         return torch.autograd.grad(output, last_weight, own, retain_graph=True)[0].norm()
 
-    ratios = [norm(fit, sample) / (norm(fool, sample) + 1e-4) for sample in range(len(output))]
+    ratios = [norm(fit, sample) / (norm(gan, sample) + 1e-4) for sample in range(len(output))]
     return torch.stack(ratios).clamp(max=1e4)
 
 

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 
 from mm.common.errors import UserError
-from mm.config.schema import Config
+from mm.config.registry import TRAINABLE_VAES
 from mm.config.values import Shape
-from mm.encoders.autoencoders.trainable import ARCHITECTURES, Settings, TrainedVae
+from mm.encoders.autoencoders.trainable import TrainedVae, VaeSettings
+from mm.families.config import Config
 
 _SHOWN = 8
 
 
 class Candidate(NamedTuple):
-    settings: Settings
+    settings: VaeSettings
     geometry: tuple[int, int, int]  # channels, temporal factor, spatial factor
     parameters: int
     memory: float  # bytes of one training step
@@ -27,7 +28,7 @@ def search(config: Config, compression: float, parameters: float, memory: float)
     if not (compression > 0 and parameters > 0 and memory > 0):
         raise UserError("--compression, --max-parameters and --memory-gb must be above 0.")
     model_id, ratios, small = config.vae.model_id, set(), []
-    architecture = ARCHITECTURES[model_id or "wan_vae"]
+    architecture = TRAINABLE_VAES[model_id or "wan_vae"]()
     for settings in architecture.candidates():
         channels, temporal, spatial = geometry = architecture.geometry(settings)
         if any(side % spatial for shape in config.data.shapes for side in shape[1:]):

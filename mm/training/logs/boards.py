@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from mm.common.errors import UserError
 from mm.common.files import read_text, replacing
-from mm.config.schema import Config
+from mm.families.config import Config
 from mm.media.writing import gif_bytes
 from mm.training.logs.pictures import Written
 

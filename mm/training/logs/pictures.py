@@ -12,7 +12,7 @@ from mm.common.errors import UserError
 from mm.common.outputs import Ledger
 from mm.media.sheets import grid, strip
 from mm.media.writing import write_video
-from mm.recipes.base import Panel
+from mm.sampling.previews import Panel
 
 log = logging.getLogger(__name__)
 

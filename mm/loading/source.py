@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,18 @@ import torch
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint
-from mm.config.schema import Config
 from mm.config.sources import combine, find_preset, merge_sources, presets
 from mm.distributed.world import World
 from mm.families.base import Expert
-from mm.families.spec import ModelSpec
+from mm.families.config import Config
 from mm.loading.parent import PARTS
+from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
 from mm.loading.trained import Trained
-from mm.loading.weights import filler
+from mm.loading.weights import RunWeights, WeightSource, open_weights
 from mm.nn.predictor import Predictor
 from mm.parts.location import PIPELINE_INDEX, Location
 from mm.storage.format import Manifest, latest_intact, verify
-from mm.storage.shards import Fill, Shard, shards_of
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +81,7 @@ class ModelSource:
         if not saved.get("predictor"):
             use = "ae.from_pretrained" if saved.get("vae") else "mm.predict"
             raise UserError(f"{folder} is of recipe={saved['recipe']}. Give it to {use}.")
+        import_parts(combine(overrides))
         before = resolve(saved, read_published=False)
         saved = before.as_tree()  # with any later keys, so that those get no new default
         # The model and its clip size carry over. The machine it was trained on does not.
@@ -104,19 +104,15 @@ class ModelSource:
 
     def warn_if_changed(self, key: str) -> None:
         if self.run:
-            self.run.warn_if_changed(key, ModelSpec.of(self.config).weighted_parts[key])
+            self.run.warn_if_changed(key, self.config.spec.weighted_parts[key])
 
     def predictor(self, expert: Expert, dtype: torch.dtype, device: torch.device) -> Predictor:
         """Whole and frozen, with the run's adapters merged in."""
         predictor = expert.config.build().eval().requires_grad_(False)
         predictor.store_matrices_in(dtype)
-        self.fill(shards_of(predictor.to_empty(device=device)), expert)
+        self.weights(expert).read(predictor.to_empty(device=device).shards())
         return predictor
 
-    def fill(self, shards: Mapping[str, Shard], expert: Expert) -> None:
-        self.filler(expert)(shards)
-
-    def filler(self, expert: Expert) -> Fill:
-        return (
-            self.run.filler(expert, filler) if self.run else filler(expert, self.config.train.seed)
-        )
+    def weights(self, expert: Expert) -> WeightSource:
+        seed = self.config.train.seed
+        return RunWeights(self.run, expert) if self.run else open_weights(expert, seed)

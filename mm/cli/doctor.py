@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from mm.common.errors import first_line
-from mm.device.base import DTYPES, AdamWUpdate, Device
+from mm.config.schema import TrainConfig
+from mm.device.base import DTYPES, Device
 from mm.device.cpu import HOST
+from mm.optim.adamw import fused_adamw
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2}  # of the largest expected value
 Operator = Callable[..., Tensor]
@@ -97,13 +99,18 @@ def _adamw_error(device: Device) -> float:
     start = torch.randn(300, generator=generator)
     expected = start.double().requires_grad_()
     plain = torch.optim.AdamW([expected], 0.1, (0.8, 0.9), 0.01, 0.2, foreach=False)
-    weights, means, squares = ([device.upload(x.clone())] for x in (start, 0 * start, 0 * start))
+    weight = device.upload(start.clone())
+    settings = TrainConfig(lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.2)
+    fused, steps = fused_adamw([[weight]], settings)
     for done, skip in ((0, 0), (1, 1), (1, 0), (2, 0)):
         grad = torch.randn(300, generator=generator)
         if not skip:
             expected.grad = grad.double() / 4
             plain.step()
-        steps, divisor, skipped = (device.upload(torch.tensor(float(x))) for x in (done, 4, skip))
-        tensors = weights, [device.upload(grad)], means, squares, [steps]
-        device.adamw(AdamWUpdate(*tensors, 0.1, (0.8, 0.9), 0.01, 0.2, divisor, skipped))
-    return _distance(weights[0].to(HOST) - start, expected.detach() - start)
+        fused.grad_scale, fused.found_inf = (
+            device.upload(torch.tensor(float(x))) for x in (4, skip)
+        )
+        weight.grad = device.upload(grad)
+        steps.fill_(done)
+        fused.step()
+    return _distance(weight.to(HOST) - start, expected.detach() - start)

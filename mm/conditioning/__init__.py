@@ -1,0 +1,1 @@
+"""What a sample is given besides its caption."""

@@ -1,0 +1,120 @@
+"""Every recipe and kind of part by its name: built in, or a plug-in's `package.module:Class`.
+
+Built-in classes are imported on first use, so any layer can look one up. A plug-in is imported
+only by `load`, for a name that the user gave. A stored config may have been downloaded, so its
+names are only looked for among the modules that are imported already.
+"""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from mm.common.errors import UserError
+
+
+def is_plugin(name: object) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", str(name)))
+
+
+def _built_in(path: str) -> Any:
+    module, _, attribute = path.partition(":")
+    return getattr(import_module(f"mm.{module}"), attribute)
+
+
+class Registry(Mapping[str, Any]):
+    """Iterates over the built-in names. A plug-in must subclass one of `bases`, if it has any."""
+
+    def __init__(self, key: str, *bases: str, **built_in: str) -> None:
+        self.key, self._bases, self._paths = key, bases, built_in
+        self.choices = ", ".join([*built_in, *["package.module:Class"] * bool(bases)])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __contains__(self, name: object) -> bool:
+        return str(name) in self._paths or (bool(self._bases) and is_plugin(name))
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._paths or name not in self:
+            return _built_in(self._paths[name])
+        module, _, attribute = name.partition(":")
+        if module not in sys.modules:
+            raise UserError(
+                f"This model needs the plug-in {name}, and mm runs no code that a model's files "
+                f"name. If you trust it, add {self.key}={name}, or in Python import {module} first."
+            )
+        kind = vars(sys.modules[module]).get(attribute)  # getattr could import more
+        if not (isinstance(kind, type) and issubclass(kind, tuple(map(_built_in, self._bases)))):
+            bases = " or ".join(base.partition(":")[2] for base in self._bases)
+            raise UserError(f"{self.key}={name}: {module} has no {bases} named {attribute}.")
+        if lacking := sorted(getattr(kind, "__abstractmethods__", ())):
+            raise UserError(f"{self.key}={name} lacks {', '.join(lacking)}.")
+        return kind
+
+    def load(self, name: str) -> Any:
+        """As with `python -m`, the working folder is searched too."""
+        if is_plugin(name):
+            if (here := str(Path.cwd())) not in sys.path:
+                sys.path.append(here)
+            module, _, attribute = name.partition(":")
+            try:
+                found = import_module(module)
+            except ModuleNotFoundError as error:
+                raise UserError(f"{self.key}={name}: {error}.") from None
+            if hasattr(found, attribute):  # a package may export its names lazily
+                setattr(found, attribute, getattr(found, attribute))
+        return self[name]
+
+
+RECIPES = Registry(
+    "recipe",
+    *("recipes.sora:SoraRecipe", "loading.trainable:TrainableModule"),
+    sora="recipes.sora:SoraRecipe",
+    vae="recipes.vae.recipe:VaeRecipe",
+    distill="recipes.distill:DistillRecipe",
+)
+PREDICTORS = Registry(
+    "predictor.model_id",
+    "families.base:PredictorConfig",
+    wan="families.wan:WanConfig",
+    cogvideox="families.cogvideox:CogVideoXConfig",
+    hunyuan_video="families.hunyuan:HunyuanConfig",
+    ltx_video="families.ltx:LtxConfig",
+    unet="families.stable_diffusion:UNetConfig",
+)
+OBJECTIVES = Registry(
+    "diffusion.model_id",
+    "objectives.base:Objective",
+    flow_matching="objectives.flow:FlowMatching",
+    discrete="objectives.discrete:Discrete",
+)
+# The built-in conditioners come with a family, or with diffusion.condition_frames.
+CONDITIONERS = Registry("conditioner.model_id", "conditioning.base:Conditioner")
+AUTOENCODERS = Registry(
+    "ae.model_id",
+    wan_vae="families.wan:WanVaeConfig",
+    cogvideox_vae="families.cogvideox:CogVideoXVaeConfig",
+    hunyuan_vae="families.hunyuan:HunyuanVaeConfig",
+    ltx_vae="families.ltx:LtxVaeConfig",
+    kl_vae="families.stable_diffusion:KlVaeConfig",
+    pixels="encoders.autoencoders.pixels:PixelsConfig",
+)
+TRAINABLE_VAES = Registry(
+    "vae.model_id",
+    wan_vae="families.wan:WanVaeArchitecture",
+    kl_vae="families.stable_diffusion:KlVaeArchitecture",
+)
+TEXT_ENCODERS = Registry(
+    "text_encoder.model_id",
+    t5="encoders.text.published:T5Config",
+    umt5="encoders.text.published:Umt5Config",
+    llama="families.hunyuan:LlamaConfig",
+    clip="encoders.text.published:ClipConfig",
+)
+IMAGE_ENCODERS = Registry("image_encoder.model_id", clip_vision="encoders.image:ClipVisionConfig")

@@ -1,0 +1,81 @@
+"""What every feed does: follow the order, and give each data-parallel group its share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+from mm.config.values import Shape
+from mm.data.changes import Changes
+from mm.data.order import MicroBatch, Order, Sample, assign
+from mm.job import Job
+
+T = TypeVar("T")
+
+
+class Data(Protocol):
+    """A feed's datasets, as a checkpoint records them. They are read before any weights load."""
+
+    fingerprint: str
+    held_out_fingerprint: str
+    shape: Shape
+
+    def changes_since(self, fingerprint: str) -> Changes | None:
+        """Collective. If the data turns out to be that one after all, it takes its fingerprint."""
+
+    def record(self) -> None:
+        """Leave in the run folder what `changes_since` needs. On the main rank."""
+
+    def summary(self) -> str:
+        """What to add to the job's last message."""
+
+
+class Feed(ABC):
+    """Every method is collective. A feed holds only what the step's number implies, so a
+    checkpoint needs nothing from it."""
+
+    _loaded: Generator[Any, None, None]
+
+    def __init__(self, job: Job, order: Order) -> None:
+        self.job, self.config, self.mesh, self.order = job, job.config, job.mesh, order
+        self.names: list[str] = []  # of the samples that this rank read for the last step
+        self.rank_batches = lru_cache(maxsize=64)(self._assign)
+
+    @abstractmethod
+    def take(self, step: int) -> Sequence[Any]:
+        """The step's micro-batches. Steps must come in turn."""
+
+    @abstractmethod
+    def held_out(self) -> Sequence[Any]:
+        """The micro-batches of a validation."""
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def own_batches(self, step: int) -> list[MicroBatch]:
+        return self.rank_batches(step)[self.mesh.dp_rank]
+
+    def first_samples(self, step: int) -> list[Sample]:
+        """Those that a preview shows."""
+        assert self.config.preview
+        return self.order.samples(max(step, 1))[: self.config.preview.batch]
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Over all shares of the data, for figures that a recipe adds up itself."""
+        return self.mesh.sum(values) * self.mesh.layout.dp_size / self.mesh.layout.ranks
+
+    def _assign(self, step: int) -> list[list[MicroBatch]]:
+        micro = self.config.train.micro_batch_size
+        return assign(self.order.samples(step), self.mesh.layout.dp_size, micro)
+
+    def _remaining(self) -> Iterator[MicroBatch]:
+        steps = range(self.job.done + 1, self.config.train.steps + 1)
+        return (batch for step in steps for batch in self.own_batches(step))
+
+    def _share(self, items: list[T]) -> list[T]:
+        return items[self.mesh.dp_rank :: self.mesh.layout.dp_size]
+
+    def _largest_share(self, count: int) -> int:
+        return -(-count // self.mesh.layout.dp_size)

@@ -1,0 +1,40 @@
+"""A loaded config. It is complete, and no code changes it: `with_values` makes a copy."""
+
+from typing import Any
+
+import torch
+
+from mm.common.errors import UserError
+from mm.config.registry import is_plugin
+from mm.config.schema import RawConfig
+from mm.device.base import DTYPES, Device
+from mm.families.spec import ModelSpec
+
+NO_TEACHER = "distill.teacher is missing: a run, a diffusers folder or a hub id."
+
+
+class Config(RawConfig):
+    @property
+    def spec(self) -> ModelSpec:
+        """The diffusion model's parts."""
+        if not self.is_diffusion and not is_plugin(self.recipe):
+            raise UserError(f"This needs a diffusion model, and recipe={self.recipe} has none.")
+        if self.recipe == "distill" and not self.predictor:
+            raise UserError(NO_TEACHER)
+        needed = ("ae", "text_encoder", "predictor", "diffusion")
+        if missing := [key for key in needed if not getattr(self, key)]:
+            raise UserError(
+                f"The config has no {', '.join(missing)}. Set from_pretrained to a diffusers "
+                "pipeline, or start from a preset."
+            )
+        parts: list[Any] = [getattr(self, key) for key in (*needed, "image_encoder", "conditioner")]
+        return ModelSpec(*parts, task=self.task)  # type: ignore[misc]
+
+    def for_device(self, device: Device) -> "Config":
+        """With that device's defaults for what was left open. Sets its process-wide switches."""
+        return self.with_values({"train": device.configure(self.train)})
+
+    @property
+    def dtype(self) -> torch.dtype:
+        assert self.train.precision, "for_device fills this in"
+        return DTYPES[self.train.precision]

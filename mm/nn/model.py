@@ -1,0 +1,43 @@
+"""What any module offers so that a network can be built from it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from mm.storage.shards import Shard
+
+
+class Model(nn.Module):
+    """Written for one device. Its `forward` takes one argument."""
+
+    pre_process = post_process = True  # whether it is a pipeline's first stage, and its last
+
+    def named_blocks(self) -> Mapping[str, nn.Module]:
+        """The units of sharding, recompute and compilation that this stage holds, in order."""
+        return {}
+
+    def own_blocks(self) -> list[Any]:
+        return list(self.named_blocks().values())
+
+    def named_weights(self) -> dict[str, nn.Parameter]:
+        """By their names in a checkpoint, which leave out what peft's wrappers add."""
+        return {
+            name.replace(".base_layer.", ".").replace(".default.", "."): weight
+            for name, weight in self.named_parameters()
+        }
+
+    def shards(self, prefix: str = "") -> dict[str, Shard]:
+        return {prefix + name: Shard.of(weight) for name, weight in self.named_weights().items()}
+
+    def usual_lora_targets(self) -> set[str]:
+        """The attention and feed-forward layers."""
+        return set()
+
+    def store_matrices_in(self, dtype: torch.dtype) -> None:
+        """For weights that are not trained. Norms and embedders are small, and stay in fp32."""
+        for block in self.own_blocks():
+            for module in block.modules():
+                if isinstance(module, nn.Linear):
+                    module.to(dtype)

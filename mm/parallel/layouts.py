@@ -1,0 +1,86 @@
+"""Which layouts a model and a batch allow."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mm.common.errors import UserError, nearest
+from mm.config.values import Shape
+from mm.distributed.layout import Layout, divisors
+from mm.families.config import Config
+
+_SUGGESTIONS = 8
+
+
+def layout_for(config: Config, ranks: int) -> Layout:
+    """The config's layout on this many ranks, or an error that lists those that would work."""
+    p = config.parallel
+    fixed = p.pp * p.replicate * p.cp * p.tp
+    split = tuple(p.layers_per_stage) if p.layers_per_stage and p.pp > 1 else None
+    megatron = p.pp > 1 or p.mode == "megatron"
+    layout = Layout(p.pp, p.replicate, ranks // fixed, p.cp, p.tp, p.vpp, megatron, split)
+    if ranks % fixed and not (reason := refusal(replace(layout, shard=1), config)):
+        reason = (
+            f"parallel.pp * replicate * cp * tp is {fixed}, which does not divide the {ranks} "
+            f"process(es). Launch {nearest(ranks, fixed)} with torchrun."
+        )
+    elif ranks % fixed == 0:
+        reason = refusal(layout, config)
+    if reason is None:
+        return layout
+    valid = [f"\n  {other.overrides()}" for other in valid_layouts(config, ranks)]
+    more = "\n  and more: see mm plan" if len(valid) > _SUGGESTIONS else ""
+    listed = "".join(valid[:_SUGGESTIONS]) + more if valid else " none"
+    raise UserError(f"{reason}\nValid layouts for {ranks} process(es):{listed}")
+
+
+def refusal(layout: Layout, config: Config) -> str | None:
+    """Why this config cannot run on this layout, if it cannot."""
+    train, stages = config.train, layout.pp_size * layout.vpp_size
+    if train.global_batch_size % (step := layout.dp_size * train.micro_batch_size):
+        return (
+            f"train.global_batch_size={train.global_batch_size} is not a multiple of "
+            f"{layout.dp_size} data-parallel ranks times "
+            f"train.micro_batch_size={train.micro_batch_size}. Use {nearest(train.global_batch_size, step)}."
+        )
+    if train.cuda_graph and (layout.ranks > 1 or layout.megatron):
+        return "train.cuda_graph works on one device in fsdp2 mode only. Remove it."
+    spec = config.spec if config.is_diffusion else None
+    if not spec or not spec.predictor.family.splittable:
+        what = (
+            f"predictor.model_id={spec.predictor.model_id}" if spec else f"recipe={config.recipe}"
+        )
+        split_up = layout.pp_size * layout.tp_size * layout.cp_size > 1
+        return (
+            f"{what} trains data-parallel only: remove parallel.pp, tp and cp."
+            if split_up
+            else None
+        )
+    size = spec.predictor.dimensions
+    if size.heads % (sharers := layout.tp_size * layout.cp_size):
+        return f"parallel.tp * cp is {sharers}, and must divide {size.heads} heads."
+    if size.ffn_width % layout.tp_size:
+        width = size.ffn_width
+        return f"parallel.tp={layout.tp_size} must divide the feed-forward width, {width}."
+    if stages > size.blocks:
+        return f"parallel.pp * vpp is {stages} stages, more than the {size.blocks} blocks."
+    if (split := layout.layers_per_stage) and (len(split), sum(split)) != (stages, size.blocks):
+        return (
+            f"parallel.layers_per_stage={list(split)} must have pp * vpp = {stages} counts "
+            f"that add up to {size.blocks} blocks."
+        )
+    stills: list[Shape] = [(1, height, width) for _, height, width in config.data.shapes]
+    if layout.cp_size > (tokens := max(1, min(spec.tokens(shape) for shape in stills))):
+        return f"parallel.cp={layout.cp_size} is more than the {tokens} tokens of one frame."
+    return None
+
+
+def valid_layouts(config: Config, ranks: int, vpps: tuple[int, ...] = (1,)) -> Iterator[Layout]:
+    """The simplest first."""
+    for pp in divisors(ranks):
+        for tp in divisors(ranks // pp):
+            for cp in divisors(ranks // pp // tp):
+                for replicate in divisors(dp := ranks // pp // tp // cp):
+                    for vpp in vpps if pp > 1 else (1,):
+                        layout = Layout(pp, replicate, dp // replicate, cp, tp, vpp, pp > 1)
+                        if refusal(layout, config) is None:
+                            yield layout

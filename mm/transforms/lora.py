@@ -1,0 +1,43 @@
+"""Giving a model's layers peft's adapters."""
+
+import torch
+from torch import nn
+
+from mm.config.schema import LoraConfig
+from mm.nn.lora import linear_layers, targets
+from mm.nn.model import Model
+
+
+def inject(
+    model: Model,
+    config: LoraConfig,
+    base_dtype: torch.dtype,
+    names: list[str] | None = None,
+) -> None:
+    """Freeze the model in `base_dtype`, and add fp32 adapters to `names` or the config's."""
+    import peft
+
+    from mm.transforms.lora_layer import LoraLinear
+
+    names = targets(model, config.target_modules) if names is None else names
+    model.requires_grad_(False).store_matrices_in(base_dtype)
+    if not names:
+        return
+    rank, alpha = config.sizes
+    settings = peft.LoraConfig(
+        r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False
+    )
+    # peft matches names by their endings, where "proj_out" would also take every block's own.
+    settings.exclude_modules = (
+        "|".join(
+            name.replace(".", r"\.") for name in linear_layers(model) if name not in set(names)
+        )
+        or None
+    )
+    settings._register_custom_module({nn.Linear: LoraLinear})
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(settings, model)
+    for name in names:
+        layer = model.get_submodule(name)
+        for factor in (layer.get_submodule("lora_A"), layer.get_submodule("lora_B")):
+            factor.float().requires_grad_(True)

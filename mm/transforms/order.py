@@ -1,0 +1,116 @@
+"""The transforms that every network is built through, in their one order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from mm.common.errors import UserError
+from mm.config.values import Recompute
+from mm.distributed.mesh import Mesh
+from mm.families.config import Config
+from mm.nn.model import Model
+from mm.nn.predictor import Transformer
+from mm.storage.shards import is_distributed
+from mm.transforms.compile import compile_block
+from mm.transforms.context_parallel import split_tokens
+from mm.transforms.graphs import Graphs
+from mm.transforms.lora import inject
+from mm.transforms.offload import offloaded
+from mm.transforms.recompute import recompute_block, waiting
+from mm.transforms.wrapping import wrap_forward
+
+
+@dataclass(frozen=True)
+class Build:
+    """How one stage of a network is to be built."""
+
+    config: Config
+    mesh: Mesh
+    stage: range  # of a transformer's blocks
+    recompute: Sequence[Recompute]  # for each of them
+    frozen: bool = False
+    sharded: bool = True
+
+
+def freeze(model: Model, build: Build) -> None:
+    if build.frozen:
+        model.requires_grad_(False).eval().store_matrices_in(build.config.dtype)
+
+
+def add_lora(model: Model, build: Build) -> None:
+    if build.config.lora and not build.frozen:
+        inject(model, build.config.lora, build.config.dtype)
+
+
+def pipeline_parallel(model: Model, build: Build) -> None:
+    if isinstance(model, Transformer):
+        model.keep_stage(build.stage)
+
+
+def tensor_parallel(model: Model, build: Build) -> None:
+    if build.mesh.layout.tp_size > 1:
+        from mm.transforms.tensor_parallel import parallelize_block  # DTensor is slow to import
+
+        for block in model.own_blocks():
+            parallelize_block(block, build.mesh.devices["tp"])
+
+
+def context_parallel(model: Model, build: Build) -> None:
+    if build.mesh.layout.cp_size > 1 and isinstance(model, Transformer):
+        split_tokens(model, build.mesh.cp_group)
+
+
+def recompute_and_compile(model: Model, build: Build) -> None:
+    train = build.config.train
+    for block, mode in zip(model.own_blocks(), build.recompute, strict=True):
+        # torch 2.13 fails on a compiled graph that both has DTensor weights and repeats attention.
+        # So there, selective keeps all attention, and full recomputes around the graph.
+        restricted = bool(train.compile) and any(map(is_distributed, block.parameters()))
+        around = restricted and mode == "full"
+        recompute_block(block, "none" if around else mode, keep_attention=restricted)
+        if train.compile:
+            compile_block(block, any_length=not train.cuda_graph)
+        recompute_block(block, mode if around else "none")
+
+
+def offload_activations(model: Model, build: Build) -> None:
+    blocks: list[nn.Module] = model.own_blocks()
+    if isinstance(model, Transformer):
+        blocks = blocks[: waiting(len(blocks), build.mesh.layout)]
+    for block in blocks if build.config.train.offload_activations else ():
+        wrap_forward(block, offloaded)
+
+
+def capture_graphs(model: Model, build: Build) -> None:
+    if build.config.train.cuda_graph and isinstance(model, Transformer):
+        model.runner = Graphs()
+
+
+def shard(model: Model, build: Build) -> None:
+    """Blocks are gathered in the run's precision; the rest in fp32, as timestep embedders need."""
+    if not (build.sharded and (layout := build.mesh.layout).uses_fsdp):
+        return
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    if scalars := [name for name, weight in model.named_weights().items() if not weight.ndim]:
+        raise UserError(f"FSDP2 cannot shard the scalar {scalars[0]}. Give it the shape [1].")
+    ranks = build.mesh.devices[("replicate", "shard") if layout.replicate > 1 else "shard"]
+    mixed = MixedPrecisionPolicy(build.config.dtype, torch.float32, cast_forward_inputs=False)
+    for block in model.own_blocks():
+        fully_shard(block, mesh=ranks, mp_policy=mixed)
+    fully_shard(model, mesh=ranks)
+
+
+TRANSFORMS: Sequence[Callable[[Model, Build], None]] = (
+    freeze,
+    add_lora,
+    pipeline_parallel,
+    tensor_parallel,
+    context_parallel,
+    recompute_and_compile,
+    offload_activations,
+    capture_graphs,
+    shard,
+)
