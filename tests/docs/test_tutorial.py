@@ -1,0 +1,151 @@
+"""The tutorial's own blocks, run in order and word for word. Only its config file is shrunk."""
+
+import json
+import logging
+import re
+import shlex
+import shutil
+import signal
+from contextlib import contextmanager
+
+import av
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+from safetensors.torch import load_file
+
+import mm
+from mm.cli import main
+from tests.support import media, pipelines, runs
+
+PAGE = (runs.ROOT / "docs/tutorial.md").read_text()
+BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", PAGE, re.M | re.S)
+PROMPT, LORA = "a cyclist in the snow", "pytorch_lora_weights.safetensors"
+SIZE, STEPS = {"frames": 5, "height": 64, "width": 96}, 3
+SMALLER = {
+    "predictor": pipelines.WAN,
+    "text_encoder": {"width": pipelines.WAN["text_dim"]},
+    "diffusion": {"sample_steps": STEPS},
+    "data": SIZE,
+    "train": {"steps": 8, "warmup_steps": 0, "lr": 1e-2, "device": "cpu"},
+    "checkpoint": {"every": 2},
+    "preview": {"every": 2, "steps": 2},
+}
+
+
+def shrunk(text):
+    config = yaml.safe_load(text)
+    return config | {name: config.get(name, {}) | values for name, values in SMALLER.items()}
+
+
+@contextmanager
+def ctrl_c_after(words):
+    """Press it once, when the job says these words."""
+
+    class Finger(logging.Handler):
+        def emit(self, record):
+            if words in record.getMessage():
+                signal.raise_signal(signal.SIGINT)
+
+    logging.getLogger("mm").addHandler(finger := Finger())
+    try:
+        yield
+    finally:
+        logging.getLogger("mm").removeHandler(finger)
+
+
+def follow(folder, capsys):
+    """Each `mm` command's name, status and output, and what the Python blocks define."""
+    done, names = [], {}
+    for language, text in BLOCKS:
+        if language == "yaml":
+            (folder / "mine.yaml").write_text(yaml.safe_dump(shrunk(text)))
+            continue
+        if language == "python":
+            exec(text, names)
+            continue
+        assert language == "bash"
+        for line in text.splitlines():
+            program, *words = shlex.split(line)
+            if program != "mm":
+                runs.finish(["bash", "-c", line], cwd=folder)
+                continue
+            try:
+                with ctrl_c_after("step-000002-prompts"):
+                    status = main(words)
+            except SystemExit as stop:
+                status = stop.code
+            done.append((words[0], status, "".join(capsys.readouterr())))
+            assert status in (0, 130), done[-1][2]
+    return done, names
+
+
+def frames_of(path):
+    with av.open(str(path)) as file:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+
+
+def diffusers_frames(pipeline):
+    preset = json.loads((runs.ROOT / "model_configs/wan2.1-t2v-1.3b.json").read_text())["diffusion"]
+    pipeline.scheduler = pipeline.scheduler.from_config(
+        pipeline.scheduler.config, flow_shift=preset["sample_shift"]
+    )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline(
+        PROMPT,
+        preset["sample_negative_prompt"],
+        *(SIZE["height"], SIZE["width"], SIZE["frames"], STEPS),
+        generator=torch.Generator("cpu").manual_seed(1),
+    ).frames[0]
+
+
+@pytest.mark.slow
+def test_the_tutorial_leads_from_footage_to_a_lora(
+    wan, footage, hub, tmp_path, monkeypatch, capsys
+):
+    hub("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", wan)
+    clips = shutil.copytree(footage, tmp_path / "my_clips")
+    (clips / "bikes.txt").unlink()  # the page writes it
+    media.write_clip(clips / "forgotten.mp4", 0).with_suffix(".txt").unlink()
+    monkeypatch.chdir(tmp_path)
+    done, names = follow(tmp_path, capsys)
+
+    assert [(name, status) for name, status, _ in done] == [
+        *(("doctor", 0), ("check", 0), ("plan", 0), ("train", 130), ("train", 0)),
+        *(("sample", 0), ("export", 0), ("export", 0)),
+    ]
+    doctor, check, plan, stopped, resumed, *_ = (output for *_, output in done)
+    run = tmp_path / "runs/mine"
+    assert "All checks passed" in doctor
+    assert "3 usable clip(s), 1 skipped" in check and "forgotten.txt is missing" in check
+    assert np.asarray(Image.open(run / "contact-sheet.png")).std() > 20
+    assert re.search(r"fits\n.* yes\n", plan)
+
+    assert "Saved step 3 and stopped" in stopped
+    assert re.search(r"Resuming from \S+step-000003", resumed)
+    assert [line["step"] for line in runs.metrics(run)] == [*range(1, 9)]
+    assert runs.checkpoints(run) == ["step-000004", "step-000006", "step-000008"]
+    previews = re.findall(r"`(previews/\S+)`", PAGE)
+    assert len(previews) == 2
+    for name in previews:
+        videos = [frames_of(run / name.replace("250", f"{step:03}")) for step in range(0, 9, 2)]
+        assert {len(video) for video in videos} == {SIZE["frames"]}
+        assert not np.array_equal(videos[0], videos[-1])
+    captions = [
+        json.loads((run / f"previews/step-000002-{kind}.json").read_text())["captions"]
+        for kind in ("prompts", "batch")
+    ]
+    assert captions[0] == [PROMPT] and len(captions[1]) == 2
+    assert set(captions[1]) <= {path.read_text().strip() for path in clips.glob("*.txt")}
+
+    assert frames_of(tmp_path / "cyclist.mp4").shape == (*SIZE.values(), 3)
+    ours = mm.load(run).generate(PROMPT, seed=1)
+    np.testing.assert_allclose(diffusers_frames(names["pipeline"]), ours, atol=2e-4, rtol=0)
+    names["pipeline"].unload_lora_weights()
+    assert np.abs(diffusers_frames(names["pipeline"]) - ours).max() > 0.01
+
+    comfy = load_file(tmp_path / "for-comfyui" / LORA)
+    assert all(key.startswith("diffusion_model.blocks.") for key in comfy)
+    assert {min(tensor.shape) for tensor in comfy.values() if tensor.ndim} == {32}
