@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test quick lint
+.PHONY: install demo test quick lint format
 
 install: .venv/installed
 
@@ -25,3 +25,8 @@ quick: install
 
 lint: install
 	ci/lint.sh
+
+# Formats also when findings remain that ruff cannot fix; `make lint` reports those.
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .

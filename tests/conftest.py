@@ -25,6 +25,13 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Slow tests' fixtures launch torchrun, which takes many minutes on two cores."""
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(1500))
+
+
 @pytest.fixture(autouse=True)
 def _on_the_host(request):
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from mm.common.errors import UserError
 
 MAX_NAME_BYTES = 255
@@ -10,7 +12,7 @@ MAX_PATH_BYTES = 3500  # the system's 4096, less the names that go beneath it
 
 
 def expanded(text: str) -> Path:
-    """With `~` filled in. The `ValueError` says why no file could have this name."""
+    """The path with `~` expanded. Raises `ValueError` if no file could have this name."""
     if not text.strip() or "\0" in text:
         raise ValueError("should be a path")
     try:
@@ -32,4 +34,4 @@ def user_path(text: str, key: str) -> Path:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mm")  # noqa: PTH111
+    return user_cache_path("mm", appauthor=False)
