@@ -1,7 +1,8 @@
 """Reading text as people save it, and writing files that are whole or absent."""
 
-import codecs
 import json
+import logging
+import math
 import os
 import re
 import uuid
@@ -11,106 +12,104 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from charset_normalizer import CharsetMatch, from_bytes
 from safetensors import SafetensorError
 
 from mm.common.errors import CannotWrite, UserError, first_line
 
+log = logging.getLogger(__name__)
+
 MIB, GIB = 1 << 20, 1 << 30
 SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")  # a file or folder that is being written
 WRITE_ERRORS = (OSError, SafetensorError)
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+GUESSED = "cp1252"  # nearly any bytes decode as this, so it is never certain
+_CODECS = ["utf_8", "utf_16", "utf_32", GUESSED]
 
 
-def marked_encoding(head: bytes) -> str | None:
-    """The encoding that a file's first bytes give away, if any."""
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
-    if len(head) >= 4 and head[1] == head[3] == 0 and head[0] and head[2]:
-        return "utf-16-le"
-    if len(head) >= 4 and head[0] == head[2] == 0 and head[1] and head[3]:
-        return "utf-16-be"
-    return None
+def _detect(data: bytes, name: object, lines_before: int = 0) -> CharsetMatch:
+    # The options keep valid UTF-8 from being passed over because it is full of symbols, or because
+    # it contains words such as "coding: cp1252".
+    matches = from_bytes(data, cp_isolation=_CODECS, threshold=math.inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: match.encoding == GUESSED, default=None)
+    # Other code pages look like noise in cp1252. The library's usual limit for that is 0.2, which
+    # short text needs room above: "20°C" scores 0.5.
+    if match is None or (match.encoding == GUESSED and match.chaos > 0.2 + 8 / len(data)):
+        raise _unclear(name, data, lines_before)
+    return match
 
 
-def decode_text(data: bytes, name: object) -> str:
+def _unclear(name: object, data: bytes, lines_before: int) -> UserError:
+    line = lines_before + data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+    return UserError(f"{name}, line {line}: the text's encoding is unclear. Save it as UTF-8.")
+
+
+def _not_text(name: object) -> UserError:
+    return UserError(f"{name} is not a text file, or is UTF-16 without a BOM. Save it as UTF-8.")
+
+
+def warn_guessed(name: object) -> None:
+    log.warning("Reading %s as Western Windows text. If it is not, save it as UTF-8.", name)
+
+
+def decode_text(data: bytes, name: object, on_guess: Callable[[Any], None] = warn_guessed) -> str:
     """UTF-8, UTF-16, UTF-32 or Western Windows text, with every line end as a newline."""
-    encoding = marked_encoding(data[:4])
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding or not looks_western(data):
-            raise _unclear(name, data.count(b"\n", 0, error.start) + 1) from None
-        text = data.decode("cp1252")
-    if "\0" in text:
-        raise UserError(f"{name} is not a text file.")
+    match = _detect(data, name)
+    if "\0" in (text := str(match)):
+        raise _not_text(name)
+    if match.encoding == GUESSED:
+        on_guess(name)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def looks_western(data: bytes) -> bool:
-    """Whether Windows-1252 is a safe reading of bytes that are not UTF-8.
-
-    Nearly any bytes decode as Windows-1252. Western text has lone accents, where GBK, Shift JIS
-    or Cyrillic text has runs of high bytes. Damaged UTF-8 keeps some valid sequences.
-    """
-    if any(byte in data for byte in b"\x81\x8d\x8f\x90\x9d"):
-        return False
-    if not data.decode("utf-8", "ignore").isascii():
-        return False
-    return b"\1\1\1\1" not in data.translate(bytes(128) + b"\1" * 128)
-
-
-def read_text(path: Path, limit: int) -> str:
-    """The text of a file of at most `limit` bytes."""
+@contextmanager
+def _reading(path: Path, mode: str = "rb", encoding: str | None = None) -> Iterator[IO[Any]]:
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}.") from None
+        with path.open(mode, encoding=encoding) as file:
+            yield file
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+def read_text(path: Path, limit: int, on_guess: Callable[[Any], None] = warn_guessed) -> str:
+    """The text of a file of at most `limit` bytes."""
+    with _reading(path) as file:
+        data = file.read(limit + 1)
     if len(data) > limit:
         raise UserError(f"{path} is larger than the limit of {limit / MIB:g} MiB.")
-    return decode_text(data, path)
+    return decode_text(data, path, on_guess)
 
 
-def open_text(path: Path) -> IO[str]:
-    """Like `read_text`, for a file too large to hold."""
-    try:
-        with path.open("rb") as file:
-            encoding = marked_encoding(file.read(4))
-            for attempt in [encoding] if encoding else ["utf-8", "cp1252"]:
-                file.seek(0)
-                if (line := _first_bad_line(file, attempt)) is None:
-                    return path.open(encoding=attempt)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}.") from None
-    raise _unclear(path, line or 1)
+def _blocks(file: IO[bytes]) -> Iterator[bytearray]:
+    """About 1 MiB each. To split no character, they end on a space, punctuation or control byte."""
+    while block := bytearray(file.read(MIB)):
+        while block[-1] >= ord("0") and (more := file.read(4)):
+            block += more  # four bytes, to stay aligned in UTF-16 and UTF-32
+        yield block
 
 
-def _first_bad_line(file: IO[bytes], encoding: str) -> int | None:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    while True:
-        block = file.read(4 * MIB)
-        try:
-            text = decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            return line + block.count(b"\n", 0, error.start)
-        if encoding == "cp1252" and not looks_western(block):
-            return line + next(
-                i for i, row in enumerate(block.split(b"\n")) if not looks_western(row)
-            )
-        if not block:
-            return None
-        line += text.count("\n")
+def encoding_of(path: Path) -> str:
+    """Judged one block at a time, so that a large file is never in memory whole."""
+    encoding, lines = None, 0
+    with _reading(path) as file:
+        for index, block in enumerate(map(bytes, _blocks(file))):
+            if not (index and block.isascii()):
+                text = str(match := _detect(block, path, lines))
+                # Unmarked UTF-16 has a NUL by its first line end. Later ones are strays in a cell.
+                if not index and re.match(r"[^\n\0]*\n?\0", text):
+                    raise _not_text(path)
+                if match.encoding in ("utf_16", "utf_32"):  # only the first block has the BOM
+                    return match.encoding
+                if not text.isascii() or match.bom:
+                    if encoding not in (None, match.encoding):
+                        raise _unclear(path, block, lines)
+                    encoding = match.encoding
+            lines += block.count(b"\n")
+    return GUESSED if encoding == GUESSED else "utf_8_sig"
 
 
-def _unclear(name: object, line: int) -> UserError:
-    return UserError(f"{name}, line {line}: the text's encoding is unclear. Save it as UTF-8.")
+def open_text(path: Path) -> AbstractContextManager[IO[str]]:
+    """A stream, for a file too large to hold. It is for the caller to warn of a guess."""
+    return _reading(path, "r", encoding_of(path))
 
 
 def read_json(path: Path, limit: int = 64 * MIB) -> dict[str, Any]:
@@ -158,7 +157,7 @@ def scratch_in(folder: Path) -> Path:
 
 
 def usual_mode(folder: Path) -> int:
-    """Of a new file there. Asking for the umask would change it under other threads."""
+    """The permissions that a new file gets there. Reading the umask is not thread-safe."""
     (probe := scratch_in(folder)).touch()
     mode = probe.stat().st_mode & 0o777
     probe.unlink()
@@ -169,7 +168,7 @@ def usual_mode(folder: Path) -> int:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch name that becomes `path` only if the block succeeds.
 
-    Whether `path` may be replaced is for `mm.common.outputs` to say.
+    It does not check that `path` may be overwritten: see `mm.common.outputs`.
     """
     scratch = scratch_in(path.parent)
     try:

@@ -1,10 +1,10 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mm
 from mm.common.errors import nearest
-from mm.common.files import decode_text, replacing
+from mm.common.files import MIB, decode_text, open_text, read_text, replacing
 
 LINES = st.lists(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])), max_size=4)
 
@@ -25,6 +25,70 @@ def test_text_reads_the_same_however_it_was_saved(lines, encoding, end):
 def test_an_unclear_encoding_is_not_guessed(data):
     with pytest.raises(mm.UserError, match="a.txt, line 1.*UTF-8"):
         decode_text(data, "a.txt")
+
+
+def streamed(path):
+    with open_text(path) as file:
+        return file.read()
+
+
+READERS = pytest.mark.parametrize("read", [streamed, lambda path: read_text(path, 64 * MIB)])
+ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
+# UTF-8 that is also valid cp1252, or that claims or seems to be in another encoding.
+MISLEADING = st.lists(st.sampled_from([*"Ã©Â£€™¤§×÷¿ÿþ\x1b\x7f", "+/v8", "coding: cp1252 "]))
+
+
+@settings(max_examples=500)
+@given(ANY_TEXT | MISLEADING.map("".join), st.sampled_from([1, 300]))
+def test_valid_utf8_is_never_misread_or_refused(text, repeats):
+    guesses = []
+    assert decode_text((text * repeats).encode(), "x", guesses.append) == text * repeats
+    assert not guesses
+
+
+@READERS
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["", "a", "é", "😊", "狗", "¯\\_(ツ)_/¯ ★→∑\n"])
+def test_short_unicode_files(tmp_path, read, text, encoding):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read(tmp_path / "a") == text
+
+
+@pytest.mark.parametrize(
+    "text", ["café au lait", "é", "£5", "20°C", "Größe", "hyvää päivää", "it’s “déjà vu” — à l’été"]
+)
+def test_western_windows_text_is_read_with_a_warning(text, caplog):
+    assert decode_text(text.encode("cp1252"), "a.txt") == text
+    assert "Reading a.txt as Western Windows text" in caplog.text
+
+
+@READERS
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["a dog", "café\r\n", "собака бежит", "一只狗\n在跑\n"])
+def test_utf16_without_a_bom_is_refused(tmp_path, read, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(mm.UserError, match="a.txt.*Save it as UTF-8"):
+        read(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("shift", range(4))
+def test_blocks_split_no_character(tmp_path, encoding, shift):
+    text = "a" * shift + "😊😊😊😊狗😊😊😊\n" * 70_000
+    (tmp_path / "a").write_bytes(("\ufeff" * ("16" in encoding) + text).encode(encoding))
+    assert streamed(tmp_path / "a") == text
+
+
+def test_the_end_of_a_large_file_counts_too(tmp_path):
+    path, rows = tmp_path / "a.csv", "a.mp4,a dog runs\n" * 100_000
+    path.write_bytes((rows + "café").encode("cp1252"))
+    assert streamed(path) == rows + "café"
+    path.write_bytes(("thé" + rows).encode() + "café".encode("cp1252"))
+    with pytest.raises(mm.UserError, match="a.csv, line 100001.*UTF-8"):
+        streamed(path)
+    path.write_bytes(rows.encode("utf-16")[:-1])
+    with pytest.raises(mm.UserError, match="Cannot read .*a.csv"):
+        streamed(path)
 
 
 @given(st.integers(1, 500), st.integers(1, 40), st.integers(0, 1))

@@ -144,6 +144,22 @@ def test_every_form_gives_the_same_pairs(make, form):
     assert (pairs(dataset), dataset.skipped) == (PAIRS, [])
 
 
+@pytest.mark.parametrize("name", ["a.txt", "m.csv", "prompt.txt", "shard.tar/a.txt"])
+def test_every_scan_warns_of_a_guessed_encoding(make, clip, caplog, name):
+    text = "un café".encode("cp1252")
+    files = {
+        "a.txt": {"a.txt": text},
+        "m.csv": {"m.csv": b"video,text\na.mp4," + text},
+        "prompt.txt": {"videos.txt": "a.mp4", "prompt.txt": text},
+        "shard.tar/a.txt": {"shard.tar": tar({"a.mp4": clip.read_bytes(), "a.txt": text})},
+    }
+    root = make(files[name], clips_in=None if "/" in name else ".")
+    for _ in range(2):  # the second finds the captions in the user's cache
+        caplog.clear()
+        assert pairs(scanned(root)) == [("a.mp4", "un café")]
+        assert caplog.text.count(f"Reading {root / name} as Western Windows text") == 1
+
+
 @pytest.mark.parametrize("path", [".", "shard-{00..01}.tar", "shard-*.tar"])
 def test_tar_shards_are_read_in_place(make, clip, path):
     video, texts = clip.read_bytes(), sidecars()

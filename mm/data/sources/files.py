@@ -1,4 +1,4 @@
-"""How a listing reaches the disk. It notes what it depends on, so that it can be kept."""
+"""File access for listing a dataset. It records what was read, to tell when the index is stale."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError
+from mm.common.files import GUESSED, encoding_of, warn_guessed
 from mm.common.memo import MISSING, UNSETTLED, Memo, settled_stamp
 from mm.common.progress import Progress, silent
 from mm.data.workers import Workers, chunks
 from mm.distributed.world import World
 
 PRESENT = 2  # the stamp of a file whose content does not matter
+_NAMED_GUESSES = 20
 
 
 class Files:
@@ -20,9 +22,10 @@ class Files:
     ) -> None:
         self.workers, self.index, self.progress = workers or Workers(World()), index, progress
         self.stamps: dict[bytes, int] = {}
+        self._guesses = 0
 
     def depend_on(self, *paths: str | Path) -> None:
-        """On a file's content or a folder's names. Call it before reading them."""
+        """Record the stamps of files or folders. Call it first, so no later change is missed."""
         for path in paths:
             self.stamps.setdefault(os.fsencode(path), settled_stamp(str(path)))
 
@@ -30,6 +33,18 @@ class Files:
         found = os.path.exists(path)  # noqa: PTH110
         self.stamps.setdefault(os.fsencode(path), PRESENT if found else MISSING)
         return found
+
+    def note_guess(self, name: object) -> None:
+        """Warn that a text file is not Unicode, without flooding the log when thousands are not."""
+        self._guesses += 1
+        if self._guesses <= _NAMED_GUESSES:
+            warn_guessed(name)
+        elif self._guesses == _NAMED_GUESSES + 1:
+            warn_guessed(f"{name} and possibly more files")
+
+    def check_encoding(self, path: Path) -> None:
+        if encoding_of(path) == GUESSED:
+            self.note_guess(path)
 
     def each(
         self, kind: str, read: Callable[[str], Any], paths: Sequence[str], at_once: int = 0

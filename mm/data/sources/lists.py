@@ -34,6 +34,7 @@ def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterato
     else:
         videos, prompts = _only(path, FILE_LISTS), path
     files.depend_on(videos, prompts)
+    files.check_encoding(prompts)
     clips, captions = (sum(1 for _ in _lines(file)) for file in (videos, prompts))
     # Empty lines are spacing, unless the counts say that they stand for missing captions.
     gaps = captions < clips == sum(1 for _ in _lines(prompts, keep_empty=True))

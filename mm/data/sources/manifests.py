@@ -31,6 +31,8 @@ class Listed(NamedTuple):
 
 def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     files.depend_on(path)
+    if path.suffix.lower() != ".parquet":
+        files.check_encoding(path)
     return locate(listed_in(path, dataset), path, dataset.media_root, files)
 
 

@@ -88,6 +88,9 @@ def read_sidecars(root: Path, names: Sequence[str], files: Files) -> Iterator[En
             yield Entry(media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing")
         elif isinstance(text := next(texts), str):
             yield Entry(media, name, [text])
+        elif isinstance(text, dict) and "guessed" in text:
+            files.note_guess(root / sidecar)
+            yield Entry(media, name, [text["guessed"]])
         else:
             cause = text if isinstance(text, UserError) else text["problem"]
             yield Entry(media, name, (), problem=f"bad caption: {cause}".rstrip("."))
@@ -95,10 +98,12 @@ def read_sidecars(root: Path, names: Sequence[str], files: Files) -> Iterator[En
 
 
 def _caption(path: str) -> str | dict[str, str]:
-    """What is wrong with its bytes is worth remembering. A failure to read them is not."""
+    """Bad or guessed text is returned, and so cached. A disk error is raised, and so retried."""
+    guesses: list[Path] = []
     try:
-        return read_text(Path(path), MAX_CAPTION_BYTES)
+        text = read_text(Path(path), MAX_CAPTION_BYTES, guesses.append)
     except UserError as error:
         if isinstance(error.__context__, OSError):
             raise
         return {"problem": str(error)}
+    return {"guessed": text} if guesses else text

@@ -18,19 +18,19 @@ from mm.data.sources.sidecars import Sidecars, is_litter
 from mm.media.base import Media, is_media
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
-_AT_ONCE = 16  # on each rank
+_AT_ONCE = 16  # shards that each rank indexes between two progress reports
 
 
 def read_tars(paths: Sequence[Path], dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
-    kind, read = (
-        f"shards-1-{digest_of(dataset.caption_column)[:8]}",
-        partial(_index, dataset=dataset),
-    )
+    kind = f"shards-1-{digest_of(dataset.caption_column)[:8]}"
+    read = partial(_index, dataset=dataset)
     found = files.each(kind, read, list(map(str, paths)), _AT_ONCE * files.workers.world.size)
     for path, members in zip(paths, found, strict=True):
         if isinstance(members, UserError):
             raise members
-        for name, offset, size, captions, problem in members:
+        for name, offset, size, captions, problem, *guesses in members:
+            for guess in guesses:
+                files.note_guess(path / guess)
             media = Media(str(path), name, offset, size)
             yield Entry(media, f"{path.name}/{name}", captions, problem=problem)
 
@@ -50,8 +50,9 @@ def _index(path: str, dataset: DatasetConfig) -> list[list[Any]]:
                 sample = f"{folder}{slash}{base.partition('.')[0]}."  # WebDataset's key
                 finds = (kind.find(n) for kind in (texts, records) for n in (name, sample))
                 source = next(filter(None, finds), None)
-                captions, problem = _captions(tar, files[source], dataset) if source else _NONE
-                index.append([name, files[name].offset_data, files[name].size, captions, problem])
+                guesses: list[str] = []  # the caption's file, if its encoding is a guess
+                read = _captions(tar, files[source], dataset, guesses) if source else _NONE
+                index.append([name, files[name].offset_data, files[name].size, *read, *guesses])
             return index
     except (tarfile.TarError, OSError) as error:
         raise UserError(
@@ -78,20 +79,18 @@ def _is_litter(name: str) -> bool:
 
 
 def _captions(
-    tar: tarfile.TarFile, member: tarfile.TarInfo, dataset: DatasetConfig
+    tar: tarfile.TarFile, member: tarfile.TarInfo, dataset: DatasetConfig, guesses: list[str]
 ) -> tuple[list[str], str | None]:
     file = tar.extractfile(member)  # despite its name, only a view of the archive
     if file is None or member.size > MAX_CAPTION_BYTES:
         return [], f"bad caption: {member.name} is above the limit of {MAX_CAPTION_BYTES} bytes"
     try:
-        text = decode_text(file.read(), member.name)
+        text = decode_text(file.read(), member.name, guesses.append)
         if member.name.lower().endswith(".txt"):
             return [text], None
         fields = dict(json.loads(text, parse_int=str, parse_float=str))
     except (ValueError, TypeError, RecursionError) as error:
         return [], f"bad caption: {first_line(error)}".rstrip(".")
-    columns = Columns(list(fields), dataset)
-    where = f"{tar.name!s}/{member.name}"
-    return as_captions(
-        columns.pick("caption", columns.captions, list(fields.values()), where)
-    ), None
+    columns, where = Columns(list(fields), dataset), f"{tar.name!s}/{member.name}"
+    caption = columns.pick("caption", columns.captions, list(fields.values()), where)
+    return as_captions(caption), None
