@@ -21,13 +21,13 @@ Ranking = dict[str, list[tuple[float, Path]]]
 
 
 def set_aside(folder: Path, why: str = "damaged") -> None:
-    """Out of the run's way, and kept."""
+    """Rename a checkpoint so that the run ignores it. Nothing is deleted."""
     aside = folder.rename(folder.with_name(f"{why}-{folder.name}-{uuid.uuid4().hex[:6]}"))
     log.warning("Moved the %s checkpoint to %s.", why, aside)
 
 
 def _manifests(run: Path) -> dict[Path, Manifest]:
-    """Oldest first. Those that cannot be read are set aside. For the job that holds the run."""
+    """Oldest first. It renames damaged checkpoints, so the caller must hold the run's lock."""
     found = {}
     for folder in list_checkpoints(run):
         try:
@@ -69,7 +69,7 @@ def tidy(run: Path, saved: Manifest | None, config: CheckpointConfig, world: Wor
     def clear() -> None:
         for folder in (run, run / CHECKPOINTS):
             remove_scratch(folder)
-        for folder in (run / CHECKPOINTS).glob(".step-*.partial/"):  # the first release's
+        for folder in (run / CHECKPOINTS).glob(".step-*.partial/"):  # the first release's name
             remove_folder(folder, CHECKPOINT_FILES)
         for folder in list_checkpoints(run):
             if saved and step_of(folder) > saved.step:
@@ -102,7 +102,7 @@ def prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int |
 
 
 def _prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int | None) -> bool:
-    """False if one that others would give way to was damaged, and the choice must be made again."""
+    """False if a checkpoint to keep proved damaged: the caller must then choose again."""
     manifests = _manifests(run)
     ranking = _ranking(manifests)
     kept = _best(ranking, config.keep_best) + last_proven(run, last_finite or 0)

@@ -24,9 +24,8 @@ log = logging.getLogger(__name__)
 class Saver:
     def __init__(self, run: Path, config: CheckpointConfig, world: World) -> None:
         self.run, self.root, self.config = run, run / CHECKPOINTS, config
-        self._world = world.with_own_group(
-            "saver"
-        )  # the thread's messages must not mix with training's
+        # A group of its own, so that the thread's messages do not mix with training's.
+        self._world = world.with_own_group("saver")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mm-saver")
         self._pending: Future[None] | None = None
         self._pruning: Future[None] | None = None
@@ -44,7 +43,7 @@ class Saver:
             self._pending = self._thread.submit(self._write_and_free, copies, manifest)
 
     def note_finite(self, step: int) -> None:
-        """This step shows the last checkpoint to be good, so the one before it can go."""
+        """A finite step proves the last checkpoint's weights usable, so older ones can go."""
         saved, self._unproven = self._unproven, None
         if saved and self._world.is_main:
             self._pruning = self._thread.submit(prune, self.run, self.config, saved.held_out, step)
@@ -107,9 +106,5 @@ class Saver:
             ) from None
         if world.is_main:
             ended_well = manifest.last_finite == manifest.config["train"]["steps"]
-            prune(
-                self.run,
-                self.config,
-                manifest.held_out,
-                None if ended_well else manifest.last_finite,
-            )
+            last_finite = None if ended_well else manifest.last_finite
+            prune(self.run, self.config, manifest.held_out, last_finite)

@@ -42,14 +42,9 @@ class _Bars:
             self.bar.update(done - self.bar.n)
         elif now - self.printed > _LINE_SECONDS or (note and done in (self.first + 1, total)):
             self.printed = now
+            elapsed = now - self.started
             line = tqdm.format_meter(
-                done,
-                total,
-                now - self.started,
-                prefix=task,
-                postfix=note,
-                initial=self.first,
-                ncols=0,
+                done, total, elapsed, ncols=0, prefix=task, postfix=note, initial=self.first
             )
             print(line, file=sys.stderr, flush=True)
         if done >= total:

@@ -32,11 +32,10 @@ def check(report: "Report", as_json: bool) -> str:
         skipped = [{"path": name, "reason": reason} for name, reason in report.skipped]
         return json.dumps({"clips": list(report.clips()), "skipped": skipped})
     dataset, counts = report.dataset, report.dataset.counts()
-    buckets = [("x".join(map(str, shape)), counts.get(shape, 0)) for shape in dataset.shapes]
     shown = [
-        row
-        for row, shape in zip(buckets, dataset.shapes, strict=True)
-        if row[1] or shape in dataset.config.shapes
+        ("x".join(map(str, shape)), counts.get(shape, 0))
+        for shape in dataset.shapes
+        if shape in counts or shape in dataset.config.shapes
     ]
     lines = [
         f"{len(dataset) - len(report.failures)} usable clip(s), {len(report.skipped)} skipped; "
@@ -49,26 +48,23 @@ def check(report: "Report", as_json: bool) -> str:
         lines.append("Caption lengths are not checked: that needs the model's tokenizer.")
     else:
         lines.append(f"{len(report.truncated)} caption(s) will be truncated.")
-        lines += _capped(
-            [f"  {name}: {n} tokens, limit {most}" for name, n, most in report.truncated]
-        )
+        cut = [f"  {name}: {n} tokens, limit {most}" for name, n, most in report.truncated]
+        lines += _capped(cut)
     if report.sheet:
         lines.append(f"Contact sheet: {report.sheet}")
     return "\n".join(lines).encode(errors="replace").decode()  # file names need not be Unicode
 
 
 def _capped(lines: list[str]) -> list[str]:
-    return (
-        lines if len(lines) <= _LINES else [*lines[:_LINES], f"... and {len(lines) - _LINES} more"]
-    )
+    more = len(lines) - _LINES
+    return [*lines[:_LINES], f"... and {more} more"] if more > 0 else lines
 
 
 def search(found: Sequence["Candidate"]) -> str:
     rows: list[Sequence[object]] = [("time", "space", "parameters", "GiB", *found[0].settings)]
     for settings, (_, temporal, spatial), parameters, memory in found:
-        rows.append(
-            (temporal, spatial, f"{parameters:,}", f"{memory / GIB:.2f}", *settings.values())
-        )
+        costs = (f"{parameters:,}", f"{memory / GIB:.2f}")
+        rows.append((temporal, spatial, *costs, *settings.values()))
     keys = (f"'vae.architecture.{key}={value}'" for key, value in found[0].settings.items())
     return f"{table(rows)}\nLargest: {' '.join(keys)}"
 

@@ -18,7 +18,7 @@ class CannotWrite(UserError):
 
 
 def from_system(error: OSError) -> UserError:
-    """For a failure that no code nearer to it could say more about."""
+    """The fallback message for an `OSError` that no caller has explained."""
     return UserError(f"{f'{error.filename}: ' if error.filename else ''}{first_line(error)}.")
 
 

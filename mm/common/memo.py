@@ -13,17 +13,18 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from mm.common.errors import UserError
 from mm.common.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-MISSING, UNSETTLED = 1, 0  # stamps
+MISSING, UNSETTLED = 1, 0  # the stamps of an absent file, and of one that was only just written
 # A file written this recently could change again within the same tick of the file clock.
 _SETTLED_NS = 50_000_000
 
 
 def stamp(path: str | bytes) -> int:
-    """Changes whenever the file may have, also when a copy preserves its modification time."""
+    """A number that changes with the file, also when a copy preserves its modification time."""
     try:
         stat = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
@@ -34,14 +35,19 @@ def stamp(path: str | bytes) -> int:
 
 
 def settled_stamp(path: str) -> int:
-    """Waits for a file that was just written, such as a folder that has just got a run."""
+    """Like `stamp`, but waits once for a file or folder that was only just written."""
     if (found := stamp(path)) == UNSETTLED:
         time.sleep(_SETTLED_NS / 1e9)
     return found or stamp(path)
 
 
+def _in_threads(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(work, items))
+
+
 class Memo:
-    """A table in `folder`, if given, and one in the user's cache. Losing them only costs time."""
+    """An SQLite cache in `folder`, if given, and in the user's cache. Losing it only costs time."""
 
     def __init__(self, name: str, folder: Path | None = None) -> None:
         self._paths = [home / f"mm-{name}.sqlite" for home in (folder, cache_folder()) if home]
@@ -57,28 +63,44 @@ class Memo:
         )
         return closing(database)
 
-    def get(self, keys: Sequence[str], stamps: Sequence[int]) -> list[Any]:
-        """The remembered value of each key, or None."""
+    def recall(
+        self,
+        compute: Callable[[Any], Any],
+        files: Sequence[tuple[str, str, Any]],
+        map_all: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]] = _in_threads,
+    ) -> list[tuple[int, Any]]:
+        """For each (path, key, item), the file's stamp and `compute(item)`.
+
+        Only changed files are computed. A `UserError` that `map_all` returns is not cached.
+        """
+        unique = {key: (path, item) for path, key, item in files}
+        paths = list(dict.fromkeys(path for path, _ in unique.values()))
+        stamp_of = dict(zip(paths, map_all(settled_stamp, paths), strict=True))
+        stamps = {key: stamp_of[path] for key, (path, _) in unique.items()}
+        values = self._get(stamps)
+        new = [key for key in unique if key not in values]
+        values |= zip(new, map_all(compute, [unique[key][1] for key in new]), strict=True)
+        rows = [(k, stamps[k], values[k]) for k in new if not isinstance(values[k], UserError)]
+        self._put(self._paths, rows)
+        return [(stamps[key], values[key]) for _, key, _ in files]
+
+    def _get(self, stamps: dict[str, int]) -> dict[str, Any]:
+        """Values that only the user's cache has are copied to the folder's."""
         query = "select value, crc from memo where key = ? and stamp = ?"
-        values: list[Any] = [None] * len(keys)
+        values: dict[str, Any] = {}
         for level, path in enumerate(self._paths):
-            wanted = [index for index, value in enumerate(values) if value is None]
+            missing = [key for key in stamps if key not in values]
             try:
                 with self._connect(path) as database:
-                    for index in wanted:
-                        asked = os.fsencode(keys[index]), stamps[index]
-                        row = database.execute(query, asked).fetchone()
+                    for key in missing:
+                        row = database.execute(query, (os.fsencode(key), stamps[key])).fetchone()
                         if row and zlib.crc32(row[0]) == row[1]:
-                            values[index] = json.loads(row[0])
+                            values[key] = json.loads(row[0])
             except (OSError, TypeError, ValueError, sqlite3.Error) as error:
                 log.debug("Cannot read %s: %s", path, error)
-            found = [(keys[i], stamps[i], values[i]) for i in wanted if values[i] is not None]
+            found = [(key, stamps[key], values[key]) for key in missing if key in values]
             self._put(self._paths[:level], found)
         return values
-
-    def put(self, rows: Sequence[tuple[str, int, Any]]) -> None:
-        """Remember (key, stamp, value) rows."""
-        self._put(self._paths, rows)
 
     def _put(self, paths: Sequence[Path], rows: Sequence[tuple[str, int, Any]]) -> None:
         encoded = [
@@ -93,23 +115,15 @@ class Memo:
             except (OSError, ValueError, sqlite3.Error) as error:
                 log.debug("Cannot write %s: %s", path, error)
 
-    def each(self, paths: Sequence[str], compute: Callable[[str], Any]) -> list[Any]:
-        """`compute(path)` for every path, in threads, and only where it is not remembered."""
-        stamps = [stamp(path) for path in paths]
-        values = self.get(paths, stamps)
-        missing = [index for index, value in enumerate(values) if value is None]
-        with ThreadPoolExecutor() as pool:
-            for index, value in zip(
-                missing, pool.map(compute, [paths[index] for index in missing]), strict=True
-            ):
-                values[index] = value
-        self.put([(paths[index], stamps[index], values[index]) for index in missing])
-        return values
-
 
 def sha256(path: str) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digests(paths: Sequence[str]) -> list[str]:
+    """The SHA-256 of each file, computed once for each version of it."""
+    return [digest for _, digest in Memo("digests").recall(sha256, [(p, p, p) for p in paths])]
 
 
 def digest_of(*values: object) -> str:

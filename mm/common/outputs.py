@@ -1,7 +1,7 @@
 """The one rule for what may be replaced or deleted, and the only code that deletes.
 
-It is a file that mm can tell it wrote, or one that the user names as the output and that is not an
-input. A file is told by its digest in a ledger, or by a name and a format that only mm uses.
+mm may replace a file that it wrote, or one that the user names as the output and that is not an
+input. It knows its own files by their digest in a ledger, or by a name and format only it uses.
 """
 
 import os
@@ -37,14 +37,14 @@ def check_named(output: Path, inputs: Iterable[str | Path | None], key: str) -> 
 
 
 class Ledger:
-    """What mm wrote beneath a folder. It only grows, and losing it only makes mm more careful."""
+    """An append-only record of the files mm wrote in a folder. If lost, mm overwrites less."""
 
     def __init__(self, folder: Path, key: str = "train.output_dir") -> None:
         self.folder, self.key, self._path = folder, key, folder / LEDGER
 
     @classmethod
     def outside(cls, folder: Path, key: str) -> "Ledger":
-        """For a folder of the user's, which should get no file but those asked for."""
+        """A ledger kept in the user's cache, so that their own folder gets no extra file."""
         ledger = cls(folder, key)
         ledger._path = cache_folder() / "written" / digest_of(str(folder.resolve()))
         return ledger
@@ -55,7 +55,7 @@ class Ledger:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab+") as file:
                 file.seek(0)
-                if _LEDGER_START.fullmatch(file.read(65)):  # or somebody else has this name
+                if _LEDGER_START.fullmatch(file.read(65)):  # never append to someone else's file
                     file.write(f"\n{digest_of(*fact)}".encode())
 
     def has(self, *fact: str) -> bool:
@@ -80,12 +80,12 @@ class Ledger:
                 raise not_ours(path, self.key)
 
     def place_for(self, path: Path) -> Path:
-        """For a by-product, which is no reason to refuse a job: if need be, another name."""
+        """`path`, or a numbered name if it is taken. For side outputs that must not stop a job."""
         return next(filter(self.may_write, _numbered(path)))
 
     @contextmanager
     def replacing(self, path: Path) -> Iterator[Path]:
-        """Noted before it takes the name, so that a kill leaves a known file either way."""
+        """Write atomically. The digest is recorded first, so a kill leaves no unknown file."""
         make_folder(path.parent, self.key)
         with replacing(path) as scratch:
             yield scratch
@@ -103,20 +103,20 @@ def unused(path: Path) -> Path:
 
 
 def move_aside(path: Path) -> None:
-    """For a name that only mm would choose, on a file that it cannot read as its own."""
+    """Rename a damaged file of mm's. It is not deleted, in case it is the user's after all."""
     with suppress(FileNotFoundError):
         path.rename(unused(path.with_name(f"damaged-{path.name}")))
 
 
 def remove_files(paths: Iterable[Path]) -> None:
-    """Those that the caller has just written, or whose names only mm uses."""
+    """Only for files that the caller has just written, or whose names only mm uses."""
     for path in paths:
         with suppress(OSError):
             path.unlink()
 
 
 def remove_folder(folder: Path, ours: re.Pattern[str]) -> None:
-    """The files with our names. If there are others, they stay where they are."""
+    """Delete the files whose names match `ours`, and the folder if that empties it."""
     if folder.is_symlink():  # the user has moved it elsewhere, and so keeps it
         return
     names = [path.name for path in folder.iterdir()]
@@ -128,7 +128,7 @@ def remove_folder(folder: Path, ours: re.Pattern[str]) -> None:
 
 
 def remove_scratch(folder: Path) -> None:
-    """What killed jobs left. For a caller who knows that none is writing here now."""
+    """Delete the partial files of killed jobs. No job may be writing in the folder."""
     for path in folder.glob(".*.partial"):
         if SCRATCH.fullmatch(path.name):
             _discard(path)
@@ -175,9 +175,8 @@ def filling(folder: Path, key: str) -> Iterator[Path]:
                 path.rename(folder / path.name)
         except Exception as error:
             # tokenizers raises a bare Exception that ends in the system's error number.
-            if not isinstance(error, (CannotWrite, *WRITE_ERRORS)) and "(os error" not in str(
-                error
-            ):
+            known = isinstance(error, (CannotWrite, *WRITE_ERRORS))
+            if not known and "(os error" not in str(error):
                 raise
             cause = error.cause if isinstance(error, CannotWrite) else first_line(error)
             raise CannotWrite(folder, cause) from None

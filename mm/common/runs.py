@@ -10,7 +10,7 @@ from mm.common.errors import UserError
 from mm.common.files import MIB, SCRATCH, read_json
 
 CHECKPOINTS = "checkpoints"
-MANIFEST = "checkpoint.json"  # in each of them
+MANIFEST = "checkpoint.json"  # in each checkpoint
 CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
 INDEX, PARENTS = "index", "parents"
 EMA_MARK = "@ema"
@@ -31,12 +31,12 @@ def folder_name(step: int) -> str:
 
 
 def step_of(folder: Path) -> int:
-    """By its name. 0 if that is not a step's."""
+    """The step in a checkpoint folder's name, or 0 for any other name."""
     return int(match[1]) if (match := _NAME.fullmatch(folder.name)) else 0
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first, damaged ones too."""
+    """A run's checkpoints, oldest first, including damaged ones."""
     folders = filter(step_of, (run / CHECKPOINTS).glob("step-*"))
     return sorted(filter(_holds_checkpoint_files, folders), key=step_of)
 
@@ -51,7 +51,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def recorded_config(folder: Path) -> dict[str, Any] | None:
-    """Its config.json, if that is a resolved one: nobody writes all of those sections by hand."""
+    """The folder's config.json if mm wrote it, which shows in its having every section."""
     with suppress(UserError):
         tree = read_json(folder / CONFIG, 4 * MIB) if (folder / CONFIG).is_file() else {}
         sections = (tree[name] for name in _SECTIONS - {"recipe"})
@@ -61,28 +61,28 @@ def recorded_config(folder: Path) -> dict[str, Any] | None:
 
 
 def is_run(folder: Path) -> bool:
-    """Other trainers have a checkpoints folder too."""
+    """Whether mm made this run. A checkpoints folder is no proof: other trainers have one."""
     return (folder / CHECKPOINTS).is_dir() and bool(
         recorded_config(folder) or any(map(is_checkpoint, list_checkpoints(folder)))
     )
 
 
 def split_ema(name: object) -> tuple[Path, bool]:
-    """From `RUN` or `RUN@ema`. A folder of just that name stays a folder."""
+    """Split `RUN@ema` into (RUN, True), unless a folder really has that name."""
     text = os.path.expanduser(str(name))
     ema = text.lower().endswith(EMA_MARK) and not os.path.exists(text)
     return Path(text[: -len(EMA_MARK)] if ema else text), ema
 
 
 def names_checkpoint(name: object) -> bool:
-    """Also one that has been pruned."""
+    """Whether this is the path of a checkpoint, even one that has since been pruned."""
     folder = split_ema(name)[0]
     gone = step_of(folder) and folder.parent.name == CHECKPOINTS and not os.path.exists(folder)
     return bool(name) and bool(gone or os.path.exists(folder / MANIFEST))
 
 
 def names_run(name: object) -> bool:
-    """A run or a checkpoint, that is not a diffusers pipeline as well."""
+    """Whether this is the path of a run or a checkpoint, and not of a diffusers pipeline."""
     folder = split_ema(name)[0]
     if not name or os.path.exists(folder / "model_index.json"):
         return False

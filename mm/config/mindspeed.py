@@ -49,7 +49,7 @@ _IDS = {
 
 
 def translate(tree: Tree, source: object) -> Tree:
-    """A tree with none of its model ids comes back as it is."""
+    """Convert the sections that have a MindSpeed-MM model id, and leave the others as they are."""
     theirs = [
         key
         for key, (model_id, _) in _IDS.items()
@@ -82,7 +82,7 @@ def translate(tree: Tree, source: object) -> Tree:
 
 
 def _drop_placeholders(tree: Tree, source: object) -> None:
-    """They look like hub ids, and would be blamed on the hub."""
+    """Drop the example configs' dummy paths, which would fail confusingly as hub ids."""
     for key in ("ae", "text_encoder", "image_encoder"):
         path = str(tree[key].get("from_pretrained")) if isinstance(tree.get(key), dict) else ""
         if _PLACEHOLDER.fullmatch(path) and not Path(path).exists():

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def in_its_folder(tree: dict[str, Any], path: Path) -> dict[str, Any]:
-    """`tree` is what the file at `path` holds."""
+    """Point the paths in `tree`, which was read from `path`, at the run's present folder."""
     run = path.resolve().parent
     if path.resolve().name != CONFIG or not (is_run(run) and recorded_config(run)):
         return tree

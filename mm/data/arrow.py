@@ -40,7 +40,7 @@ def write_table(folder: Path, stem: str, schema: Any, batches: Iterable[Any]) ->
                     writer.write_batch(batch)
             sync(scratch / stem)
         except OSError as error:
-            if error.filename:  # of the data that is being read
+            if error.filename:  # it came from reading the dataset, not from writing the table
                 raise
             raise CannotWrite(f"the dataset's index in {folder}", first_line(error)) from None
         path = folder / f"{stem}-{checksum(scratch / stem)[1]:08x}.arrow"
@@ -58,7 +58,7 @@ def is_intact(path: Path) -> bool:
 
 
 def find_table(folder: Path, stem: str) -> Path | None:
-    """The newest, unless it is damaged."""
+    """The newest table with this stem, or None if it is absent or damaged."""
     names = re.compile(rf"{stem}-[0-9a-f]{{8}}\.arrow")
     paths = [path for path in folder.glob(f"{stem}-*") if names.fullmatch(path.name)]
     newest = max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)

@@ -16,11 +16,11 @@ from mm.media.base import ABSENT, ClipError, Framing
 from mm.media.clips import read_frames
 
 CLIP_LISTS = "clips-*.arrow"
-_DECODED = 32  # once this many changed clips decode, the others are taken to do so too
+_DECODED = 32  # changed clips to test by decoding; any more are assumed to be readable
 
 
 class Lost(NamedTuple):
-    """A clip that can no longer be read, as it was."""
+    """What the run recorded about a clip that can no longer be read."""
 
     mark: int
     facts: list[float]
@@ -51,7 +51,7 @@ def keep_clip_list(folder: Path, dataset: Dataset) -> None:
 
 
 def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
-    """None if the run has no list of its clips."""
+    """The changes since the run saved its list of clips, or None if it saved none."""
     if not (path := arrow.find_table(folder, _stem(fingerprint))):
         return None
     table, listing = arrow.mapped(path).read_all(), dataset.listing
@@ -59,17 +59,17 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
     now = _joined(listing.text_marks, listing.marks)[dataset.rows]
     clip_at = {int(dataset.rows[c]): c for c in np.flatnonzero(~np.isin(now, before)).tolist()}
     rows_named = defaultdict(list)
-    for row in sorted([*clip_at, *dataset.problems]):
+    for row in sorted([*clip_at, *dataset.errors]):
         rows_named[listing.names[row].as_py()].append(row)
 
     names, lost = defaultdict[str, list[str]](list), {}
     for old in table.filter(~np.isin(before, now)).to_pylist():
         name, rows = arrow.decoded(old["name"]), rows_named[old["name"]]
-        if not rows or dataset.problems.get(row := rows.pop(0)) == ABSENT:
+        if not rows or dataset.errors.get(row := rows.pop(0)) == ABSENT:
             names["removed"].append(name)
         elif listing.text_marks[row] != old["text"]:
             names["with another caption"].append(name)
-        elif reason := listing.problems.get(row) or (
+        elif reason := listing.errors.get(row) or (
             row in clip_at
             and len(names.get("replaced", ())) < _DECODED
             and _failure(dataset, clip_at[row])
@@ -101,8 +101,8 @@ def with_lost(dataset: Dataset, lost: dict[int, Lost]) -> Dataset:
     marks, facts = listing.marks.copy(), listing.facts.copy()
     for row, clip in lost.items():
         marks[row], facts[row] = clip.mark, clip.facts
-    problems = {row: why for row, why in listing.problems.items() if row not in lost}
-    whole = bucketed(dataset.config, replace(listing, marks=marks, facts=facts, problems=problems))
+    errors = {row: why for row, why in listing.errors.items() if row not in lost}
+    whole = bucketed(dataset.config, replace(listing, marks=marks, facts=facts, errors=errors))
     for row, clip in lost.items():
         error = ClipError(listing[row].media.name, clip.reason)
         whole.unreadable[int(np.searchsorted(whole.rows, row))] = error

@@ -31,7 +31,7 @@ _NAMED_SKIPS = 20
 
 @dataclass
 class Dataset:
-    """Arrays have one value for each usable clip."""
+    """The usable clips of a listing. Each array has one value for each clip."""
 
     config: DataConfig
     shapes: list[Shape]
@@ -42,8 +42,8 @@ class Dataset:
     fingerprint: str  # of the usable clips and their captions, wherever they are kept
     rows: np.ndarray  # in `listing`
     listing: Listing
-    problems: dict[int, str]  # by row
-    # By clip. They became so in the middle of a run, and stay for the sake of its order.
+    errors: dict[int, str]  # why each unusable row of `listing` is skipped
+    # Clips that broke in the middle of a run. They keep their places, so the order does not change.
     unreadable: dict[int, ClipError] = field(default_factory=dict)
     contents: Path | None = None  # the table of their digests, once a feature store has asked
 
@@ -80,7 +80,7 @@ class Dataset:
         return f"{len(self)} usable clips ({sizes or 'none'}), {len(self.skipped)} skipped"
 
     def require_usable(self, later: Mapping[str, str]) -> None:
-        """Stop if this cannot be what the user meant. `later` failed only when fully decoded."""
+        """Raise if too little is usable. `later` has the clips that failed only when decoded."""
         skipped, total = [*self.skipped, *later.items()], len(self) + len(self.skipped)
         if skipped and self.config.on_error == "fail":
             name, reason = skipped[0]
@@ -120,14 +120,13 @@ def scan(
 ) -> Dataset:
     """List, probe and bucket the data. Every rank of the world gets the same result.
 
-    The index is kept in `data.index_dir`, or else in `index`. One process can do without.
+    The index is kept in `data.index_dir`, or else in `index`. A single process needs neither.
     """
     config.require_path()
     world, listings = world or World(), list[Listing]()
     with ExitStack() as stack:
-        folder = Path(
-            config.index_dir or index or stack.enter_context(tempfile.TemporaryDirectory())
-        )
+        kept = config.index_dir or index
+        folder = Path(kept or stack.enter_context(tempfile.TemporaryDirectory()))
         indexer = Indexer(folder, Workers(world), progress, needs_captions)
         tables = indexer.workers.lead(lambda: indexer.refresh(config.datasets))
 
@@ -145,15 +144,15 @@ def scan(
 
 
 def bucketed(config: DataConfig, listing: Listing) -> Dataset:
-    problems, fine = dict(listing.problems), np.ones(len(listing), bool)
-    fine[list(problems)] = False
+    errors, fine = dict(listing.errors), np.ones(len(listing), bool)
+    fine[list(errors)] = False
     rows, shapes = np.flatnonzero(fine), buckets.with_stills(config.shapes)
     height, width, seconds = listing.facts[rows].T
     bucket = buckets.assign(shapes, height, width, seconds, config.rate)
     shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
-    for row in rows[bucket == buckets.NONE].tolist():
-        problems[row] = too_short(listing.facts[row, 2], shortest, config.rate)
     usable = bucket != buckets.NONE
+    for row in rows[~usable].tolist():
+        errors[row] = too_short(listing.facts[row, 2], shortest, config.rate)
     rows = rows[usable]
     return Dataset(
         config,
@@ -161,9 +160,9 @@ def bucketed(config: DataConfig, listing: Listing) -> Dataset:
         bucket[usable],
         seconds[usable],
         listing.source[rows],
-        [(listing[row].media.name, why) for row, why in sorted(problems.items())],
+        [(listing[row].media.name, why) for row, why in sorted(errors.items())],
         digest_of(hashlib.sha256(listing.marks[rows].tobytes()).hexdigest()),
         rows,
         listing,
-        problems,
+        errors,
     )

@@ -54,7 +54,7 @@ class Record(NamedTuple):
 
 
 def file_mark(media: Media) -> int:
-    """Of its name without the folder."""
+    """A checksum of the file's name, without its folder."""
     return zlib.crc32(encoded((media.member or media.path).rpartition("/")[2]))
 
 
@@ -66,7 +66,7 @@ class Tables(NamedTuple):
 
 @dataclass
 class Indexer:
-    """For the main rank, with the others as its workers."""
+    """Builds and refreshes the tables. It runs on the main rank, with the others as workers."""
 
     folder: Path
     workers: Workers
@@ -132,7 +132,7 @@ class Indexer:
         return self._kept(stem, _PROBES, rows, probed) if len(rows) else None
 
     def hash_contents(self, name: str, records: Any, rows: np.ndarray) -> Path:
-        """`name` stands for the records and the rows."""
+        """The table of these rows' content digests. `name` must identify the records and rows."""
 
         def hashed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
             found = self._survey("hash", "contents", probing.content_digest, records, rows)
@@ -144,7 +144,7 @@ class Indexer:
     def _kept(
         self, stem: str, schema: Any, rows: np.ndarray, make: Callable[[np.ndarray], Iterator[Any]]
     ) -> Path:
-        """A table with a line for each of `rows`, made again where its file has changed."""
+        """A table with one line for each of `rows`. Only lines whose file changed are remade."""
         if not (known := arrow.find_table(self.folder, stem)):
             batches = arrow.batches_of(make(rows), schema)
             return arrow.write_table(self.folder, stem, schema, batches)
@@ -165,13 +165,15 @@ class Indexer:
         for chunk in chunks(len(rows), self.workers.chunk):
             files = [Record.parse(records[row].as_py()).media for row in rows[chunk].tolist()]
             self.progress(task, chunk.start, len(rows))
-            found = probing.survey(memo, look, files, self.workers)
+            keyed = [(media.path, f"{media.path}@{media.offset}", media) for media in files]
+            found = memo.recall(look, keyed, self.workers.map)
             self.progress(task, chunk.stop, len(rows))
             for media, (mark, value) in zip(files, found, strict=True):
-                if isinstance(value, ClipError):
-                    # It may have been the disk, so ask again next time.
+                if isinstance(value, UserError):
+                    why = value.reason if isinstance(value, ClipError) else str(value).rstrip(".")
+                    # The disk may be to blame, so this stamp makes the next job try again.
                     mark = MISSING if mark == MISSING else UNSETTLED
-                    yield (os.fsencode(media.path), mark), None, encoded(value.reason)
+                    yield (os.fsencode(media.path), mark), None, encoded(why)
                 else:
                     yield (os.fsencode(media.path), mark), value, None
 
@@ -190,7 +192,7 @@ def unshared(folder: Path) -> UserError:
 
 
 def drop_unused(folder: Path, used: Sequence[Path]) -> None:
-    """For a folder that no other job reads."""
+    """Delete the tables that are not in `used`. No other job may be reading the folder."""
     remove_scratch(folder)
     tables = (p for p in folder.glob("*.arrow") if _TABLES.fullmatch(p.name) and p not in used)
     remove_files(filter(arrow.is_intact, tables))

@@ -15,16 +15,16 @@ from mm.data.index import FACTS, Record, Tables
 
 @dataclass
 class Listing:
-    """Columns have one value a row. Threads may read at once."""
+    """Each column has one value for each entry. Safe to read from several threads."""
 
     records: Any
     names: Any  # within their dataset, as bytes
     file_marks: Any
-    text_marks: np.ndarray  # of the name and captions
-    marks: np.ndarray  # of those, and of the content where the clip was probed
+    text_marks: np.ndarray  # checksums of the name and captions
+    marks: np.ndarray  # the same, mixed with the content's checksum where the clip was probed
     facts: np.ndarray  # height, width, seconds
     source: np.ndarray  # which dataset
-    problems: dict[int, str]
+    errors: dict[int, str]  # why a row is unusable
     files: list[Path]
 
     def __len__(self) -> int:
@@ -41,25 +41,25 @@ class Listing:
     def open(cls, datasets: Sequence[Tables]) -> "Listing":
         parts = [arrow.mapped(tables.entries).read_all() for tables in datasets]
         table, sizes = pa.concat_tables(parts), [part.num_rows for part in parts]
-        text_marks, facts, problems = table["mark"].to_numpy(), _facts(table), problems_of(table)
+        text_marks, facts, errors = table["mark"].to_numpy(), _facts(table), errors_of(table)
         marks = text_marks.copy()
         for index, tables in enumerate(datasets):
             if tables.probes:
                 probes = arrow.mapped(tables.probes).read_all()
                 rows = probes["row"].to_numpy() + sum(sizes[:index])
                 facts[rows], marks[rows] = _facts(probes), _mixed(marks[rows], probes["mark"])
-                problems |= {int(rows[place]): why for place, why in problems_of(probes).items()}
+                errors |= {int(rows[place]): why for place, why in errors_of(probes).items()}
         source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         columns = (table["record"], table["name"], table["file_mark"])
         files = [path for tables in datasets for path in tables if path]
-        return cls(*columns, text_marks, marks, facts, source, problems, files)
+        return cls(*columns, text_marks, marks, facts, source, errors, files)
 
 
 def _facts(table: Any) -> np.ndarray:
     return np.stack([table[name].to_numpy() for name in FACTS], axis=1)
 
 
-def problems_of(table: Any) -> dict[int, str]:
+def errors_of(table: Any) -> dict[int, str]:
     rows = np.flatnonzero(table["problem"].is_valid().to_numpy()).tolist()
     texts = map(arrow.decoded, table["problem"].drop_null().to_pylist())
     return dict(zip(rows, texts, strict=True))

@@ -19,7 +19,7 @@ def _size(media: Media) -> int:
 
 
 def shared_clips(clips: Sequence[Media], dataset: Dataset) -> list[str]:
-    """A large dataset is searched by file name only, since asking for every size takes too long."""
+    """In a large dataset only equal file names are compared: a stat of each file is too slow."""
     by_size, digest, found = defaultdict(list), cache(content_digest), set[str]()
     for media in clips:
         with suppress(OSError):

@@ -24,7 +24,7 @@ from mm.common.progress import Progress
 from mm.config.schema import Config
 from mm.data import arrow
 from mm.data.dataset import Dataset
-from mm.data.listing import problems_of
+from mm.data.listing import errors_of
 from mm.device.cpu import HOST
 from mm.distributed.world import World
 from mm.families.spec import ModelSpec
@@ -110,7 +110,7 @@ class Store:
             table = arrow.mapped(self.dataset.hash_contents(world, progress)).read_all()
             digests = table["digest"].combine_chunks()
             self._contents = np.frombuffer(digests.buffers()[1], np.uint8, 32 * len(digests))
-            for clip, reason in problems_of(table).items():
+            for clip, reason in errors_of(table).items():
                 self._unreadable[clip] = ClipError(self.dataset[clip].media.name, reason)
 
     def trust_last_check(self, world: World) -> None:

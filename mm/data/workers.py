@@ -1,16 +1,15 @@
-"""Work on many files that the main rank hands out, and all ranks' threads do."""
+"""A parallel map over files: the main rank distributes the work to every rank's threads."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mm.common.errors import UserError, from_system
-from mm.common.memo import Memo, settled_stamp
 from mm.distributed.world import World
 
 T = TypeVar("T")
 _THREADS = 8
-_FILES_A_THREAD = 256  # between two exchanges, and so the most that a kill can lose
+_FILES_A_THREAD = 256  # in one chunk. Results are cached after each, so a kill loses little
 
 
 class Workers:
@@ -59,23 +58,6 @@ class Workers:
             for future in [pool.submit(take_turns) for _ in mine[:_THREADS]]:
                 future.result()
         return self.world.collect([results])
-
-    def recall(
-        self, memo: Memo, look: Callable[[Any], Any], files: Sequence[tuple[str, str, Any]]
-    ) -> list[tuple[int, Any]]:
-        """For each (path, key, item), the file's stamp and `look(item)` or its `UserError`.
-
-        Only the files that have changed are looked at. Failures are not remembered.
-        """
-        unique = {key: (path, item) for path, key, item in files}
-        paths = list(dict.fromkeys(path for path, _ in unique.values()))
-        stamp_of = dict(zip(paths, self.map(settled_stamp, paths), strict=True))
-        stamps = {key: stamp_of[path] for key, (path, _) in unique.items()}
-        values = dict(zip(unique, memo.get(list(stamps), list(stamps.values())), strict=True))
-        new = [key for key, value in values.items() if value is None]
-        values |= zip(new, self.map(look, [unique[key][1] for key in new]), strict=True)
-        memo.put([(k, stamps[k], values[k]) for k in new if not isinstance(values[k], UserError)])
-        return [(stamps[key], values[key]) for _, key, _ in files]
 
 
 def chunks(count: int, size: int) -> list[slice]:

@@ -91,10 +91,8 @@ class _Span(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), self._size - self._position)
-        if wanted <= 0:
-            return 0
-        data = os.pread(self._descriptor, wanted, self._offset + self._position)
+        count = max(0, min(len(buffer), self._size - self._position))
+        data = os.pread(self._descriptor, count, self._offset + self._position) if count else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -106,7 +104,7 @@ class _Span(io.RawIOBase):
 
 
 class Facts(NamedTuple):
-    """As displayed: after rotation, and in square pixels."""
+    """A clip's size and length as displayed: after rotation, and in square pixels."""
 
     height: int
     width: int

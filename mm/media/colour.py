@@ -86,7 +86,7 @@ def _from_planes(frame: VideoFrame) -> np.ndarray:
 
 
 def _assumed_matrix(frame: VideoFrame, wide: bool) -> int | None:
-    """A tag is trusted. Without one, this is what players assume."""
+    """The colour matrix that players assume for untagged video; None if the frame has a tag."""
     if frame.colorspace != _UNTAGGED or frame.format.is_rgb:
         return None
     if wide:

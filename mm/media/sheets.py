@@ -15,7 +15,7 @@ _GAP, _LINE, _PAPER, _INK = 6, 15, (245, 245, 245), (20, 20, 20)
 def grid(
     clips: Sequence[np.ndarray], labels: Sequence[str], columns: int, cell: tuple[int, int]
 ) -> np.ndarray:
-    """[T, H, W, 3] bytes. Each clip is fitted into a cell of (height, width); short ones hold."""
+    """[T, H, W, 3] bytes. Each clip is scaled to a (height, width) cell; short ones freeze."""
     font = ImageFont.load_default(12)
     height, width = cell
     lines = max(label.count("\n") + 1 for label in labels)

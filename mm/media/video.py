@@ -95,7 +95,7 @@ class _Video:
             margin = 2 * margin + 1
 
     def seconds(self) -> float:
-        """From the last packets that are really there. Zero if there is a single frame."""
+        """The duration, measured from the file's last packets. Zero for a single frame."""
         origin = (self.stream.start_time or 0) if self.by_order else self.origin
         stated = (self.container.duration or 0) / av.time_base
         # A cut-off file has nothing where its header says that it ends.
@@ -159,14 +159,11 @@ def read_video(media: Media, framing: Framing, threads: int = 0) -> np.ndarray:
                 shown, upcoming = upcoming, None
             end = shown.time + shown.duration
             if upcoming is None and time > max(shown.time + TIME_SLACK, end - TIME_SLACK):
-                raise ClipError(
-                    media.name, too_short(end - framing.start, framing.frames, framing.fps)
-                )
+                reason = too_short(end - framing.start, framing.frames, framing.fps)
+                raise ClipError(media.name, reason)
             if shown.frame.is_corrupt:
                 raise ClipError(media.name, f"its frame at {shown.time:.2f} s is damaged")
-            repeated = shown is converted
-            clip[index] = (
-                clip[index - 1] if repeated else video.converter.convert(shown.frame, framing)
-            )
-            converted = shown
+            if shown is not converted:
+                picture = video.converter.convert(shown.frame, framing)
+            clip[index], converted = picture, shown
     return clip

@@ -1,4 +1,4 @@
-"""The hub client's errors, as causes and cures."""
+"""Turns the hub client's errors into messages that give the cause and the fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

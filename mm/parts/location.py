@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from mm.common.errors import UserError, first_line, some
 from mm.common.files import read_json
-from mm.common.memo import Memo, digest_of, sha256
+from mm.common.memo import digest_of, file_digests
 from mm.common.paths import user_path
 from mm.parts.hub import MissingFile, OutOfReach, explained
 
@@ -65,7 +65,7 @@ class Location:
             return Path(hf_hub_download(self.root, inside, local_files_only=self.offline))
 
     def file(self, name: str) -> Path | None:
-        """None if there is no such file, or none to be had."""
+        """Like `require`, but None if the file does not exist or the hub is out of reach."""
         with suppress(MissingFile, OutOfReach):
             return self.require(name)
         return None
@@ -78,7 +78,7 @@ class Location:
         return read_json(self.require(name))
 
     def names(self, suffix: str) -> list[str]:
-        """Of the files here and one folder down. None of them is downloaded."""
+        """The files with this suffix, here and one folder down. Nothing is downloaded."""
         folder = Path(str(self))
         if not self.is_local:
             from huggingface_hub import list_repo_files, snapshot_download
@@ -107,8 +107,8 @@ class Location:
 
         inside = self.subfolder or ""
         with explained(self.root), disable_progress_bars():  # they are small, and usually cached
-            wanted = [str(Path(inside, pattern)) for pattern in patterns]
-            return Path(str(snapshot_download(self.root, allow_patterns=wanted)), inside)
+            allowed = [str(Path(inside, pattern)) for pattern in patterns]
+            return Path(str(snapshot_download(self.root, allow_patterns=allowed)), inside)
 
     def weight_files(self) -> list[Path]:
         """Safetensors only: other weight formats can run code as they load."""
@@ -131,7 +131,7 @@ class Location:
         files = [file.resolve() for file in self.weight_files()]
         # The hub's cache names each large file by its SHA-256.
         named = [file.name for file in files if re.fullmatch("[0-9a-f]{64}", file.name)]
-        hashed = Memo("digests").each([str(f) for f in files if f.name not in named], sha256)
+        hashed = file_digests([str(file) for file in files if file.name not in named])
         settings = {
             key: value
             for key, value in self.json("config.json").items()

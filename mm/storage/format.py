@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 EMA = "ema."  # before the name of an averaged weight
-_verified: dict[Path, object] = {}  # with how their files looked then
+_verified: dict[Path, object] = {}  # each checkpoint's file sizes and times when it was verified
 
 
 class Damaged(UserError):
@@ -96,12 +96,12 @@ def verify(folder: Path, world: World) -> Manifest:
 
 
 def trust(folder: Path) -> None:
-    """For as long as its files keep their sizes and times."""
+    """Let `verify_once` skip this checkpoint while its files keep their sizes and times."""
     _verified[folder] = _appearance(folder)
 
 
 def verify_once(folder: Path) -> Manifest:
-    """By this process alone, unless it has verified or written these very files."""
+    """Verify without the other ranks, unless this process already trusts these files."""
     unchanged = folder in _verified and _verified[folder] == _appearance(folder)
     return read_manifest(folder) if unchanged else verify(folder, World())
 
@@ -113,7 +113,7 @@ def _appearance(folder: Path) -> object:
 
 
 def latest_readable(run: Path) -> tuple[Path, Manifest] | None:
-    """Going by the manifests alone."""
+    """The newest checkpoint with a valid manifest. Its tensors are not checked."""
     for folder in reversed(list_checkpoints(run)):
         with suppress(Damaged):
             return folder, read_manifest(folder)

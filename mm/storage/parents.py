@@ -42,13 +42,12 @@ def _place(run: Path, folder: Path) -> Path:
 def kept(run: Path, name: str | None) -> str | None:
     """The run's own copy of the checkpoint with this name, or else the name."""
     folder, ema = split_ema(name)
-    return (
-        f"{place}{EMA_MARK * ema}" if name and is_checkpoint(place := _place(run, folder)) else name
-    )
+    place = _place(run, folder)
+    return f"{place}{EMA_MARK * ema}" if name and is_checkpoint(place) else name
 
 
 def run_of(checkpoint: Path) -> Path:
-    """Also of one that is kept for it."""
+    """The run that holds a checkpoint, in its checkpoints or its parents folder."""
     return checkpoint.parent.parent
 
 

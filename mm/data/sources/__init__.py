@@ -1,11 +1,11 @@
-"""The forms that a dataset comes in, told apart without help and read as a stream of entries."""
+"""Detects the form of a dataset (manifest, sidecars, lists, shards) and streams its entries."""
 
 import glob
 import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from mm.common.errors import UserError, did_you_mean, some
@@ -91,18 +91,15 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
         return read_sidecars(root, names, files)
     if tars:
         return read_tars(tars, dataset, files)
-    if found := _manifest_among(
-        root, [name for name in names if "/" in name], dataset, files, rejected
-    ):
+    nested = [name for name in names if "/" in name]
+    if found := _manifest_among(root, nested, dataset, files, rejected):
         return _read_files(found, dataset, files)
     if rejected:
         raise rejected[0]
-    unreadable = [root / n for n in top if n.lower().endswith((*COMPRESSED, ".xlsx", ".xls"))]
-    return (
-        _read_file(unreadable[0], dataset, files)
-        if unreadable
-        else read_sidecars(root, names, files)
-    )
+    for name in top:
+        if name.lower().endswith((*COMPRESSED, ".xlsx", ".xls")):
+            return _read_file(root / name, dataset, files)  # raises, with advice for the format
+    return read_sidecars(root, names, files)
 
 
 def _manifest_among(
@@ -152,11 +149,11 @@ def _is_other_list(path: Path, dataset: DatasetConfig) -> bool:
 
 
 def _noting_sidecars(entries: Iterator[Entry], manifest: Path) -> Iterator[Entry]:
-    for entry in entries:
+    """Warn if the first clip also has a caption file, which the manifest overrides."""
+    for entry in islice(entries, 1):
         if os.path.isfile(entry.media.path.rpartition(".")[0] + ".txt"):  # noqa: PTH113
             log.warning(
                 "Using the captions in %s, and not the .txt files beside the clips.", manifest
             )
         yield entry
-        break
     yield from entries

@@ -45,7 +45,7 @@ def as_captions(value: Any) -> list[str]:
 
 
 class Columns:
-    """For rows with these names. Rows of one JSON file may have different ones."""
+    """The role of each column, by its name. Rows of one JSON file may have different columns."""
 
     def __init__(self, names: Sequence[str], dataset: DatasetConfig) -> None:
         self.names, self.dataset = names, dataset
@@ -53,10 +53,10 @@ class Columns:
         self.captions = self._find([dataset.caption_column] if dataset.caption_column else CAPTIONS)
         self._sizes = {key: found[0] for key, n in _SIZES.items() if (found := self._find(n))}
 
-    def _find(self, wanted: Sequence[str]) -> list[int]:
-        if len(wanted) == 1 and wanted[0] in self.names:  # an exact name settles look-alikes
-            return [index for index, name in enumerate(self.names) if name == wanted[0]]
-        plains = {plain(name) for name in wanted}
+    def _find(self, requested: Sequence[str]) -> list[int]:
+        if len(requested) == 1 and requested[0] in self.names:  # an exact name beats look-alikes
+            return [index for index, name in enumerate(self.names) if name == requested[0]]
+        plains = {plain(name) for name in requested}
         return [index for index, name in enumerate(self.names) if plain(name) in plains]
 
     @property
@@ -70,10 +70,10 @@ class Columns:
     def explain(self, manifest: object) -> NoManifest:
         kind, usual = ("caption", CAPTIONS) if self.paths else ("path", PATHS)
         asked = getattr(self.dataset, f"{kind}_column")
-        wanted = f"named {asked}" if asked else f"for the {kind} ({', '.join(usual)})"
+        expected = f"named {asked}" if asked else f"for the {kind} ({', '.join(usual)})"
         has = ", ".join(str(name)[:40] for name in self.names[:20])
         return NoManifest(
-            f"{manifest} has no column {wanted}. Its columns are: {has}."
+            f"{manifest} has no column {expected}. Its columns are: {has}."
             f"{did_you_mean(asked, self.names) if asked else ''} Name one with data.{kind}_column."
         )
 

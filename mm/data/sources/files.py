@@ -53,10 +53,9 @@ class Files:
         memo, task = Memo(kind, self.index), kind.partition("-")[0]
         for chunk in chunks(len(paths), at_once or self.workers.chunk):
             self.progress(task, chunk.start, len(paths))
-            found = self.workers.recall(memo, read, [(path, path, path) for path in paths[chunk]])
+            found = memo.recall(read, [(p, p, p) for p in paths[chunk]], self.workers.map)
             for path, (stamp, value) in zip(paths[chunk], found, strict=True):
-                self.stamps[os.fsencode(path)] = (
-                    UNSETTLED if isinstance(value, UserError) else stamp
-                )
+                failed = isinstance(value, UserError)  # so that the next job tries again
+                self.stamps[os.fsencode(path)] = UNSETTLED if failed else stamp
                 yield value
         self.progress(task, len(paths), len(paths))

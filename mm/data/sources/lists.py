@@ -22,12 +22,8 @@ def _lines(path: Path, keep_empty: bool = False) -> Iterator[str]:
         yield from (text for line in lines_of(file, path) if (text := line.strip()) or keep_empty)
 
 
-def _beside(path: Path, names: tuple[str, ...]) -> list[Path]:
-    return sorted(other for other in path.parent.iterdir() if other.name.lower() in names)
-
-
 def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
-    """Given either list. Line i of one belongs to line i of the other."""
+    """Pair the list of files with the list of prompts, line by line. `path` is either one."""
     files.depend_on(path.parent)
     if path.name.lower() in FILE_LISTS:
         videos, prompts = path, _only(path, PROMPT_LISTS)
@@ -48,7 +44,7 @@ def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterato
 
 
 def _only(path: Path, names: tuple[str, ...]) -> Path:
-    found = _beside(path, names)
+    found = sorted(other for other in path.parent.iterdir() if other.name.lower() in names)
     if not found:
         raise UserError(f"{path} needs {' or '.join(names)} beside it.")
     if len(found) > 1:
@@ -70,7 +66,7 @@ def index_pairs(path: Path, files: Files) -> Iterator[tuple[Path, Path]]:
 
 
 def _existing(index: Path, text: str, files: Files) -> Path:
-    """Beside the index, which moves along; else in the working folder, as MindSpeed-MM does."""
+    """Resolve a path from the index's folder, or else the working folder as MindSpeed-MM does."""
     if files.exists(path := index.parent / tidy_path(text)):
         return path
     files.depend_on(".")

@@ -45,9 +45,8 @@ def listed_in(path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
         name = _as_name(columns.pick("path", columns.paths, row, path), path)
         captions = as_captions(columns.pick("caption", columns.captions, row, path))
         if name:
-            yield Listed(
-                name, captions, columns.stated(row, suffix_of(name) in IMAGE_SUFFIXES), problem
-            )
+            stated = columns.stated(row, suffix_of(name) in IMAGE_SUFFIXES)
+            yield Listed(name, captions, stated, problem)
         elif any(caption.strip() for caption in captions):
             yield Listed(f"{path.name}, row {number}", [], None, "no file: the row names none")
 
@@ -61,7 +60,7 @@ def _as_name(value: Any, manifest: Path) -> str:
 
 
 def tidy_path(text: str) -> str:
-    """Also as Windows writes it, or as its "Copy as path" quotes it."""
+    """Accepts Windows paths too, with backslashes or the quotes of "Copy as path"."""
     return text.strip().strip('"').replace("\\", "/").replace("\0", "").removeprefix("./")
 
 
@@ -89,7 +88,7 @@ def locate(
 
 
 def _find_root(manifest: Path, names: Sequence[str], files: Files) -> Path:
-    """What relative paths start from: the manifest's folder, or else the one near it that works."""
+    """The base of relative paths: the manifest's folder, or a nearby one that has the files."""
 
     def found(folder: Path) -> int:
         return sum(files.exists(folder / name) for name in relative)

@@ -22,7 +22,7 @@ def is_litter(name: str) -> bool:
 
 
 def contents(folder: Path) -> tuple[list[str], list[str], bool]:
-    """Its sorted subfolders and files, less litter and mm's outputs; and whether it is a run."""
+    """(subfolders, files, whether it is a run). Hidden files and mm's outputs are left out."""
     folders, files = set[str](), set[str]()
     try:
         with os.scandir(folder) as entries:
@@ -36,9 +36,8 @@ def contents(folder: Path) -> tuple[list[str], list[str], bool]:
     written = run or LEDGER in files
 
     def data(names: set[str]) -> list[str]:
-        return sorted(
-            n for n in names if not (is_litter(n) or (written and RUN_FILES.fullmatch(n)))
-        )
+        outputs = set(filter(RUN_FILES.fullmatch, names)) if written else set()
+        return sorted(name for name in names - outputs if not is_litter(name))
 
     return data(folders), data(files), run
 

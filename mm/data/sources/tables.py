@@ -28,16 +28,12 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:
     while line := file.readline(MAX_ROW_BYTES):
         if len(line) == MAX_ROW_BYTES:
-            raise _too_long(path)
+            raise UserError(f"{path} has a row above the limit of {MAX_ROW_BYTES // MIB} MiB.")
         yield line
 
 
-def _too_long(path: Path) -> UserError:
-    return UserError(f"{path} has a row above the limit of {MAX_ROW_BYTES // MIB} MiB.")
-
-
 def _find_header(path: Path, dataset: DatasetConfig) -> tuple[int, str, tuple[str, ...]]:
-    """The first line that names a file and a caption, under any separator: its number too."""
+    """(line number, separator, names) of the first line with a file and a caption column."""
     best: Columns | None = None
     with open_text(path) as file:
         for number, line in enumerate(islice(lines_of(file, path), _TITLE_ROWS), 1):
@@ -101,11 +97,8 @@ def _object_row(item: Any, path: Path) -> Row:
 
 
 def _not_json(path: Path, line: int, error: Exception) -> UserError:
-    cause = (
-        "it is nested too deeply"
-        if isinstance(error, RecursionError)
-        else getattr(error, "msg", error)
-    )
+    too_deep = isinstance(error, RecursionError)
+    cause = "it is nested too deeply" if too_deep else getattr(error, "msg", error)
     return UserError(f"{path}, line {line}: not valid JSON ({cause}).")
 
 

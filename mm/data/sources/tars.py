@@ -18,6 +18,7 @@ from mm.data.sources.sidecars import Sidecars, is_litter
 from mm.media.base import Media, is_media
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
+_NONE: tuple[list[str], str | None] = ([], "no caption: the shard has no .txt or .json for it")
 _AT_ONCE = 16  # shards that each rank indexes between two progress reports
 
 
@@ -59,9 +60,6 @@ def _index(path: str, dataset: DatasetConfig) -> list[list[Any]]:
             f"{path} is cut off, damaged or compressed ({first_line(error)}). "
             "Replace or remove the shard."
         ) from None
-
-
-_NONE: tuple[list[str], str | None] = ([], "no caption: the shard has no .txt or .json for it")
 
 
 def _members(tar: tarfile.TarFile, path: str) -> list[tarfile.TarInfo]:

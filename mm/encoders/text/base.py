@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
-from mm.common.memo import Memo, digest_of, sha256
+from mm.common.memo import digest_of, file_digests
 from mm.config.values import Size
 from mm.device import DTYPES, current
 from mm.parts.config import WeightedConfig, load_frozen
@@ -100,7 +100,7 @@ class TextEncoderConfig(WeightedConfig, ABC):
         """Another tokenizer makes it another encoder."""
         folder = self.tokenizer_folder()
         files = sorted({str(path) for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)})
-        return digest_of(super().weights_digest(), Memo("digests").each(files, sha256))
+        return digest_of(super().weights_digest(), file_digests(files))
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

@@ -15,7 +15,7 @@ WEIGHTS = "pytorch_lora_weights.safetensors"
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 DIFFUSERS_PAIR = {"high": WEIGHTS, "low": f"transformer_2/{WEIGHTS}"}
 _SUFFIX = ".safetensors"
-_UNSAID, _PRESUMED = "", "presumed"  # labels beside "high" and "low"
+_UNSAID, _PRESUMED = "", "presumed"  # the labels of a file with no or an assumed expert
 
 Say = Callable[..., None]  # a logger's method
 Item = TypeVar("Item")
@@ -26,19 +26,19 @@ def file_name(expert: Expert) -> str:
 
 
 def split_expert(text: str) -> tuple[str, str]:
-    """From `NAME@high` or `NAME@low`. A file of just that name stays a file."""
+    """Split `NAME@high` or `NAME@low` in two, unless a file really has that name."""
     match = re.fullmatch(r"(.+)@(high|low)", text, re.IGNORECASE | re.DOTALL)
     return (match[1], match[2].lower()) if match and not os.path.exists(text) else (text, "")  # noqa: PTH110
 
 
-def find(source: str, wanted: str, key: str, say: Say) -> dict[str, Path]:
+def find(source: str, requested: str, key: str, say: Say) -> dict[str, Path]:
     """One file or a pair, by the expert that each says it is for. Only they are downloaded."""
     path = user_path(source, key)
     if path.is_file():
         return {_label(path): path}
     place, name = _locate(source, key)
     chosen = {_UNSAID: name} if name else _choose(place, f"{key}: {source}", say)
-    chosen = {wanted: chosen[wanted]} if wanted and wanted in chosen else chosen
+    chosen = {requested: chosen[requested]} if requested and requested in chosen else chosen
     files = {label: place.require(own) for label, own in chosen.items()}
     for inside in map(PurePosixPath, chosen.values()):
         if inside.name == PEFT_WEIGHTS or not name:  # its alpha may be there
@@ -105,33 +105,33 @@ def _label(path: Path) -> str:
 
 def route(
     found: Mapping[str, Item],
-    wanted: str,
+    requested: str,
     config: PredictorConfig,
     what: str,
     say: Say,
     firm: bool = True,
 ) -> list[tuple[Expert, Item]]:
-    """For a single file, the first that speaks decides: `wanted`, which followed an "@";
-    `predictor.expert` if `firm`; the file's label; `predictor.expert`."""
+    """Assign each file to an expert. For a single file the order of precedence is: `requested`
+    (from `@high` or `@low`), `predictor.expert` if `firm`, the file's label, `predictor.expert`."""
     experts = {expert.name: expert for expert in config.experts()}
     if len(experts) == 1:
-        if wanted or len(found) > 1:
-            reason = f"@{wanted} names an expert" if wanted else "it is a high and low pair"
+        if requested or len(found) > 1:
+            reason = f"@{requested} names an expert" if requested else "it is a high and low pair"
             raise UserError(f"{what}: {reason}, but this model has no experts. Give one file.")
         return [(experts[""], item) for item in found.values()]
     if len(found) > 1:
-        return [(experts[name], item) for name, item in found.items() if wanted in ("", name)]
+        return [(experts[name], item) for name, item in found.items() if requested in ("", name)]
     ((label, item),) = found.items()
     chosen = [name for name, expert in experts.items() if expert.chosen]
-    if not wanted and len(chosen) == 1 and (firm or label not in experts):
-        wanted = chosen[0]
-    if wanted and label in experts and label != wanted:
-        say("%s is made for the %s-noise expert, and goes to the %s one.", what, label, wanted)
-    if not wanted and label == _PRESUMED:
+    if not requested and len(chosen) == 1 and (firm or label not in experts):
+        requested = chosen[0]
+    if requested and label in experts and label != requested:
+        say("%s is made for the %s-noise expert, and goes to the %s one.", what, label, requested)
+    if not requested and label == _PRESUMED:
         say("%s goes to the high-noise expert, as in diffusers. Add @high or @low.", what)
-        wanted = "high"
-    if not (wanted or label):
+        requested = "high"
+    if not (requested or label):
         raise UserError(
             f"{what}: say which expert it is for. Add @high or @low, or set predictor.expert."
         )
-    return [(experts[wanted or label], item)]
+    return [(experts[requested or label], item)]

@@ -54,7 +54,7 @@ def original_layers(own: Layers, family: Family) -> Layers:
 
 
 def predictor_layers(config: PredictorConfig) -> Layers:
-    """By every known name, flattened."""
+    """The predictor's layers, under every flattened name that an adapter file may use."""
     own = own_layers(config.build())
     original = original_layers(own, config.family)
     others = {

@@ -143,7 +143,7 @@ def _check_rest(
 
 
 def _peft_settings(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
-    """diffusers keeps them in the file, under each component's name, and peft beside it."""
+    """Alpha and rank settings: diffusers stores them in the metadata, peft in a JSON file."""
     if text := metadata.get("lora_adapter_metadata"):
         try:
             return {re.sub(r"^(transformer|unet)\.", "", k): v for k, v in json.loads(text).items()}
@@ -180,7 +180,7 @@ class _Scaling(NamedTuple):
 
 
 def _updates(tensors: Tensors, layer: Layer, scaling: _Scaling) -> list[Update]:
-    """Takes out of `tensors` what it uses. A ValueError's words follow the layer's name."""
+    """Pops the tensors that it uses. The caller puts the layer's name before a ValueError."""
     shapes = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in tensors.items())
     weight, updates = layer["weight"], []
     if delta := _delta(tensors, scaling):
@@ -239,7 +239,7 @@ def _with_kernel(down: Tensor, core: Tensor) -> Tensor:
 
 
 def _magnitude(tensors: Tensors, target: Target) -> Tensor | None:
-    """peft has one for each output. LyCORIS's shape says whether it is for outputs or inputs."""
+    """DoRA's magnitudes: per output in peft; per output or input in LyCORIS, by their shape."""
     role = "dora_scale" if "dora_scale" in tensors else "magnitude"
     if (values := tensors.pop(role, None)) is None:
         return None

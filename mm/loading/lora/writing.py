@@ -29,9 +29,7 @@ def write_comfyui(
     """Layers that are fused there get one block-diagonal adapter of their ranks together."""
     tensors: dict[str, Tensor] = {}
     for original, layer in original_layers(own_layers(config.build()), config.family).items():
-        pieces = [
-            (piece, adapter.get(piece.name.removesuffix(".weight"))) for piece in layer["weight"]
-        ]
+        pieces = [(p, adapter.get(p.name.removesuffix(".weight"))) for p in layer["weight"]]
         if not (present := [factors for _, factors in pieces if factors]):
             continue
         ups = [f.up[piece.rows] if f else torch.zeros(piece.size, 0) for piece, f in pieces]

@@ -23,7 +23,7 @@ class Board(Protocol):
 
 
 class TensorBoard:
-    """Written as it comes. The usual writer's thread would report a full disk as a traceback."""
+    """Writes events directly: SummaryWriter's thread would report a full disk as a traceback."""
 
     def __init__(self, run: Path, resumed_step: int, config: Config) -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog

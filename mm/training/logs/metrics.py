@@ -23,14 +23,13 @@ _ALWAYS = {"loss", "grad_norm", "lr", "step_seconds"}
 
 class Metrics:
     def __init__(self, run: Path, resumed_step: int, config: Config) -> None:
-        self.path, self.error = run / METRICS, ""  # the ranks stop on that together
+        self.path, self.error = run / METRICS, ""  # a write error, on which all ranks stop
         self.notes: Mapping[str, object] = {}  # for the next record
         _cut_after(self.path, resumed_step)
         self._file = self.path.open("ab")
         self._boards: list[Board] = []
-        kinds = [Wandb] * bool(config.logging.wandb_project) + [
-            TensorBoard
-        ] * config.logging.tensorboard
+        kinds: list[type[Wandb | TensorBoard]] = [Wandb] if config.logging.wandb_project else []
+        kinds += [TensorBoard] if config.logging.tensorboard else []
         for kind in kinds:
             try:
                 self._boards.append(kind(run, resumed_step, config))
@@ -46,9 +45,8 @@ class Metrics:
             self._file.write(json.dumps(record).encode() + b"\n")
             self._file.flush()
         except OSError as error:
-            self.error = (
-                f"Cannot write {self.path}: {first_line(error)}. The checkpoints are intact."
-            )
+            cause = first_line(error)
+            self.error = f"Cannot write {self.path}: {cause}. The checkpoints are intact."
         self._on_boards(lambda board: board.scalars(step, finite))
 
     def show(self, step: int, written: Written) -> None:
@@ -71,7 +69,7 @@ class Metrics:
 
 
 def check_metrics(run: Path) -> None:
-    """It must be empty, or a run's, with a record in it or the torn start of its first."""
+    """Refuse to overwrite a metrics.jsonl that mm did not write."""
     if not (path := run / METRICS).exists() or (path.is_file() and not path.stat().st_size):
         return
     if path.is_file() and is_run(run):
@@ -91,7 +89,7 @@ def _step_of(line: bytes) -> int:
 
 
 def _is_torn(line: bytes) -> bool:
-    """The last line, as a kill or a full disk leaves it."""
+    """Whether this is the start of a record that a kill or a full disk cut short."""
     return not line.endswith((b"\n", b"}")) and _OPENING.startswith(line[: len(_OPENING)])
 
 

@@ -1,5 +1,5 @@
 """Copies a run's previews and checkpoints to an fsspec URL, from a thread that training never
-waits for. It never deletes anything there, and writes only where this run has, or nobody."""
+waits for. It never deletes anything there, and never writes over another run."""
 
 import hashlib
 import logging
@@ -26,7 +26,7 @@ class _Taken(UserError):
 
 
 def check_url(url: str) -> None:
-    """Without a connection: an outage at the start must not stop training either."""
+    """Check only the protocol, without connecting: an outage must not stop training."""
     import fsspec
 
     try:
@@ -36,7 +36,7 @@ def check_url(url: str) -> None:
 
 
 def check_unused(run: Path, url: str) -> None:
-    """Before anything is written. If no answer comes, the copying thread asks again."""
+    """Refuse a mirror of another run. After a timeout, the copying thread checks it later."""
     taken: list[_Taken] = []
 
     def look() -> None:
@@ -54,7 +54,7 @@ def check_unused(run: Path, url: str) -> None:
 
 
 def _open(run: Path, url: str) -> tuple[Any, str]:
-    """The mirror is this run's if its newest checkpoint is, or without any, its config."""
+    """Connect, and check that the mirror's newest checkpoint (or else its config) is ours."""
     import fsspec
 
     remote, root = fsspec.url_to_fs(url, use_listings_cache=False)
@@ -111,9 +111,8 @@ class Mirror:
                 return
             except Exception as error:
                 if pause == POLL_SECONDS:
-                    log.warning(
-                        "Cannot reach logging.mirror: %s. Training goes on.", first_line(error)
-                    )
+                    cause = first_line(error)
+                    log.warning("Cannot reach logging.mirror: %s. Training goes on.", cause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             if last:
                 return
@@ -148,15 +147,12 @@ class Mirror:
         if (mark := (manifest, manifest.stat().st_mtime_ns)) in self._sent:
             return
         with suppress(FileNotFoundError):  # an earlier job may have sent it
-            if (
-                remote.cat_file(f"{root}/{CHECKPOINTS}/{folder.name}/{MANIFEST}")
-                == manifest.read_bytes()
-            ):
+            sent = remote.cat_file(f"{root}/{CHECKPOINTS}/{folder.name}/{MANIFEST}")
+            if sent == manifest.read_bytes():
                 self._sent.add(mark)
                 return
-        for path in sorted(
-            filter(Path.is_file, folder.iterdir()), key=lambda path: path == manifest
-        ):
+        files = filter(Path.is_file, folder.iterdir())
+        for path in sorted(files, key=lambda path: path == manifest):
             self._put(remote, root, path)
 
     def _put(self, remote: Any, root: str, path: Path) -> None:

@@ -43,9 +43,8 @@ def write_panel(panel: Panel, ledger: Ledger, stem: Path, fps: float) -> Written
     columns = min(len(clips), across * max(1, _COLUMNS // across))
     frames = sheet = grid(clips, labels, columns, (height, width))
     if moving:
-        sheet = grid(
-            list(map(strip, clips)), labels, min(columns, max(across, 2)), (height, 3 * width)
-        )
+        strips = list(map(strip, clips))
+        sheet = grid(strips, labels, min(columns, max(across, 2)), (height, 3 * width))
     path, video, captions = (
         ledger.place_for(stem.with_name(f"{stem.name}-{panel.name}.{suffix}"))
         for suffix in ("png", "mp4", "json")
@@ -56,16 +55,12 @@ def write_panel(panel: Panel, ledger: Ledger, stem: Path, fps: float) -> Written
         if written.video:
             write_video(written.video, frames, fps, ledger)
         with ledger.replacing(captions) as scratch:
-            notes = json.dumps(
-                {"captions": panel.captions, **panel.figures}, ensure_ascii=False, indent=2
-            )
-            scratch.write_text(notes + "\n", "utf-8", "replace")
+            notes = {"captions": panel.captions, **panel.figures}
+            text = json.dumps(notes, ensure_ascii=False, indent=2)
+            scratch.write_text(text + "\n", "utf-8", "replace")
     except UserError as error:
         log.warning("The preview is not saved: %s", error)
         return None
-    log.info(
-        "Preview: %s%s",
-        written.video or path,
-        "".join(f", {k} {v:.4g}" for k, v in panel.figures.items()),
-    )
+    figures = "".join(f", {name} {value:.4g}" for name, value in panel.figures.items())
+    log.info("Preview: %s%s", written.video or path, figures)
     return written
