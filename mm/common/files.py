@@ -31,9 +31,9 @@ def _detect(data: bytes, name: object, lines_before: int = 0) -> CharsetMatch:
     # it contains words such as "coding: cp1252".
     matches = from_bytes(data, cp_isolation=_CODECS, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: match.encoding == GUESSED, default=None)
-    # Other code pages look like noise in cp1252. The library's usual limit for that is 0.2, which
-    # short text needs room above: "20°C" scores 0.5.
-    if match is None or (match.encoding == GUESSED and match.chaos > 0.2 + 8 / len(data)):
+    # Read as cp1252, sentences in other scripts score above 0.5 for noise, and Western ones rarely
+    # above 0.3. Short text needs more room: "£5" scores 1.
+    if match is None or (match.encoding == GUESSED and match.chaos > 0.4 + 8 / len(data)):
         raise _unclear(name, data, lines_before)
     return match
 

@@ -27,6 +27,21 @@ def test_an_unclear_encoding_is_not_guessed(data):
         decode_text(data, "a.txt")
 
 
+@pytest.mark.parametrize(
+    ("caption", "encoding"),
+    [
+        ("一只狗在跑", "gbk"),
+        ("犬が公園で楽しそうに遊んでいる", "shift_jis"),
+        ("собака бежит", "cp1251"),
+    ],
+)
+def test_a_manifest_in_another_code_page_is_refused(tmp_path, caption, encoding):
+    rows = "".join(f"clips/{row:05d}.mp4,{caption}\n" for row in range(200))
+    (tmp_path / "m.csv").write_bytes(f"video,text\n{rows}".encode(encoding))
+    with pytest.raises(mm.UserError, match="m.csv, line 2.*UTF-8"):
+        streamed(tmp_path / "m.csv")
+
+
 def streamed(path):
     with open_text(path) as file:
         return file.read()
