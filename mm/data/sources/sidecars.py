@@ -22,7 +22,7 @@ def is_litter(name: str) -> bool:
 
 
 def contents(folder: Path) -> tuple[list[str], list[str], bool]:
-    """Its sorted subfolders and files, less litter and mm's outputs; and whether it is a run."""
+    """(subfolders, files, whether it is a run). Hidden files and mm's outputs are left out."""
     folders, files = set[str](), set[str]()
     try:
         with os.scandir(folder) as entries:
@@ -36,9 +36,8 @@ def contents(folder: Path) -> tuple[list[str], list[str], bool]:
     written = run or LEDGER in files
 
     def data(names: set[str]) -> list[str]:
-        return sorted(
-            n for n in names if not (is_litter(n) or (written and RUN_FILES.fullmatch(n)))
-        )
+        outputs = set(filter(RUN_FILES.fullmatch, names)) if written else set()
+        return sorted(name for name in names - outputs if not is_litter(name))
 
     return data(folders), data(files), run
 
@@ -88,6 +87,9 @@ def read_sidecars(root: Path, names: Sequence[str], files: Files) -> Iterator[En
             yield Entry(media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing")
         elif isinstance(text := next(texts), str):
             yield Entry(media, name, [text])
+        elif isinstance(text, dict) and "guessed" in text:
+            files.note_guess(root / sidecar)
+            yield Entry(media, name, [text["guessed"]])
         else:
             cause = text if isinstance(text, UserError) else text["problem"]
             yield Entry(media, name, (), problem=f"bad caption: {cause}".rstrip("."))
@@ -95,10 +97,12 @@ def read_sidecars(root: Path, names: Sequence[str], files: Files) -> Iterator[En
 
 
 def _caption(path: str) -> str | dict[str, str]:
-    """What is wrong with its bytes is worth remembering. A failure to read them is not."""
+    """Bad or guessed text is returned, and so cached. A disk error is raised, and so retried."""
+    guesses: list[Path] = []
     try:
-        return read_text(Path(path), MAX_CAPTION_BYTES)
+        text = read_text(Path(path), MAX_CAPTION_BYTES, guesses.append)
     except UserError as error:
         if isinstance(error.__context__, OSError):
             raise
         return {"problem": str(error)}
+    return {"guessed": text} if guesses else text
