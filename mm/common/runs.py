@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError
-from mm.common.files import MIB, SCRATCH, read_json
+from mm.common.files import MIB, SCRATCH
+from mm.common.text import read_json
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"  # in each checkpoint

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
-from mm.common.files import MIB, read_text
+from mm.common.files import MIB
 from mm.common.paths import user_path
 from mm.common.runs import names_checkpoint, names_run
+from mm.common.text import read_text
 from mm.config import mindspeed
 from mm.config.moved import in_its_folder
 from mm.config.origins import flatten

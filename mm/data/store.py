@@ -17,10 +17,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mm.common.errors import UserError, some
-from mm.common.files import make_folder, read_json, replacing, write_json
+from mm.common.files import make_folder, replacing, write_json
 from mm.common.memo import UNSETTLED, digest_of, settled_stamp
 from mm.common.outputs import Ledger, move_aside, not_ours
 from mm.common.progress import Progress
+from mm.common.text import read_json
 from mm.data import arrow
 from mm.data.dataset import Dataset
 from mm.data.listing import errors_of

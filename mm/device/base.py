@@ -29,7 +29,6 @@ class Device(ABC):
         "recompute": "selective",
     }
     torch_device: torch.device
-    adamw_kernel: Callable[..., Any] | None = None  # in place of torch's fused one
 
     @staticmethod
     @abstractmethod
@@ -130,6 +129,10 @@ class Device(ABC):
         first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
         turned = torch.stack((first * cos - second * sin, first * sin + second * cos), dim=-1)
         return turned.flatten(-2).to(x.dtype)
+
+    def adamw_kernel(self) -> Callable[..., Any] | None:
+        """An update of one weight, to use in place of torch's fused one."""
+        return None
 
 
 class _Redirected:

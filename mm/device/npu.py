@@ -1,5 +1,6 @@
 """Ascend NPUs, through torch-npu. Tested against a double only: it has never run on hardware."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar
@@ -21,7 +22,6 @@ class Npu(Device):
     def __init__(self) -> None:
         self._operators = import_module("torch_npu")
         self._runtime = self._operators.npu
-        self.adamw_kernel = self._operators.npu_apply_adam_w
         index = local_index("Ascend", self._runtime.device_count())
         self._runtime.set_device(index)
         self.torch_device = torch.device(self.type, index)
@@ -81,3 +81,6 @@ class Npu(Device):
             return super().rotary(x, cos, sin)
         cos, sin = (torch.stack([t, t], dim=-1).flatten(-2)[None] for t in (cos, sin))
         return self._operators.npu_rotary_mul(x.float(), cos, sin, "interleave").to(x.dtype)
+
+    def adamw_kernel(self) -> Callable[..., Any]:
+        return self._operators.npu_apply_adam_w

@@ -8,8 +8,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
-from mm.common.files import read_json
 from mm.common.memo import digest_of
+from mm.common.text import read_json
 from mm.config.values import Size
 from mm.device import DTYPES, current
 from mm.parts.config import WeightedConfig, load_frozen

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 
 from mm.common.errors import UserError
-from mm.common.files import read_json
 from mm.common.memo import digest_of
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
+from mm.common.text import read_json
 from mm.conditioning.base import Conditioner
 from mm.config.values import Depth, Shape, Size
 from mm.nn.predictor import Predictor

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mm.common.errors import UserError
-from mm.common.files import read_json
+from mm.common.text import read_json
 from mm.config.sources import Tree
 from mm.families.base import PredictorConfig
 from mm.parts.hub import MissingFile

@@ -90,7 +90,7 @@ class AdamW:
 def fused_adamw(groups: Sequence[Sequence[Tensor]], config: TrainConfig) -> tuple[Any, Tensor]:
     """The optimizer, and its weights' step counts. Its state exists before the first step, so
     that a checkpoint can be read into it."""
-    kind = _KernelAdamW if current().adamw_kernel else torch.optim.AdamW
+    kind = _KernelAdamW if current().adamw_kernel() else torch.optim.AdamW
     settings = (config.lr, config.betas, config.eps, config.weight_decay)
     optimizer = kind([{"params": group} for group in groups], *settings, fused=True)
     weights = [weight for group in groups for weight in group]
@@ -107,7 +107,7 @@ class _KernelAdamW(torch.optim.AdamW):
     found_inf: Tensor
 
     def step(self, closure: Any = None) -> Any:
-        kernel, first = current().adamw_kernel, next(iter(self.state.values()))
+        kernel, first = current().adamw_kernel(), next(iter(self.state.values()))
         skip, done = torch.stack([self.found_inf, first["step"]]).tolist()
         assert kernel
         for group in () if skip else self.param_groups:

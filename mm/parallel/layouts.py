@@ -39,8 +39,8 @@ def refusal(layout: Layout, config: Config) -> str | None:
     if train.global_batch_size % (step := layout.dp_size * train.micro_batch_size):
         return (
             f"train.global_batch_size={train.global_batch_size} is not a multiple of "
-            f"{layout.dp_size} data-parallel ranks times "
-            f"train.micro_batch_size={train.micro_batch_size}. Use {nearest(train.global_batch_size, step)}."
+            f"{layout.dp_size} data-parallel ranks times train.micro_batch_size="
+            f"{train.micro_batch_size}. Use {nearest(train.global_batch_size, step)}."
         )
     if train.cuda_graph and (layout.ranks > 1 or layout.megatron):
         return "train.cuda_graph works on one device in fsdp2 mode only. Remove it."

@@ -10,9 +10,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mm.common.errors import UserError, first_line, some
-from mm.common.files import read_json
 from mm.common.memo import digest_of, file_digests
 from mm.common.paths import user_path
+from mm.common.text import read_json
 from mm.parts.hub import MissingFile, OutOfReach, explained
 
 PIPELINE_INDEX = "model_index.json"

@@ -12,9 +12,10 @@ from safetensors.torch import save_file
 from torch import Generator, Tensor
 
 from mm.common.errors import CannotWrite, UserError, first_line
-from mm.common.files import MIB, make_folder, read_text, replacing
+from mm.common.files import MIB, make_folder, replacing
 from mm.common.outputs import Ledger, remove_files, unused
 from mm.common.progress import Progress, silent
+from mm.common.text import read_text
 from mm.device.cpu import HOST
 from mm.distributed.world import connect
 from mm.media.writing import check_output, write_video

@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import checksum, read_json, write_json
+from mm.common.files import checksum, write_json
 from mm.common.memo import digest_of
 from mm.common.runs import MANIFEST, list_checkpoints, step_of
+from mm.common.text import read_json
 from mm.config.values import Shape
 from mm.distributed.world import World
 

@@ -71,7 +71,7 @@ def test_other_data_or_options_are_refused_on_resume(own, tmp_path):
         ("options.widht=3", "Did you mean options.width"),
         ("options.width=wide", "options.width=wide"),
         ("recipe=no_such_module:Thing", "no_such_module"),
-        ("recipe=json:JSONDecoder", "no mm.TrainableModule"),
+        ("recipe=json:JSONDecoder", "no SoraRecipe or TrainableModule"),
         ("data.path=/no/such.pt", "data.path: cannot read"),
         ("parallel.pp=2", "data-parallel only"),
     ],

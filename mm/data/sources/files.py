@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError
-from mm.common.files import GUESSED, encoding_of, warn_guessed
 from mm.common.memo import MISSING, UNSETTLED, Memo, settled_stamp
 from mm.common.progress import Progress, silent
+from mm.common.text import GUESSED, encoding_of, warn_guessed
 from mm.data.workers import Workers, chunks
 from mm.distributed.world import World
 

@@ -5,7 +5,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 
 from mm.common.errors import UserError
-from mm.common.files import open_text
+from mm.common.text import open_text
 from mm.config.schema import DatasetConfig
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files

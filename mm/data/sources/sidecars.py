@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import read_text
 from mm.common.outputs import LEDGER
 from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, RUN_FILES, is_run
+from mm.common.text import read_text
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
 from mm.media.base import Media, is_media

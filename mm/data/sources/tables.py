@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import MIB, open_text, read_text
+from mm.common.files import MIB
+from mm.common.text import open_text, read_text
 from mm.config.schema import DatasetConfig
 from mm.data.sources.columns import Columns, NoManifest
 from mm.media.base import is_media

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import decode_text
 from mm.common.memo import digest_of
+from mm.common.text import decode_text
 from mm.config.schema import DatasetConfig
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry

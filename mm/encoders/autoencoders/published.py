@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mm.common.files import read_json
+from mm.common.text import read_json
 from mm.config.values import Size
 from mm.device import DTYPES, current
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise

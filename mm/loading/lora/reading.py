@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mm.common.errors import UserError, first_line, some
-from mm.common.files import read_json
+from mm.common.text import read_json
 from mm.families.base import PredictorConfig
 from mm.loading.lora.locate import PEFT_CONFIG, Say
 from mm.loading.lora.names import Layer, Layers, Target, flattened

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
-from mm.common.files import read_json
+from mm.common.text import read_json
 from mm.device import current
 from mm.encoders.autoencoders.trainable import as_frames
 from mm.nn.model import Model

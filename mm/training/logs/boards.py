@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from mm.common.errors import UserError
-from mm.common.files import read_text, replacing
+from mm.common.files import replacing
+from mm.common.text import read_text
 from mm.families.config import Config
 from mm.media.writing import gif_bytes
 from mm.training.logs.pictures import Written

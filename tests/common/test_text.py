@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 import mm
 from mm.common.errors import nearest
-from mm.common.files import MIB, decode_text, open_text, read_text, replacing
+from mm.common.files import MIB, replacing
+from mm.common.text import decode_text, open_text, read_text
 
 LINES = st.lists(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])), max_size=4)
 
