@@ -10,6 +10,7 @@ from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
 from mm.data import changes
+from mm.data.base import Data
 from mm.data.changes import Changes
 from mm.data.dataset import Dataset, scan
 from mm.data.index import drop_unused
@@ -22,7 +23,7 @@ from mm.media.base import ClipError
 log = logging.getLogger(__name__)
 
 
-class Clips:
+class Clips(Data):
     def __init__(
         self, config: Config, world: World, progress: Progress, index: Path | None = None
     ) -> None:
@@ -41,7 +42,6 @@ class Clips:
         self.fingerprint, self.shape = self.train.fingerprint, self.train.usual_shape()
         self.held_out: Dataset | None = None
         self.held_out_samples: list[Sample] = []
-        self.held_out_fingerprint = ""
         if config.validation and config.held_out:
             try:
                 held = read(config.held_out)

@@ -104,7 +104,7 @@ class PredictorConfig(WeightedConfig, ABC):
         return {}
 
     def check_pipeline(self, index: dict[str, Any]) -> None:
-        """Refuse settings that the pipeline cannot serve. `index` is empty if it is not at hand."""
+        """Refuse settings that the pipeline cannot serve. `index` is empty if it is unavailable."""
 
     def fetch(self, key: str) -> list[Path]:
         if self.from_pretrained and self.subfolder == self.family.component:

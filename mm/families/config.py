@@ -1,4 +1,4 @@
-"""A loaded config. It is complete, and no code changes it: `with_values` makes a copy."""
+"""A loaded config. It is complete, and mm never changes it: `with_values` makes a copy."""
 
 from typing import Any
 

@@ -21,7 +21,7 @@ from mm.nn import attention, layers
 from mm.nn.features import Text
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
 
-_TIME_WAVES, _EPS = 256, 1e-6
+_TIME_DIM, _EPS = 256, 1e-6
 
 
 class HunyuanConfig(TransformerConfig):
@@ -210,18 +210,16 @@ class OneStreamBlock(Block):
 class _TimeAndText(nn.Module):
     def __init__(self, text_width: int, width: int, guidance: bool = False) -> None:
         super().__init__()
-        self.timestep_embedder = layers.Mlp(_TIME_WAVES, width, nn.SiLU())
+        self.timestep_embedder = layers.Mlp(_TIME_DIM, width, nn.SiLU())
         self.text_embedder = layers.Mlp(text_width, width, nn.SiLU())
-        self.guidance_embedder = layers.Mlp(_TIME_WAVES, width, nn.SiLU()) if guidance else None
+        self.guidance_embedder = layers.Mlp(_TIME_DIM, width, nn.SiLU()) if guidance else None
 
     def forward(self, timesteps: Tensor, pooled: Tensor, guidance: float = 0.0) -> Tensor:
         with current().autocast(torch.float32):
-            state = self.timestep_embedder(layers.timestep_embedding(timesteps, _TIME_WAVES))
+            state = self.timestep_embedder(layers.timestep_embedding(timesteps, _TIME_DIM))
             if self.guidance_embedder:
                 level = torch.full_like(timesteps, guidance) * 1000
-                state = state + self.guidance_embedder(
-                    layers.timestep_embedding(level, _TIME_WAVES)
-                )
+                state = state + self.guidance_embedder(layers.timestep_embedding(level, _TIME_DIM))
             return state + self.text_embedder(pooled.float())
 
 

@@ -17,7 +17,7 @@ from mm.nn import attention, layers
 from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
 from mm.parts.location import PIPELINE_INDEX
 
-_TIME_WAVES = 256
+_TIME_DIM = 256
 _FULL_SECONDS, _FULL_PIXELS = 20, 2048  # positions run from -1 to 1 over these
 _LATER_PIPELINE = "LTXConditionPipeline"  # diffusers' class for version 0.9.5 and later
 
@@ -134,17 +134,14 @@ def _rotary(
 ) -> layers.Rotary:
     """The angles run across all heads. They reach 15,000 radians, where fp32's rounding is part
     of what the weights learned, so unlike the other families' these are not more precise."""
-    spans = (
-        (latent_stride[0], _FULL_SECONDS),
-        (latent_stride[1], _FULL_PIXELS),
-        (latent_stride[1], _FULL_PIXELS),
-    )
+    seconds, pixels = latent_stride
+    spans = ((seconds, _FULL_SECONDS), (pixels, _FULL_PIXELS), (pixels, _FULL_PIXELS))
     axes = [
         torch.arange(n).float() * step / full for n, (step, full) in zip(grid, spans, strict=True)
     ]
     if causal_stride:
         frames = ((torch.arange(grid[0]) - 1) * causal_stride + 1).clamp(min=0)
-        axes[0] = frames.float() * (latent_stride[0] / causal_stride) / _FULL_SECONDS
+        axes[0] = frames.float() * (seconds / causal_stride) / _FULL_SECONDS
     rates = 10_000.0 ** torch.linspace(0, 1, width // 6) * math.pi / 2
     angles = (rates[:, None] * (torch.cartesian_prod(*axes)[:, None] * 2 - 1)).flatten(1)
     angles = F.pad(angles, (width // 2 - angles.shape[1], 0)).unflatten(1, (heads, -1))
@@ -183,12 +180,12 @@ class LtxBlock(Block):
 class _TimeEmbedding(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.emb = layers.named(timestep_embedder=layers.Mlp(_TIME_WAVES, width, nn.SiLU()))
+        self.emb = layers.named(timestep_embedder=layers.Mlp(_TIME_DIM, width, nn.SiLU()))
         self.linear = nn.Linear(width, 6 * width)
 
     def forward(self, timesteps: Tensor) -> Tensor:
         with current().autocast(torch.float32):
-            state = self.emb(layers.timestep_embedding(timesteps, _TIME_WAVES))
+            state = self.emb(layers.timestep_embedding(timesteps, _TIME_DIM))
             return layers.modulation_and_embedding(state, self.linear)
 
 

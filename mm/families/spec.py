@@ -117,7 +117,7 @@ class ModelSpec:
 
     @property
     def text_widths(self) -> list[int]:
-        """Where an encoder's config is not at hand, the width that the predictor takes."""
+        """Where an encoder's config is unavailable, the width that the predictor takes."""
         widths = [encoder.width for encoder in self.text_encoders]
         taken = [getattr(self.predictor, key) for key in self.predictor.text_widths_needed(widths)]
         return [width or taken[index % len(taken)] for index, width in enumerate(widths)]

@@ -134,7 +134,7 @@ class Norm(nn.Module):
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
-        self.share: nn.Module = nn.Identity()
+        self.share: Callable[[Tensor], Tensor] = lambda weight: weight
 
 
 class RMSNorm(Norm):

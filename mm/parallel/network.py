@@ -58,37 +58,22 @@ class Network:
         self.frozen, self.sharded = frozen, sharded
         self.stages: list[Model] = []
         device, model = current().torch_device, create()
-        count, pp_rank = len(model.own_blocks()), self.mesh.pp_rank
         modes = iter(self._recompute_modes(job, model))
-        for blocks in self.layout.stages(count)[pp_rank :: self.layout.pp_size]:
+        stages = self.layout.stages(len(model.own_blocks()))
+        for blocks in stages[self.mesh.pp_rank :: self.layout.pp_size]:
             model = create() if self.stages else model
-            build = Build(
-                job.config, job.mesh, blocks, list(islice(modes, len(blocks))), frozen, sharded
-            )
             model = model if fill else model.to(device)
+            recompute = list(islice(modes, len(blocks)))
             for transform in TRANSFORMS:
-                transform(model, build)
-            if (
-                job.config.lora
-                and not frozen
-                and not any(w.requires_grad for w in model.parameters())
-            ):
-                raise UserError(
-                    f"lora.target_modules leaves the stage of blocks {blocks.start} to "
-                    f"{blocks.stop - 1} nothing to train."
-                )
+                transform(model, Build(job.config, job.mesh, blocks, recompute, frozen, sharded))
             if fill:
                 fill(model.to_empty(device=device))
             self.stages.append(model)
         weights = (item for stage in self.stages for item in stage.named_weights().items())
-        self.parameters = {
-            prefix + name: weight for name, weight in weights if weight.requires_grad
-        }
+        self.parameters = {prefix + name: w for name, w in weights if w.requires_grad}
         copies = [float(self._copies(weight)) for weight in self.parameters.values()]
-        self._copies_of, self._schedule = (
-            current().upload(torch.tensor(copies)),
-            schedule_for(job.mesh),
-        )
+        self._copies_of = current().upload(torch.tensor(copies))
+        self._schedule = schedule_for(job.mesh)
 
     def _recompute_modes(self, job: Job, model: Model) -> Sequence[Recompute]:
         mode = "none" if self.frozen else job.config.train.recompute or "none"
@@ -103,17 +88,15 @@ class Network:
             output = self._run(0, inputs)
         else:
             if self._in_pipeline or (torch.is_grad_enabled() and not self.frozen):
-                self.require_no_pipeline("Calling a network with gradients, or from loss_fn,")
+                self.require_no_pipeline("Calling a network with gradients, or from a loss,")
             output = self._call_stages(inputs)
         if not torch.is_grad_enabled() or self.layout.pp_size > 1:
             self._reshard()
         return output
 
     def require_no_pipeline(self, what: str) -> None:
-        if self.layout.pp_size > 1:
-            raise UserError(
-                f"{what} does not work with parallel.pp={self.layout.pp_size}. Remove that."
-            )
+        if (size := self.layout.pp_size) > 1:
+            raise UserError(f"{what} does not work with parallel.pp={size}. Remove that.")
 
     def forward_backward(
         self,
@@ -192,12 +175,8 @@ class Network:
 
     def _copies(self, weight: Any) -> int:
         """How many ranks hold the same piece of a sharded weight."""
-        axes = (
-            zip(weight.device_mesh.mesh_dim_names, weight.placements, strict=True)
-            if is_distributed(weight)
-            else ()
-        )
-        split = any(name == "tp" and not placement.is_replicate() for name, placement in axes)
+        axes = weight.device_mesh.mesh_dim_names if is_distributed(weight) else ()
+        split = "tp" in axes and not weight.placements[axes.index("tp")].is_replicate()
         return self.layout.replicate * (1 if split else self.layout.tp_size)
 
     def _run(self, index: int, inputs: Any, received: Tensor | None = None) -> Any:

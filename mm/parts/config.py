@@ -83,7 +83,7 @@ class WeightedConfig(PretrainedConfig):
             return False
 
     def weight_count(self) -> int:
-        """From the files' headers if they are at hand; otherwise a typical figure."""
+        """From the files' headers if they are on this machine; otherwise a typical figure."""
         if not self.location or not self.is_cached():
             return self.typical_weight_count()
         count = 0

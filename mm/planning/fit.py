@@ -19,7 +19,7 @@ from mm.planning.memory import Memory, TrainingMemory
 from mm.planning.settings import Settings, as_overrides, given, storable
 from mm.planning.timing import step_seconds
 
-_SAMPLES_A_VISIT = 32  # that parked encoders encode each time they come to the device
+_SAMPLES_A_VISIT = 32  # that offloaded encoders encode each time they come to the device
 _RETRY_SHARE = 0.85  # of an estimate that turned out too low
 _NOTICEABLE = 0.98  # a smaller saving is not worth loading the weights again
 
@@ -124,12 +124,15 @@ def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
     ):
         saving = own.get("background_save", False)
         base = Settings(encode_once=once, tiled_decoding=tiled, background_save=saving)
-        interval, parks = max(2, _SAMPLES_A_VISIT // share), moves and job.online_weights(base)
+        interval, can_offload = (
+            max(2, _SAMPLES_A_VISIT // share),
+            moves and job.online_weights(base),
+        )
         yield [
             replace(base, offload_activations=o, encoder_offload_interval=i, batch_guidance=b)
             for o, i, b in product(
                 options("offload_activations", False, True, moves and not config.train.cuda_graph),
-                options("encoder_offload_interval", 1, interval, parks),
+                options("encoder_offload_interval", 1, interval, can_offload),
                 options("batch_guidance", True, False, config.preview),
             )
         ]

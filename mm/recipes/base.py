@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from mm.data.feeds.base import Data, Feed
+from mm.config.sources import Tree
+from mm.data.base import Data
+from mm.data.feeds.base import Feed
 from mm.data.splits import Clips
 from mm.families.config import Config
 from mm.job import Job
@@ -27,7 +29,7 @@ class Recipe(RecipeSchema, ABC):
 
     data_type: ClassVar[Callable[..., Data]] = Clips
     # In place of the device's own, which suit our transformers.
-    device_defaults: ClassVar[Mapping[str, Any]] = {"compile": False, "recompute": "none"}
+    device_defaults: ClassVar[Tree] = {"train.compile": False, "train.recompute": "none"}
     feed: Feed
     optimizers: list[AdamW]
 

@@ -1,6 +1,6 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -28,7 +28,7 @@ class SoraRecipe(Recipe):
     """A subclass overrides `loss` or `add_noise`, and may add networks in `setup`."""
 
     sections: ClassVar[tuple[str, ...]] = MODEL_SECTIONS
-    device_defaults: ClassVar[Mapping[str, Any]] = {}
+    device_defaults: ClassVar = {}
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -20,7 +20,7 @@ from mm.common.progress import Progress, silent
 from mm.common.runs import CONFIG, names_checkpoint, split_ema
 from mm.config.registry import RECIPES
 from mm.config.sources import Tree
-from mm.data.feeds.base import Data
+from mm.data.base import Data
 from mm.data.splits import Clips
 from mm.device.base import is_out_of_memory
 from mm.device.launch import launched_size
@@ -68,10 +68,9 @@ def run_job(
         if getattr(config.train, key) and not _is_planned(config):
             raise UserError(f"train.{key} is for the video transformers only. Remove it.")
     layout = layout_for(config, launched_size())
-    target, own = device.select(config.train.device), kind.device_defaults.items()
-    config = config.with_values(
-        {f"train.{k}": v for k, v in own if getattr(config.train, k) is None}
-    )
+    target = device.select(config.train.device)
+    own = {key: value for key, value in kind.device_defaults.items() if config.given(key) is None}
+    config = config.with_values(own)
     # Recompute stays open until it is fitted to the device.
     config = config.for_device(target).with_values({"train.recompute": config.train.recompute})
 

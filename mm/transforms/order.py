@@ -47,6 +47,11 @@ def add_lora(model: Model, build: Build) -> None:
 def pipeline_parallel(model: Model, build: Build) -> None:
     if isinstance(model, Transformer):
         model.keep_stage(build.stage)
+        if not (build.frozen or any(weight.requires_grad for weight in model.parameters())):
+            raise UserError(
+                f"lora.target_modules leaves the stage of blocks {build.stage.start} to "
+                f"{build.stage.stop - 1} nothing to train."
+            )
 
 
 def tensor_parallel(model: Model, build: Build) -> None:

@@ -3,6 +3,7 @@
 Activations stay plain tensors, since DTensor's operators do not compile for varying lengths.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def parallelize_block(block: Block, mesh: DeviceMesh) -> None:
                     piece, _Linear(block.get_submodule(piece), mesh, style == "column")
                 )
         elif style == "head_norm":
-            layer.share = _Shared(mesh)
+            layer.share = partial(_shared, group=mesh.get_group().group_name)
         elif style == "wide_norm":
             block.set_submodule(name, _WideNorm(layer, mesh))
         else:
@@ -59,15 +60,6 @@ class _Linear(nn.Module):
             )
         total = _AllReduce.apply(F.linear(x, weight), self.group, True, False)
         return total if bias is None else total + bias.to(total.dtype)
-
-
-class _Shared(nn.Module):
-    def __init__(self, mesh: DeviceMesh) -> None:
-        super().__init__()
-        self.group = mesh.get_group().group_name
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _shared(x, self.group)
 
 
 class _Gather(nn.Module):

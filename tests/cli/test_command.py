@@ -1,5 +1,4 @@
 import json
-import shutil
 import sys
 
 import av
@@ -36,12 +35,7 @@ def test_the_two_scripts_train_on_real_footage_and_write_a_video(job, footage, t
 
 @pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(clips, tmp_path):
-    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "tests")
-    source, site = shutil.copytree(runs.ROOT, tmp_path / "source", ignore=litter), tmp_path / "site"
-    runs.finish([sys.executable, "-m", "build", "--outdir", tmp_path, source])  # through the sdist
-    shutil.rmtree(source)
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site]
-    runs.finish([*pip, next(tmp_path.glob("*.whl"))])
+    runs.install(tmp_path, site := tmp_path / "site")
 
     def outside(*command):
         return runs.finish(command, cwd=tmp_path, env={"PYTHONPATH": str(site)})

@@ -5,7 +5,7 @@ from mm.config.validation import keys_of
 from mm.families.config import Config
 from tests.support.runs import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 TEXT = "".join(page.read_text() for page in PAGES)
 
 

@@ -123,3 +123,26 @@ def test_the_target_leads_back_to_the_clean_latents():
     clean = torch.randn(4, 2, 3, 3)
     noised = FlowMatching(model_id="flow_matching", shift=5).noise(clean, torch.manual_seed(3))
     torch.testing.assert_close(noised.latents - noised.timestep / 1000 * noised.target, clean)
+
+
+def test_stages_pass_one_tensor_and_give_the_whole_models_gradients(job, model):
+    first, last = (mm.SoRAModel(mm.load_config(job)) for _ in range(2))
+    first.predictor.keep_stage(range(1))
+    last.predictor.keep_stage(range(1, 4))
+    ends = [(m.pre_process, m.post_process) for m in (model, first, last)]
+    assert ends == [(True, True), (True, False), (False, True)]
+    batch = [model.encode(clip(), "a", 1, mask=torch.tensor([0.0, 1.0]).view(2, 1, 1))]
+    (expected := model.compute_loss(model(batch))).backward()
+    last.set_input_tensor([first(batch)])
+    (loss := last.compute_loss(last())).backward()
+    assert torch.equal(loss, expected)
+    grads = {name: w.grad for m in (first, last) for name, w in m.named_parameters()}
+    torch.testing.assert_close(grads, {name: w.grad for name, w in model.named_parameters()})
+    assert {*first.sharded_state_dict(), *last.sharded_state_dict()} == set(model.state_dict())
+
+
+def test_the_documented_names_are_there(model):
+    released = "SoRAModel TrainableModule UserError data load load_config predict train"
+    assert set(released.split()) <= set(mm.__all__) and all(getattr(mm, n) for n in mm.__all__)
+    assert isinstance(model.diffusion, FlowMatching) and len(model.text_encoder) == 1
+    assert set(model.parameters()) == set(model.predictor.parameters())

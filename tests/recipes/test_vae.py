@@ -2,22 +2,29 @@ import json
 import shutil
 import sys
 import types
+from functools import partial
 
 import diffusers
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import mm
 from mm.cli import main
 from mm.common.seeding import derive
 from mm.data.dataset import scan
 from mm.data.order import order_of
+from mm.device.cpu import Cpu
 from mm.encoders.autoencoders.trainable import TrainedVae
+from mm.parallel.network import Network
 from mm.recipes.vae.losses import PatchGan, Perceptual
+from mm.recipes.vae.networks import Reconstructor
 from mm.recipes.vae.quality import psnr, ssim
-from tests.support import pipelines, runs
+from mm.transforms import offload
+from tests.support import jobs, pipelines, runs
 
 IMAGE = [
     "vae.model_id=kl_vae",
@@ -218,3 +225,46 @@ def test_a_small_vae_learns_real_footage(footage, tmp_path):
     run = mm.train("vae-small", short, f"data.path={folder}", f"train.output_dir={tmp_path}/run")
     quality = [line["psnr"] for line in runs.metrics(run)]
     assert np.mean(quality[-10:]) > quality[0] + 4
+
+
+LEAN = ["train.recompute=full", "train.recompute=selective", "train.offload_activations=true"]
+COMPILED = pytest.param("train.compile=true train.recompute=full", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("settings", [*LEAN, COMPILED])
+@pytest.mark.parametrize("architecture", [(), IMAGE], ids=["wan", "kl"])
+def test_transforms_leave_the_curve_and_the_names(
+    vae_job, tmp_path, monkeypatch, architecture, settings
+):
+    """Nine frames are three chunks, so Wan's blocks pass their cached frames on twice."""
+    job = [*vae_job(*architecture), "train.steps=2", "vae.gan_start=2", "train.global_batch_size=2"]
+    job += [] if architecture else ["data.frames=9"]
+    torch.compiler.reset()
+    counter, stashed = CompileCounterWithBackend("aot_eager"), []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    monkeypatch.setattr(offload, "_SMALLEST", 0)
+    monkeypatch.setattr(Cpu, "stash", lambda _, tensor: stashed.append(1) or tensor.clone())
+    plain = mm.train(job, f"train.output_dir={tmp_path}/plain")
+    runs.assert_same_curve(run := mm.train(job, settings.split()), plain)
+    assert (bool(counter.frame_count), bool(stashed)) == (
+        "compile" in settings,
+        "offload" in settings,
+    )
+    got, expected = (load_file(r / "vae/diffusion_pytorch_model.safetensors") for r in (run, plain))
+    torch.testing.assert_close(got, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", [(), IMAGE], ids=["wan", "kl"])
+def test_recompute_keeps_fewer_activations(vae_job, architecture):
+    def kept(mode):
+        config = mm.load_config(vae_job(*architecture), f"train.recompute={mode}")
+        model = TrainedVae(config.vae.model_id, config.vae.architecture)
+        network = Network(jobs.alone(config), lambda: Reconstructor(model), sharded=False)
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            outputs = network((torch.zeros(1, 3, 9, 32, 32), [0]))
+        assert outputs[0].requires_grad
+        events = profiler.profiler.kineto_results.events()
+        return sum(event.nbytes() for event in events if event.name() == "[memory]")
+
+    print(kept("full") / kept("none"))
+    assert kept("full") < 0.7 * kept("none")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -134,3 +135,13 @@ def simulate(folder, commands):
     (folder / "commands.json").write_text(json.dumps(commands))
     finish([sys.executable, "-m", "tests.support.simulated", folder / "commands.json"])
     return json.loads((folder / "outcomes.json").read_text())
+
+
+def install(scratch, site):
+    """Build the wheel, through the sdist, and install it into that folder."""
+    litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "tests")
+    source = shutil.copytree(ROOT, scratch / "source", ignore=litter)
+    finish([sys.executable, "-m", "build", "--outdir", scratch, source])
+    shutil.rmtree(source)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site]
+    finish([*pip, next(scratch.glob("*.whl"))])

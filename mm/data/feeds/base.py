@@ -3,33 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mm.config.values import Shape
-from mm.data.changes import Changes
 from mm.data.order import MicroBatch, Order, Sample, assign
 from mm.job import Job
 
 T = TypeVar("T")
-
-
-class Data(Protocol):
-    """A feed's datasets, as a checkpoint records them. They are read before any weights load."""
-
-    fingerprint: str
-    held_out_fingerprint: str
-    shape: Shape
-
-    def changes_since(self, fingerprint: str) -> Changes | None:
-        """Collective. If the data turns out to be that one after all, it takes its fingerprint."""
-
-    def record(self) -> None:
-        """Leave in the run folder what `changes_since` needs. On the main rank."""
-
-    def summary(self) -> str:
-        """What to add to the job's last message."""
 
 
 class Feed(ABC):

@@ -58,10 +58,8 @@ class FeatureFeed(Feed):
             self.encoders.offload()
 
         self._cache: deque[list[Features]] = deque()
-        self._names, self._failures = (
-            defaultdict[int, list[str]](list),
-            defaultdict[int, list[ClipError]](list),
-        )
+        self._names = defaultdict[int, list[str]](list)  # by step, as are the failures
+        self._failures = defaultdict[int, list[ClipError]](list)
         self._queue, share = self._to_encode(), train.global_batch_size // layout.dp_size
         self._ahead = min(share, max(train.micro_batch_size, 4))
         samples = (sample for batch in self._to_encode() for sample in batch)
@@ -75,9 +73,8 @@ class FeatureFeed(Feed):
             self._refill(step)
         self.names = self._names.pop(step, [])
         self.data.note_failures(self._failures.pop(step, []))
-        batches = [
-            self._to_stages(self._cache.popleft() if self._encodes else []) for _ in range(mine)
-        ]
+        batches = [self._cache.popleft() if self._encodes else [] for _ in range(mine)]
+        batches = list(map(self._to_stages, batches))
         return self._with_fillers(batches, max(map(len, self.rank_batches(step))))
 
     def upload_ahead(self) -> None:

@@ -11,6 +11,7 @@ from mm.common.progress import Progress
 from mm.common.seeding import derive
 from mm.config.registry import RECIPES
 from mm.data import items
+from mm.data.base import Data
 from mm.data.feeds.base import Feed
 from mm.data.order import Order, Sample
 from mm.device import current
@@ -22,15 +23,13 @@ from mm.loading import trainable
 log = logging.getLogger(__name__)
 
 
-class Items:
+class Items(Data):
     """A `TrainableModule`, and the datasets that it opens."""
-
-    shape = (1, 1, 1)
 
     def __init__(self, config: Config, world: World, progress: Progress) -> None:
         self.module = trainable.create(RECIPES[config.recipe], config)
         self.train = self._open(config.data.path, "data.path")
-        self.fingerprint, self.held_out_fingerprint = items.fingerprint(self.train), ""
+        self.fingerprint = items.fingerprint(self.train)
         if config.validation:
             self.held_out = self._open(config.validation.path, "validation.path")
             self.held_out_fingerprint = items.fingerprint(self.held_out)
@@ -49,15 +48,6 @@ class Items:
         if not len(dataset):
             raise UserError(f"{key}: {path} holds no items.")
         return dataset
-
-    def changes_since(self, fingerprint: str) -> None:
-        """Items have no names."""
-
-    def record(self) -> None:
-        pass
-
-    def summary(self) -> str:
-        return ""
 
 
 class ItemFeed(Feed):
