@@ -41,20 +41,23 @@ class Registry(Mapping[str, Any]):
         return str(name) in self._paths or (bool(self._bases) and is_plugin(name))
 
     def __getitem__(self, name: str) -> Any:
+        return self.find(name, self.key)
+
+    def find(self, name: str, key: str) -> Any:
         if name in self._paths or name not in self:
             return _built_in(self._paths[name])
         module, _, attribute = name.partition(":")
         if module not in sys.modules:
             raise UserError(
                 f"This model needs the plug-in {name}, and mm runs no code that a model's files "
-                f"name. If you trust it, add {self.key}={name}, or in Python import {module} first."
+                f"name. If you trust it, add {key}={name}, or in Python import {module} first."
             )
         kind = vars(sys.modules[module]).get(attribute)  # getattr could import more
         if not (isinstance(kind, type) and issubclass(kind, tuple(map(_built_in, self._bases)))):
             bases = " or ".join(base.partition(":")[2] for base in self._bases)
-            raise UserError(f"{self.key}={name}: {module} has no {bases} named {attribute}.")
+            raise UserError(f"{key}={name}: {module} has no {bases} named {attribute}.")
         if lacking := sorted(getattr(kind, "__abstractmethods__", ())):
-            raise UserError(f"{self.key}={name} lacks {', '.join(lacking)}.")
+            raise UserError(f"{key}={name} lacks {', '.join(lacking)}.")
         return kind
 
     def load(self, name: str) -> Any:

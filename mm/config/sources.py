@@ -16,6 +16,7 @@ from mm.config import mindspeed
 from mm.config.moved import in_its_folder
 from mm.config.origins import flatten
 from mm.config.parsing import MAX_DEPTH, parse_json, parse_yaml
+from mm.config.registry import OBJECTIVES, is_plugin
 from mm.config.schema import RawConfig
 
 MAX_BYTES = MIB
@@ -94,7 +95,9 @@ def merge(base: Any, update: Any) -> Any:
     if isinstance(base, list) and update:
         return _merge_items(base, update)
     merged = dict(base) if isinstance(base, dict) else {}
-    if update.get("model_id", merged.get("model_id")) != merged.get("model_id") is not None:
+    old, new = merged.get("model_id"), update.get("model_id", merged.get("model_id"))
+    # A plug-in objective usually extends the preset's, and should train on the same noise levels.
+    if old not in (None, new) and not (is_plugin(new) and old in list(OBJECTIVES)):
         merged = {}  # another model's settings would be unknown keys to this one
     if "from_pretrained" in update:
         merged.pop("subfolder", None)  # it described the previous source

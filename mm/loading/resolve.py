@@ -136,7 +136,7 @@ def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConf
     elif tree.get("image_encoder"):
         raise UserError("image_encoder is set, but the predictor takes no image states.")
     sections = _as_list(tree["conditioner"], 1) if tree.get("conditioner") else []
-    config.conditioner = [conditioner(section) for section in sections]
+    config.conditioner = [conditioner(section, index) for index, section in enumerate(sections)]
     return predictor
 
 

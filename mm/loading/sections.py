@@ -47,11 +47,12 @@ PART_KEYS = [
 ]
 
 
-def conditioner(section: Any) -> Part:
+def conditioner(section: Any, index: int) -> Part:
     """It has no files."""
     if not isinstance(section, dict) or (name := section.get("model_id")) not in CONDITIONERS:
         raise UserError("conditioner needs a model_id of the form package.module:Class.")
-    return validate(CONDITIONERS[str(name)], section, "conditioner")
+    schema = CONDITIONERS.find(str(name), f"conditioner.{index}.model_id")
+    return validate(schema, section, "conditioner")
 
 
 class PartReader(NamedTuple):

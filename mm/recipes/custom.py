@@ -88,7 +88,7 @@ class CustomRecipe(Recipe):
 
 
 def _summed(mean: Tensor, batch: Batch) -> Tensor:
-    return mean * batch.weight
+    return mean.reshape(()) * batch.weight
 
 
 def _as_clip(tensor: Tensor) -> np.ndarray:

@@ -124,6 +124,21 @@ def test_an_objective_has_its_own_keys(job, monkeypatch, tmp_path):
     assert main(["export", str(run), "--output", f"{tmp_path}/out"]) == 0
 
 
+def test_an_objective_keeps_the_presets_settings(hub):
+    usual = mm.load_config("wan2.1-t2v-14b").diffusion.model_dump(exclude={"model_id"})
+    own = mm.load_config("wan2.1-t2v-14b", f"diffusion.model_id={OWN}:OneLevel").diffusion
+    assert own.model_dump(exclude={"model_id", "level"}) == usual and own.sample_negative_prompt
+
+
+def test_each_of_several_conditioners_is_named_by_its_place(job, monkeypatch):
+    both = [f"conditioner.{index}.model_id={OWN}:Hint" for index in range(2)]
+    run = mm.train(job, both, "conditioner.1.strength=3", "train.steps=1")
+    with monkeypatch.context() as patch, pytest.raises(mm.UserError, match=f"add {both[0]}"):
+        patch.delitem(sys.modules, OWN)
+        mm.load(run)
+    assert [one.strength for one in mm.load(run, *both).config.conditioner] == [1, 3]
+
+
 def test_a_conditioner_enters_the_batch_and_the_mask(job):
     clip = torch.rand(3, 5, 32, 48, generator=torch.manual_seed(0)) * 2 - 1
     plain = mm.SoRAModel(mm.load_config(job))
