@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -35,5 +36,8 @@ class FlopMeter:
         """The result, and the whole job's FLOPs."""
         if (key := repr(kind)) in self._known:
             return work(), self._known[key]
-        with _Counter() as counter:
+        with (
+            _Counter() as counter,
+            torch.compiler.set_stance("force_eager"),
+        ):  # to see each operator
             return work(), self._known.setdefault(key, counter.total * self._groups)

@@ -33,7 +33,7 @@ PLUGINS = {
     "pair": (["recipe=own:Pair"], "shard replicate tp cp"),
 }
 RUNS = [f"{name}/{layout}" for name, (_, own) in PLUGINS.items() for layout in own.split()]
-# It names nothing in the checkout. Each line of output is a command's exit status and messages.
+# It names nothing in the checkout. It records each command's exit status and messages.
 DRIVER = """
 import contextlib, io, json, sys
 import torch.distributed as dist
@@ -57,7 +57,12 @@ def jobs(wan, clips, held_out, tmp_path_factory):
     runs.install(root, site)
     base = [
         *(*pipelines.SMALL_JOB, f"from_pretrained={wan}", f"data.path={clips}", "data.workers=0"),
-        *("data.width=32", "ema.decay=0.5", "train.micro_batch_size=2"),
+        *(
+            "data.width=32",
+            "ema.decay=0.5",
+            "train.micro_batch_size=2",
+            "train.global_batch_size=4",
+        ),
         *(f"validation.path={held_out}", "validation.every=2", "validation.draws=1"),
         *("preview.every=4", "preview.batch=1", "preview.prompts=a cat", "preview.steps=2"),
     ]

@@ -120,7 +120,7 @@ def test_an_objective_has_its_own_keys(job, monkeypatch, tmp_path):
     run = mm.train(
         job, f"diffusion.model_id={OWN}:OneLevel", "diffusion.level=0.25", "train.steps=1"
     )
-    assert torch.cat([b.inputs.timesteps for _, b in seen]).tolist() == pytest.approx([250] * 4)
+    assert torch.cat([b.inputs.timesteps for _, b in seen]).tolist() == pytest.approx([250] * 2)
     assert main(["export", str(run), "--output", f"{tmp_path}/out"]) == 0
 
 

@@ -237,7 +237,7 @@ def test_transforms_leave_the_curve_and_the_names(
     vae_job, tmp_path, monkeypatch, architecture, settings
 ):
     """Nine frames are three chunks, so Wan's blocks pass their cached frames on twice."""
-    job = [*vae_job(*architecture), "train.steps=2", "vae.gan_start=2", "train.global_batch_size=2"]
+    job = [*vae_job(*architecture), "train.steps=3", "vae.gan_start=2", "train.global_batch_size=1"]
     job += [] if architecture else ["data.frames=9"]
     torch.compiler.reset()
     counter, stashed = CompileCounterWithBackend("aot_eager"), []
@@ -266,5 +266,4 @@ def test_recompute_keeps_fewer_activations(vae_job, architecture):
         events = profiler.profiler.kineto_results.events()
         return sum(event.nbytes() for event in events if event.name() == "[memory]")
 
-    print(kept("full") / kept("none"))
     assert kept("full") < 0.7 * kept("none")
