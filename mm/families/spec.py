@@ -98,7 +98,7 @@ class ModelSpec:
             if stored.keys() != declared.keys() or stored.keys() & {*latents, "logvar"}:
                 raise UserError(
                     f"{one.model_id} encodes {sorted(stored)}, and its shapes name "
-                    f"{sorted(declared)}. These must agree, and differ from {sorted(latents)}."
+                    f"{sorted(declared)}. These must agree, and be none of {sorted(latents)}."
                 )
             latents.update(stored)
         return latents

@@ -1,33 +1,25 @@
 """The attention layers that the predictors share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mm.config.values import Shape
 from mm.device import current
 from mm.nn.layers import RMSNorm, Rotary
 from mm.nn.predictor import Context, ParallelStyle, TextKeys
 
 
-class TokenLayout(NamedTuple):
-    """What attention's rows are. Each sample has its own place in the batch."""
-
-    grid: Shape  # of a sample's video tokens, in frames, rows and columns
-    video: int  # all of those, of which this rank may hold a part
-    text: int = 0  # rows that follow them
-    visible: Tensor | None = None  # [B, 1, 1, keys], false past the end of each sample
-
-
 class VideoAttention(nn.Module):
     """Attention among all video tokens. This one is dense, and a transform may swap it."""
 
-    def forward(self, qkv: Sequence[Tensor], tokens: TokenLayout) -> Tensor:
-        """Each is [B, L + text, heads, D]: this rank's video tokens, then all the text's."""
+    def forward(
+        self, qkv: Sequence[Tensor], context: Context, text: int = 0, visible: Tensor | None = None
+    ) -> Tensor:
+        """Each is [B, L + text, heads, D]: this rank's share of the tokens of `context.grid`, then
+        all the text's. Each sample has its own row, and `visible` is false past its end."""
         q, k, v = qkv
-        return current().attention(q, k, v, tokens.visible)
+        return current().attention(q, k, v, visible)
 
 
 def visible_keys(lengths: Sequence[int], rows: int, before: int = 0) -> Tensor | None:
@@ -62,8 +54,7 @@ class SelfAttention(_WideNormed):
         if context.rotary is not None:
             cos, sin = self.my_heads(context.rotary.cos), self.my_heads(context.rotary.sin)
             q, k = current().rotary(q, cos, sin), current().rotary(k, cos, sin)
-        tokens = TokenLayout(context.grid, context.tokens)
-        return self.to_out(self.attend((q, k, v), tokens).flatten(2))
+        return self.to_out(self.attend((q, k, v), context).flatten(2))
 
 
 class CrossAttention(_WideNormed):
@@ -140,8 +131,7 @@ class JointAttention(nn.Module):
             self._qkv(video, shared, context.rotary), self._qkv(text, own, None), strict=True
         )
         qkv = [torch.cat(pair, dim=1) for pair in pairs]
-        tokens = TokenLayout(context.grid, context.tokens, text.shape[1], context.visible)
-        attended = self.attend(qkv, tokens).flatten(2)
+        attended = self.attend(qkv, context, text.shape[1], context.visible).flatten(2)
         video, text = attended.split([video.shape[1], text.shape[1]], dim=1)
         return self.to_out(video), (self.to_add_out if self.text_weights else self.to_out)(text)
 

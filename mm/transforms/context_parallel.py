@@ -17,8 +17,8 @@ from torch.distributed._functional_collectives import (
 )
 
 from mm.device import current
-from mm.nn.attention import TokenLayout, VideoAttention
-from mm.nn.predictor import TokenSplit, Transformer
+from mm.nn.attention import VideoAttention
+from mm.nn.predictor import Context, TokenSplit, Transformer
 
 
 def split_tokens(predictor: Transformer, group: dist.ProcessGroup | None) -> None:
@@ -45,9 +45,10 @@ class _Ulysses(VideoAttention):
         super().__init__()
         self.group, self.ranks, self.rank = group.group_name, group.size(), group.rank()
 
-    def forward(self, qkv: Sequence[Tensor], layout: TokenLayout) -> Tensor:
-        _, tokens, text, mask = layout
-        ranks, own = self.ranks, qkv[0].shape[1] - text
+    def forward(
+        self, qkv: Sequence[Tensor], context: Context, text: int = 0, visible: Tensor | None = None
+    ) -> Tensor:
+        tokens, ranks, own = context.tokens, self.ranks, qkv[0].shape[1] - text
         theirs, mine = shares(tokens, ranks), [own] * ranks
         joined = torch.stack([x.to(qkv[2].dtype) for x in qkv])  # one exchange instead of three
         joined = rearrange(joined, "three b l (r h) d -> r l three b h d", r=ranks)
@@ -55,7 +56,7 @@ class _Ulysses(VideoAttention):
         if text:  # every rank has all of the text, and only needs to take its heads
             rows = torch.cat([rows, joined[self.rank, own:]])
         q, k, v = rows.permute(1, 2, 0, 3, 4).unbind()
-        rows = current().attention(q, k, v, mask).transpose(0, 1)
+        rows = current().attention(q, k, v, visible).transpose(0, 1)
         if text:  # and gets all of it back
             pieces = rows[:tokens].split(theirs)
             rows = torch.cat([part for piece in pieces for part in (piece, rows[tokens:])])

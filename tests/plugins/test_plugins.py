@@ -102,6 +102,7 @@ def test_a_frozen_network_stays_the_base(job, unbroken):
     assert anchored[0, 1] == pytest.approx(plain[0, 1] / 4, 1e-5)
 
 
+@pytest.mark.slow
 def test_one_loss_trains_two_networks_and_both_resume(job, unbroken):
     pair = f"recipe={OWN}:Pair"
     (line,) = runs.metrics(run := mm.train(job, pair, "train.steps=1", "train.max_grad_norm=0"))
@@ -131,12 +132,13 @@ def test_an_objective_keeps_the_presets_settings(hub):
 
 
 def test_each_of_several_conditioners_is_named_by_its_place(job, monkeypatch):
-    both = [f"conditioner.{index}.model_id={OWN}:Hint" for index in range(2)]
+    both = [f"conditioner.0.model_id={OWN}:Plain", f"conditioner.1.model_id={OWN}:Hint"]
     run = mm.train(job, both, "conditioner.1.strength=3", "train.steps=1")
     with monkeypatch.context() as patch, pytest.raises(mm.UserError, match=f"add {both[0]}"):
         patch.delitem(sys.modules, OWN)
         mm.load(run)
-    assert [one.strength for one in mm.load(run, *both).config.conditioner] == [1, 3]
+    first, second = mm.load(run, *both).config.conditioner
+    assert (type(first), type(second), second.strength) == (plugins.Plain, plugins.Hint, 3)
 
 
 def test_a_conditioner_enters_the_batch_and_the_mask(job):
@@ -154,6 +156,7 @@ def test_a_conditioner_enters_the_batch_and_the_mask(job):
     assert not target.mask[:, :, :, 0].any() and target.mask[:, :, :, 1:].all()
 
 
+@pytest.mark.slow
 def test_the_store_previews_and_sampling_share_a_conditioner(job, unbroken, tmp_path, capsys):
     stored = [f"data.cache_dir={tmp_path}/store", "load_video_features=true", "train.steps=2"]
     assert main(["encode", *job, *stored]) == 0
@@ -203,6 +206,7 @@ def test_a_pipelines_files_import_nothing(wan, forget, tmp_path, file):
     assert "small_dit" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_family_is_planned_and_takes_lora(job, forget, capsys):
     assert (
         main(["plan", *job, *plugins.SMALL_DIT, "--devices", "2", "--memory-gb", "1", "--json"])

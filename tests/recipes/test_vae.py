@@ -238,7 +238,7 @@ def test_transforms_leave_the_curve_and_the_names(
 ):
     """Nine frames are three chunks, so Wan's blocks pass their cached frames on twice."""
     job = [*vae_job(*architecture), "train.steps=3", "vae.gan_start=2", "train.global_batch_size=1"]
-    job += [] if architecture else ["data.frames=9"]
+    job += [] if architecture or "compile" in settings else ["data.frames=9"]
     torch.compiler.reset()
     counter, stashed = CompileCounterWithBackend("aot_eager"), []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))

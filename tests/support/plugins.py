@@ -77,6 +77,10 @@ class Hint(Conditioner):
         return sample._replace(latents=latents, mask=mask)
 
 
+class Plain(Conditioner):
+    """Changes nothing."""
+
+
 class Undeclared(Conditioner):
     def encode(self, clip, encoders):
         return {"brightness": clip.mean()[None]}
