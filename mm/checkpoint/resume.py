@@ -55,7 +55,7 @@ def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
 
 
 def accept_new_data(folder: Path, config: Config, changes: Changes | None) -> dict[str, object]:
-    """What the log records of it."""
+    """Refuse changed data, or warn of it and return the changes for metrics.jsonl."""
     what = changes or "clips or captions under data.path were added, removed or changed"
     if config.data.on_change == "refuse":
         raise UserError(

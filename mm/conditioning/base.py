@@ -49,7 +49,7 @@ class Conditioner(PartConfig):
         return self.identity()
 
     def shapes(self, latent_shape: Sequence[int]) -> StoredShapes:
-        """Of what `encode` returns for a clip whose latents are [C, T, H, W]."""
+        """The shapes of what `encode` returns, for a clip whose latents are [C, T, H, W]."""
         return {}
 
     def encode(self, clip: Tensor, encoders: Encoders) -> Tensors:

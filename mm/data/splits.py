@@ -93,7 +93,7 @@ class Clips(Data):
         return [self.train] if self.held_out is None else [self.train, self.held_out]
 
     def note_failures(self, own: Sequence[ClipError], dataset: Dataset | None = None) -> None:
-        """Collective. These passed the scan, and failed when they were decoded."""
+        """Collective: record clips that passed the scan and then failed to decode."""
         if not self.world.largest([len(own)])[0]:
             return
         known = self.unreadable if dataset is None else {}

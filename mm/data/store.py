@@ -227,7 +227,7 @@ def _notes(path: Path) -> dict[str, str]:
 
 
 def is_done(path: Path) -> bool:
-    """Whole, and not a failure: those are worth another try."""
+    """Whether an entry is complete. A stored failure is not, so that it is tried again."""
     return _notes(path).get("failure") == ""
 
 

@@ -17,7 +17,7 @@ class Layout:
 
     @property
     def dp_size(self) -> int:
-        """Groups of ranks that train on different samples."""
+        """How many groups of ranks train on different samples."""
         return self.replicate * self.shard
 
     @property
@@ -41,7 +41,7 @@ class Layout:
         return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def blocks_on(self, rank: int, blocks: int) -> list[int]:
-        """Those of a pipeline rank."""
+        """The indices of the blocks that a pipeline rank holds."""
         return [block for stage in self.stages(blocks)[rank :: self.pp_size] for block in stage]
 
     def forward_count(self, micro_batches: int) -> int:
@@ -55,7 +55,7 @@ class Layout:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """By the names that users know."""
+        """Each axis's size, under its name in the config."""
         split = {name: getattr(self, f"{name}_size") for name in ("pp", "vpp", "tp", "cp")}
         return {"replicate": self.replicate, "shard": self.shard, **split}
 

@@ -99,7 +99,7 @@ class World:
 
 
 def lost_a_rank(error: Exception) -> bool:
-    """Gloo has no type for this. Every step meets there, on any device."""
+    """Whether a peer process died. Gloo, which every step uses, says so only in its message."""
     return bool(re.search(r"gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error)))
 
 

@@ -11,7 +11,7 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.text import read_json
 from mm.config.values import Size
-from mm.device import DTYPES, current
+from mm.device import current
 from mm.parts.config import WeightedConfig, load_frozen
 from mm.parts.location import Location
 
@@ -43,7 +43,7 @@ class ClipVisionConfig(WeightedConfig):
     def build(self) -> "ClipVision":
         from transformers import CLIPImageProcessorPil, CLIPVisionModel
 
-        folder, dtype = self.fetch("image_encoder")[0].parent, DTYPES[self.dtype or "fp32"]
+        folder, dtype = self.fetch("image_encoder")[0].parent, self.torch_dtype
         unused = ("visual_projection.",)
         model = load_frozen(CLIPVisionModel, folder, dtype, current().torch_device, unused)
         processor = CLIPImageProcessorPil.from_dict(read_json(self.processor_file()))

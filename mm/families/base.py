@@ -25,7 +25,7 @@ ReadJson = Callable[[str], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Family:
-    """Its conventions, and its diffusers pipeline's defaults."""
+    """A model family's conventions, and its diffusers pipeline's defaults."""
 
     shape: Shape
     fps: float
@@ -53,7 +53,7 @@ class Family:
 
 
 class Dimensions(NamedTuple):
-    """What a layout has to divide, and a plan has to price."""
+    """The predictor's sizes, which a layout must divide."""
 
     blocks: int
     heads: int
@@ -79,7 +79,7 @@ class Expert(NamedTuple):
 
 
 class PredictorConfig(WeightedConfig, ABC):
-    """VaeSettings carry the names that they have in the diffusers config."""
+    """A predictor's settings, under the names that they have in the diffusers config."""
 
     family: ClassVar[Family]
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
@@ -141,7 +141,7 @@ class PredictorConfig(WeightedConfig, ABC):
         return {}
 
     def experts(self) -> list[Expert]:
-        """From the most noise to the least."""
+        """The model's sets of weights, from the most noise to the least."""
         return [Expert(self)]
 
     def choose_expert(self, name: str) -> None:
@@ -152,7 +152,7 @@ class PredictorConfig(WeightedConfig, ABC):
         return self.model_copy(update={"subfolder": subfolder})
 
     def conditioners(self) -> list[Conditioner]:
-        """Those that these weights always need."""
+        """The conditioners that these weights always need."""
         return []
 
     @property
@@ -162,7 +162,7 @@ class PredictorConfig(WeightedConfig, ABC):
 
     @property
     def image_width(self) -> int | None:
-        """Of the image encoder's states, if it needs any."""
+        """The width of the image encoder's states, if the predictor takes any."""
         return None
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:

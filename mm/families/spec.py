@@ -60,7 +60,7 @@ class ModelSpec:
 
     @cached_property
     def conditioners(self) -> list[Conditioner]:
-        """In the order in which they apply."""
+        """The family's conditioners, clean frames, and then the plug-ins, as they apply."""
         own = self.predictor.conditioners()
         free = not any(conditioner.takes_image for conditioner in own)
         clean_frames = CleanFrames(
@@ -76,7 +76,7 @@ class ModelSpec:
         return any(conditioner.needs_image for conditioner in self.conditioners)
 
     def stored_shapes(self, shape: Shape, varying: int) -> dict[str, tuple[int, ...]]:
-        """Of the conditions kept beside a clip's latents. `varying` stands in for such lengths."""
+        """The shapes of a clip's stored conditions, with `varying` for any length that varies."""
         latents = (self.ae.latent_channels, *self.ae.latent_shape(shape))
         shapes = (item for one in self.conditioners for item in one.shapes(latents).items())
         return {name: tuple(size or varying for size in sizes) for name, sizes in shapes}
@@ -145,7 +145,7 @@ class ModelSpec:
         return batch, self.tokens(shape), heads // sharers, width // heads
 
     def flops(self, shape: Shape) -> int:
-        """Of one sample's forward pass."""
+        """The FLOPs of one sample's forward pass."""
         text_tokens = self.text_encoders[0].max_length
         return self.predictor.flops(self.tokens(shape), text_tokens)
 

@@ -18,7 +18,7 @@ MODEL_SECTIONS = (
 
 
 class RecipeSchema:
-    """As it stands, that of a `TrainableModule`, whose constructor checks the options."""
+    """The defaults here suit a `TrainableModule`, whose constructor checks the options."""
 
     sections: ClassVar[tuple[str, ...]] = ("options",)  # of those that not every recipe reads
     Options: ClassVar[type[Section] | None] = None  # checks `options`, and has their defaults
@@ -26,7 +26,7 @@ class RecipeSchema:
 
     @classmethod
     def with_defaults(cls, tree: Tree) -> Tree:
-        """Before anything is checked. Not for a stored config, which has them all."""
+        """Put the recipe's defaults beneath the user's keys. A stored config has them already."""
         return merge(merge({}, dict(cls.defaults)), tree) if cls.defaults else tree
 
     @classmethod

@@ -48,7 +48,7 @@ PART_KEYS = [
 
 
 def conditioner(section: Any, index: int) -> Part:
-    """It has no files."""
+    """One item of the `conditioner` section, checked by its plug-in's class."""
     if not isinstance(section, dict) or (name := section.get("model_id")) not in CONDITIONERS:
         raise UserError("conditioner needs a model_id of the form package.module:Class.")
     schema = CONDITIONERS.find(str(name), f"conditioner.{index}.model_id")

@@ -31,7 +31,7 @@ _ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1, "output_
 
 
 def find_checkpoint(model: str | os.PathLike[str], ema: bool) -> tuple[Path, Manifest] | None:
-    """None for a diffusers pipeline."""
+    """The checkpoint that `model` names, or None if it is a diffusers pipeline."""
     location = Location.parse(os.fspath(model), "MODEL")
     folder, found = Path(location.root), None
     if location.is_local and not location.file(PIPELINE_INDEX):
@@ -107,7 +107,7 @@ class ModelSource:
             self.run.warn_if_changed(key, self.config.spec.weighted_parts[key])
 
     def predictor(self, expert: Expert, dtype: torch.dtype, device: torch.device) -> Predictor:
-        """Whole and frozen, with the run's adapters merged in."""
+        """The predictor for sampling: unsharded and frozen, with the run's adapters merged in."""
         predictor = expert.config.build().eval().requires_grad_(False)
         predictor.store_matrices_in(dtype)
         self.weights(expert).read(predictor.to_empty(device=device).shards())

@@ -39,7 +39,7 @@ class Trained:
 
     @property
     def predictor(self) -> PredictorConfig:
-        """Its `from_pretrained` is where the base is now."""
+        """The run's predictor config, with `from_pretrained` pointing to where its base is now."""
         section = self.manifest.config["predictor"]
         base = parents.kept(parents.run_of(self.folder), section.get("from_pretrained"))
         return validate(PREDICTORS[section["model_id"]], section | {"from_pretrained": base})
@@ -58,7 +58,7 @@ class Trained:
             log.warning("%s: the weights at %s are not those of training.", key, part.location)
 
     def adapter(self, expert: Expert) -> Adapter:
-        """Empty unless this is a LoRA run that trained this expert."""
+        """The LoRA factors that the run trained for this expert. Empty if there are none."""
         if not ((lora := self.lora) and self.holds(expert)):
             return {}
         verify_once(self.folder)
@@ -74,7 +74,7 @@ class Trained:
         return adapter
 
     def adapters_for(self, config: PredictorConfig, what: str) -> dict[str, Adapter]:
-        """By their experts' names, once they are known to fit that model."""
+        """The run's adapters by expert name. They must fit the model that `config` describes."""
         theirs = self.predictor
         adapters = {e.name: adapter for e in theirs.experts() if (adapter := self.adapter(e))}
         trained, ours = (own_layers(c.build()) for c in (theirs, config))
@@ -84,5 +84,5 @@ class Trained:
         return adapters
 
     def read(self, shards: Mapping[str, Shard]) -> None:
-        """By their names in the checkpoint."""
+        """Fill shards, which are keyed by their names in the checkpoint."""
         tensors.read(self.folder, {EMA * self.ema + name: s for name, s in shards.items()})

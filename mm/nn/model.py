@@ -22,7 +22,7 @@ class Model(nn.Module):
         return list(self.named_blocks().values())
 
     def named_weights(self) -> dict[str, nn.Parameter]:
-        """By their names in a checkpoint, which leave out what peft's wrappers add."""
+        """The parameters by their names in a checkpoint, without what peft's wrappers add."""
         return {
             name.replace(".base_layer.", ".").replace(".default.", "."): weight
             for name, weight in self.named_parameters()

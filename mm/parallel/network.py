@@ -168,7 +168,7 @@ class Network:
         return grads, self.mesh.sum(squares.sum())
 
     def average_buffers(self) -> None:
-        """Such as running statistics, of which a checkpoint holds one copy."""
+        """Average running statistics over the ranks, since a checkpoint holds one copy."""
         for buffer in self.stages[0].buffers() if self.layout.ranks > 1 else ():
             if buffer.is_floating_point():
                 buffer.copy_(self.mesh.sum(buffer / self.layout.ranks))

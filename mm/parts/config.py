@@ -15,6 +15,7 @@ from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.config.schema import Part
 from mm.config.values import Dtype, PathOrHubId
+from mm.device.base import DTYPES
 from mm.parts.location import Location, open_safetensors
 
 
@@ -52,6 +53,10 @@ class WeightedConfig(PretrainedConfig):
     unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, and read by no model
 
     dtype: Dtype | None = None
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype or "fp32"]
 
     def check_published(self, key: str, published: dict[str, Any]) -> None:
         """Refuse settings that contradict the weights they would be used with."""

@@ -15,7 +15,7 @@ Modes = Sequence[Recompute]
 
 
 class Activations:
-    """In bytes."""
+    """One pipeline rank's activations, in bytes."""
 
     def __init__(self, model: PredictorMemory, layout: Layout, rank: int) -> None:
         train, size = model.config.train, model.spec.predictor.dimensions
@@ -80,7 +80,7 @@ class Activations:
         return [passes[mode][1] * (index < self._waiting) for index, (passes, mode) in pairs]
 
     def offloaded(self, modes: Modes) -> float:
-        """Of one micro-batch."""
+        """The bytes of one micro-batch that move to the host."""
         return sum(self._moved(modes))
 
     def on_host(self, modes: Modes) -> float:

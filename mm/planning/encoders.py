@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 import torch
 
 from mm.config.values import Shape
-from mm.device import DTYPES
 from mm.device.cpu import HOST
 from mm.encoders.autoencoders.base import AutoencoderConfig
 from mm.families.spec import ModelSpec
@@ -25,7 +24,7 @@ class EncoderMemory:
     @cached_property
     def video_weights(self) -> float:
         parts = [part for part in (self.spec.ae, self.spec.image_encoder) if part]
-        return sum(part.weight_count() * DTYPES[part.dtype or "fp32"].itemsize for part in parts)
+        return sum(part.weight_count() * part.torch_dtype.itemsize for part in parts)
 
     @cached_property
     def text_weights(self) -> float:
@@ -40,7 +39,7 @@ class EncoderMemory:
 
     @cached_property
     def caption(self) -> float:
-        """The states of the longest one."""
+        """The bytes of the longest caption's states."""
         sizes = zip(self.spec.text_encoders, self.spec.text_widths, strict=True)
         return sum(e.max_length * width * e.dtype_at(self.precision).itemsize for e, width in sizes)
 
@@ -87,7 +86,7 @@ def _pixels(shape: Shape) -> int:
 def _trace(
     kind: type[AutoencoderConfig], settings: str, shape: Shape, decoding: bool, on_host: bool
 ) -> int:
-    """It takes seconds, and a search for what fits asks again and again."""
+    """The autoencoder's peak bytes. Cached, since tracing takes seconds."""
     ae = kind.model_validate_json(settings)
     outline = ae.outline()
     with shapes_only(), torch.no_grad():

@@ -50,7 +50,7 @@ class Estimate:
 
 
 def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
-    """If nothing fits, what comes closest."""
+    """The fastest settings that fit this layout or, if none do, the closest."""
     _check_activation_budget(job, layout)
     tried = list[Estimate]()
     for group in _groups(job, layout):
@@ -164,7 +164,7 @@ def _least_recompute(
 
 
 def _rounded_up(value: float) -> float:
-    """To four digits."""
+    """Rounded up to four significant digits."""
     places = 3 - math.floor(math.log10(value))
     return round(math.floor(value * 10**places + 1) / 10**places, places)
 

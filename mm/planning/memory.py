@@ -31,7 +31,7 @@ class Memory(NamedTuple):
 
     @property
     def phase(self) -> str:
-        """The one that needs most."""
+        """The phase that needs the most memory."""
         return max(self.phases, key=self.total)
 
     @property
@@ -66,7 +66,7 @@ class TrainingMemory:
         return (video and self.encoders.video_weights) + (text and self.encoders.text_weights)
 
     def store_size(self) -> float:
-        """At most, if every clip has one caption."""
+        """An upper bound on the feature store's bytes, if every clip has one caption."""
         kinds, encoders = storable(self.config), self.encoders
         return sum(
             count * encoders.latents(shape) * ("load_video_features" in kinds)

@@ -25,7 +25,7 @@ _CUT = "cut"  # labels what tensor parallelism divides
 
 
 class Weights(NamedTuple):
-    """Counts of values."""
+    """Parameter counts."""
 
     total: float
     matrices: float  # in the blocks' linear layers, which are in the run's precision when frozen
@@ -72,7 +72,7 @@ class PredictorMemory:
         return found
 
     def _block_weights(self, tp: int) -> list[Weights]:
-        """Each block's, on one of `tp` ranks."""
+        """Each block's parameter counts on one of `tp` ranks."""
         blocks = []
         for name, block in self._transformer.named_blocks().items():
             cuts, own = block.parallel_styles(), []
@@ -86,7 +86,7 @@ class PredictorMemory:
 
     @cached_property
     def end_weights(self) -> tuple[Weights, Weights]:
-        """Before the blocks, and after them."""
+        """The parameter counts of the embedders, and of the head."""
         model, ends = self._transformer, (list[Weights](), list[Weights]())
         for name, weights in self.weights.items():
             if (part := name.partition(".")[0]) not in model.block_lists:
@@ -170,7 +170,7 @@ class PredictorMemory:
         return Pass(own, cut / own, kept - own, live.peak - kept)
 
     def _inputs(self, shape: Shape, batch: int) -> Inputs:
-        """With the longest captions."""
+        """Empty inputs for this clip shape, with captions of the greatest length."""
         spec, (frames, *area) = self.spec, self.spec.ae.latent_shape(shape)
         frames += spec.lead_frames(frames)
         stored = spec.stored_shapes(shape, IMAGE_TOKENS)

@@ -66,7 +66,7 @@ class SamplingMemory:
         return forward + video.prompts * text * self.precision.itemsize
 
     def fit(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
-        """The fastest that the user's own settings allow."""
+        """The fastest settings that fit, keeping any that the user set."""
         own = given(self.config) | ({} if offload is None else {"offload": offload})
         usable, closest = USABLE * memory_gb * GIB, math.inf
         for settings in _candidates(own):
@@ -96,7 +96,7 @@ def _candidates(own: dict[str, bool]) -> Iterator[SamplingSettings]:
 
 
 def as_arguments(settings: SamplingSettings) -> list[str]:
-    """Those of `mm sample` that differ from the fastest."""
+    """The `mm sample` arguments that select these settings."""
     return [
         *["--offload"] * settings.offload,
         *["sampling.batch_guidance=false"] * (not settings.batch_guidance),

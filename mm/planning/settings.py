@@ -36,7 +36,7 @@ class Settings:
     background_save: bool = True
 
     def chosen(self, config: Config) -> dict[str, Any]:
-        """By config key, those that are neither the user's nor the defaults."""
+        """The settings that mm chose and that are not the defaults, by config key."""
         own, plain = given(config), Settings()
         fields = (f for f in KEYS if f not in own and getattr(self, f) != getattr(plain, f))
         return {KEYS[field]: getattr(self, field) for field in fields}

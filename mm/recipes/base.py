@@ -43,7 +43,7 @@ class Recipe(RecipeSchema, ABC):
 
     @classmethod
     def digests(cls, config: Config, resuming: bool) -> dict[str, str]:
-        """Of the outside weights that must not change while the run goes on."""
+        """Digests of the outside weights that must not change while the run goes on."""
         return {}
 
     @classmethod
@@ -53,7 +53,7 @@ class Recipe(RecipeSchema, ABC):
 
     @classmethod
     def publish(cls, config: Config) -> None:
-        """Once, when the last checkpoint is saved."""
+        """Write the run's final outputs, once its last checkpoint is saved."""
 
     @abstractmethod
     def __init__(self, job: Job, data: Any) -> None:

@@ -86,7 +86,7 @@ def _repeat_first(latents: Tensor, times: int) -> Tensor:
 
 
 def _stack_conditions(samples: Sequence[Tensors]) -> Tensors:
-    """Shorter ones are padded with zeros."""
+    """Batch each named condition. Shorter ones are padded with zeros."""
     if any(own.keys() != samples[0].keys() for own in samples):
         raise UserError("A conditioner must give every sample the same names. Drop one as zeros.")
     return {

@@ -41,7 +41,7 @@ class Settings(NamedTuple):
         return self.guidance[expert] if isinstance(self.guidance, tuple) else self.guidance
 
     def prompts(self, spec: ModelSpec) -> int:
-        """Two if a negative prompt runs beside the prompt."""
+        """How many prompts a step runs: two if there is a negative prompt."""
         guided = max(self.guidance_of(0), self.guidance_of(-1)) > 1
         return 1 + (guided and not spec.predictor.family.embedded_guidance)
 

@@ -42,7 +42,7 @@ Picture = str | os.PathLike[str] | Image.Image
 
 
 class Request(NamedTuple):
-    """Checked, with the defaults filled in."""
+    """One video's settings, checked and with the defaults filled in."""
 
     settings: Settings
     seed: int

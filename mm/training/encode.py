@@ -57,7 +57,7 @@ def fill_store(
     *,
     resuming: bool = False,
 ) -> None:
-    """Collective. The encoders are freed again."""
+    """Collective: encode what the store lacks, and free the encoders afterwards."""
     stores = [Store(config, dataset, digests) for dataset in data.datasets]
     world.on_main(stores[0].create)
     for store in stores:

@@ -50,7 +50,7 @@ class Fitter:
             world.on_main(lambda: self._first_choice(replace(self._cluster, memory_gb=whole)))
 
     def _is_large(self) -> bool:
-        """Estimating takes seconds, which a small job should not wait for."""
+        """Whether the job is worth a memory estimate, which takes seconds."""
         spec, shape = self._job.spec, self._job.workload.largest
         values = max(math.prod(shape) * self.config.train.global_batch_size, spec.flops(shape) >> 8)
         return values > 1 << 28

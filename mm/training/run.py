@@ -97,7 +97,7 @@ def run_job(
 
 
 def _is_planned(config: Config) -> bool:
-    """Only transformers have a memory model."""
+    """Whether the job has a memory estimate. Only transformers do."""
     return config.is_diffusion and config.spec.predictor.family.splittable
 
 
@@ -207,7 +207,7 @@ def _attempt(
 
 
 def _restore(folder: Path, recipe: Recipe, ema: Ema | None) -> None:
-    """EMA and fp16 can be switched on in the middle of a run."""
+    """Read a checkpoint. It may lack EMA or the loss scale, if those were switched on since."""
     stored, state = tensors.names(folder), recipe.state() | (ema.state if ema else {})
     new = [name for name in state if name.startswith((EMA, LOSS_SCALE)) and name not in stored]
     tensors.read(folder, {name: shard for name, shard in state.items() if name not in new})

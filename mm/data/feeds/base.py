@@ -39,7 +39,7 @@ class Feed(ABC):
         return self.rank_batches(step)[self.mesh.dp_rank]
 
     def first_samples(self, step: int) -> list[Sample]:
-        """Those that a preview shows."""
+        """The step's first samples, which a preview shows."""
         assert self.config.preview
         return self.order.samples(max(step, 1))[: self.config.preview.batch]
 

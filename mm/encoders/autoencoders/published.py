@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mm.common.text import read_json
 from mm.config.values import Size
-from mm.device import DTYPES, current
+from mm.device import current
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
 from mm.nn.features import Latents, normal_like
 from mm.parts.config import load_frozen
@@ -42,7 +42,7 @@ class PublishedVaeConfig(AutoencoderConfig):
     def build(self) -> Autoencoder:
         import diffusers
 
-        folder, dtype = self.fetch("ae")[0].parent, DTYPES[self.dtype or "fp32"]
+        folder, dtype = self.fetch("ae")[0].parent, self.torch_dtype
         vae = load_frozen(
             getattr(diffusers, self.published_as[0]), folder, dtype, current().torch_device
         )
@@ -65,7 +65,7 @@ class PublishedVaeConfig(AutoencoderConfig):
         with torch.device("meta"):
             vae = kind(**{key: value for key, value in settings.items() if key in known})
             wrapped = Vae(vae, 0.0, 1.0, self.sample, self.by_frame)
-        return wrapped.to(DTYPES[self.dtype or "fp32"]).eval()
+        return wrapped.to(self.torch_dtype).eval()
 
     @property
     def always_tiles(self) -> bool:
