@@ -92,10 +92,8 @@ class RunWeights(WeightSource):
             expert = expert.starting_from(f"{name}{EMA_MARK * saved['distill']['teacher_ema']}")
         else:
             run.warn_if_changed(f"predictor{expert.suffix}", expert.config)
-        self._base, self._adapter = (
-            open_weights(expert, saved["train"]["seed"]),
-            run.adapter(expert),
-        )
+        self._base = open_weights(expert, saved["train"]["seed"])
+        self._adapter = run.adapter(expert)
 
     def read(self, shards: Mapping[str, Shard]) -> None:
         if self._base:

@@ -124,10 +124,8 @@ def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
     ):
         saving = own.get("background_save", False)
         base = Settings(encode_once=once, tiled_decoding=tiled, background_save=saving)
-        interval, can_offload = (
-            max(2, _SAMPLES_A_VISIT // share),
-            moves and job.online_weights(base),
-        )
+        interval = max(2, _SAMPLES_A_VISIT // share)
+        can_offload = moves and job.online_weights(base)
         yield [
             replace(base, offload_activations=o, encoder_offload_interval=i, batch_guidance=b)
             for o, i, b in product(

@@ -36,8 +36,6 @@ class FlopMeter:
         """The result, and the whole job's FLOPs."""
         if (key := repr(kind)) in self._known:
             return work(), self._known[key]
-        with (
-            _Counter() as counter,
-            torch.compiler.set_stance("force_eager"),
-        ):  # to see each operator
+        # Uncompiled, so that the counter sees each operator.
+        with _Counter() as counter, torch.compiler.set_stance("force_eager"):
             return work(), self._known.setdefault(key, counter.total * self._groups)

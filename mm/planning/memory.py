@@ -141,10 +141,8 @@ class TrainingMemory:
 
     def _held(self, layout: Layout, rank: int) -> tuple[list[Weights], Weights]:
         """A pipeline rank's blocks and what surrounds them, before sharding."""
-        blocks, (embed, head) = (
-            self.predictor.block_weights(layout.tp_size),
-            self.predictor.end_weights,
-        )
+        blocks = self.predictor.block_weights(layout.tp_size)
+        embed, head = self.predictor.end_weights
         ends = Weights.sum([embed] * (rank == 0) + [head] * (rank == layout.pp_size - 1))
         return [blocks[index] for index in self.activations(layout, rank).blocks], ends
 
@@ -192,10 +190,8 @@ class TrainingMemory:
     ) -> tuple[float, float, float]:
         """Features on the device, samples that the loader has ready, and the held-out features."""
         config, encoders, shape = self.config, self.encoders, self.workload.largest
-        (video, text), share = (
-            self.online(settings),
-            config.train.global_batch_size // layout.dp_size,
-        )
+        video, text = self.online(settings)
+        share = config.train.global_batch_size // layout.dp_size
         sample = encoders.latents(shape) + encoders.caption
         read = 3 * math.prod(shape) if video else sample
         # A pipeline's ends hold the step's noised batches too.

@@ -38,10 +38,8 @@ class SamplingMemory:
         self._predictor = PredictorMemory(config, precision, config.data.shapes[0])
 
     def peak(self, video: Video, settings: SamplingSettings) -> float:
-        encoders, work = (
-            self._encoders,
-            self._encoders.decoding(video.shape, settings.tiled_decoding),
-        )
+        encoders = self._encoders
+        work = self._encoders.decoding(video.shape, settings.tiled_decoding)
         if video.from_image:
             whole = self.spec.needs_image  # blank frames follow the image
             work = max(work, encoders.encoding(video.shape if whole else (1, *video.shape[1:])))
@@ -56,10 +54,8 @@ class SamplingMemory:
         return sum(weights for weights, _ in parts) + max(work for _, work in parts)
 
     def _denoising(self, video: Video, settings: SamplingSettings) -> float:
-        batch, size = (
-            video.prompts if settings.batch_guidance else 1,
-            self.spec.predictor.dimensions,
-        )
+        batch = video.prompts if settings.batch_guidance else 1
+        size = self.spec.predictor.dimensions
         # Each block's keys and values of the text are kept for all steps.
         text = 2 * size.blocks * size.width * sum(e.max_length for e in self.spec.text_encoders)
         forward = self._predictor.forward(video.shape, batch) / video.cp

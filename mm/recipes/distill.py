@@ -79,17 +79,13 @@ class DistillRecipe(SoraRecipe):
         assert not isinstance(guidance, tuple), "there is one expert"
         distill.teacher_steps = distill.teacher_steps or steps
         distill.guidance = guidance if distill.guidance is None else distill.guidance
-        diffusion.sampler, diffusion.sample_steps, diffusion.sample_guidance = (
-            "euler",
-            distill.steps,
-            1,
-        )
+        diffusion.sampler = "euler"
+        diffusion.sample_steps = distill.steps
+        diffusion.sample_guidance = 1
         # The recipe picks each sample's noise level itself.
-        diffusion.timesteps, diffusion.weighting, diffusion.noise_range = (
-            "uniform",
-            "none",
-            (0.0, 1.0),
-        )
+        diffusion.timesteps = "uniform"
+        diffusion.weighting = "none"
+        diffusion.noise_range = (0.0, 1.0)
 
     @classmethod
     def digests(cls, config: Config, resuming: bool) -> dict[str, str]:

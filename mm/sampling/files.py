@@ -38,10 +38,8 @@ def read_prompts(path: Path) -> list[str]:
 
 def numbered_outputs(folder: Path, count: int) -> tuple[list[Path], Ledger]:
     """The user names the folder and not its files, so only earlier samples may be replaced."""
-    paths, ledger = (
-        [folder / f"{i:04d}.mp4" for i in range(count)],
-        Ledger.outside(folder, "--output"),
-    )
+    paths = [folder / f"{i:04d}.mp4" for i in range(count)]
+    ledger = Ledger.outside(folder, "--output")
     ledger.check(*paths)
     return paths, ledger
 

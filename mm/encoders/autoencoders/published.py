@@ -1,4 +1,4 @@
-"""A VAE from diffusers, with their latents normalised."""
+"""A VAE from diffusers, with its latents normalised."""
 
 from inspect import signature
 from typing import Any, ClassVar

@@ -1,1 +1,1 @@
-"""LoRA: adapters in a predictor, and adapter files in every common key style."""
+"""LoRA files, in every common key style."""
