@@ -119,7 +119,7 @@ def test_what_cannot_fit_is_refused_before_any_weights_with_what_would(
     job += [*DEEP, *own]
     job.append(f"train.memory_gb={estimate_of(job, gib=1e-6).memory.peak / GIB}")  # 10% short
     with monkeypatch.context() as patch:
-        patch.delattr(weights, "fill")
+        patch.delattr(weights, "open_weights")
         patch.delattr(parts.WeightedConfig, "weights_digest")
         with pytest.raises(mm.UserError, match="does not fit") as refusal:
             mm.train(job)
