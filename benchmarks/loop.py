@@ -2,9 +2,10 @@
 
 It trains from stored features at width 384 and 1,280 tokens, with TensorBoard on. Linux only.
 
-    python benchmarks/loop.py
+    python benchmarks/loop.py [KEY=VALUE...]
 """
 
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -30,13 +31,13 @@ SETTINGS = [
 ]
 
 
-def main() -> None:
+def main(overrides: list[str]) -> None:
     busy, marks = [0.0], {}
 
     def clocked(work: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
+        def run(*arguments: Any, **options: Any) -> Any:
             start = time.perf_counter()
-            result = work(*arguments)
+            result = work(*arguments, **options)
             busy[0] += time.perf_counter() - start
             return result
 
@@ -52,9 +53,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root, model = Path(scratch), {"predictor": Trial("wan", "1280", "full").architecture()}
         place = [f"data.cache_dir={root}/store", f"train.output_dir={root}/run"]
-        config = mm.load_config(
-            harness.BASE, model, SETTINGS, place, harness.clips(root / "clips", (5, 256, 256))
-        )
+        clips = harness.clips(root / "clips", (5, 256, 256))
+        config = mm.load_config(harness.BASE, model, SETTINGS, place, clips, overrides)
         encode(config)
         mm.train(config, progress=progress)
     wall, model_time, _ = (b - a for a, b in zip(marks[1], marks[10 * STEPS], strict=True))
@@ -63,4 +63,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -3,7 +3,7 @@
 Figures are resident memory above the idle process, which has its libraries imported. Load
 covers reading published weights, and later a checkpoint. Linux only.
 
-    python benchmarks/memory.py
+    python benchmarks/memory.py [LAYERS]
 """
 
 import json
@@ -34,7 +34,7 @@ from mm.recipes.sora import SoraRecipe
 from mm.storage import tensors
 from mm.storage.format import Manifest
 
-MODEL = {"num_layers": 24, "num_attention_heads": 12, "attention_head_dim": 64, "ffn_dim": 2304}
+MODEL = {"num_attention_heads": 12, "attention_head_dim": 64, "ffn_dim": 2304}
 PHASES = ("load", "step", "save")
 SHARED = {"in_channels", "out_channels", "patch_size", "text_dim", "freq_dim"}
 
@@ -62,7 +62,7 @@ def measure(root: Path, settings: list[str]) -> None:
             recipe.train_step(step, 1e-4)
         phase_ends("step")
         saver = Saver(run, config.checkpoint, world)
-        manifest = Manifest(step=2, config={}, shape=(1, 1, 1), data="", weights={})
+        manifest = Manifest(step=2, config=config.as_tree(), shape=(1, 1, 1), data="", weights={})
         saver.save(recipe.state(), manifest, final=False)  # in the background, which needs a copy
         saver.wait()
         phase_ends("save")
@@ -80,18 +80,19 @@ def estimates(config: Config, ranks: int) -> tuple[float, float, float]:
     return resting, sum(parts.values()) - copy, resting + copy
 
 
-def main() -> None:
+def main(layers: int = 24) -> None:
+    sizes = MODEL | {"num_layers": layers}
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         model = WanTransformer3DModel(
-            **mm.load_config("demo").predictor.model_dump(include=SHARED) | MODEL
+            **mm.load_config("demo").predictor.model_dump(include=SHARED) | sizes
         )
         model.save_pretrained(root / "model")
         print(f"{model.num_parameters() / 1e6:.0f} M parameters; MiB a rank, measured (planned)")
         del model
         settings = [
             *harness.BASE,
-            *(f"predictor.{key}={value}" for key, value in MODEL.items()),
+            *(f"predictor.{key}={value}" for key, value in sizes.items()),
             f"predictor.from_pretrained={root}/model",
             harness.clips(root / "clips", (6, 64, 64)),
             "train.global_batch_size=4",
@@ -99,7 +100,7 @@ def main() -> None:
         ]
         config, measured, planned = mm.load_config(settings), [], []
         for ranks in (1, 4):
-            harness.launch(ranks, __file__, root, *settings)
+            harness.launch(ranks, __file__, "measure", root, *settings)
             measured.append(json.loads((root / "peaks.json").read_text()))
             planned.append(estimates(config, ranks))
     for index, phase in enumerate(PHASES):
@@ -112,4 +113,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure(Path(sys.argv[1]), sys.argv[2:]) if len(sys.argv) > 1 else main()
+    if sys.argv[1:2] == ["measure"]:
+        measure(Path(sys.argv[2]), sys.argv[3:])
+    else:
+        main(*map(int, sys.argv[1:]))

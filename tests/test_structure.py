@@ -20,7 +20,7 @@ def test_no_source_file_is_over_400_lines():
             "recipes",
             r"\branks?\b|_rank|\bmesh|\bworld|is_main|torch\.distributed|mm\.distributed\.[^p]",
         ),
-        ("parallel", r"\bloss\b(?!,)|compute_loss|squared_error|noise|mm\.objectives"),
+        ("parallel", r"\bloss\b|compute_loss|squared_error|noise|mm\.objectives"),
         ("transforms", r"\bwan\b|cogvideo|hunyuan|\bltx|unet"),
         ("conditioning", r"\branks?\b|\bmesh|layout"),
         ("", r"\.forward = |method-assign"),

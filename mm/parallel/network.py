@@ -88,7 +88,7 @@ class Network:
             output = self._run(0, inputs)
         else:
             if self._in_pipeline or (torch.is_grad_enabled() and not self.frozen):
-                self.require_no_pipeline("Calling a network with gradients, or from a loss,")
+                self.require_no_pipeline("Calling a network with gradients, or on a prediction,")
             output = self._call_stages(inputs)
         if not torch.is_grad_enabled() or self.layout.pp_size > 1:
             self._reshard()

@@ -114,4 +114,4 @@ def test_a_pipeline_refuses_a_second_network_that_trains(jobs):
 def test_a_call_from_a_loss_under_a_pipeline_is_an_error_and_no_deadlock(jobs):
     job = [*jobs.settings("anchored/pp"), "recipe=own:CallsInLoss", "preview=null"]
     said = runs.finish(runs.torchrun(2, "-m", "mm", "train", *job), 1, 300, jobs.work, jobs.env)
-    assert "from a loss, does not work with parallel.pp=2" in said
+    assert "on a prediction, does not work with parallel.pp=2" in said
