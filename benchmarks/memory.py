@@ -74,6 +74,7 @@ def measure(root: Path, settings: list[str]) -> None:
 
 
 def estimates(config: Config, ranks: int) -> tuple[float, float, float]:
+    config = config.for_device(device.select("cpu"))
     job = TrainingMemory(config, Workload.assumed(config), on_host=True)
     parts = job(Layout(shard=ranks), Settings()).phases["step"]
     resting, copy = parts["weights"] + parts["optimizer"] + parts["encoders"], parts["checkpoint"]
