@@ -54,6 +54,7 @@ Shape = tuple[int, int, int]  # frames, height, width
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _ShortName = BeforeValidator(lambda name: _DTYPES.get(str(name).lower(), str(name).lower()))
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], _ShortName]
+Quantize = Literal["int8", "fp8", "nf4"]
 Recompute = Literal["none", "selective", "full"]
 
 

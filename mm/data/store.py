@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -74,6 +74,13 @@ def recorded_digests(config: Config) -> dict[str, str]:
     return {key: recorded[source] for key, source in sources.items() if source in recorded}
 
 
+def _settings(part: WeightedConfig) -> dict[str, Any]:
+    settings = part.model_dump(mode="json", exclude={"from_pretrained", "subfolder", "tokenizer"})
+    if not settings.get("quantize"):  # so that stores from before that key keep their names
+        settings.pop("quantize", None)
+    return settings
+
+
 class Store:
     """The entries for one config and dataset. `video` and `text` say which kinds are in use."""
 
@@ -84,7 +91,7 @@ class Store:
         self.video, self.text = config.load_video_features, config.load_text_features
         makers = {
             key: [
-                part.model_dump(mode="json", exclude={"from_pretrained", "subfolder", "tokenizer"})
+                _settings(part)
                 | {"dtype": part.dtype or ("fp32" if key == "ae" else config.train.precision)},
                 digests[key],
             ]

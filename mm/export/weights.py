@@ -9,8 +9,9 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from mm.common.files import MIB, write_json
-from mm.loading.weights import Shapes, WeightSource
+from mm.loading.weights import Shapes
 from mm.storage.shards import Shard
+from mm.storage.source import WeightSource
 
 _PATTERN = "diffusion_pytorch_model{suffix}.safetensors"
 _FILE_BYTES = 5 * 10**9

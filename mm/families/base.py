@@ -13,7 +13,7 @@ from mm.common.memo import digest_of
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.common.text import read_json
 from mm.conditioning.base import Conditioner
-from mm.config.values import Depth, Shape, Size
+from mm.config.values import Depth, Quantize, Shape, Size
 from mm.nn.predictor import Predictor
 from mm.parts.config import WeightedConfig
 from mm.parts.location import PIPELINE_INDEX, Location
@@ -84,6 +84,9 @@ class PredictorConfig(WeightedConfig, ABC):
     family: ClassVar[Family]
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
     ours: ClassVar[frozenset[str]] = frozenset()  # settings that diffusers' model does not have
+    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"quantize"}
+
+    quantize: Quantize | None = None
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,8 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
     own = _section(tree, "predictor")
     if parent := find(tree, own.get("from_pretrained"), weights, weights):
         saved = resolve(parent.manifest.config).as_tree()["predictor"]
-        saved.pop("expert", None)  # which of them trains is this run's choice
+        for key in ("expert", "quantize"):  # these are each run's own choice
+            saved.pop(key, None)
         source = {"from_pretrained": parent.name, "subfolder": None}
         tree = tree | {"predictor": merge(saved, own) | source}
     own = _section(tree, "lora")

@@ -19,10 +19,11 @@ from mm.loading.parent import PARTS
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
 from mm.loading.trained import Trained
-from mm.loading.weights import RunWeights, WeightSource, open_weights
+from mm.loading.weights import RunWeights, open_weights
 from mm.nn.predictor import Predictor
 from mm.parts.location import PIPELINE_INDEX, Location
 from mm.storage.format import Manifest, latest_intact, verify
+from mm.storage.source import WeightSource
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,22 +19,16 @@ from mm.loading.lora import start
 from mm.loading.trained import Trained
 from mm.nn.lora import DOWN, UP, merge
 from mm.nn.model import Model
+from mm.nn.quantized import fill
 from mm.parts.location import open_safetensors
 from mm.storage import parents
 from mm.storage.format import verify_once
 from mm.storage.shards import Shard
+from mm.storage.source import WeightSource
 
 log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-
-class WeightSource(ABC):
-    """Named tensors, read one at a time. Opening a source checks it."""
-
-    @abstractmethod
-    def read(self, shards: Mapping[str, Shard]) -> None:
-        """Set each shard to its slice of the tensor of that name."""
 
 
 @dataclass
@@ -83,7 +76,8 @@ class RunWeights(WeightSource):
     def __init__(self, run: Trained, expert: Expert) -> None:
         """`expert` names that base."""
         verify_once(run.folder)
-        self._run, self._prefix, self._base = run, expert.prefix, None
+        self._run, self._prefix = run, expert.prefix
+        self.base: WeightSource | None = None  # unless the checkpoint holds the whole model
         if run.holds(expert) and not run.lora:
             return
         saved = run.manifest.config
@@ -92,13 +86,13 @@ class RunWeights(WeightSource):
             expert = expert.starting_from(f"{name}{EMA_MARK * saved['distill']['teacher_ema']}")
         else:
             run.warn_if_changed(f"predictor{expert.suffix}", expert.config)
-        self._base = open_weights(expert, saved["train"]["seed"])
-        self._adapter = run.adapter(expert)
+        self.base = open_weights(expert, saved["train"]["seed"])
+        self.adapter = run.adapter(expert)
 
     def read(self, shards: Mapping[str, Shard]) -> None:
-        if self._base:
-            self._base.read(shards)
-            merge(shards, self._adapter)
+        if self.base:
+            self.base.read(shards)
+            merge(shards, self.adapter)
         else:
             self._run.read({self._prefix + name: shard for name, shard in shards.items()})
 
@@ -117,7 +111,7 @@ def open_weights(expert: Expert, seed: int) -> WeightSource:
 def fill_base(predictor: Model, expert: Expert, seed: int) -> None:
     """Whatever part of the predictor this rank holds, adapters aside."""
     shards = {name: s for name, s in predictor.shards().items() if not name.endswith((DOWN, UP))}
-    open_weights(expert, seed).read(shards)
+    fill(predictor, shards, open_weights(expert, seed))
 
 
 def fill_adapters(predictor: Model, expert: Expert, config: Config) -> None:

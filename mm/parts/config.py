@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from mm.config.schema import Part
 from mm.config.values import Dtype, PathOrHubId
 from mm.device.base import DTYPES
 from mm.parts.location import Location, open_safetensors
+from mm.storage.quantization import Format
 
 
 class PartConfig(Part):
@@ -97,6 +98,10 @@ class WeightedConfig(PretrainedConfig):
                 used = (name for name in file.keys() if not name.startswith(self.unused_weights))  # noqa: SIM118
                 count += sum(math.prod(file.get_slice(name).get_shape()) for name in used)
         return count
+
+    def stored_formats(self) -> Mapping[str, Format]:
+        """The matrices that its files hold quantised, by parameter name."""
+        return {}
 
     def typical_weight_count(self) -> int:
         return 0

@@ -28,8 +28,7 @@ class EncoderMemory:
 
     @cached_property
     def text_weights(self) -> float:
-        parts = self.spec.text_encoders
-        return sum(part.weight_count() * part.dtype_at(self.precision).itemsize for part in parts)
+        return sum(part.weight_bytes(self.precision) for part in self.spec.text_encoders)
 
     @cached_property
     def text_work(self) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of, file_digests
-from mm.config.values import Size
+from mm.config.values import Quantize, Size
 from mm.device import DTYPES, current
 from mm.parts.config import WeightedConfig, load_frozen
 from mm.parts.location import Location
@@ -29,6 +29,7 @@ class TextEncoderConfig(WeightedConfig, ABC):
     width: Size | None = None
     max_length: Size = 512
     clean: bool = False  # mend mojibake, HTML entities and white space first
+    quantize: Quantize | None = None
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -36,6 +37,9 @@ class TextEncoderConfig(WeightedConfig, ABC):
 
     def typical_weight_count(self) -> int:
         return self.weights_per_squared_width * (self.width or 4096) ** 2
+
+    def weight_bytes(self, precision: torch.dtype) -> float:
+        return self.weight_count() * self.dtype_at(precision).itemsize
 
     @property
     def pads(self) -> bool:
