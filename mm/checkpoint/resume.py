@@ -29,6 +29,8 @@ _FREE = {
     "recompute",
     "activation_budget_gb",
     "offload_activations",
+    "stream_blocks",
+    "feed_forward_chunks",
     "cuda_graph",
     "path",
     "workers",
@@ -88,6 +90,7 @@ def check_weights(
 
 def _identity(config: Config) -> dict[str, Any]:
     settings = {"recipe": config.recipe, "task": config.task}
+    settings["train.optimizer"] = config.train.optimizer  # each has its own state
     if config.lora:
         settings |= {f"lora.{key}": value for key, value in config.lora if key != "from_pretrained"}
     if vae := config.vae:
@@ -115,7 +118,8 @@ def _sampling(config: Config) -> dict[str, Any]:
 def _tuning(config: Config) -> dict[str, Any]:
     sections = {name: getattr(config, name) for name in ("train", "data", "vae", "distill", "ema")}
     weights = [dataset.weight for dataset in config.data.datasets]
-    return {"the weights in data.path": weights} | {
+    quantize = getattr(config.predictor, "quantize", None)
+    return {"the weights in data.path": weights, "predictor.quantize": quantize} | {
         f"{name}.{key}": value
         for name, section in sections.items()
         if section

@@ -12,7 +12,8 @@ from mm.common.errors import first_line
 from mm.config.schema import TrainConfig
 from mm.device.base import DTYPES, Device
 from mm.device.cpu import HOST
-from mm.optim.adamw import fused_adamw
+from mm.optim.adamw import create
+from mm.storage.shards import Shard
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2}  # of the largest expected value
 Operator = Callable[..., Tensor]
@@ -99,9 +100,10 @@ def _adamw_error(device: Device) -> float:
     start = torch.randn(300, generator=generator)
     expected = start.double().requires_grad_()
     plain = torch.optim.AdamW([expected], 0.1, (0.8, 0.9), 0.01, 0.2, foreach=False)
-    weight = device.upload(start.clone())
+    shard = Shard.of(device.upload(start.clone()))
+    weight = shard.local
     settings = TrainConfig(lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.2)
-    fused, steps = fused_adamw([[weight]], settings)
+    fused, steps = create([[shard]], settings)
     for done, skip in ((0, 0), (1, 1), (1, 0), (2, 0)):
         grad = torch.randn(300, generator=generator)
         if not skip:

@@ -121,6 +121,15 @@ class DataConfig(ManifestOptions):
         return self.fps
 
 
+def _flag_or_count(value: Any) -> Any:
+    """Left to pydantic, the text "1" would be true."""
+    if value is None or str(value).lower() in ("true", "false"):
+        return value
+    if not str(value).isdecimal():
+        raise ValueError("should be true, false or a number of blocks")
+    return int(value)
+
+
 class TrainConfig(Section):
     """The settings for the device, speed and memory follow the machine when left out."""
 
@@ -134,6 +143,7 @@ class TrainConfig(Section):
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     decay_steps: Positive | None = None
     min_lr: Amount = 0.0
+    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Rate = 1e-8
     weight_decay: Amount = 0.01
@@ -146,6 +156,8 @@ class TrainConfig(Section):
     recompute: Recompute | None = None
     activation_budget_gb: Rate | None = None  # chooses `recompute` for each block
     offload_activations: bool = False
+    stream_blocks: Annotated[bool | int | None, BeforeValidator(_flag_or_count)] = None
+    feed_forward_chunks: Annotated[int, Field(gt=0, le=64), Number] | None = None
     cuda_graph: bool = False
     tf32: bool | None = None  # on, unless the precision is fp32
 
@@ -159,8 +171,9 @@ class TrainConfig(Section):
                 f"train.micro_batch_size={micro}. Use a global size of {nearest(total, micro)}, "
                 f"or a micro size of {fitting}"
             )
-        if self.cuda_graph and self.offload_activations:
-            raise ValueError("train.cuda_graph cannot be combined with train.offload_activations")
+        for key in ("offload_activations", "stream_blocks"):
+            if self.cuda_graph and getattr(self, key):
+                raise ValueError(f"train.cuda_graph cannot be combined with train.{key}")
         if self.min_lr > self.lr:
             raise ValueError(f"train.min_lr={self.min_lr} is above train.lr={self.lr}")
         return self
@@ -339,11 +352,10 @@ class RawConfig(Section):
         for key, value in values.items():
             section, _, name = key.rpartition(".")
             holder = getattr(changed, section) if section else changed
-            setattr(
-                holder, name, type(holder).model_fields[name].default if value is None else value
-            )
-            if value is None:
-                holder.model_fields_set.discard(name)
+            for one in holder if isinstance(holder, list) else [holder]:
+                setattr(one, name, type(one).model_fields[name].default if value is None else value)
+                if value is None:
+                    one.model_fields_set.discard(name)
         return changed
 
     def as_tree(self) -> dict[str, Any]:

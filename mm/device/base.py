@@ -95,12 +95,20 @@ class Device(ABC):
         """Copy from the host without waiting for the device's queue."""
         return tensor.to(self.torch_device)
 
-    def stash(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which only `unstash` may read."""
-        return tensor.detach().to("cpu", copy=True)
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        """Empty, in the host memory that `copy_aside` is fastest with."""
+        return torch.empty_like(tensor, device="cpu")
 
-    def unstash(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.torch_device, non_blocking=True)
+    def copy_aside(
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> Callable[[], None]:
+        """Copy to or from the host, after the work that is queued and beside what follows it.
+
+        Until the result is called, the tensors must stay alive and only the sources be read.
+        """
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        return lambda: None
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """q, k, v and the result are [B, L, heads, D]. `mask` is [B or 1, 1, 1, keys]: booleans

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ class Cuda(Device):
         self.torch_device = torch.device("cuda", local_index("CUDA", torch.cuda.device_count()))
         torch.cuda.set_device(self.torch_device)
         self._bias_wins: dict[tuple[int, ...], bool] = {}
-        self._copies = torch.cuda.Stream(self.torch_device)
+        self._copies, self._to_host, self._from_host = (
+            torch.cuda.Stream(self.torch_device) for _ in range(3)
+        )
 
     @staticmethod
     def available() -> bool:
@@ -81,9 +84,19 @@ class Cuda(Device):
         copy.record_stream(main)
         return copy
 
-    def stash(self, tensor: Tensor) -> Tensor:
-        pinned = torch.empty_like(tensor, device="cpu", pin_memory=True)
-        return pinned.copy_(tensor.detach(), non_blocking=True)
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, device="cpu", pin_memory=True)
+
+    def copy_aside(
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> Callable[[], None]:
+        main = torch.cuda.current_stream(self.torch_device)
+        side = self._to_host if targets[0].is_cpu else self._from_host
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        return partial(main.wait_event, side.record_event())
 
     def capture(self, module: nn.Module, examples: tuple[Tensor, ...]) -> Callable[..., Any]:
         graphed: Any = torch.cuda.make_graphed_callables(module, examples, allow_unused_input=True)

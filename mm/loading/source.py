@@ -15,12 +15,17 @@ from mm.config.sources import combine, find_preset, merge_sources, presets
 from mm.distributed.world import World
 from mm.families.base import Expert
 from mm.families.config import Config
+from mm.loading.lora.names import own_layers
+from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.parent import PARTS
+from mm.loading.quantized import formats_of
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
 from mm.loading.trained import Trained
 from mm.loading.weights import RunWeights, open_weights
+from mm.nn.lora import Adapter
 from mm.nn.predictor import Predictor
+from mm.nn.quantized import fill, quantize
 from mm.parts.location import PIPELINE_INDEX, Location
 from mm.storage.format import Manifest, latest_intact, verify
 from mm.storage.source import WeightSource
@@ -107,11 +112,23 @@ class ModelSource:
         if self.run:
             self.run.warn_if_changed(key, self.config.spec.weighted_parts[key])
 
+    @property
+    def from_files(self) -> bool:
+        """Whether the predictor's base is what its config names, and not a run's own weights."""
+        return not self.run or bool(self.run.lora)
+
     def predictor(self, expert: Expert, dtype: torch.dtype, device: torch.device) -> Predictor:
-        """The predictor for sampling: unsharded and frozen, with the run's adapters merged in."""
+        """The predictor for sampling: unsharded and frozen, with the run's adapters applied."""
+        source, adapter = self.weights(expert), Adapter()
+        if isinstance(source, RunWeights) and source.base:
+            adapter, source = source.adapter, source.base
         predictor = expert.config.build().eval().requires_grad_(False)
+        quantize(predictor, formats_of(predictor, expert.config, self.from_files))
         predictor.store_matrices_in(dtype)
-        self.weights(expert).read(predictor.to_empty(device=device).shards())
+        fill(predictor, predictor.to_empty(device=device).shards(), source)
+        layers = own_layers(expert.config.build())
+        updates = (Update(layers[name]["weight"], factors) for name, factors in adapter.items())
+        merge_updates(predictor, updates, 1.0)
         return predictor
 
     def weights(self, expert: Expert) -> WeightSource:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mm.config.values import Shape
 from mm.device import current
@@ -142,6 +143,31 @@ class RMSNorm(Norm):
         return current().rms_norm(x, self.share(self.weight), self.eps)
 
 
+class _HalfLayerNorm(torch.autograd.Function):
+    """Keeps its input for the backward pass, where autograd would keep the fp32 copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        normed, *statistics = torch.native_layer_norm(x.float(), x.shape[-1:], weight, bias, eps)
+        ctx.save_for_backward(x, *statistics, weight, bias)
+        return normed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *rest = ctx.saved_tensors
+        backward, needed = torch.ops.aten.native_layer_norm_backward, ctx.needs_input_grad[:3]
+        return *backward(grad, x.float(), x.shape[-1:], *rest, needed), None
+
+
+def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """In fp32."""
+    if x.dtype == torch.float32 or torch.compiler.is_compiling():
+        return F.layer_norm(x.float(), x.shape[-1:], weight, bias, eps)
+    return _HalfLayerNorm.apply(x, weight, bias, eps)
+
+
 class LayerNorm(Norm):
     """Computes in fp32 and returns the input's dtype."""
 
@@ -151,17 +177,18 @@ class LayerNorm(Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.share(self.weight).float(), self.share(self.bias).float()
-        return F.layer_norm(x.float(), x.shape[-1:], weight, bias, self.eps).to(x.dtype)
+        return _layer_norm(x, weight, bias, self.eps).to(x.dtype)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
     """A layer norm whose gain and offset come from the timestep, computed in fp32."""
-    normed = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
-    return torch.addcmul(shift, normed, 1 + scale).to(x.dtype)
+    return torch.addcmul(shift, _layer_norm(x, None, None, eps), 1 + scale).to(x.dtype)
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    return torch.addcmul(x.float(), update.float(), gate).to(x.dtype)
+    if x.dtype == torch.float32:
+        return torch.addcmul(x, update.float(), gate)
+    return (update * gate.float()).add_(x).to(x.dtype)  # in fp32, with no copy of either state
 
 
 class Mlp(nn.Module):
@@ -185,7 +212,23 @@ class Gelu(nn.Module):
         return current().gelu(x)
 
 
-class FeedForward(nn.Module):
+class TokenWise(nn.Module):
+    """Has a part that treats each token alone, and can do so in `chunks` to hold less at once."""
+
+    chunks = 1
+
+    def in_chunks(self, function: Callable[..., Tensor], *states: Tensor) -> Tensor:
+        """Each of `states` is [B, L, ...]. The backward pass rebuilds one chunk at a time."""
+        if self.chunks == 1:
+            return function(*states)
+        length = states[0].shape[1]
+        sizes = [length // self.chunks] * (self.chunks - 1)
+        pieces = zip(*(x.split([*sizes, length - sum(sizes)], dim=1) for x in states), strict=True)
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        return torch.cat([checkpoint(function, *piece, **options) for piece in pieces], dim=1)
+
+
+class FeedForward(TokenWise):
     def __init__(
         self, width: int, hidden: int, activation: nn.Module | None = None, outputs: int = 0
     ) -> None:
@@ -195,7 +238,7 @@ class FeedForward(nn.Module):
         self.net = nn.Sequential(widen, activation, nn.Linear(hidden, outputs or width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.net(x)
+        return self.in_chunks(self.net, x)
 
 
 def patchify(latents: Tensor, patch: Shape) -> tuple[Tensor, Shape]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mm.nn.layers import TokenWise
 from mm.storage.shards import Shard
 
 
@@ -34,6 +35,12 @@ class Model(nn.Module):
     def usual_lora_targets(self) -> set[str]:
         """The attention and feed-forward layers."""
         return set()
+
+    def chunk_feed_forwards(self, count: int) -> None:
+        for block in self.own_blocks():
+            for module in block.modules():
+                if isinstance(module, TokenWise):
+                    module.chunks = count
 
     def store_matrices_in(self, dtype: torch.dtype) -> None:
         """For weights that are not trained. Norms and embedders are small, and stay in fp32."""

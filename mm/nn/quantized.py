@@ -42,6 +42,7 @@ quantized_linear.register_fake(lambda x, packed, *_: x.new_empty(*x.shape[:-1], 
 _input_gradient.register_fake(
     lambda grad, _, columns, __: grad.new_empty(*grad.shape[:-1], columns)
 )
+OPERATOR = torch.ops.mm.quantized_linear.default  # as a dispatch mode sees it
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from mm.config.schema import TrainConfig
 from mm.device import current
+from mm.optim.eight_bit import MOMENTS, AdamW8bit, empty_state, group_size
 from mm.parallel.network import Network, Totals
 from mm.storage.shards import Shard
 
 LOSS_SCALE = "optimizer.loss_scale"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _FIRST_LOSS_SCALE, _GROWTH_STEPS = 2.0**16, 2000
 
 
@@ -40,8 +39,7 @@ class AdamW:
         self.networks, self.config, self.suffix = networks, config, suffix
         groups = [{n: Shard.of(w) for n, w in network.parameters.items()} for network in networks]
         self.shards = {name: shard for group in groups for name, shard in group.items()}
-        tensors = [[shard.local for shard in group.values()] for group in groups]
-        self._torch, self._steps = fused_adamw(tensors, config)
+        self._torch, self._steps = create([list(group.values()) for group in groups], config)
         self.updates = torch.zeros((), device=current().torch_device)
         self._scales = config.precision == "fp16"  # whose small gradients would round to zero
         self.loss_scale = self.updates + (_FIRST_LOSS_SCALE if self._scales else 1)
@@ -55,8 +53,13 @@ class AdamW:
         state = {f"optimizer.step{self.suffix}": Shard.of(self.updates)}
         if self._scales:
             state[f"{LOSS_SCALE}{self.suffix}"] = Shard.of(self.loss_scale)
-        for (name, shard), moment in product(self.shards.items(), _MOMENTS):
-            state[f"optimizer.{moment}.{name}"] = shard.like(self._torch.state[shard.local][moment])
+        for name, shard in self.shards.items():
+            for kind, tensor in self._torch.state[shard.local].items():
+                if kind in MOMENTS:
+                    state[f"optimizer.{kind}.{name}"] = shard.like(tensor)
+                elif kind != "step":  # scales, a few for each row
+                    shape = (shard.shape[0], tensor.shape[1])
+                    state[f"optimizer.{kind}.{name}"] = Shard(tensor, shape, (shard.offset[0], 0))
         return state
 
     def step(self, lr: float, totals: Totals) -> Update:
@@ -87,16 +90,22 @@ class AdamW:
         return Update(loss_value, norm_value, bool(overflowed))
 
 
-def fused_adamw(groups: Sequence[Sequence[Tensor]], config: TrainConfig) -> tuple[Any, Tensor]:
+def create(groups: Sequence[Sequence[Shard]], config: TrainConfig) -> tuple[Any, Tensor]:
     """The optimizer, and its weights' step counts. Its state exists before the first step, so
     that a checkpoint can be read into it."""
-    kind = _KernelAdamW if current().adamw_kernel() else torch.optim.AdamW
-    settings = (config.lr, config.betas, config.eps, config.weight_decay)
-    optimizer = kind([{"params": group} for group in groups], *settings, fused=True)
-    weights = [weight for group in groups for weight in group]
-    steps = torch.zeros(len(weights), device=current().torch_device)
-    for weight, step in zip(weights, steps, strict=True):
-        optimizer.state[weight] = {"step": step} | {n: torch.zeros_like(weight) for n in _MOMENTS}
+    tensors = [{"params": [shard.local for shard in group]} for group in groups]
+    settings = config.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+    optimizer: torch.optim.Optimizer
+    if small := config.optimizer == "adamw8bit":
+        optimizer = AdamW8bit(tensors, settings)
+    else:
+        kind = _KernelAdamW if current().adamw_kernel() else torch.optim.AdamW
+        optimizer = kind(tensors, **settings, fused=True)
+    shards = [shard for group in groups for shard in group]
+    steps = torch.zeros(len(shards), device=current().torch_device)
+    for shard, step in zip(shards, steps, strict=True):
+        moments = empty_state(shard.local, group_size(shard.shape) * small)
+        optimizer.state[shard.local] = {"step": step} | moments
     return optimizer, steps
 
 
@@ -114,5 +123,5 @@ class _KernelAdamW(torch.optim.AdamW):
             powers = [beta**done for beta in group["betas"]]  # from before this step
             scalars = (*powers, group["lr"], group["weight_decay"], *group["betas"], group["eps"])
             for weight in filter(torch.numel, group["params"]):
-                out = (weight, *(self.state[weight][name] for name in _MOMENTS))
+                out = (weight, *(self.state[weight][name] for name in MOMENTS))
                 kernel(*scalars, weight.grad / self.grad_scale, None, False, False, out=out)

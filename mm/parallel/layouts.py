@@ -55,6 +55,10 @@ def refusal(layout: Layout, config: Config) -> str | None:
             if split_up
             else None
         )
+    if layout.tp_size > 1 and (cause := _needs_whole_rows(config)):
+        return f"{cause} does not work with parallel.tp={layout.tp_size}. Use parallel.cp instead."
+    if train.stream_blocks and not can_stream(layout):
+        return "train.stream_blocks does not work with parallel.pp or parallel.tp."
     size = spec.predictor.dimensions
     if size.heads % (sharers := layout.tp_size * layout.cp_size):
         return f"parallel.tp * cp is {sharers}, and must divide {size.heads} heads."
@@ -72,6 +76,21 @@ def refusal(layout: Layout, config: Config) -> str | None:
     if layout.cp_size > (tokens := max(1, min(spec.tokens(shape) for shape in stills))):
         return f"parallel.cp={layout.cp_size} is more than the {tokens} tokens of one frame."
     return None
+
+
+def can_stream(layout: Layout) -> bool:
+    return layout.pp_size * layout.tp_size == 1
+
+
+def _needs_whole_rows(config: Config) -> str | None:
+    """Scales follow a matrix's rows, which tensor parallelism cuts."""
+    for key in ("predictor.quantize", "train.optimizer"):
+        if (value := config.given(key)) not in (None, "adamw"):
+            return f"{key}={value}"
+    experts = config.spec.predictor.experts()
+    frozen = (e for e in experts if config.lora or config.distill or not e.chosen)
+    stored = any(expert.config.stored_formats() for expert in frozen)
+    return "A quantised file in predictor.from_pretrained" if stored else None
 
 
 def valid_layouts(config: Config, ranks: int, vpps: tuple[int, ...] = (1,)) -> Iterator[Layout]:

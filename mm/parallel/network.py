@@ -1,7 +1,7 @@
 """One module, laid out over the ranks. Every method is collective."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +12,7 @@ from mm.common.errors import UserError
 from mm.config.values import Recompute
 from mm.device import current
 from mm.distributed.packing import pack, unpack
+from mm.families.base import PredictorConfig
 from mm.job import Job
 from mm.nn.model import Model
 from mm.nn.predictor import Hidden, Transformer
@@ -19,6 +20,7 @@ from mm.parallel.schedule import StageForward, schedule_for
 from mm.storage.shards import is_distributed, local
 from mm.transforms.order import TRANSFORMS, Build
 from mm.transforms.recompute import uniform
+from mm.transforms.streaming import Slots
 
 
 class Batch(NamedTuple):
@@ -51,9 +53,12 @@ class Network:
         prefix: str = "",
         frozen: bool = False,
         sharded: bool = True,
+        weights: PredictorConfig | None = None,
+        slots: Slots | None = None,
     ) -> None:
         """With `fill`, the module is created on the meta device, so that only this rank's pieces
-        take memory. Unless it is `sharded`, every rank keeps all of it."""
+        take memory. Unless it is `sharded`, every rank keeps all of it. A predictor that names its
+        `weights` can be quantised and streamed, through `slots` if it shares them."""
         self.mesh, self.layout, self.dtype = job.mesh, job.mesh.layout, job.config.dtype
         self.frozen, self.sharded = frozen, sharded
         self.stages: list[Model] = []
@@ -64,13 +69,16 @@ class Network:
             model = create() if self.stages else model
             model = model if fill else model.to(device)
             recompute = list(islice(modes, len(blocks)))
+            build = Build(job.config, job.mesh, blocks, recompute, frozen, sharded, weights, slots)
             for transform in TRANSFORMS:
-                transform(model, Build(job.config, job.mesh, blocks, recompute, frozen, sharded))
+                transform(model, build)
             if fill:
-                fill(model.to_empty(device=device))
+                model.to_empty(device=device)
+                with build.streams[0].loading() if build.streams else nullcontext():
+                    fill(model)
             self.stages.append(model)
-        weights = (item for stage in self.stages for item in stage.named_weights().items())
-        self.parameters = {prefix + name: w for name, w in weights if w.requires_grad}
+        named = (item for stage in self.stages for item in stage.named_weights().items())
+        self.parameters = {prefix + name: w for name, w in named if w.requires_grad}
         copies = [float(self._copies(weight)) for weight in self.parameters.values()]
         self._copies_of = current().upload(torch.tensor(copies))
         self._schedule = schedule_for(job.mesh)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from mm.common.files import GIB
 from mm.config.values import Recompute
+from mm.device.transfer import host_bytes
 from mm.distributed.layout import Layout
 from mm.planning.predictor import PredictorMemory
 from mm.planning.settings import Settings
@@ -17,7 +18,7 @@ Modes = Sequence[Recompute]
 class Activations:
     """One pipeline rank's activations, in bytes."""
 
-    def __init__(self, model: PredictorMemory, layout: Layout, rank: int) -> None:
+    def __init__(self, model: PredictorMemory, layout: Layout, rank: int, chunks: int) -> None:
         train, size = model.config.train, model.spec.predictor.dimensions
         self.model, self.layout = model, layout
         self.blocks = layout.blocks_on(rank, size.blocks)
@@ -28,12 +29,13 @@ class Activations:
         )
         self._in_flight = min(in_flight, self.micro_batches)
         self._waiting = waiting(len(self.blocks), layout)
-        self.around = model.blocks[0]["full"].around
+        self._traced = model.blocks(chunks)
+        self.around = self._traced[0]["full"].around
         self._passes = [self._scaled(block) for block in self.blocks]
 
     def _scaled(self, block: int) -> dict[Recompute, tuple[float, float, float]]:
         """For each mode: what is kept, the part of that which can be offloaded, and the work."""
-        layout, model, traced = self.layout, self.model, self.model.blocks[block]
+        layout, model, traced = self.layout, self.model, self._traced[block]
         # Autocast's copies of trained weights. They follow no tokens, and FSDP2 needs none.
         cast = model.precision.itemsize < 4 and not model.config.lora
         copies = cast * model.precision.itemsize * model.block_weights(1)[block].matrices
@@ -84,9 +86,7 @@ class Activations:
         return sum(self._moved(modes))
 
     def on_host(self, modes: Modes) -> float:
-        """torch rounds pinned memory up to a power of two, which is exact for a block's input."""
-        rounded = (1 << int(size - 1).bit_length() for size in self._moved(modes) if size)
-        return sum(rounded) * self._in_flight
+        return sum(map(host_bytes, self._moved(modes))) * self._in_flight
 
     def during_backward(self, modes: Modes, offload: bool) -> Iterator[float]:
         """The peak while each block is back-propagated, from the first block to the last."""
@@ -94,6 +94,7 @@ class Activations:
         each = [passes[mode] for passes, mode in zip(self._passes, modes, strict=True)]
         staying = sum(kept for kept, _, _ in each) - sum(away)
         held = self.around * self._in_flight + staying * (self._in_flight - 1)
-        for (kept, _, work), gone in zip(each, away, strict=True):
-            yield held + kept + work
+        # The block before it is on its way back.
+        for (kept, _, work), gone, arriving in zip(each, away, [0.0, *away], strict=False):
+            yield held + kept + work + arriving
             held += kept - gone

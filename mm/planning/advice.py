@@ -1,8 +1,10 @@
 """When a job does not fit: why not, and the nearest changes that would make it."""
 
 import math
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import combinations, product
 from typing import Any
 
 from mm.common.files import GIB
@@ -16,6 +18,8 @@ from mm.planning.fit import Estimate, fit, fit_each
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import FLAGS, KEYS, as_overrides
 from mm.planning.workload import Workload
+
+Values = dict[str, Any]  # by config key
 
 _RANK = 32
 _PHASES = {
@@ -57,7 +61,7 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
     """First those that keep the result. If none is enough, the others build on them."""
     config = job.config
 
-    def attempt(values: dict[str, Any], workload: Workload = job.workload) -> Estimate | None:
+    def attempt(values: Values, workload: Workload = job.workload) -> Estimate | None:
         changed = TrainingMemory(config.with_values(values), workload, job.on_host)
         return estimate if (estimate := fit(changed, layout, cluster)).fits else None
 
@@ -74,7 +78,9 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
 
     if not config.lora and attempt(same | {"lora": LoraConfig(rank=_RANK)}):
         yield as_overrides(same | {"lora.rank": _RANK})
-    changes: list[tuple[object, dict[str, Any]]] = [
+    if layout.tp_size == 1:
+        yield from (as_overrides(same | c) for c in _quantizing(job, lambda c: attempt(same | c)))
+    changes: list[tuple[object, Values]] = [
         (config.train.precision == "fp32", {"train.precision": "bf16"}),
         (hasattr(config.ae, "tiling") and not job.spec.ae.always_tiles, {"ae.tiling": True}),
         (config.preview, {"preview": None}),
@@ -88,7 +94,29 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
             return
 
 
-def _spelled_out(values: dict[str, Any], estimate: Estimate) -> dict[str, Any]:
+def _quantizing(job: TrainingMemory, fits: Callable[[Values], object]) -> Iterator[Values]:
+    """The fewest things to quantise, and the mildest formats, that are enough."""
+    config, choices = job.config, list[list[Values]]()
+    if job.frozen_models:
+        taken = job.spec.predictor.quantize
+        formats = ["nf4"] * (taken != "nf4") if taken else ["int8", "nf4"]
+        choices.append([{"predictor.quantize": format} for format in formats])
+    if not job.spec.text_encoders[0].quantize and not config.load_text_features:
+        choices.append([{"text_encoder.quantize": "int8"}])
+    if config.train.optimizer == "adamw":
+        choices.append([{"train.optimizer": "adamw8bit"}])
+    for count in range(1, len(choices) + 1):
+        found = False
+        for kinds in combinations(choices, count):
+            tries = (dict(ChainMap(*reversed(each))) for each in product(*kinds))
+            if values := next(filter(fits, tries), None):
+                found = True
+                yield values
+        if found:
+            return
+
+
+def _spelled_out(values: Values, estimate: Estimate) -> Values:
     """In place of null, the value that was then chosen."""
     chosen = {"train.recompute": estimate.most_recompute} | estimate.chosen
     return {key: chosen.get(key, value) for key, value in values.items()}

@@ -13,6 +13,7 @@ from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.device.memory import USABLE
 from mm.distributed.layout import Layout
+from mm.parallel.layouts import can_stream
 from mm.planning.activations import Modes
 from mm.planning.cluster import Cluster
 from mm.planning.memory import Memory, TrainingMemory
@@ -20,6 +21,7 @@ from mm.planning.settings import Settings, as_overrides, given, storable
 from mm.planning.timing import step_seconds
 
 _SAMPLES_A_VISIT = 32  # that offloaded encoders encode each time they come to the device
+_CHUNKS = 8  # of the feed-forward, which then holds less than attention does
 _RETRY_SHARE = 0.85  # of an estimate that turned out too low
 _NOTICEABLE = 0.98  # a smaller saving is not worth loading the weights again
 
@@ -118,12 +120,20 @@ def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
         return [own[field]] if field in own else [usual, lean] if possible else [usual]
 
     store = encodes_once(job)
-    for tiled, once in product(
+    streams = moves and job.frozen_models and can_stream(layout) and not config.train.cuda_graph
+    for tiled, chunks, stream, once in product(
         options("tiled_decoding", False, True, config.preview),
+        options("feed_forward_chunks", 1, _CHUNKS, True),
+        options("stream_blocks", 0, True, streams),
         options("encode_once", store, True, not store and _may_store(job)),
     ):
-        saving = own.get("background_save", False)
-        base = Settings(encode_once=once, tiled_decoding=tiled, background_save=saving)
+        base = Settings(
+            stream_blocks=stream,
+            feed_forward_chunks=chunks,
+            encode_once=once,
+            tiled_decoding=tiled,
+            background_save=own.get("background_save", False),
+        )
         interval = max(2, _SAMPLES_A_VISIT // share)
         can_offload = moves and job.online_weights(base)
         yield [
@@ -144,12 +154,16 @@ def _least_recompute(
         own = {"recompute": train.recompute, "activation_budget_gb": train.activation_budget_gb}
         return _estimate(job, layout, cluster, replace(base, **own))  # type: ignore[arg-type]
     none, selective, full = (replace(base, recompute=m) for m in ("none", "selective", "full"))
+    if base.stream_blocks is True and not cluster.host_gb:
+        # Less recompute is more on the host, and a machine with a small card may have little.
+        return _estimate(job, layout, cluster, full)
     if base.offload_activations:  # less recompute is more to copy, so either may be faster
         estimates = [_estimate(job, layout, cluster, each) for each in (full, selective)]
         return min(estimates, key=lambda e: e.seconds if e.fits else math.inf)
 
     # The first pipeline rank keeps the most. Its ladder gives the budgets that are worth trying.
-    first, least = job.activations(layout, 0), _least_budget(job, layout)
+    chunks = base.feed_forward_chunks
+    first, least = job.activations(layout, 0, chunks), _least_budget(job, layout, chunks)
     choices = [full]
     for modes in first.ladder[1:-1]:
         if modes == first.modes(selective) and layout.pp_size == 1:
@@ -157,8 +171,27 @@ def _least_recompute(
         elif (budget := first.budget(modes)) >= least:
             choices.append(replace(base, activation_budget_gb=_rounded_up(budget / GIB)))
     choices.append(none)
-    fitting = bisect_left(choices, True, key=lambda s: _fullness(job(layout, s), cluster) > 1)
+
+    def too_full(settings: Settings) -> bool:
+        return _fullness(job(layout, _fewest_streamed(job, layout, cluster, settings)), cluster) > 1
+
+    fitting = bisect_left(choices, True, key=too_full)
     return _estimate(job, layout, cluster, choices[max(0, fitting - 1)])
+
+
+def _fewest_streamed(
+    job: TrainingMemory, layout: Layout, cluster: Cluster, settings: Settings
+) -> Settings:
+    if settings.stream_blocks is not True:
+        return settings
+    blocks = job.spec.predictor.dimensions.blocks
+    each = [replace(settings, stream_blocks=count) for count in range(blocks + 1)]
+    device = replace(cluster, host_gb=None)
+
+    def fits(settings: Settings) -> bool:
+        return _fullness(job(layout, settings), device) <= 1
+
+    return each[0] if fits(each[0]) else each[bisect_left(each, True, 1, blocks, key=fits)]
 
 
 def _rounded_up(value: float) -> float:
@@ -179,12 +212,13 @@ def _fullness(memory: Memory, cluster: Cluster) -> float:
 def _estimate(
     job: TrainingMemory, layout: Layout, cluster: Cluster, settings: Settings
 ) -> Estimate:
-    memory = job(layout, settings)
+    settings = _fewest_streamed(job, layout, cluster, settings)
+    memory, chunks = job(layout, settings), settings.feed_forward_chunks
     return Estimate(
         layout,
         settings,
         settings.chosen(job.config),
-        [job.activations(layout, rank).modes(settings) for rank in range(layout.pp_size)],
+        [job.activations(layout, rank, chunks).modes(settings) for rank in range(layout.pp_size)],
         memory,
         max(memory.host, memory.loading) * cluster.local_devices,
         step_seconds(job, layout, settings, cluster),
@@ -192,14 +226,14 @@ def _estimate(
     )
 
 
-def _least_budget(job: TrainingMemory, layout: Layout) -> float:
+def _least_budget(job: TrainingMemory, layout: Layout, chunks: int) -> float:
     """The bytes of activations that full recompute needs, on the fullest pipeline rank."""
-    ranks = (job.activations(layout, rank) for rank in range(layout.pp_size))
+    ranks = (job.activations(layout, rank, chunks) for rank in range(layout.pp_size))
     return max(rank.budget(rank.ladder[0]) for rank in ranks)
 
 
 def _check_activation_budget(job: TrainingMemory, layout: Layout) -> None:
-    least = _least_budget(job, layout) / GIB
+    least = _least_budget(job, layout, job.config.train.feed_forward_chunks or 1) / GIB
     if (budget := job.config.train.activation_budget_gb) and budget < least:
         raise UserError(
             f"train.activation_budget_gb={budget:g} is below the {least:.3g} GiB that full "

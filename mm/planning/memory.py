@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
 from mm.planning.settings import Settings, storable
+from mm.planning.streaming import Placement, place
 from mm.planning.workload import Workload
 from mm.storage.tensors import FILE_BYTES
 
@@ -51,7 +52,25 @@ class TrainingMemory:
         self.precision = config.dtype
         self.predictor = PredictorMemory(config, self.precision, workload.largest)
         self.encoders = EncoderMemory(self.spec, self.precision, on_host)
-        self.activations = cache(lambda layout, rank: Activations(self.predictor, layout, rank))
+        self._activations = cache(partial(Activations, self.predictor))
+        experts = self.spec.predictor.experts()
+        self._training = sum(expert.chosen for expert in experts)
+        # The bases of a LoRA, and an expert that only previews use.
+        self._frozen_experts = self._training * bool(config.lora)
+        self._frozen_experts += (len(experts) - self._training) * bool(config.preview)
+        self._shares_slots = len(experts) > 1 and (self._training > 1 or bool(config.preview))
+        self.frozen_models = self._frozen_experts + bool(config.distill)
+
+    def activations(self, layout: Layout, rank: int, chunks: int = 1) -> Activations:
+        return self._activations(layout, rank, chunks)
+
+    def frozen(self, layout: Layout, rank: int, streamed: int) -> tuple[float, Placement]:
+        """The frozen weights' bytes on a device, and where one model's are."""
+        whole = bool(self._shares_slots and streamed) and not layout.uses_fsdp
+        placed = place(*self._held(layout, rank), streamed, whole)
+        staying = 1 if whole else self.frozen_models
+        rings = 1 if self._shares_slots else self.frozen_models
+        return staying * placed.staying / layout.sharers + rings * placed.ring, placed
 
     def online(self, settings: Settings) -> tuple[bool, bool]:
         """Whether clips, and captions, are encoded during training."""
@@ -83,7 +102,7 @@ class TrainingMemory:
 
     def _on_rank(self, layout: Layout, rank: int, settings: Settings) -> Memory:
         config, encoders, (video, text) = self.config, self.encoders, self.online(settings)
-        state, saved = self._state(layout, rank)
+        state, saved = self._state(layout, rank, settings)
         encodes = rank == 0 or config.enable_encoder_dp
         online = self.online_weights(settings) * encodes
         offloaded = settings.encoder_offload_interval > 1 and not self.on_host
@@ -124,9 +143,10 @@ class TrainingMemory:
         if self.on_host:
             return Memory(phases, max(sum(parts.values()) for parts in phases.values()))
 
-        activations = self.activations(layout, rank)
+        activations = self.activations(layout, rank, settings.feed_forward_chunks)
         host = online * offloaded + decoder + loaded + held_out
         host += saved if saves else min(saved, FILE_BYTES)
+        host += self.frozen_models * self.frozen(layout, rank, settings.stream_blocks)[1].host
         if settings.offload_activations:
             host += activations.on_host(activations.modes(settings))
         return Memory(phases, host, max([online, *(parts["encoders"] for parts in filling)]))
@@ -144,23 +164,20 @@ class TrainingMemory:
         blocks = self.predictor.block_weights(layout.tp_size)
         embed, head = self.predictor.end_weights
         ends = Weights.sum([embed] * (rank == 0) + [head] * (rank == layout.pp_size - 1))
-        return [blocks[index] for index in self.activations(layout, rank).blocks], ends
+        return [blocks[index] for index in layout.blocks_on(rank, len(blocks))], ends
 
     def _trained(self, weights: Weights) -> float:
         return 4 * (weights.adapters if self.config.lora else weights.total)
 
-    def _state(self, layout: Layout, rank: int) -> tuple[dict[str, float], float]:
+    def _state(self, layout: Layout, rank: int, settings: Settings) -> tuple[Bytes, float]:
         """What stays between steps, and the size of this rank's part of a checkpoint."""
-        config, (blocks, ends), sharers = self.config, self._held(layout, rank), layout.sharers
-        held, experts = Weights.sum([*blocks, ends]), self.spec.predictor.experts()
-        training = sum(expert.chosen for expert in experts)
-        # The bases of a LoRA, a teacher, and an expert that only previews use.
-        frozen = training * bool(config.lora) + bool(config.distill)
-        frozen += (len(experts) - training) * bool(config.preview)
-        trained = training * self._trained(held) / sharers
-        optimizer = (2 + bool(config.ema)) * trained  # two moments, and the moving average
-        weights = trained + frozen * held.frozen_bytes(self.precision) / sharers
-        return {"weights": weights, "optimizer": optimizer}, trained + optimizer
+        (blocks, ends), share = self._held(layout, rank), self._training / layout.sharers
+        held = Weights.sum([*blocks, ends])
+        trained = share * self._trained(held)
+        optimizer = share * held.moments + bool(self.config.ema) * trained
+        frozen, placed = self.frozen(layout, rank, settings.stream_blocks)
+        frozen += self.on_host * self.frozen_models * placed.host
+        return {"weights": trained + frozen, "optimizer": optimizer}, trained + optimizer
 
     def _gathered(self, layout: Layout, rank: int) -> float:
         """Two blocks, one's full gradient and the buffer that reduces it, and the ends in fp32."""
@@ -169,11 +186,13 @@ class TrainingMemory:
         (blocks, ends), size = self._held(layout, rank), self.precision.itemsize
         block = max(blocks)
         gradient = self._trained(block) * (size / 4 + 2)
-        return 2 * size * (block.total + block.adapters) + gradient + 8 * ends.total
+        base = min(size * block.total, block.frozen if self.config.lora else math.inf)
+        return 2 * (base + size * block.adapters) + gradient + 8 * ends.total
 
     def _backward(self, layout: Layout, rank: int, settings: Settings) -> Bytes:
         """The fullest moment. With a single micro-batch, gradients arise as activations go."""
-        activations, (blocks, ends) = self.activations(layout, rank), self._held(layout, rank)
+        activations = self.activations(layout, rank, settings.feed_forward_chunks)
+        blocks, ends = self._held(layout, rank)
         sizes = [self._trained(weights) / layout.sharers for weights in (ends, *blocks)]
         gradients = [*accumulate(reversed(sizes), initial=0.0)][::-1][2:]
         if activations.micro_batches > 1:

@@ -1,5 +1,6 @@
 """What a predictor's weights and activations take, for one micro-batch on one device."""
 
+import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
@@ -13,9 +14,12 @@ from mm.config.values import Recompute, Shape
 from mm.device import current
 from mm.device.cpu import HOST
 from mm.families.config import Config
+from mm.loading.quantized import formats_of
 from mm.nn.features import Text
 from mm.nn.lora import linear_layers, targets
 from mm.nn.predictor import Block, Inputs, Predictor, Transformer
+from mm.nn.quantized import quantize
+from mm.optim.eight_bit import state_bytes
 from mm.planning.encoders import IMAGE_TOKENS
 from mm.planning.tracing import LiveBytes, shapes_only
 from mm.transforms.lora import inject
@@ -25,18 +29,17 @@ _CUT = "cut"  # labels what tensor parallelism divides
 
 
 class Weights(NamedTuple):
-    """Parameter counts."""
+    """Parameter counts, and then bytes."""
 
     total: float
     matrices: float  # in the blocks' linear layers, which are in the run's precision when frozen
     adapters: float
+    frozen: float  # all but the adapters, when they do not train
+    moments: float  # the optimizer's, for those that do
 
     @classmethod
     def sum(cls, parts: Iterable["Weights"]) -> "Weights":
-        return cls(*map(sum, zip((0, 0, 0), *parts, strict=True)))
-
-    def frozen_bytes(self, precision: torch.dtype) -> float:
-        return precision.itemsize * self.matrices + 4 * (self.total - self.matrices)
+        return cls(*map(sum, zip((0,) * len(cls._fields), *parts, strict=True)))
 
 
 class Pass(NamedTuple):
@@ -51,11 +54,16 @@ class Pass(NamedTuple):
 class PredictorMemory:
     """Blocks are traced one of each kind, as they run without compiling, which only saves."""
 
-    def __init__(self, config: Config, precision: torch.dtype, shape: Shape) -> None:
+    def __init__(
+        self, config: Config, precision: torch.dtype, shape: Shape, from_files: bool = True
+    ) -> None:
+        """Without `from_files`, the weights are a run's own, whatever it started from."""
         self.config, self.spec = config, config.spec
         self.precision, self.shape = precision, shape
         self._whole = self.spec.predictor.build()
-        self.block_weights = cache(self._block_weights)
+        expert = next(expert for expert in self.spec.predictor.experts() if expert.chosen)
+        self._formats = formats_of(self._whole, expert.config, from_files)
+        self.block_weights, self.blocks = cache(self._block_weights), cache(self._blocks)
         self._forward: dict[tuple[Shape, int], float] = {}
 
     @cached_property
@@ -63,13 +71,28 @@ class PredictorMemory:
         """By parameter name. An adapter counts with its layer's weight."""
         layers, lora = linear_layers(self._whole), self.config.lora
         adapted = set(targets(self._whole, lora.target_modules)) if lora else set()
+        small = self.config.train.optimizer == "adamw8bit"
         inside, found = tuple(f"{name}." for name in self._whole.named_blocks()), {}
         for name, weight in self._whole.named_parameters():
             layer, count = name.rpartition(".")[0], weight.numel()
             matrix = layer in layers and name.startswith(inside)
             rank = lora.sizes[0] if lora and layer in adapted and weight.ndim == 2 else 0
-            found[name] = Weights(count, count * matrix, rank * sum(weight.shape))
+            frozen = count * (self.precision.itemsize if matrix else 4)
+            if weight.ndim == 2 and (format := self._formats.get(layer)):
+                frozen = len(weight) * format.row_bytes(weight.shape[1])
+            trained: list[tuple[int, ...]] = [] if lora else [weight.shape]
+            trained += [(rank, weight.shape[1]), (len(weight), rank)] if rank else []
+            moments = sum(state_bytes(s) if small else 8 * math.prod(s) for s in trained)
+            found[name] = Weights(count, count * matrix, rank * sum(weight.shape), frozen, moments)
         return found
+
+    @cached_property
+    def decoded(self) -> float:
+        """The most that a quantised layer holds for one product: its matrix, and for formats
+        under a byte a weight, about as much again on the way there."""
+        layers = [self.weights[f"{name}.weight"] for name in self._formats]
+        size = self.precision.itemsize
+        return max((w.total * (size + 2 * (w.frozen < w.total)) for w in layers), default=0)
 
     def _block_weights(self, tp: int) -> list[Weights]:
         """Each block's parameter counts on one of `tp` ranks."""
@@ -77,10 +100,12 @@ class PredictorMemory:
         for name, block in self._transformer.named_blocks().items():
             cuts, own = block.parallel_styles(), []
             for key, _ in block.named_parameters():
-                total, matrices, adapters = self.weights[f"{name}.{key}"]
+                total, matrices, adapters, frozen, moments = self.weights[f"{name}.{key}"]
                 ranks = tp if key.rpartition(".")[0] in cuts else 1
                 # Only one of an adapter's two factors is cut.
-                own.append(Weights(total / ranks, matrices / ranks, adapters * (1 + 1 / ranks) / 2))
+                share = (1 + 1 / ranks) / 2 if self.config.lora else 1 / ranks
+                counts = (total / ranks, matrices / ranks, adapters * share)
+                own.append(Weights(*counts, frozen / ranks, moments * share))
             blocks.append(Weights.sum(own))
         return blocks
 
@@ -102,22 +127,19 @@ class PredictorMemory:
     def _kinds(self) -> dict[type, str]:
         return {type(block): name for name, block in self._whole.named_blocks().items()}
 
-    @cached_property
-    def _traced(self) -> dict[type, dict[Recompute, Pass]]:
-        return {
-            kind: {mode: self._train(name, mode) for mode in get_args(Recompute)}
+    def _blocks(self, chunks: int) -> list[Mapping[Recompute, Pass]]:
+        traced = {
+            kind: {mode: self._train(name, mode, chunks) for mode in get_args(Recompute)}
             for kind, name in self._kinds.items()
         }
-
-    @cached_property
-    def blocks(self) -> list[Mapping[Recompute, Pass]]:
-        return [self._traced[type(block)] for block in self._whole.own_blocks()]
+        return [traced[type(block)] for block in self._whole.own_blocks()]
 
     def forward(self, shape: Shape, batch: int) -> float:
         """The peak of a pass without gradients."""
         if (shape, batch) not in self._forward:
             predictor = self._only(list(self._kinds.values())).requires_grad_(False)
             predictor.store_matrices_in(self.precision)
+            predictor.chunk_feed_forwards(self.config.train.feed_forward_chunks or 1)
             with shapes_only(), torch.no_grad():
                 predictor.to_empty(device=HOST)
                 with LiveBytes() as live, current().autocast(self.precision):
@@ -125,7 +147,7 @@ class PredictorMemory:
             # From the second block on, the first one's input is still held.
             width = self.spec.predictor.dimensions.width * self.precision.itemsize
             self._forward[shape, batch] = live.peak + batch * self.spec.tokens(shape) * width
-        return self._forward[shape, batch]
+        return self._forward[shape, batch] + self.decoded
 
     def _only(self, blocks: Sequence[str]) -> Predictor:
         predictor = self.spec.predictor.build()
@@ -133,10 +155,12 @@ class PredictorMemory:
             predictor.drop_blocks([name for name in predictor.named_blocks() if name not in blocks])
         return predictor
 
-    def _train(self, name: str, mode: Recompute) -> Pass:
+    def _train(self, name: str, mode: Recompute, chunks: int) -> Pass:
         predictor, live, marks = self._only([name]), LiveBytes(), list[int]()
+        predictor.chunk_feed_forwards(chunks)
         if lora := self.config.lora:
             present = linear_layers(predictor)
+            quantize(predictor, {k: format for k, format in self._formats.items() if k in present})
             names = [
                 layer for layer in targets(self._whole, lora.target_modules) if layer in present
             ]
@@ -167,7 +191,7 @@ class PredictorMemory:
                 before, input_bytes, after = marks
                 own = after - before - input_bytes * (not received)
                 loss.backward()
-        return Pass(own, cut / own, kept - own, live.peak - kept)
+        return Pass(own, cut / own, kept - own, live.peak - kept + self.decoded * bool(lora))
 
     def _inputs(self, shape: Shape, batch: int) -> Inputs:
         """Empty inputs for this clip shape, with captions of the greatest length."""

@@ -12,6 +12,8 @@ KEYS = {
     "recompute": "train.recompute",
     "activation_budget_gb": "train.activation_budget_gb",
     "offload_activations": "train.offload_activations",
+    "stream_blocks": "train.stream_blocks",
+    "feed_forward_chunks": "train.feed_forward_chunks",
     "encode_once": "encode_once",
     "encoder_offload_interval": "encoder_offload_interval",
     "batch_guidance": "sampling.batch_guidance",
@@ -29,6 +31,8 @@ class Settings:
     recompute: Recompute | None = None
     activation_budget_gb: float | None = None  # in place of `recompute`
     offload_activations: bool = False
+    stream_blocks: int = 0  # True stands for as few as will fit, until that is known
+    feed_forward_chunks: int = 1
     encode_once: bool = False
     encoder_offload_interval: int = 1
     batch_guidance: bool = True
@@ -38,7 +42,8 @@ class Settings:
     def chosen(self, config: Config) -> dict[str, Any]:
         """The settings that mm chose and that are not the defaults, by config key."""
         own, plain = given(config), Settings()
-        fields = (f for f in KEYS if f not in own and getattr(self, f) != getattr(plain, f))
+        fields = [f for f in KEYS if f not in own and getattr(self, f) != getattr(plain, f)]
+        fields += ["stream_blocks"] * (own.get("stream_blocks") is True)
         return {KEYS[field]: getattr(self, field) for field in fields}
 
 

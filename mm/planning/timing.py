@@ -13,7 +13,8 @@ def step_seconds(
 ) -> float:
     ranks = (_micro_batch(job, layout, rank, settings, cluster) for rank in range(layout.pp_size))
     micro, replicas = max(ranks)
-    slots = job.activations(layout, 0).micro_batches + (layout.pp_size - 1) / layout.vpp_size
+    first = job.activations(layout, 0, settings.feed_forward_chunks)
+    slots = first.micro_batches + (layout.pp_size - 1) / layout.vpp_size
     seconds = micro * slots + max(0.0, replicas - micro / 2)
     if (interval := settings.encoder_offload_interval) > 1:
         seconds += cluster.round_trip(job.online_weights(settings)) / interval
@@ -25,7 +26,7 @@ def _micro_batch(
 ) -> tuple[float, float]:
     """The seconds of one on this pipeline rank, and of the replicas' exchange once a step."""
     config, size, shape = job.config, job.spec.predictor.dimensions, job.workload.largest
-    activations = job.activations(layout, rank)
+    activations = job.activations(layout, rank, settings.feed_forward_chunks)
     modes, blocks = activations.modes(settings), len(activations.blocks)
     tokens = job.spec.tokens(shape) * config.train.micro_batch_size
     flops = job.spec.flops(shape) * config.train.micro_batch_size / size.blocks
@@ -35,9 +36,13 @@ def _micro_batch(
     passes = 3 - bool(config.lora) + 3 * bool(config.distill)
     again = {"none": 0, "selective": flops - attention, "full": flops}
     work = sum(passes * flops + again[mode] for mode in modes)
+    work += (settings.feed_forward_chunks > 1) * blocks * 2 * tokens * size.width * size.ffn_width
     compute = work / (layout.tp_size * layout.cp_size) / (cluster.tflops * 1e12)
     if settings.offload_activations:
         compute += cluster.round_trip(activations.offloaded(modes))
+    if settings.stream_blocks:  # in once for each pass, while other blocks compute
+        moving = job.frozen(layout, rank, settings.stream_blocks)[1].moving
+        compute = max(compute, cluster.round_trip(moving))
 
     value = job.precision.itemsize
     states = value * size.width * tokens / layout.cp_size

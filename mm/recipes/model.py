@@ -11,9 +11,11 @@ from mm.distributed.packing import pack, unpack
 from mm.encoders.frozen import Encoders
 from mm.families.base import Expert
 from mm.families.config import Config
+from mm.loading.quantized import formats_of
 from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import Features
 from mm.nn.predictor import Hidden, Inputs, Predictor
+from mm.nn.quantized import quantize
 from mm.recipes.noising import NoisedBatch, Target, add_noise
 from mm.storage.shards import Shard
 from mm.transforms.lora import inject
@@ -45,6 +47,7 @@ class SoRAModel(nn.Module):
         if predictor is None:
             predictor = self.expert.config.build()
             if config.lora:
+                quantize(predictor, formats_of(predictor, self.expert.config))
                 inject(predictor, config.lora, self.precision)
             fill_base(predictor.to_empty(device=here.torch_device), self.expert, config.train.seed)
             if config.lora:

@@ -22,6 +22,7 @@ from mm.planning.settings import storable
 from mm.recipes.base import Recipe, StepResult
 from mm.recipes.noising import NoisedBatch, add_noise
 from mm.sampling.previews import Panel, Previewer, Variant
+from mm.transforms.streaming import Slots
 
 
 class SoraRecipe(Recipe):
@@ -38,6 +39,12 @@ class SoraRecipe(Recipe):
                 "predictor.dtype is for sampling. Set train.precision=bf16: trained weights then "
                 "stay in fp32, and a LoRA's frozen base is kept in bf16."
             )
+        for key in ("predictor.quantize", "train.stream_blocks"):
+            if config.given(key) and config.recipe == "sora" and not config.lora:
+                raise UserError(
+                    f"{key} is for weights that do not train, and here all of them do. Remove it, "
+                    "or train a LoRA with lora.rank=32."
+                )
         if stored_parts(config) and not config.data.cache_dir:
             raise UserError(
                 "load_video_features and load_text_features need data.cache_dir, the folder that "
@@ -69,7 +76,8 @@ class SoraRecipe(Recipe):
         self._previewer = Previewer(self.feed) if job.config.preview else None
         # A preview needs the expert that does not train, too.
         experts = [e for e in self.spec.predictor.experts() if e.chosen or job.config.preview]
-        self._predictors = [self._build(e, e.prefix, frozen=not e.chosen) for e in experts]
+        slots = Slots() if len(experts) > 1 else None  # so that the idle one can wait on the host
+        self._predictors = [self._build(e, e.prefix, not e.chosen, slots) for e in experts]
         self._trained = [(e, n) for e, n in zip(experts, self._predictors, strict=True) if e.chosen]
         self._expert, self.network = self._trained[0]  # the one whose turn it is
         self._added: dict[str, Network] = {}
@@ -140,14 +148,24 @@ class SoraRecipe(Recipe):
     def _first_weights(self, expert: Expert) -> Expert:
         return expert
 
-    def _build(self, expert: Expert, prefix: str, frozen: bool) -> Network:
-        config, resuming = self.config, self._job.done > 0
+    def _build(
+        self, expert: Expert, prefix: str, frozen: bool, slots: Slots | None = None
+    ) -> Network:
+        config, resuming, first = self.config, self._job.done > 0, self._first_weights(expert)
 
         def fill(predictor: Model) -> None:
             """What a checkpoint will set stays empty."""
             if frozen or config.lora or not resuming:
-                fill_base(predictor, self._first_weights(expert), config.train.seed)
+                fill_base(predictor, first, config.train.seed)
             if config.lora and not frozen and not resuming:
                 fill_adapters(predictor, expert, config)
 
-        return Network(self._job, expert.config.build, fill, prefix=prefix, frozen=frozen)
+        return Network(
+            self._job,
+            expert.config.build,
+            fill,
+            prefix=prefix,
+            frozen=frozen,
+            weights=first.config,
+            slots=slots,
+        )

@@ -18,18 +18,26 @@ log = logging.getLogger(__name__)
 class Fitter:
     """`settings` are those for the last `video`. Once parts are offloaded, they stay so."""
 
-    def __init__(self, config: Config, precision: torch.dtype, offload: bool | None) -> None:
+    def __init__(
+        self, config: Config, precision: torch.dtype, offload: bool | None, from_files: bool
+    ) -> None:
         self._config, self._precision, self._offload = config, precision, offload
+        self._from_files = from_files
         self._memory_gb = current().budget_gb(config.train)
         self.video: Video | None = None
-        own = config.sampling
+        own, streamed = config.sampling, config.train.stream_blocks or 0
         self._given = self.settings = SamplingSettings(
-            bool(offload), own.batch_guidance is not False, bool(own.tiled_decoding)
+            bool(offload),
+            own.batch_guidance is not False,
+            bool(own.tiled_decoding),
+            config.spec.predictor.dimensions.blocks if streamed is True else streamed,
         )
 
     @cached_property
     def _memory(self) -> SamplingMemory:
-        return SamplingMemory(self._config, self._precision, not current().accelerator)
+        return SamplingMemory(
+            self._config, self._precision, not current().accelerator, self._from_files
+        )
 
     def fit(self, video: Video, world: World) -> None:
         """Collective."""

@@ -34,6 +34,7 @@ from mm.sampling.denoise import Pass, Settings, sample_latents
 from mm.sampling.fitting import Fitter
 from mm.sampling.step_cache import StepCache
 from mm.transforms.compile import compile_block
+from mm.transforms.streaming import Slots, Stream
 
 log = logging.getLogger(__name__)
 
@@ -75,12 +76,15 @@ class Pipeline:
     ) -> None:
         self._source, self.spec = source, source.config.spec
         self.spec.check_libraries()
+        if source.config.train.stream_blocks and not self.spec.predictor.family.splittable:
+            raise UserError("train.stream_blocks is for the video transformers only. Remove it.")
         self._loras = [read_lora(lora, source) for lora in loras]
         self.device = device.select(source.config.train.device)
         self.config = source.config.for_device(self.device)
         stored_in = self.spec.predictor.dtype
         self.precision = DTYPES[stored_in] if stored_in else self.config.dtype
-        self._fitter = Fitter(self.config, self.precision, offload)
+        self._fitter = Fitter(self.config, self.precision, offload, source.from_files)
+        self._slots = Slots()
         self._query: tuple[int, ...] = ()
         self._meshes: dict[tuple[int, int], SamplingMesh] = {}
         self.fps = self.config.data.rate
@@ -191,7 +195,9 @@ class Pipeline:
                     caches.clear()
                     stack.close()  # the expert before it is finished
                     running[call.expert] = stack.enter_context(self._running(call.expert, mesh))
-                cache = caches.setdefault(call.prompt, StepCache(request.step_cache))
+                cache = caches.setdefault(
+                    call.prompt, StepCache(request.step_cache, not self._streamed)
+                )
                 predictor, cache.step = running[call.expert], call.step
                 runner = [cache] if isinstance(predictor, Transformer) else []
                 with current().autocast(self.precision):
@@ -204,10 +210,19 @@ class Pipeline:
     def _offload(self) -> bool:
         return self._fitter.settings.offload
 
+    @property
+    def _streamed(self) -> int:
+        return self._fitter.settings.stream_blocks
+
     def _fit(self, video: Video, world: World) -> None:
-        before = self._offload
+        before, streamed = self._offload, self._streamed
         self._fitter.fit(video, world)
+        if self._streamed != streamed:  # the predictors load again, to be placed anew
+            vars(self).pop("_predictors", None)
+            self._slots = Slots()
+            device.free_unused()
         if self._offload and not before:  # smaller videos may have left parts on the device
+            self._slots.release()
             for predictor in vars(self).get("_predictors", ()):
                 predictor.to(HOST)
             for name in {"_text", "_video"} & set(vars(self)):
@@ -222,6 +237,7 @@ class Pipeline:
             yield predictor
         finally:
             if self._offload:
+                self._slots.release()  # which leaves a streamed predictor nothing to move
                 predictor.to(HOST)
                 self.device.release_memory()
 
@@ -253,13 +269,17 @@ class Pipeline:
 
     @cached_property
     def _predictors(self) -> list[Predictor]:
-        predictors, home = [], HOST if self._offload else self.device.torch_device
+        predictors, waits = [], self._offload or self._streamed
+        home = HOST if waits else self.device.torch_device
         for expert in self.spec.predictor.experts():
             predictor = self._source.predictor(expert, self.precision, home)
             for lora in self._loras:
                 lora.merge_into(predictor, f"predictor{expert.suffix}")
+            predictor.chunk_feed_forwards(self.config.train.feed_forward_chunks or 1)
             for block in predictor.own_blocks() if self.config.train.compile else ():
                 compile_block(block)
+            if self._streamed:
+                Stream(predictor, self._streamed, self._slots, whole=True).start()
             predictors.append(predictor)
         return predictors
 

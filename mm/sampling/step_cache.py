@@ -14,8 +14,9 @@ class StepCache:
     above 1, the steps in between run only the first block, and add what the others added last.
     """
 
-    def __init__(self, interval: int) -> None:
-        self._interval = interval
+    def __init__(self, interval: int, keep_keys: bool = True) -> None:
+        """The keys need every block's weights at once, which a streamed model does not have."""
+        self._interval, self._keep_keys = interval, keep_keys
         self._keys: list[TextKeys | None] = []
         self._added: Tensor | None = None
         self.step = (0, 1)  # done, and in all
@@ -27,7 +28,9 @@ class StepCache:
         return start < done < steps - 1 and (done - start) % self._interval > 0
 
     def __call__(self, blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:
-        self._keys = self._keys or [block.text_keys(hidden.text, context) for block in blocks]
+        self._keys = self._keys or [
+            block.text_keys(hidden.text, context) if self._keep_keys else None for block in blocks
+        ]
         video, text, first = hidden.video, hidden.text, None
         for block, keys in zip(blocks, self._keys, strict=True):
             video, changed = block(video, text if keys is None else keys, hidden.time, context)

@@ -47,6 +47,14 @@ from mm.training.watch import Watcher
 
 log = logging.getLogger(__name__)
 
+_PLANNED_KEYS = (
+    "cuda_graph",
+    "activation_budget_gb",
+    "memory_gb",
+    "stream_blocks",
+    "feed_forward_chunks",
+)
+
 
 def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
     """Train, or resume, the config that `load_config(*sources)` gives. Returns the run folder."""
@@ -64,7 +72,7 @@ def run_job(
     kind.check(config)
     if config.logging.mirror:
         check_url(config.logging.mirror)
-    for key in ("cuda_graph", "activation_budget_gb", "memory_gb"):
+    for key in _PLANNED_KEYS:
         if getattr(config.train, key) and not _is_planned(config):
             raise UserError(f"train.{key} is for the video transformers only. Remove it.")
     layout = layout_for(config, launched_size())

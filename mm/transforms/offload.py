@@ -1,13 +1,16 @@
-"""`train.offload_activations`: what a block's backward pass needs waits on the host."""
+"""`train.offload_activations`: what a block's backward pass needs waits on the host.
 
-from functools import cached_property
-from typing import Any, NamedTuple
+It leaves while the next block computes, and comes back during that block's backward pass.
+"""
+
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mm.device import current
+from mm.device.transfer import HostCopy
 from mm.storage.shards import local
 from mm.transforms.wrapping import Forward
 
@@ -19,11 +22,34 @@ class _Stashed:
 
     def __init__(self, tensor: Tensor) -> None:
         count = tensor.untyped_storage().nbytes() // tensor.element_size()
-        self._on_host = current().stash(tensor.detach().as_strided((count,), (1,), 0))
+        whole = tensor.detach().as_strided((count,), (1,), 0)
+        self._empty, self._on_host = (count, whole.dtype, whole.device), HostCopy(whole)
+        self._on_device: Tensor | None = whole
+        self._transfer = self._on_host.take(whole)
 
-    @cached_property
-    def on_device(self) -> Tensor:
-        return current().unstash(self._on_host)
+    def leave(self) -> None:
+        self._transfer.wait()
+        self._on_device = None
+
+    def fetch(self) -> Tensor:
+        if self._on_device is None:
+            count, dtype, device = self._empty
+            self._on_device = torch.empty(count, dtype=dtype, device=device)
+            self._transfer = self._on_host.give(self._on_device)
+        return self._on_device
+
+    def arrived(self) -> Tensor:
+        whole = self.fetch()
+        self._transfer.wait()
+        return whole
+
+
+# Weak, since each copy should go once it is used.
+_Saved = WeakValueDictionary[tuple[StorageWeakRef, torch.dtype, int], _Stashed]
+
+
+class _Blocks:
+    latest: ClassVar[_Saved] = WeakValueDictionary()  # of the last one that ran
 
 
 class _View(NamedTuple):
@@ -35,29 +61,34 @@ class _View(NamedTuple):
     offset: int
 
 
-def _unpack(packed: Tensor | _View) -> Tensor:
-    return packed.storage.on_device.as_strided(*packed[1:]) if isinstance(packed, _View) else packed
-
-
 def offloaded(forward: Forward) -> Forward:
     def run(block: nn.Module, *inputs: Any, **named: Any) -> Any:
         # By storage, since a compiled block saves views of its weights that do not say so.
         weights = {StorageWeakRef(local(w).untyped_storage()) for w in block.parameters()}
-        stashed: dict[tuple[StorageWeakRef, torch.dtype, int], _Stashed] = {}
+        before, saved = _Blocks.latest, _Saved()
 
         def pack(tensor: Tensor) -> Tensor | _View:
             if type(tensor) is not Tensor or tensor.nbytes < _SMALLEST:
                 return tensor.detach()
             if (storage := StorageWeakRef(tensor.untyped_storage())) in weights:
                 return tensor.detach()
-            if (key := (storage, tensor.dtype, tensor._version)) not in stashed:
-                stashed[key] = _Stashed(tensor)
-            return _View(stashed[key], tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+            key = (storage, tensor.dtype, tensor._version)
+            saved[key] = stashed = saved.get(key) or _Stashed(tensor)
+            return _View(stashed, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
-                return forward(block, *inputs, **named)
-        finally:
-            stashed.clear()  # autograd keeps `pack`, and each copy should go once it is used
+        def unpack(packed: Tensor | _View) -> Tensor:
+            if not isinstance(packed, _View):
+                return packed
+            tensor = packed.storage.arrived().as_strided(*packed[1:])
+            for stashed in before.values():
+                stashed.fetch()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            output = forward(block, *inputs, **named)
+        for stashed in before.values():
+            stashed.leave()
+        _Blocks.latest = saved
+        return output
 
     return run

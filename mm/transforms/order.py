@@ -1,7 +1,7 @@
 """The transforms that every network is built through, in their one order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -9,9 +9,12 @@ from torch import nn
 from mm.common.errors import UserError
 from mm.config.values import Recompute
 from mm.distributed.mesh import Mesh
+from mm.families.base import PredictorConfig
 from mm.families.config import Config
+from mm.loading.quantized import formats_of
 from mm.nn.model import Model
 from mm.nn.predictor import Transformer
+from mm.nn.quantized import quantize
 from mm.storage.shards import is_distributed
 from mm.transforms.compile import compile_block
 from mm.transforms.context_parallel import split_tokens
@@ -19,6 +22,7 @@ from mm.transforms.graphs import Graphs
 from mm.transforms.lora import inject
 from mm.transforms.offload import offloaded
 from mm.transforms.recompute import recompute_block, waiting
+from mm.transforms.streaming import Slots, Stream
 from mm.transforms.wrapping import wrap_forward
 
 
@@ -32,6 +36,18 @@ class Build:
     recompute: Sequence[Recompute]  # for each of them
     frozen: bool = False
     sharded: bool = True
+    weights: PredictorConfig | None = None  # where a predictor's come from, and in which format
+    slots: Slots | None = None  # if it takes turns on the device with another network
+    streams: list[Stream] = field(default_factory=list)  # `stream` leaves its own here
+
+    @property
+    def has_frozen_base(self) -> bool:
+        return self.frozen or bool(self.config.lora)
+
+
+def quantize_base(model: Model, build: Build) -> None:
+    if build.weights and build.has_frozen_base:
+        quantize(model, formats_of(model, build.weights))
 
 
 def freeze(model: Model, build: Build) -> None:
@@ -67,6 +83,10 @@ def context_parallel(model: Model, build: Build) -> None:
         split_tokens(model, build.mesh.cp_group)
 
 
+def chunk_feed_forwards(model: Model, build: Build) -> None:
+    model.chunk_feed_forwards(build.config.train.feed_forward_chunks or 1)
+
+
 def recompute_and_compile(model: Model, build: Build) -> None:
     train = build.config.train
     for block, mode in zip(model.own_blocks(), build.recompute, strict=True):
@@ -93,6 +113,16 @@ def capture_graphs(model: Model, build: Build) -> None:
         model.runner = Graphs()
 
 
+def stream(model: Model, build: Build) -> None:
+    count = build.config.train.stream_blocks
+    if count and build.weights and build.has_frozen_base:
+        count = len(model.own_blocks()) if count is True else count
+        # Under FSDP2, a block that stays takes less as a shard than in a slot.
+        whole = bool(build.slots) and not build.mesh.layout.uses_fsdp
+        build.streams.append(Stream(model, count, build.slots or Slots(), whole))
+        build.streams[0].hide()
+
+
 def shard(model: Model, build: Build) -> None:
     """Blocks are gathered in the run's precision; the rest in fp32, as timestep embedders need."""
     if not (build.sharded and (layout := build.mesh.layout).uses_fsdp):
@@ -109,13 +139,16 @@ def shard(model: Model, build: Build) -> None:
 
 
 TRANSFORMS: Sequence[Callable[[Model, Build], None]] = (
+    quantize_base,
     freeze,
     add_lora,
     pipeline_parallel,
     tensor_parallel,
     context_parallel,
+    chunk_feed_forwards,
     recompute_and_compile,
     offload_activations,
     capture_graphs,
+    stream,
     shard,
 )

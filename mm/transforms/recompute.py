@@ -16,6 +16,7 @@ from mm.config.values import Recompute
 from mm.device import current
 from mm.distributed.layout import Layout
 from mm.nn.predictor import Block
+from mm.nn.quantized import OPERATOR
 from mm.transforms.wrapping import Forward, wrap_forward
 
 _FEW_KEYS = 8  # queries for each key, from which attention is cheap to repeat, as it is to text
@@ -55,6 +56,8 @@ def _save_expensive_outputs(
     """Keep what costs the most work for each stored value: attention over many keys, and the layer
     that narrows a feed-forward's states again."""
     narrows = operator is torch.ops.aten.addmm.default and args[2].shape[0] > 2 * args[2].shape[1]
+    if operator is OPERATOR:
+        narrows = args[0].shape[-1] > 2 * args[1].shape[0]
     attends = current().is_attention(operator)
     if narrows or (attends and (all_attention or _FEW_KEYS * _size(args[1]) > _size(args[0]))):
         return CheckpointPolicy.MUST_SAVE

@@ -51,6 +51,6 @@ def test_the_defaults_follow_plain_fp32_and_offload_changes_nothing(jobs, layout
     kept, offloaded = (f"{layout}-{name}" for name in KEPT)
     for stays, moves in zip(jobs.outcomes[kept], jobs.outcomes[offloaded], strict=True):
         assert stays["status"] == moves["status"] == 0, (stays, moves)
-        assert "stash" not in stays["calls"] and moves["calls"]["stash"] > 0
+        assert "pinned_like" not in stays["calls"] and moves["calls"]["pinned_like"] > 0
     runs.assert_same_curve(jobs.root / kept, jobs.plain, 0.01)
     np.testing.assert_array_equal(*(runs.curve(jobs.root / name) for name in (kept, offloaded)))

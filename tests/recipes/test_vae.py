@@ -243,7 +243,7 @@ def test_transforms_leave_the_curve_and_the_names(
     counter, stashed = CompileCounterWithBackend("aot_eager"), []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
     monkeypatch.setattr(offload, "_SMALLEST", 0)
-    monkeypatch.setattr(Cpu, "stash", lambda _, tensor: stashed.append(1) or tensor.clone())
+    monkeypatch.setattr(Cpu, "pinned_like", lambda _, tensor: stashed.append(1) or tensor.clone())
     plain = mm.train(job, f"train.output_dir={tmp_path}/plain")
     runs.assert_same_curve(run := mm.train(job, settings.split()), plain)
     assert (bool(counter.frame_count), bool(stashed)) == (

@@ -196,6 +196,12 @@ class Simulated(device.Device):
             raise RuntimeError("CUDA cannot pin an expanded tensor")
         return tensor.to(SIM)
 
+    def copy_aside(self, targets, sources):
+        """The worst of a side stream: targets are spoilt at once, and right only after the wait."""
+        for target in targets:
+            target.fill_(math.nan if target.is_floating_point() else 127)
+        return partial(device.Device.copy_aside, self, targets, sources)
+
     def attention(self, q, k, v, mask=None):
         """Fused, as on a GPU: the scores are never held."""
         if mask is not None and not mask.is_floating_point():

@@ -44,7 +44,7 @@ if __name__ == "__main__":
     count_calls(Encoders, "encode_clip", calls)
     count_calls(Encoders, "encode_caption", calls)
     count_calls(loader, "read_frames", calls)
-    count_calls(Cpu, "stash", calls)
+    count_calls(Cpu, "pinned_like", calls)
     backend = sys.argv[2]
     dist.init_process_group("gloo")
     for name, command in json.loads(listing.read_text()).items():

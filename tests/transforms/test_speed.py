@@ -79,9 +79,9 @@ def test_the_host_waits_for_the_device_only_when_the_step_is_over(saved, monkeyp
 
 
 def test_offload_moves_activations_and_leaves_weights(job, monkeypatch):
-    moved, stash = [], Cpu.stash
+    moved, stash = [], Cpu.pinned_like
     monkeypatch.setattr(offload, "_SMALLEST", 1024)
-    monkeypatch.setattr(Cpu, "stash", lambda s, t: moved.append(t.numel()) or stash(s, t))
+    monkeypatch.setattr(Cpu, "pinned_like", lambda s, t: moved.append(t.numel()) or stash(s, t))
     mm.train(job, "train.offload_activations=true", "train.steps=1")
     assert 12 * 48 in moved and not {48 * 64, 48 * 48} & set(moved)
 

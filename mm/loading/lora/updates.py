@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mm.loading.lora.names import Target
+from mm.loading.lora.names import Piece, Target
 from mm.nn.lora import Factors
+from mm.nn.quantized import quantized_layers
 
 
 class Difference(NamedTuple):
@@ -64,9 +66,27 @@ def matrix_shape(target: Target) -> tuple[int, int]:
 def merge_updates(model: nn.Module, updates: Iterable[Update], strength: float) -> None:
     """The model must be whole. Strength 0 leaves it as it is, with DoRA too."""
     weights: Mapping[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    quantized = quantized_layers(model)
     for update in updates:
-        parts = [weights[piece.name][piece.rows] for piece in update.target]
+        sizes, delta = [piece.size for piece in update.target], update.delta
+        layers = [quantized.get(piece.name) for piece in update.target]
+        if all(layers) and isinstance(delta, Factors) and update.magnitude is None:
+            for piece, up in zip(update.target, delta.up.split(sizes), strict=True):
+                layer, scale = quantized[piece.name], strength * delta.scale
+                layer.add_product(_among_zeros(up.float() * scale, piece, layer), delta.down)
+            continue
+        parts = [
+            (layer.dense() if layer else weights[piece.name])[piece.rows]
+            for piece, layer in zip(update.target, layers, strict=True)
+        ]
         whole = torch.cat(parts).float()
         merged = whole.lerp_(update.applied_to(whole), strength)
-        for part, rows in zip(parts, merged.split([len(part) for part in parts]), strict=True):
-            part.copy_(rows)
+        for piece, part, rows in zip(update.target, parts, merged.split(sizes), strict=True):
+            if own := quantized.get(piece.name):
+                own.add(_among_zeros(rows - part, piece, own))
+            else:
+                part.copy_(rows)
+
+
+def _among_zeros(rows: Tensor, piece: Piece, layer: nn.Linear) -> Tensor:
+    return F.pad(rows, (0, 0, piece.start, layer.out_features - piece.start - piece.size))

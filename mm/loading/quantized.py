@@ -1,0 +1,21 @@
+"""Which layers of a frozen predictor are quantised, and how."""
+
+from mm.families.base import PredictorConfig
+from mm.nn.lora import linear_layers
+from mm.nn.model import Model
+from mm.storage.quantization import FORMATS, Format
+
+
+def formats_of(model: Model, config: PredictorConfig, from_files: bool = True) -> dict[str, Format]:
+    """By layer. Those that the files hold quantised stay so, unless `quantize` is smaller.
+
+    That key takes the attention and feed-forward layers alone, and no modulation.
+    """
+    stored, usual = config.stored_formats() if from_files else {}, model.usual_lora_targets()
+    inside, formats = tuple(f"{name}." for name in model.named_blocks()), {}
+    for name, layer in linear_layers(model).items():
+        kept = stored.get(f"{name}.weight") if name.startswith(inside) else None
+        asked = FORMATS[config.quantize] if config.quantize and name in usual else None
+        if found := [format for format in (kept, asked) if format]:
+            formats[name] = min(found, key=lambda format: format.row_bytes(layer.in_features))
+    return formats
