@@ -44,6 +44,16 @@ def test_offloaded_activations_change_nothing(check, target, monkeypatch):
     check(target, "train.offload_activations=true", "train.recompute=selective")
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_streamed_and_quantised_base_follows_a_resident_one(
+    job, check, target, compiled, monkeypatch
+):
+    monkeypatch.setattr(offload, "_SMALLEST", 0)
+    job += ["lora.rank=2", "predictor.quantize=nf4", "train.steps=2"]
+    lean = ["train.stream_blocks=4", "train.feed_forward_chunks=2", "train.recompute=selective"]
+    check(target, *lean, "train.offload_activations=true", f"train.compile={compiled}")
+
+
 @pytest.mark.parametrize("mode", ["fsdp2", "megatron"])
 def test_both_launch_modes_run_on_one_rank(check, target, mode, monkeypatch):
     monkeypatch.setattr(Layout, "uses_fsdp", True)

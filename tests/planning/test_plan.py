@@ -21,6 +21,7 @@ from mm.planning.plan import plan
 from mm.planning.sampling import SamplingMemory, Video, as_arguments
 
 SMALL, LARGE, LORA = "wan2.1-t2v-1.3b", "wan2.1-t2v-14b", "lora.rank=32"
+INT8 = "predictor.quantize=int8"
 EIGHT = [LARGE, "train.global_batch_size=8"]
 
 
@@ -57,6 +58,18 @@ def test_the_readmes_jobs_fit_with_defaults_alone(planned, job, devices, gib, bi
     assert sum(row["breakdown"].values()) == pytest.approx(row["memory_gb"])
     resting = row["breakdown"]["weights"] + row["breakdown"]["optimizer"] * (LORA not in job)
     assert resting == pytest.approx(billions * 1e9 * each / GIB, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("job", "gib", "host"),
+    [([LARGE, INT8], 16, 32), ([LARGE], 24, 40), (["wan2.2-t2v-a14b", INT8], 16, 48)],
+)
+@pytest.mark.slow
+def test_a_14b_lora_fits_a_small_card(planned, job, gib, host):
+    row = planned(*job, LORA, gib=gib)
+    assert row["fits"] and 16 < row["host_gb"] <= host
+    assert not any("quantize" in setting for setting in row["settings"])
+    assert planned(*job, LORA, *row["settings"], gib=80) == row | {"settings": []}
 
 
 def test_the_settings_of_a_row_are_overrides_that_give_that_row(planned):

@@ -13,7 +13,7 @@ from tests.support import families, media, pipelines, recipes
 CASES = {str(case): case for case in families.CASES}
 CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd"]
-OTHERS = ["lora", "online", "parked", "offloaded", "distill", "vae", "own"]
+OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 
 
 class Jobs:
@@ -40,9 +40,14 @@ class Jobs:
             "online": ["data.crop=random", "data.window=random", "train.steps=4"],
             "parked": ["encoder_offload_interval=2"],
             "offloaded": ["train.offload_activations=true", "train.recompute=full"],
+            "streamed": [
+                *("lora.rank=2", "predictor.quantize=fp8", "train.stream_blocks=2"),
+                *("train.feed_forward_chunks=2", "train.optimizer=adamw8bit"),
+            ],
             "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
         }
-        return [*self.settings("wan-i2v" if name == "parked" else "wan-t2v"), *watched, *more[name]]
+        model = {"parked": "wan-i2v", "streamed": "a14b-t2v"}.get(name, "wan-t2v")
+        return [*self.settings(model), *watched, *more[name]]
 
     def train(self, name, place, *more):
         return [

@@ -77,7 +77,7 @@ def test_adapters_keep_their_effect_on_a_quantised_base(wan, rounded, tmp_path, 
     assert np.abs(got - expected).max() < tolerance * np.abs(plain - expected).max()
 
 
-@pytest.mark.parametrize("name", ["hunyuan", "cogvideox", "ltx", "sd"])
+@pytest.mark.parametrize("name", ["hunyuan", "cogvideox-2b", "ltx", "sd"])
 def test_only_attention_and_feed_forward_layers_are_quantised(saved, name):
     (predictor,) = mm.load(saved(name), "predictor.quantize=nf4")._predictors
     layers = quantized_layers(predictor)

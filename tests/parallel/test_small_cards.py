@@ -1,0 +1,57 @@
+"""Quantised bases, streaming and 8-bit AdamW on two ranks give the run of one process."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import mm
+from tests.support import pipelines, runs
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-cards")]
+
+LORA, CP, PP = "lora.rank=2", "parallel.cp=2", "parallel.pp=2"
+MODELS = {
+    "int8": [LORA, "predictor.quantize=int8"],
+    "fp8": [LORA, "predictor.quantize=fp8"],
+    "nf4": [LORA, "predictor.quantize=nf4"],
+    "teacher": ["recipe=distill", "distill.teacher_steps=4", "predictor.quantize=int8"],
+    "8bit": [
+        "train.optimizer=adamw8bit",
+        "predictor.from_pretrained=null",
+        "predictor.ffn_dim=129",
+    ],
+}
+LEAN = ["train.stream_blocks=3", "train.feed_forward_chunks=2", "train.recompute=full"]
+CASES = {
+    "int8-shard": [],
+    "int8-replicate": ["parallel.replicate=2", *LEAN],
+    "int8-compiled": [*LEAN, "train.compile=true"],
+    "int8-bf16": ["train.precision=bf16", "train.stream_blocks=1"],
+    "fp8-cp": [CP, *LEAN],
+    "nf4-shard": [],
+    "nf4-pp": [PP],
+    "teacher-shard": ["train.stream_blocks=3"],
+    "8bit-shard": [],
+    "8bit-pp": [PP],
+}
+
+
+@pytest.fixture(scope="module")
+def jobs(wan, clips, tmp_path_factory):
+    root = tmp_path_factory.mktemp("small-cards")
+    base = [*pipelines.SMALL_JOB, f"from_pretrained={wan}", f"data.path={clips}", "data.workers=0"]
+
+    def settings(name, *more):
+        return [*base, *MODELS[name.partition("-")[0]], *more, f"train.output_dir={root / name}"]
+
+    commands = {
+        name: ["train", *settings(name, *own, "train.steps=3")] for name, own in CASES.items()
+    }
+    return SimpleNamespace(settings=settings, outcomes=runs.launch_many(2, root / "two", commands))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_and_then_one_give_the_curve_of_one(jobs, name):
+    assert all(rank["status"] == 0 for rank in jobs.outcomes[name]), jobs.outcomes[name]
+    run, reference = (mm.train(jobs.settings(own)) for own in (name, name.partition("-")[0]))
+    runs.assert_same_curve(run, reference, 0.05 if "bf16" in name else 1e-4)
