@@ -102,8 +102,10 @@ def _export(parser: argparse.ArgumentParser) -> None:
     add("run", metavar="RUN", help="a run or a checkpoint")
     _overrides(parser)
     add("--output", type=_path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--format", choices=("diffusers", "comfyui"), default="diffusers", help="of a LoRA")
-    add("--merge", action="store_true", help="merge a LoRA into a whole pipeline")
+    add(
+        "--format", choices=("diffusers", "comfyui"), default="diffusers", help="default: diffusers"
+    )
+    add("--merge", action="store_true", help="merge a LoRA into the whole model")
     add("--ema", action="store_true", help="export the averaged weights")
 
 
@@ -139,7 +141,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "sample": ("make videos from prompts", _sample),
     "check": ("show what would train; needs no model", _check),
     "encode": ("fill the feature store at data.cache_dir", _configs),
-    "export": ("write a diffusers pipeline or VAE, or a LoRA for diffusers or ComfyUI", _export),
+    "export": ("write a model or a LoRA for diffusers or ComfyUI, or a VAE", _export),
     "plan": ("rank the parallel layouts that fit a cluster", _plan),
     "search": ("find VAE architectures of one compression ratio within budgets", _search),
     "doctor": ("report the device, and check its fused operators", _overrides),

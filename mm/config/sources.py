@@ -144,6 +144,8 @@ def _find(name: str) -> Path:
 
 
 def _read(path: Path) -> Tree:
+    if path.suffix.lower() in (".safetensors", ".gguf"):
+        raise UserError(f"{path} is not a config. Give it as predictor.from_pretrained={path}.")
     text = read_text(path, MAX_BYTES)
     tree = (parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, path)
     if not isinstance(tree, dict):

@@ -1,4 +1,4 @@
-"""`mm export`: a run as a diffusers pipeline or VAE, or as a LoRA for diffusers or ComfyUI."""
+"""`mm export`: a run as a model or a LoRA for diffusers or ComfyUI, or as a VAE."""
 
 import logging
 import shutil
@@ -11,6 +11,7 @@ from mm.common.files import write_json
 from mm.common.outputs import filling
 from mm.common.runs import names_checkpoint
 from mm.config.sources import combine
+from mm.export.single_file import write_single_files
 from mm.export.vae import write_vae
 from mm.export.weights import write_weights
 from mm.families.base import Expert
@@ -19,7 +20,6 @@ from mm.loading.lora import locate, writing
 from mm.loading.resolve import resolve
 from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.trained import Trained
-from mm.loading.weights import shapes_of
 from mm.parts.config import WeightedConfig
 from mm.parts.location import PIPELINE_INDEX
 from mm.storage.parents import base_of
@@ -41,8 +41,8 @@ def export(
         raise UserError("RUN must be a run or a checkpoint. That is a diffusers pipeline already.")
     checkpoint, manifest = found
     adapters_only = bool(manifest.config.get("lora")) and not merge
-    if comfyui and not adapters_only:
-        raise UserError("--format comfyui is for a LoRA run, without --merge.")
+    if comfyui and manifest.config.get("vae"):
+        raise UserError("--format comfyui is for a diffusion model or its LoRA, and not a VAE.")
     output = output.resolve()
     with filling(output, "--output") as scratch:
         if manifest.config.get("vae"):
@@ -50,6 +50,8 @@ def export(
             write_vae(config, checkpoint, scratch, ema)
         elif adapters_only:
             _write_adapters(ModelSource.of(*found, overrides, ema), scratch, comfyui, manifest.step)
+        elif comfyui:
+            write_single_files(ModelSource.of(*found, overrides, ema), scratch)
         else:
             _write_pipeline(ModelSource.of(*found, overrides, ema), scratch)
     log.info("Exported %s to %s.", checkpoint, output)
@@ -122,7 +124,7 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
         write_json(target / "config.json", expert.config.to_published())
-        write_weights(target, shapes_of(expert.config), source.weights(expert))
+        write_weights(target, expert.config.tensor_shapes(), source.weights(expert))
     write_json(folder / PIPELINE_INDEX, index)
 
 
@@ -141,12 +143,19 @@ def _check_portable(spec: ModelSpec) -> None:
         for key, value in encoder.identity().items():
             if key == "max_length" and value != expected[key]:
                 log.warning("Call the pipeline with max_sequence_length=%d, as in training.", value)
-            elif key not in ("model_id", "width") and value != expected[key]:
+            elif key not in ("model_id", "width", "quantize", "config") and value != expected[key]:
                 raise UserError(f"diffusers' pipeline cannot apply text_encoder.{key}={value}.")
 
 
 def _copy(part: WeightedConfig, key: str, target: Path) -> None:
     weights = part.fetch(key)
+    if part.is_single_file:
+        source = part.file_weights()
+        write_json(target / "config.json", part.file_settings())
+        stem = "diffusion_pytorch_model" if key == "ae" else "model"
+        kind = source.largest_kind() if source.largest_kind() in ("F32", "F16") else "BF16"
+        write_weights(target, source.shapes, source, stem, kind)
+        return
     home = weights[0].parent
     for path in (*weights, home / "config.json", *home.glob("*.safetensors.index.json")):
         shutil.copyfile(path, target / path.name)

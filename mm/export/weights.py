@@ -1,7 +1,8 @@
-"""A model's fp32 weights as diffusers' safetensors files, without ever holding them all."""
+"""A model's weights as safetensors files, without ever holding them all."""
 
 import json
 import math
+from collections.abc import Mapping
 from itertools import accumulate
 from pathlib import Path
 
@@ -9,52 +10,64 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from mm.common.files import MIB, write_json
-from mm.loading.weights import Shapes
+from mm.parts.naming import Shapes
+from mm.parts.stored import FLOATS
 from mm.storage.shards import Shard
 from mm.storage.source import WeightSource
 
-_PATTERN = "diffusion_pytorch_model{suffix}.safetensors"
 _FILE_BYTES = 5 * 10**9
 _HELD_BYTES = 256 * MIB  # or one tensor, if that is larger
 
 
-def write_weights(folder: Path, shapes: Shapes, source: WeightSource) -> None:
-    files = _split(shapes, _FILE_BYTES)
+def write_weights(
+    folder: Path,
+    shapes: Shapes,
+    source: WeightSource,
+    stem: str = "diffusion_pytorch_model",
+    kind: str = "F32",
+) -> None:
+    """In shards with an index, as diffusers and transformers read them."""
+    files = _split(shapes, _FILE_BYTES, kind, stem)
     for name, own in files.items():
-        _write_file(folder / name, own, source)
+        write_file(folder / name, own, source, kind, {})
     if len(files) > 1:
         index = {
-            "metadata": {"total_size": sum(map(_size, shapes.values()))},
+            "metadata": {"total_size": sum(_size(shape, kind) for shape in shapes.values())},
             "weight_map": {key: name for name, own in files.items() for key in own},
         }
-        write_json(folder / f"{_PATTERN.format(suffix='')}.index.json", index)
+        write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
-def _size(shape: tuple[int, ...]) -> int:
-    return 4 * math.prod(shape)
+def _size(shape: tuple[int, ...], kind: str) -> int:
+    return FLOATS[kind].itemsize * math.prod(shape)
 
 
-def _split(shapes: Shapes, limit: int) -> dict[str, Shapes]:
+def _split(shapes: Shapes, limit: int, kind: str, stem: str = "") -> dict[str, Shapes]:
     split = split_state_dict_into_shards_factory(
-        dict(shapes), get_storage_size=_size, filename_pattern=_PATTERN, max_shard_size=limit
+        dict(shapes),
+        get_storage_size=lambda shape: _size(shape, kind),
+        filename_pattern=stem + "{suffix}.safetensors",
+        max_shard_size=limit,
     )
     return {file: {n: shapes[n] for n in own} for file, own in split.filename_to_tensors.items()}
 
 
-def _write_file(path: Path, shapes: Shapes, source: WeightSource) -> None:
+def write_file(
+    path: Path, shapes: Shapes, source: WeightSource, kind: str, metadata: Mapping[str, str]
+) -> None:
     """The safetensors library writes only what is all in memory, so the header is made here."""
-    groups = _split(shapes, _HELD_BYTES).values()
+    groups = _split(shapes, _HELD_BYTES, "F32").values()
     names = [name for group in groups for name in group]
-    ends = accumulate(_size(shapes[name]) for name in names)
+    ends = accumulate(_size(shapes[name], kind) for name in names)
     entries = {
         name: {
-            "dtype": "F32",
+            "dtype": kind,
             "shape": shapes[name],
-            "data_offsets": [end - _size(shapes[name]), end],
+            "data_offsets": [end - _size(shapes[name], kind), end],
         }
         for name, end in zip(names, ends, strict=True)
     }
-    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
@@ -62,4 +75,5 @@ def _write_file(path: Path, shapes: Shapes, source: WeightSource) -> None:
             shards = {name: Shard.of(torch.empty(shape)) for name, shape in group.items()}
             source.read(shards)
             for name in group:
-                file.write(shards.pop(name).local.numpy().data)
+                values = shards.pop(name).local.to(FLOATS[kind])
+                file.write(values.flatten().view(torch.uint8).numpy().data)

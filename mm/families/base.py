@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
+from pydantic import PrivateAttr
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
@@ -17,6 +18,7 @@ from mm.config.values import Depth, Quantize, Shape, Size
 from mm.nn.predictor import Predictor
 from mm.parts.config import WeightedConfig
 from mm.parts.location import PIPELINE_INDEX, Location
+from mm.parts.naming import Settings, Shapes
 from mm.storage.parents import read_parent
 
 # From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
@@ -75,7 +77,7 @@ class Expert(NamedTuple):
         return f"predictor{self.suffix}."
 
     def starting_from(self, checkpoint: str) -> "Expert":
-        return self._replace(config=self.config.model_copy(update={"from_pretrained": checkpoint}))
+        return self._replace(config=self.config.read_from(checkpoint, self.config.subfolder))
 
 
 class PredictorConfig(WeightedConfig, ABC):
@@ -87,6 +89,7 @@ class PredictorConfig(WeightedConfig, ABC):
     neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"quantize"}
 
     quantize: Quantize | None = None
+    _absence: str = PrivateAttr("")
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +112,25 @@ class PredictorConfig(WeightedConfig, ABC):
     def check_pipeline(self, index: dict[str, Any]) -> None:
         """Refuse settings that the pipeline cannot serve. `index` is empty if it is unavailable."""
 
+    @property
+    def absence(self) -> str:
+        """What to tell whoever needs this expert's weights, if none were given."""
+        return self._absence
+
+    def read_from(self, source: str | None, subfolder: str | None, absence: str = "") -> Self:
+        copy = self.model_copy(update={"from_pretrained": source, "subfolder": subfolder})
+        copy._absence = absence
+        return copy
+
+    def file_settings(self) -> Settings:
+        return self.to_published()
+
+    def tensor_shapes(self) -> Shapes:
+        return {name: tuple(weight.shape) for name, weight in self.build().named_parameters()}
+
     def fetch(self, key: str) -> list[Path]:
+        if self.absence:
+            raise UserError(self.absence)
         if self.from_pretrained and self.subfolder == self.family.component:
             index = Location(self.from_pretrained).file(PIPELINE_INDEX)
             self.check_pipeline(read_json(index) if index else {})
@@ -118,7 +139,7 @@ class PredictorConfig(WeightedConfig, ABC):
     def is_cached(self) -> bool:
         if names_checkpoint(self.from_pretrained):
             return is_checkpoint(split_ema(self.from_pretrained)[0])
-        return super().is_cached()
+        return not self.absence and super().is_cached()
 
     def weights_digest(self) -> str:
         if self.from_pretrained and names_checkpoint(self.from_pretrained):
@@ -151,9 +172,6 @@ class PredictorConfig(WeightedConfig, ABC):
         """Train only that one, of a model with two."""
         raise NotImplementedError
 
-    def with_subfolder(self, subfolder: str | None) -> Self:
-        return self.model_copy(update={"subfolder": subfolder})
-
     def conditioners(self) -> list[Conditioner]:
         """The conditioners that these weights always need."""
         return []
@@ -174,6 +192,10 @@ class PredictorConfig(WeightedConfig, ABC):
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
         """`stated` are the config keys that the user set."""
         return self.family.diffusion
+
+    def scheduler_settings(self) -> Mapping[str, Any] | None:
+        """The diffusion keys that stand in for the published scheduler's file, if any can."""
+        return None
 
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
         return self.family.text_encoders

@@ -16,6 +16,7 @@ from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.encoders.autoencoders.published import PublishedVaeConfig
 from mm.families.base import Family, TransformerConfig
+from mm.families.files.cogvideox import CogVideoXFile, CogVideoXVaeFile
 from mm.nn import attention, layers
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
 
@@ -51,6 +52,7 @@ class CogVideoXConfig(TransformerConfig):
             r"^time_embedding\.": "time_embedding_",
         },
     )
+    file_spec: ClassVar = CogVideoXFile(family)
 
     num_layers: Depth = 30
     num_attention_heads: Size = 30
@@ -243,3 +245,4 @@ class CogVideoX(Transformer):
 class CogVideoXVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLCogVideoX",)
     typical_weights: ClassVar = 216_000_000
+    file_spec: ClassVar = CogVideoXVaeFile()

@@ -1,7 +1,7 @@
 """HunyuanVideo: two-stream and then one-stream blocks of masked joint attention."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
@@ -17,6 +17,7 @@ from mm.device import current
 from mm.encoders.autoencoders.published import PublishedVaeConfig
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import Dimensions, Family, TransformerConfig
+from mm.families.files.hunyuan import HunyuanFile, HunyuanVaeFile, LlamaFile
 from mm.nn import attention, layers
 from mm.nn.features import Text
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
@@ -88,6 +89,7 @@ class HunyuanConfig(TransformerConfig):
         },
         swapped_halves=("norm_out.linear",),
     )
+    file_spec: ClassVar = HunyuanFile(family)
 
     num_layers: Depth = 20
     num_single_layers: Annotated[Count, Field(le=1024)] = 40
@@ -122,6 +124,9 @@ class HunyuanConfig(TransformerConfig):
     def dimensions(self) -> Dimensions:
         blocks, ffn = self.num_layers + self.num_single_layers, int(self.width * self.mlp_ratio)
         return super().dimensions._replace(blocks=blocks, ffn_width=ffn)
+
+    def scheduler_settings(self) -> Mapping[str, Any]:
+        return {"sample_shift": self.family.diffusion["shift"]}
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "text_embed_dim", "pooled_projection_dim")
@@ -316,6 +321,7 @@ class Hunyuan(Transformer):
 class HunyuanVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLHunyuanVideo",)
     typical_weights: ClassVar = 246_000_000
+    file_spec: ClassVar = HunyuanVaeFile()
     decodes_in_tiles: ClassVar = True
 
 
@@ -326,6 +332,7 @@ class LlamaConfig(TextEncoderConfig):
     architecture: ClassVar = "LlamaModel"
     unused_weights: ClassVar = ("lm_head.",)
     weights_per_squared_width: ClassVar = 447
+    file_spec: ClassVar = LlamaFile()
 
     max_length: Size = 256
     skip_layers: Count = 2

@@ -13,6 +13,7 @@ from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.encoders.autoencoders.published import PublishedVaeConfig, geometry
 from mm.families.base import Family, ReadJson, TransformerConfig
+from mm.families.files.ltx import LtxFile, LtxVaeFile
 from mm.nn import attention, layers
 from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
 from mm.parts.location import PIPELINE_INDEX
@@ -50,6 +51,7 @@ class LtxConfig(TransformerConfig):
             r"norm_([qk])$": r"\1_norm",
         },
     )
+    file_spec: ClassVar = LtxFile(family)
 
     num_layers: Depth = 28
     num_attention_heads: Size = 32
@@ -97,6 +99,9 @@ class LtxConfig(TransformerConfig):
             "decode_timestep": 0.05,
             "decode_noise_scale": 0.025,
         }
+
+    def scheduler_settings(self) -> Mapping[str, Any] | None:
+        return {} if self.causal_stride else None
 
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
         later = [{"model_id": "t5", "max_length": 256}]  # which masks its padding
@@ -231,6 +236,7 @@ class Ltx(Transformer):
 class LtxVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLLTXVideo",)
     typical_weights: ClassVar = 419_000_000
+    file_spec: ClassVar = LtxVaeFile()
 
     latent_channels: Size = 128
     temporal_factor: Size = 8

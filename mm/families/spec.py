@@ -50,7 +50,12 @@ class ModelSpec:
     @property
     def weighted_parts(self) -> dict[str, WeightedConfig]:
         parts = {key: part for key, part in self.parts.items() if isinstance(part, WeightedConfig)}
-        return parts | {f"predictor{e.suffix}": e.config for e in self.predictor.experts()}
+        del parts["predictor"]
+        # One expert trains from its one file, without a download of the other.
+        experts = self.predictor.experts()
+        alone = any(expert.chosen and expert.config.is_single_file for expert in experts)
+        needed = (e for e in experts if e.chosen or not alone or e.config.is_cached())
+        return parts | {f"predictor{e.suffix}": e.config for e in needed}
 
     @property
     def frame_conditioned(self) -> bool:

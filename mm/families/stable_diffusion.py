@@ -20,6 +20,7 @@ from mm.encoders.autoencoders.trainable import (
     VaeSettings,
 )
 from mm.families.base import Dimensions, Family, PredictorConfig
+from mm.families.files.stable_diffusion import KlVaeFile, UNetFile
 from mm.nn.predictor import Hidden, Inputs, Predictor
 
 _UNUSED_OPTIONS = (
@@ -65,6 +66,7 @@ class UNetConfig(PredictorConfig):
         splittable=False,
         kohya_keys=True,
     )
+    file_spec: ClassVar = UNetFile()
 
     block_out_channels: list[Size] = [320, 640, 1280, 1280]  # noqa: RUF012
     down_block_types: list[str] = ["CrossAttnDownBlock2D"] * 3 + ["DownBlock2D"]
@@ -154,6 +156,7 @@ def _kind(module: nn.Module) -> str:
 class KlVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKL",)
     typical_weights: ClassVar = 84_000_000
+    file_spec: ClassVar = KlVaeFile()
     by_frame: ClassVar = True
 
     latent_channels: Size = 4
@@ -165,13 +168,7 @@ class KlVaeConfig(PublishedVaeConfig):
         return geometry(published.get("latent_channels", 4), 1, 2 ** (levels - 1))
 
     def typical_architecture(self) -> dict[str, Any]:
-        return super().typical_architecture() | {
-            "block_out_channels": [128, 256, 512, 512],
-            "down_block_types": ["DownEncoderBlock2D"] * 4,
-            "up_block_types": ["UpDecoderBlock2D"] * 4,
-            "layers_per_block": 2,
-            "sample_size": 512,
-        }
+        return {**KlVaeFile.sizes[0], **super().typical_architecture()}
 
     def statistics(self, vae: Any) -> tuple[Any, Any]:
         return vae.config.shift_factor or 0.0, 1 / vae.config.scaling_factor

@@ -1,7 +1,7 @@
 """Wan 2.1 and 2.2: self-attention with 3D rotary positions, and cross-attention to text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mm.common.errors import UserError, nearest
 from mm.conditioning.base import Conditioner
 from mm.conditioning.first_frame import FirstFrame
-from mm.config.values import Depth, Rate, Shape, Size
+from mm.config.values import Depth, PathOrHubId, Rate, Shape, Size
 from mm.device import current
 from mm.encoders.autoencoders.published import PublishedVaeConfig, geometry
 from mm.encoders.autoencoders.trainable import (
@@ -23,6 +23,7 @@ from mm.encoders.autoencoders.trainable import (
     VaeSettings,
 )
 from mm.families.base import Dimensions, Expert, Family, ReadJson, TransformerConfig
+from mm.families.files.wan import WanFile, WanVaeFile, expert_sources
 from mm.nn import attention, layers
 from mm.nn.features import Text
 from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
@@ -40,8 +41,12 @@ class WanConfig(TransformerConfig):
     fixed: ClassVar = {"pos_embed_seq_len": None}
     ours: ClassVar = frozenset(
         {"absolute_positions", "fold_text_padding", "boundary_ratio", "expand_timesteps", "expert"}
+        | {"low_noise_from_pretrained"}
     )
-    neutral: ClassVar = TransformerConfig.neutral | {"fold_text_padding"}
+    neutral: ClassVar = TransformerConfig.neutral | {
+        "fold_text_padding",
+        "low_noise_from_pretrained",
+    }
     family: ClassVar = Family(
         pipelines={"t2v": "WanPipeline", "i2v": "WanImageToVideoPipeline"},
         shape=(81, 480, 832),
@@ -72,6 +77,7 @@ class WanConfig(TransformerConfig):
         },
         image_layers=r"_img$|^img_emb_|_add_[kv]_proj$|_norm_added_k$|_image_embedder_",
     )
+    file_spec: ClassVar = WanFile(family)
 
     num_layers: Depth = 40
     num_attention_heads: Size = 40
@@ -89,6 +95,7 @@ class WanConfig(TransformerConfig):
     expand_timesteps: bool = False  # TI2V: trained with a timestep for each token
     boundary_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None  # A14B: between its experts
     expert: Literal["both", "high", "low"] = "both"
+    low_noise_from_pretrained: PathOrHubId | None = None
     absolute_positions: bool = False  # small models trained from scratch need them
     fold_text_padding: bool = True
 
@@ -103,6 +110,9 @@ class WanConfig(TransformerConfig):
             )
         if self.expert != "both" and not self.boundary_ratio:
             raise ValueError(f"predictor.expert={self.expert}, but this model has no experts")
+        two = self.low_noise_from_pretrained or self.subfolder in WanFile.expert_folders
+        if two and not self.boundary_ratio:
+            raise ValueError("two experts need predictor.boundary_ratio, or a preset that has it")
         return self
 
     @classmethod
@@ -146,14 +156,17 @@ class WanConfig(TransformerConfig):
     def experts(self) -> list[Expert]:
         if not self.boundary_ratio:
             return super().experts()
-        low = self.with_subfolder(self.subfolder and f"{self.subfolder}_2")
+        high, low = expert_sources(self, self.low_noise_from_pretrained, self.expert)
         return [
-            Expert(self, "", (self.boundary_ratio, 1.0), self.expert != "low", "high"),
+            Expert(high, "", (self.boundary_ratio, 1.0), self.expert != "low", "high"),
             Expert(low, "_2", (0.0, self.boundary_ratio), self.expert != "high", "low"),
         ]
 
     def choose_expert(self, name: str) -> None:
         self.expert = "high" if name == "high" else "low"
+
+    def scheduler_settings(self) -> Mapping[str, Any]:
+        return {"sampler": "unipc"}
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
         ti2v = spatial_factor == 16  # no other Wan has that autoencoder
@@ -315,6 +328,7 @@ class Wan(Transformer):
 class WanVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLWan",)
     typical_weights: ClassVar = 127_000_000
+    file_spec: ClassVar = WanVaeFile()
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -325,9 +339,7 @@ class WanVaeConfig(PublishedVaeConfig):
         return 705_000_000 if self.spatial_factor == 16 else self.typical_weights
 
     def typical_architecture(self) -> dict[str, Any]:
-        wan_2_2 = {"base_dim": 160, "decoder_base_dim": 256, "is_residual": True, "patch_size": 2}
-        wan_2_2 |= {"in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
-        return {"z_dim": self.latent_channels, **(wan_2_2 if self.spatial_factor == 16 else {})}
+        return {**WanVaeFile.sizes[self.spatial_factor == 16], "z_dim": self.latent_channels}
 
     def statistics(self, vae: Any) -> tuple[Any, Any]:
         return vae.config.latents_mean, vae.config.latents_std

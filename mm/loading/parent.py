@@ -14,6 +14,7 @@ from mm.config.sources import Tree, merge
 from mm.families.base import PredictorConfig
 from mm.families.config import Config
 from mm.loading.lora.locate import split_expert
+from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.storage import parents
 from mm.storage.format import Manifest, latest_readable, read_manifest
@@ -73,6 +74,7 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
         saved = resolve(parent.manifest.config).as_tree()["predictor"]
         for key in ("expert", "quantize"):  # these are each run's own choice
             saved.pop(key, None)
+        saved.pop(LOW_NOISE, None)  # the parent has both experts
         source = {"from_pretrained": parent.name, "subfolder": None}
         tree = tree | {"predictor": merge(saved, own) | source}
     own = _section(tree, "lora")

@@ -60,7 +60,8 @@ class PublishedConfigs:
             raise UserError(
                 f"from_pretrained: {self.pipeline} has no {PIPELINE_INDEX}, so it is not a "
                 "diffusers pipeline. Wan publishes those under names that end in -Diffusers; "
-                "mm export makes one from a run."
+                "mm export makes one from a run. The authors' own folder goes in "
+                "predictor.from_pretrained."
             ) from None
 
     def predictor_settings(self, schema: type[PredictorConfig], place: Location, own: Tree) -> Tree:

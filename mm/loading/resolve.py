@@ -23,6 +23,7 @@ from mm.loading.lora import locate, start
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, refuse_unused, schema_of
 from mm.loading.sections import KINDS, PART_KEYS, PartReader, conditioner
+from mm.loading.single_files import check_files
 from mm.nn.lora import targets
 from mm.parts.location import Location
 
@@ -99,6 +100,7 @@ def _complete_model(
         if read_published:
             parent.check_architecture(predictor)
             _complete_expert(spec, stated)
+            check_files(config, predictor)
         _complete_task(config, spec)
         _complete_decoding(config, spec)
         if config.lora:
@@ -122,7 +124,10 @@ def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConf
     objective = family.diffusion if family else {}
     if predictor and reader.read_published:  # a stored config that lacks a key predates it
         objective = predictor.diffusion_defaults(reader.files.stated)
-    config.diffusion = reader.part("diffusion", tree.get("diffusion"), objective)
+    diffusion = tree.get("diffusion")
+    if predictor and reader.read_published and predictor.is_single_file:
+        diffusion = _without_the_hub(diffusion or {}, predictor, reader.files)
+    config.diffusion = reader.part("diffusion", diffusion, objective)
     usual = predictor.text_defaults() if predictor else [{}]
     sections = _as_list(tree.get("text_encoder"), len(usual))
     text = [
@@ -138,6 +143,22 @@ def _read_parts(config: Config, tree: Tree, reader: PartReader) -> PredictorConf
     sections = _as_list(tree["conditioner"], 1) if tree.get("conditioner") else []
     config.conditioner = [conditioner(section, index) for index, section in enumerate(sections)]
     return predictor
+
+
+def _without_the_hub(section: Any, predictor: PredictorConfig, files: PublishedConfigs) -> Any:
+    """With single files, a preset should not need its pipeline for the scheduler alone."""
+    own = isinstance(section, dict) and "from_pretrained" not in section
+    if not own or (files.pipeline and "from_pretrained" in files.stated):
+        return section
+    if (settings := predictor.scheduler_settings()) is None:
+        if not files.pipeline:
+            log.warning("Without its preset, %s samples on another schedule.", predictor.location)
+        return section
+    usual = predictor.family.diffusion["model_id"]
+    follows = "diffusion.shift" in files.stated and "sample_shift" not in {**settings, **section}
+    if section.get("model_id", usual) != usual or (follows and files.pipeline):
+        return section
+    return {"model_id": usual, "from_pretrained": None, **settings, **section}
 
 
 def shape_keys(config: Config, shape: Shape) -> list[str]:

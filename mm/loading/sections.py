@@ -18,8 +18,10 @@ from mm.config.registry import (
 from mm.config.schema import Part
 from mm.config.sources import Tree
 from mm.config.validation import keys_of, validate
+from mm.encoders.library import LibraryConfig
 from mm.families.base import PredictorConfig
 from mm.loading.published import PublishedConfigs, check_listed
+from mm.loading.single_files import SingleFile, in_original_form, with_expert_files
 from mm.objectives.base import SCHEDULER_CONFIG
 from mm.parts.config import PretrainedConfig, WeightedConfig, published_name
 from mm.parts.location import PIPELINE_INDEX, Location
@@ -71,12 +73,11 @@ class PartReader(NamedTuple):
         if section is not None and not isinstance(section, dict):
             raise UserError(f"{key} is a section. Set {key}.from_pretrained or {key}.model_id.")
         own = dict(section or {})
-        if (
-            self.read_published
-            and name == "predictor"
-            and names_checkpoint(own.get("from_pretrained"))
-        ):
-            return self._replace(read_published=False).part(name, section)  # it is complete
+        complete = self._replace(read_published=False)
+        if self.read_published and name == "predictor":
+            own = with_expert_files(own, self.files)
+            if names_checkpoint(own.get("from_pretrained")):
+                return complete.part(name, own)
         model_id = own.get("model_id")
         if model_id is not None and str(model_id) not in kind.registry:
             raise UserError(
@@ -89,6 +90,18 @@ class PartReader(NamedTuple):
         if name == "predictor":
             subfolder = self._predictor_folder(model_id)
         location = self._locate(key, own, subfolder)
+        if single := self._single_file(name, location):
+            usual = self.pipeline and Location(self.pipeline.root, subfolder)
+            file = SingleFile(name, key, single, usual, self.files)
+            own = file.section(own, (defaults or {}).get("model_id"))
+            found = complete.part(name, own, defaults, index)
+            if isinstance(found, LibraryConfig) and found.config:
+                found.check_published(key, found.config)
+            return found
+        if self.read_published and own.get("config") and name in ("ae", "text_encoder"):
+            if not isinstance(own["config"], dict):
+                raise UserError(f"{key}.config is for a single file, and {location} has its own.")
+            del own["config"]  # a run's, from before its file was replaced by a folder
         # With from_pretrained=null, a part keeps the pipeline's architecture but not its weights.
         template = location
         if not location and not model_id and self.pipeline:
@@ -125,6 +138,16 @@ class PartReader(NamedTuple):
                 part.check_pipeline(self.files.beside(location, PIPELINE_INDEX))
         return part
 
+    def _single_file(self, name: str, location: Location | None) -> Location | None:
+        if not (self.read_published and location):
+            return None
+        if location.is_file:
+            return location
+        in_pipeline = (location.subfolder or "").startswith(("transformer", "unet"))
+        return (
+            None if name != "predictor" or in_pipeline else in_original_form(location, self.files)
+        )
+
     def _predictor_folder(self, model_id: str | None) -> str:
         if model_id:
             return PREDICTORS[model_id].family.component
@@ -139,7 +162,9 @@ class PartReader(NamedTuple):
             return None
         if not self.read_published:
             return Location(str(own["from_pretrained"]), own.get("subfolder"))
-        location = Location.parse(own["from_pretrained"], f"{key}.from_pretrained")
+        location = Location.parse(own["from_pretrained"], f"{key}.from_pretrained", files=True)
+        if location.is_file:
+            return location
         if "subfolder" in own:
             return Location(location.root, own["subfolder"])
         if location.is_local and not location.file(PIPELINE_INDEX):

@@ -13,7 +13,7 @@ from torch import Tensor
 from mm.common.errors import UserError, some
 from mm.common.runs import EMA_MARK, names_checkpoint
 from mm.common.seeding import derive
-from mm.families.base import Expert, PredictorConfig
+from mm.families.base import Expert
 from mm.families.config import Config
 from mm.loading.lora import start
 from mm.loading.trained import Trained
@@ -21,14 +21,13 @@ from mm.nn.lora import DOWN, UP, merge
 from mm.nn.model import Model
 from mm.nn.quantized import fill
 from mm.parts.location import open_safetensors
+from mm.parts.naming import Shapes
 from mm.storage import parents
 from mm.storage.format import verify_once
 from mm.storage.shards import Shard
 from mm.storage.source import WeightSource
 
 log = logging.getLogger(__name__)
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass
@@ -105,7 +104,10 @@ def open_weights(expert: Expert, seed: int) -> WeightSource:
         parent = Trained.open(config.from_pretrained)
         (theirs,) = (own for own in parent.predictor.experts() if own.suffix == expert.suffix)
         return RunWeights(parent, theirs)
-    return FileWeights(config.fetch("predictor"), shapes_of(config), config.unused_weights)
+    paths = config.fetch("predictor")
+    if config.is_single_file:
+        return config.file_weights()
+    return FileWeights(paths, config.tensor_shapes(), config.unused_weights)
 
 
 def fill_base(predictor: Model, expert: Expert, seed: int) -> None:
@@ -122,10 +124,6 @@ def fill_adapters(predictor: Model, expert: Expert, config: Config) -> None:
         say = log.debug  # loading the config has warned already
         if adapter := start.adapters(source, config.spec.predictor, say).get(expert.suffix):
             start.start_from(shards, adapter, config.lora)
-
-
-def shapes_of(config: PredictorConfig) -> Shapes:
-    return {name: tuple(weight.shape) for name, weight in config.build().named_parameters()}
 
 
 def check_shapes(source: object, found: Shapes, expected: Shapes) -> None:

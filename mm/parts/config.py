@@ -1,5 +1,6 @@
 """What the configs of published parts share: how they are recognised and checked."""
 
+import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -9,15 +10,22 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from cachetools import LRUCache
 from safetensors import SafetensorError
 
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
+from mm.common.text import read_json
 from mm.config.schema import Part
 from mm.config.values import Dtype, PathOrHubId
 from mm.device.base import DTYPES
 from mm.parts.location import Location, open_safetensors
+from mm.parts.naming import FileSpec, Settings, Shapes
+from mm.parts.single_file import SingleFileWeights
+from mm.parts.stored import open_stored
 from mm.storage.quantization import Format
+
+_MATCHED = LRUCache[object, SingleFileWeights](16)  # matching a file builds its model's outline
 
 
 class PartConfig(Part):
@@ -52,6 +60,7 @@ class PretrainedConfig(PartConfig):
 class WeightedConfig(PretrainedConfig):
     neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {"dtype"}
     unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, and read by no model
+    file_spec: ClassVar[FileSpec | None] = None  # if it can be read from a single file
 
     dtype: Dtype | None = None
 
@@ -78,8 +87,37 @@ class WeightedConfig(PretrainedConfig):
         """The weight files, on this machine and checked against these settings."""
         if self.location is None:
             raise UserError(f"{key}.from_pretrained is missing: {self.model_id} needs weights.")
-        self.check_published(key, self.location.json("config.json"))
+        published = {} if self.location.is_file else self.location.json("config.json")
+        if self.is_single_file:
+            self.file_weights()
+        else:
+            self.check_published(key, published)
         return self.location.weight_files()
+
+    @property
+    def is_single_file(self) -> bool:
+        """Or its authors' own folder, which has the same names. Nothing is downloaded."""
+        if not self.location or self.location.is_file:
+            return bool(self.location)
+        original = self.file_spec and self.file_spec.original_class
+        file = original and self.location.cached_file("config.json")
+        return bool(file and published_name(read_json(file)) == original)
+
+    def file_settings(self) -> Settings:
+        """What its config.json has, or would have."""
+        raise NotImplementedError
+
+    def tensor_shapes(self) -> Shapes:
+        raise NotImplementedError
+
+    def file_weights(self) -> SingleFileWeights:
+        """Its files' tensors by our names, checked against these settings."""
+        if not (self.location and self.file_spec):
+            raise UserError(f"{self.model_id} cannot be read from the file {self.location}.")
+        file, settings = open_stored(self.location.weight_files()), self.file_settings()
+        if (key := (type(self), file, json.dumps(settings))) not in _MATCHED:
+            _MATCHED[key] = SingleFileWeights(file, self.file_spec, settings, self.tensor_shapes())
+        return _MATCHED[key]
 
     def is_cached(self) -> bool:
         """Whether the weights, if it has any, can be read without a download."""
@@ -92,6 +130,8 @@ class WeightedConfig(PretrainedConfig):
         """From the files' headers if they are on this machine; otherwise a typical figure."""
         if not self.location or not self.is_cached():
             return self.typical_weight_count()
+        if self.is_single_file:
+            return sum(map(math.prod, self.file_weights().shapes.values()))
         count = 0
         for path in self.location.weight_files():
             with open_safetensors(path) as file:
@@ -101,7 +141,7 @@ class WeightedConfig(PretrainedConfig):
 
     def stored_formats(self) -> Mapping[str, Format]:
         """The matrices that its files hold quantised, by parameter name."""
-        return {}
+        return self.file_weights().formats() if self.is_single_file and self.is_cached() else {}
 
     def typical_weight_count(self) -> int:
         return 0

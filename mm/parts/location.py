@@ -1,4 +1,4 @@
-"""Where a published part lives: a folder or a hub id, read the same way."""
+"""Where a published part lives: a folder, a hub id or one file in either, read the same way."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,10 +13,13 @@ from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of, file_digests
 from mm.common.paths import user_path
 from mm.common.text import read_json
+from mm.parts.headers import PICKLE
 from mm.parts.hub import MissingFile, OutOfReach, explained
 
 PIPELINE_INDEX = "model_index.json"
 _HUB_ID = re.compile(r"\w[\w.\-]*(/\w[\w.\-]*)?")
+_FILE_SUFFIXES = (".safetensors", ".sft", ".gguf")
+_PICKLE_SUFFIXES = (".ckpt", ".pt", ".pth", ".bin")
 _WEIGHTS = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 
 
@@ -31,19 +34,58 @@ def open_safetensors(path: Path) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Location:
-    root: str  # an absolute path or a hub id
+    root: str  # an absolute path, a hub id, or owner/repo/path for a file there
     subfolder: str | None = None
     offline: bool = False  # look only in the hub's cache
 
     @classmethod
-    def parse(cls, name: object, key: str) -> "Location":
+    def parse(cls, name: object, key: str, files: bool = False) -> "Location":
+        """With `files`, the name may be that of one file of weights."""
         path = user_path(str(name), key)
         if str(name) and path.is_dir():
             return cls(str(path.resolve()))
+        if file := cls._parse_file(str(name), path, key):
+            if not files:
+                raise UserError(
+                    f"{key}: {name} is one file, and not a folder. A part of a model may be one: "
+                    f"give a preset or a pipeline, and predictor.from_pretrained={name}. For a "
+                    "LoRA, use --lora or lora.from_pretrained."
+                )
+            return file
         in_a_folder = "/" in str(name) and path.parent.is_dir()
         if path.exists() or in_a_folder or not _HUB_ID.fullmatch(str(name)):
             raise UserError(f"{key}: {name} is not a folder, nor a hub id such as owner/model.")
         return cls(str(name))
+
+    @classmethod
+    def parse_inside(cls, name: str, key: str) -> "Location":
+        """Like `parse`, and a folder on the hub may be given as owner/repo/folder."""
+        *repo, inside = name.split("/", 2)
+        if len(repo) == 2 and _HUB_ID.fullmatch("/".join(repo)) and not Path(repo[0]).exists():
+            return cls("/".join(repo), inside)
+        return cls.parse(name, key)
+
+    @classmethod
+    def _parse_file(cls, name: str, path: Path, key: str) -> "Location | None":
+        suffix, parts = path.suffix.lower(), name.split("/")
+        if suffix not in (*_FILE_SUFFIXES, *_PICKLE_SUFFIXES):
+            return None
+        if path.is_file():  # a link keeps its name, since the hub's cache has blobs without one
+            return cls(str(path.parent.resolve() / path.name))
+        local = path.is_absolute() or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
+        if local or len(parts) == 1:
+            raise UserError(f"{key}: {path} does not exist.")
+        if len(parts) == 2 or not _HUB_ID.fullmatch("/".join(parts[:2])):
+            return None
+        if suffix in _PICKLE_SUFFIXES:
+            raise UserError(f"{key}: {name} is {PICKLE}.")
+        return cls(name)
+
+    @property
+    def is_file(self) -> bool:
+        path = Path(self.root)
+        named = path.suffix.lower() in (*_FILE_SUFFIXES, *_PICKLE_SUFFIXES)
+        return named and (not path.is_dir() if self.is_local else self.root.count("/") > 1)
 
     @property
     def is_local(self) -> bool:
@@ -111,7 +153,10 @@ class Location:
             return Path(str(snapshot_download(self.root, allow_patterns=allowed)), inside)
 
     def weight_files(self) -> list[Path]:
-        """Safetensors only: other weight formats can run code as they load."""
+        """Safetensors or GGUF only: other weight formats can run code as they load."""
+        if self.is_file:
+            *home, name = self.root.rsplit("/", 1) if self.is_local else self.root.split("/", 2)
+            return [replace(self, root="/".join(home) or "/", subfolder=None).require(name)]
         for name in _WEIGHTS:
             if single := self.file(name):
                 return [single]
@@ -134,7 +179,7 @@ class Location:
         hashed = file_digests([str(file) for file in files if file.name not in named])
         settings = {
             key: value
-            for key, value in self.json("config.json").items()
+            for key, value in ({} if self.is_file else self.json("config.json")).items()
             if not key.startswith("_") and not key.endswith("_version")
         }
         return digest_of(sorted(named + hashed), settings)

@@ -10,11 +10,13 @@ from mm.common.text import read_json
 from mm.config.values import Size
 from mm.device import current
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
+from mm.encoders.library import LibraryConfig
 from mm.nn.features import Latents, normal_like
 from mm.parts.config import load_frozen
+from mm.parts.naming import Settings
 
 
-class PublishedVaeConfig(AutoencoderConfig):
+class PublishedVaeConfig(AutoencoderConfig, LibraryConfig):
     neutral: ClassVar[frozenset[str]] = AutoencoderConfig.neutral | {"tiling"}
     typical_weights: ClassVar[int]
     by_frame: ClassVar[bool] = False  # it is an image model
@@ -39,13 +41,22 @@ class PublishedVaeConfig(AutoencoderConfig):
         """The raw latents' mean and spread: one number, or one for each channel."""
         return 0.0, 1 / vae.config.scaling_factor
 
-    def build(self) -> Autoencoder:
+    @property
+    def _kind(self) -> Any:
         import diffusers
 
+        return getattr(diffusers, self.published_as[0])
+
+    def create(self, settings: Settings) -> Any:
+        known = signature(self._kind).parameters
+        return self._kind(**{key: value for key, value in settings.items() if key in known})
+
+    def build(self) -> Autoencoder:
         folder, dtype = self.fetch("ae")[0].parent, self.torch_dtype
-        vae = load_frozen(
-            getattr(diffusers, self.published_as[0]), folder, dtype, current().torch_device
-        )
+        if self.is_single_file:
+            vae = self.load(dtype, {})
+        else:
+            vae = load_frozen(self._kind, folder, dtype, current().torch_device)
         if self.tiling:
             vae.enable_tiling()
         wrapped = Vae(vae, *self.statistics(vae), self.sample, self.by_frame)
@@ -56,15 +67,10 @@ class PublishedVaeConfig(AutoencoderConfig):
         return {"latent_channels": self.latent_channels}
 
     def outline(self) -> Autoencoder:
-        import diffusers
-
-        kind = getattr(diffusers, self.published_as[0])
-        file = self.location and self.location.cached_file("config.json")
-        settings = read_json(file) if file else self.typical_architecture()
-        known = signature(kind).parameters
+        file = not self.config and self.location and self.location.cached_file("config.json")
+        settings = read_json(file) if file else self.config or self.typical_architecture()
         with torch.device("meta"):
-            vae = kind(**{key: value for key, value in settings.items() if key in known})
-            wrapped = Vae(vae, 0.0, 1.0, self.sample, self.by_frame)
+            wrapped = Vae(self.create(settings), 0.0, 1.0, self.sample, self.by_frame)
         return wrapped.to(self.torch_dtype).eval()
 
     @property

@@ -1,5 +1,6 @@
 """What every text encoder offers, and how its tokenizer is found."""
 
+import hashlib
 import html
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -9,18 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
+from mm.common.files import make_folder, replacing, write_json
 from mm.common.memo import digest_of, file_digests
+from mm.common.paths import cache_folder
 from mm.config.values import Quantize, Size
 from mm.device import DTYPES, current
+from mm.encoders.library import LibraryConfig
+from mm.encoders.text.files import SPIECE
 from mm.parts.config import WeightedConfig, load_frozen
 from mm.parts.location import Location
+from mm.parts.naming import Settings
+from mm.storage.quantization import FORMATS, Format
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
 _TOKENIZER_FILES = (*_VOCABULARIES, "tokenizer_config.json", "*_tokens*.json", "merges.txt")
 _DOWNLOADS = (*_TOKENIZER_FILES, "config.json")  # which may name the tokenizer's class
 
 
-class TextEncoderConfig(WeightedConfig, ABC):
+class TextEncoderConfig(LibraryConfig, ABC):
     architecture: ClassVar[str]  # its class in transformers
     weights_per_squared_width: ClassVar[int] = 338  # as in UMT5-XXL
     neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"tokenizer"}
@@ -39,7 +46,33 @@ class TextEncoderConfig(WeightedConfig, ABC):
         return self.weights_per_squared_width * (self.width or 4096) ** 2
 
     def weight_bytes(self, precision: torch.dtype) -> float:
-        return self.weight_count() * self.dtype_at(precision).itemsize
+        size = self.dtype_at(precision).itemsize
+        if not (self.quantize or self.config):
+            return self.weight_count() * size
+        model = self._typical_outline()
+        total = sum(weight.numel() for weight in model.parameters()) * size
+        for name, format in self._formats(model).items():
+            rows, columns = model.get_parameter(f"{name}.weight").shape
+            total += rows * (format.row_bytes(columns) - columns * size)
+        return total
+
+    def _typical_outline(self) -> nn.Module:
+        """That of the published size, where the config is not on this machine."""
+        if self.config or (self.location and self.location.cached_file("config.json")):
+            return self.outline()
+        assert self.file_spec
+        with torch.device("meta"):
+            return self.create(self.file_spec.sizes[0])
+
+    def _formats(self, model: nn.Module) -> dict[str, Format]:
+        """By layer. Those that the file holds quantised stay so, unless `quantize` is smaller."""
+        stored, formats = self.stored_formats(), {}
+        for name, layer in model.named_modules():
+            found = (stored.get(f"{name}.weight"), FORMATS.get(self.quantize or ""))
+            if isinstance(layer, nn.Linear) and (choices := list(filter(None, found))):
+                sizes = [format.row_bytes(layer.in_features) for format in choices]
+                formats[name] = choices[sizes.index(min(sizes))]
+        return formats
 
     @property
     def pads(self) -> bool:
@@ -58,15 +91,21 @@ class TextEncoderConfig(WeightedConfig, ABC):
     def check_library(self) -> None:
         """Refuse a version of transformers that would give wrong states."""
 
-    def outline(self) -> nn.Module:
-        """The model on the meta device. Only its config is read."""
+    def create(self, settings: Settings) -> Any:
         import transformers
 
+        kind = getattr(transformers, self.architecture)
+        model = kind(kind.config_class.from_dict(dict(settings)))
+        model.set_input_embeddings(model.get_input_embeddings())  # T5's two names become one layer
+        return model
+
+    def outline(self) -> nn.Module:
+        """The model on the meta device. Only its config is read."""
         if self.location is None:
             raise UserError("text_encoder.from_pretrained is missing.")
-        kind = getattr(transformers, self.architecture)
+        settings = self.file_settings()
         with torch.device("meta"):
-            return kind(kind.config_class.from_dict(self.location.json("config.json")))
+            return self.create(settings)
 
     def dtype_at(self, precision: torch.dtype) -> torch.dtype:
         """T5 overflows in fp16, so that has to be asked for by `dtype`."""
@@ -80,7 +119,10 @@ class TextEncoderConfig(WeightedConfig, ABC):
         folder, tokenizer = self.fetch("text_encoder")[0].parent, self.load_tokenizer()
         kind = getattr(transformers, self.architecture)
         dtype = self.dtype_at(precision)
-        model = load_frozen(kind, folder, dtype, current().torch_device, self.unused_weights)
+        if self.quantize or self.is_single_file:
+            model = self.load(dtype, self._formats(self.outline()))
+        else:
+            model = load_frozen(kind, folder, dtype, current().torch_device, self.unused_weights)
         return TextEncoder(self, tokenizer, model).eval()
 
     def prepare(self, caption: str) -> str:
@@ -94,11 +136,30 @@ class TextEncoderConfig(WeightedConfig, ABC):
 
     def tokenizer_folder(self) -> Path:
         if self.tokenizer:
-            return Location.parse(self.tokenizer, "text_encoder.tokenizer").folder(_DOWNLOADS)
+            return Location.parse_inside(self.tokenizer, "text_encoder.tokenizer").folder(
+                _DOWNLOADS
+            )
         if not self.from_pretrained:
             raise UserError("text_encoder.from_pretrained is missing.")
+        if self.is_single_file:
+            return self._unpacked_tokenizer()
         beside = self.subfolder and self.subfolder.replace("text_encoder", "tokenizer")
         return Location(self.from_pretrained, beside).folder(_DOWNLOADS)
+
+    def _unpacked_tokenizer(self) -> Path:
+        """The SentencePiece model inside a single file, as a folder in the user's cache."""
+        entries = self.file_weights().file.entries
+        if not (name := next((name for name in entries if name.endswith(SPIECE)), None)):
+            raise UserError(f"{self.location} holds no tokenizer. Set text_encoder.tokenizer.")
+        data = entries[name].read().numpy().tobytes()
+        folder = cache_folder() / "tokenizers" / hashlib.sha256(data).hexdigest()
+        model, settings = folder / "spiece.model", folder / "tokenizer_config.json"
+        if not (model.is_file() and settings.is_file()):
+            make_folder(folder, "text_encoder.tokenizer")
+            with replacing(model) as scratch:
+                scratch.write_bytes(data)
+            write_json(settings, {"tokenizer_class": "T5Tokenizer", "extra_ids": 0})
+        return folder
 
     def weights_digest(self) -> str:
         """Another tokenizer makes it another encoder."""

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from mm.config.values import Rate, Size
 from mm.encoders.text.base import TextEncoderConfig
+from mm.encoders.text.files import ClipFile, T5File, Umt5File
 
 
 class T5Config(TextEncoderConfig):
     published_as: ClassVar[tuple[str, ...]] = ("t5",)
     architecture: ClassVar[str] = "T5EncoderModel"
     unused_weights: ClassVar = ("decoder.", "lm_head.")
+    file_spec: ClassVar = T5File()
 
     scale: Rate = 1.0  # T5's states are small; a predictor trained from scratch likes them near 1
     # Wan masks padding, which is the same as having none. LTX lets the encoder see it and then
@@ -30,6 +32,7 @@ class T5Config(TextEncoderConfig):
 class Umt5Config(T5Config):
     published_as: ClassVar = ("umt5",)
     architecture: ClassVar = "UMT5EncoderModel"
+    file_spec: ClassVar = Umt5File()
 
 
 class ClipConfig(TextEncoderConfig):
@@ -37,6 +40,7 @@ class ClipConfig(TextEncoderConfig):
     architecture: ClassVar = "CLIPTextModel"
     unused_weights: ClassVar = ("text_projection.",)
     weights_per_squared_width: ClassVar = 209
+    file_spec: ClassVar = ClipFile()
 
     max_length: Size = 77
     output: Literal["pooled", "tokens"] = "pooled"

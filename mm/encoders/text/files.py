@@ -1,0 +1,69 @@
+"""The single files of T5, UMT5 and CLIP: their names, and the sizes that video models use."""
+
+from collections.abc import Collection, Sequence
+from typing import ClassVar
+
+from mm.parts.naming import FileSpec, Naming, Settings
+
+SPIECE = "spiece_model"  # the tokenizer, as bytes among ComfyUI's tensors
+
+_XXL = {"d_model": 4096, "d_ff": 10240, "d_kv": 64, "num_heads": 64, "num_layers": 24}
+_XXL_GATED = {**_XXL, "feed_forward_proj": "gated-gelu"}
+_LLAMA_CPP = {
+    r"^shared": "token_embd",
+    r"^encoder\.final_layer_norm": "enc.output_norm",
+    r"^encoder\.block": "enc.blk",
+    r"layer\.0\.layer_norm": "attn_norm",
+    r"layer\.1\.layer_norm": "ffn_norm",
+    r"layer\.0\.SelfAttention\.": "attn_",
+    r"relative_attention_bias": "rel_b",
+    r"layer\.1\.DenseReluDense\.wi_0": "ffn_gate",
+    r"layer\.1\.DenseReluDense\.wi(_1)?": "ffn_up",
+    r"layer\.1\.DenseReluDense\.wo": "ffn_down",
+}
+_STANDALONE = {  # the rewrite of UMT5 that video models' own code uses
+    r"^shared": "token_embedding",
+    r"^encoder\.final_layer_norm": "norm",
+    r"^encoder\.block": "blocks",
+    r"layer\.0\.layer_norm": "norm1",
+    r"layer\.1\.layer_norm": "norm2",
+    r"layer\.0\.SelfAttention\.relative_attention_bias": "pos_embedding.embedding",
+    r"layer\.0\.SelfAttention": "attn",
+    r"layer\.1\.DenseReluDense\.wi_0": "ffn.gate.0",
+    r"layer\.1\.DenseReluDense\.wi_1": "ffn.fc1",
+    r"layer\.1\.DenseReluDense\.wo": "ffn.fc2",
+}
+
+
+class T5File(FileSpec):
+    telltales: ClassVar[tuple[str, ...]] = ("encoder.block.0.layer.0.SelfAttention.q.weight",)
+    unused: ClassVar = ("embed_tokens.", "decoder.", "dec.", "lm_head.", "logit_scale", SPIECE)
+    sizes: ClassVar = [{"model_type": "t5", "vocab_size": 32128, **_XXL_GATED}]
+
+    def namings(self, settings: Settings, names: Collection[str]) -> Sequence[Naming]:
+        tied = {r"^shared": "encoder.embed_tokens"}  # a file may keep either name
+        return [Naming(rules) for rules in (tied, _LLAMA_CPP, _STANDALONE)]
+
+
+class Umt5File(T5File):
+    telltales: ClassVar = (
+        *T5File.telltales,
+        "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight",
+    )
+    sizes: ClassVar = [{"model_type": "umt5", "vocab_size": 256384, **_XXL_GATED}]
+
+
+class ClipFile(FileSpec):
+    telltales: ClassVar = ("embeddings.token_embedding.weight", "final_layer_norm.weight")
+    unused: ClassVar = ("position_ids", "text_projection", "logit_scale")
+    sizes: ClassVar = [
+        {
+            "model_type": "clip_text_model",
+            "hidden_size": 768,
+            "intermediate_size": 3072,
+            "num_attention_heads": 12,
+            "num_hidden_layers": 12,
+            "hidden_act": "quick_gelu",
+            "eos_token_id": 2,
+        }
+    ]

@@ -1,0 +1,28 @@
+"""CogVideoX's single files. Its authors publish none, so these are repacked diffusers weights."""
+
+from typing import Any, ClassVar
+
+from mm.families.files.predictor import PredictorFile
+from mm.parts.naming import FileSpec, Probe, Settings
+
+
+class CogVideoXFile(PredictorFile):
+    telltales: ClassVar = ("patch_embed.text_proj.weight",)
+
+    def read_settings(self, file: Probe, known: Settings) -> dict[str, Any]:
+        if "use_rotary_positional_embeddings" not in known and "num_layers" not in known:
+            raise file.ask("its positions", "predictor.use_rotary_positional_embeddings")
+        width, text = file.shape("patch_embed.text_proj.weight")
+        (head,) = file.shape("transformer_blocks.0.attn1.norm_q.weight", 1)
+        return {
+            "num_layers": file.layers("transformer_blocks.{}.ff.net.2.weight"),
+            "num_attention_heads": width // head,
+            "attention_head_dim": head,
+            "text_embed_dim": text,
+        }
+
+
+class CogVideoXVaeFile(FileSpec):
+    """Its versions have the same shapes and other scales, so the config is the pipeline's."""
+
+    telltales: ClassVar = ("decoder.norm_out.conv_y.conv.weight",)

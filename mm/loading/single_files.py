@@ -1,0 +1,218 @@
+"""A part that is one file, or its authors' own folder: which model that is, and its settings."""
+
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mm.common.errors import UserError
+from mm.common.paths import user_path
+from mm.common.text import read_json
+from mm.config.registry import AUTOENCODERS, PREDICTORS, TEXT_ENCODERS
+from mm.config.sources import Tree
+from mm.encoders.text.files import SPIECE
+from mm.families.base import PredictorConfig
+from mm.families.config import Config
+from mm.loading.published import PublishedConfigs
+from mm.parts.config import published_name
+from mm.parts.hub import MissingFile
+from mm.parts.location import Location
+from mm.parts.naming import Probe, Settings
+from mm.parts.stored import StoredFile, open_stored
+
+log = logging.getLogger(__name__)
+
+LOW_NOISE = "low_noise_from_pretrained"
+_REGISTRIES = {"predictor": PREDICTORS, "ae": AUTOENCODERS, "text_encoder": TEXT_ENCODERS}
+
+
+def in_original_form(location: Location, files: PublishedConfigs) -> Location | None:
+    """Where the authors' folder has its predictor, or its first expert. None for other folders."""
+    specs = [schema.file_spec for schema in PREDICTORS.values() if schema.file_spec]
+    with suppress(MissingFile):
+        if published := files.read(location, "config.json"):
+            return (
+                location if published_name(published) in (s.original_class for s in specs) else None
+            )
+    for folder in (spec.expert_folders[0] for spec in specs if spec.expert_folders):
+        inside = Location(location.root, location.subfolder or folder)
+        reachable = location.root not in files.unread
+        if inside != location and (inside.file if reachable else inside.cached_file)("config.json"):
+            return inside
+    return None
+
+
+def with_expert_files(own: Tree, files: PublishedConfigs) -> Tree:
+    """The low-noise expert's place made absolute. Alone, it is the predictor's one file."""
+    others = {key: value for key, value in own.items() if key != LOW_NOISE}
+    if not own.get(LOW_NOISE) or own.get("from_pretrained", True) is None:
+        return others
+    low = Location.parse(own[LOW_NOISE], f"predictor.{LOW_NOISE}", files=True)
+    if files.pipeline or "from_pretrained" in own:
+        return others | {LOW_NOISE: low.root}
+    if own.get("expert") != "low":
+        raise UserError(
+            f"predictor.{LOW_NOISE} needs the high-noise expert in predictor.from_pretrained, or "
+            "predictor.expert=low to train without it."
+        )
+    return others | {"from_pretrained": low.root}
+
+
+def _holdings(file: StoredFile, name: str) -> dict[str, Probe]:
+    """The models of one kind that a file holds, the closest match first."""
+    specs = {key: schema.file_spec for key, schema in _REGISTRIES[name].items() if schema.file_spec}
+    ranked = sorted(specs, key=lambda key: -len(specs[key].telltales))
+    return {key: probe for key in ranked if (probe := specs[key].probe(file))}
+
+
+class SingleFile(NamedTuple):
+    name: str  # of the section
+    key: str  # the same, with any index
+    location: Location
+    template: Location | None  # the pipeline's own part, which has a config.json
+    files: PublishedConfigs
+
+    def section(self, own: Tree, usual: str | None) -> Tree:
+        """`own`, completed. `usual` is the model that the family has in this place."""
+        if self.name not in _REGISTRIES:
+            raise UserError(f"{self.key}.from_pretrained takes a folder or a hub id, not a file.")
+        registry, template = _REGISTRIES[self.name], self._template_config()
+        described = (key for key, schema in registry.items() if schema.recognises(template))
+        model_id = own.get("model_id") or next(described, None) or usual
+        probe = None
+        # A plan should not wait for a download. The file is checked when it is fetched.
+        if not (model_id and self._can_wait(registry[model_id], template)):
+            model_id, probe = self._recognise(own.get("model_id"), model_id)
+        schema = registry[model_id]
+        template = template if schema.recognises(template) else {}
+        place = {"from_pretrained": self.location.root, "subfolder": self.location.subfolder}
+        complete = self._predictor if self.name == "predictor" else self._encoder
+        return complete(schema, probe, template, own | place) | {"model_id": model_id}
+
+    @property
+    def _stated_pipeline(self) -> bool:
+        return bool(self.template) and "from_pretrained" in self.files.stated
+
+    def _template_config(self) -> dict[str, Any]:
+        """A preset describes its own pipeline, so that is not read even if it is cached."""
+        with suppress(MissingFile):
+            if self.template and self._stated_pipeline:
+                return self.files.read(self.template, "config.json")
+        return {}
+
+    def _can_wait(self, schema: Any, template: Settings) -> bool:
+        if self.location.is_local or not schema.file_spec:
+            return False
+        with suppress(UserError):
+            replace(self.location, offline=True).weight_files()
+            return False
+        if self.name == "predictor":
+            return bool(template or (self.template and not self._stated_pipeline))
+        return bool(template) or len(schema.file_spec.sizes) == 1
+
+    def _recognise(self, stated: str | None, expected: str | None) -> tuple[str, Probe]:
+        file = open_stored(self.location.weight_files())
+        found = _holdings(file, self.name)
+        model_id = stated or (expected if expected in found else next(iter(found), None))
+        if model_id in found:
+            return model_id, found[model_id]
+        held = {name: next(iter(_holdings(file, name)), None) for name in _REGISTRIES}
+        what = " and ".join(f"{model} (for {name})" for name, model in held.items() if model)
+        hint = " Name each with its index: text_encoder.0 and text_encoder.1."
+        raise UserError(
+            f"{self.key}.from_pretrained: {self.location} holds {what or 'no model that mm knows'}"
+            f", and {stated or self.name} is needed here.{hint * (bool(found) and '.' in self.key)}"
+        )
+
+    def _predictor(self, schema: Any, probe: Probe | None, template: Settings, own: Tree) -> Tree:
+        settings = schema.read_published(template) if template else {}
+        if self.template and template:
+            settings |= self.files.predictor_settings(schema, self.template, own)
+        if not probe:
+            return settings | own
+        known = settings | own
+        if template or ("model_id" in own and "predictor.model_id" not in self.files.stated):
+            # What a pipeline or a preset leaves out has its default.
+            defaults = {name: schema.model_fields[name].default for name in schema.ours}
+            known = {"model_id": schema.__name__, **defaults, **known}
+        if not self.location.is_file:
+            known = self.location.json("config.json") | known
+        shown = schema.file_spec.read_settings(probe, known)
+        for name in sorted(shown.keys() & own.keys()):
+            if _spelt(own[name]) != _spelt(shown[name]):
+                raise UserError(
+                    f"predictor.{name}={own[name]}, but the weights at {self.location} have "
+                    f"{shown[name]}. Remove the setting, or the preset that makes it."
+                )
+        return settings | shown | own
+
+    def _encoder(self, schema: Any, probe: Probe | None, template: Settings, own: Tree) -> Tree:
+        choices = [self._own_config(own["config"])] if own.get("config") else []
+        choices = choices or [*filter(None, [template]), *schema.file_spec.sizes]
+        if not choices and self.template:
+            choices = [self.template.json("config.json")]
+        place = {key: own[key] for key in ("from_pretrained", "subfolder")}
+        problem = f"The shapes in {self.location} do not tell its settings."
+        for index, choice in enumerate(map(_without_history, choices)):
+            try:
+                if probe:
+                    schema(model_id="", config=choice, **place).fetch(self.key)
+            except UserError as error:
+                problem = problem if index else f"{error} It is not of a size that mm knows."
+                continue
+            settings = schema.read_published(choice) | own | {"config": choice}
+            if self.name == "text_encoder" and not own.get("tokenizer"):
+                settings["tokenizer"] = self._tokenizer(probe)
+            return settings
+        raise UserError(f"{problem} Set {self.key}.config to its config.json.")
+
+    def _own_config(self, value: Any) -> Settings:
+        if isinstance(value, Mapping):
+            return value
+        path = user_path(str(value), f"{self.key}.config")
+        return read_json(path / "config.json" if path.is_dir() else path)
+
+    def _tokenizer(self, probe: Probe | None) -> str | None:
+        """The pipeline's, or None for the file's own, which spares a preset the hub."""
+        inside = probe and any(name.endswith(SPIECE) for name in probe.file.names)
+        if inside and not (self.template and (self._stated_pipeline or not self.location.is_local)):
+            return None
+        if not self.template:
+            raise UserError(
+                f"{self.location} holds no tokenizer. Set {self.key}.tokenizer to a folder or a "
+                "hub id, or start from a preset."
+            )
+        beside = str(self.template.subfolder).replace("text_encoder", "tokenizer")
+        return f"{self.template.root}/{beside}"
+
+
+def _spelt(value: Any) -> str:
+    """An override is still text."""
+    return re.sub(r"\.0$", "", str(list(value) if isinstance(value, tuple) else value).lower())
+
+
+def _without_history(config: Settings) -> dict[str, Any]:
+    """Who saved it, and in what precision, is no part of a model's identity."""
+    history = re.compile(r"_(?!class_name).*|.*_version|(torch_)?dtype")
+    return {key: value for key, value in config.items() if not history.fullmatch(key)}
+
+
+def check_files(config: Config, predictor: PredictorConfig) -> None:
+    """Each expert that is needed has weights, and those that are here fit the settings."""
+    for expert in predictor.experts():
+        own = expert.config
+        if own.absence and (expert.chosen or config.preview):
+            raise UserError(own.absence + " Previews need both." * (not expert.chosen))
+        if own.absence or not own.is_single_file:
+            continue
+        if own.is_cached():
+            own.fetch("predictor")
+        said = re.findall(r"(?<![a-z])(high|low)[_\- ]?noise", Path(str(own.location)).name.lower())
+        if said and expert.name not in said:
+            role = f"the {expert.name}-noise expert" if expert.name else "the only model"
+            log.warning(
+                "%s is named as a %s-noise expert, and is used as %s.", own.location, said[0], role
+            )

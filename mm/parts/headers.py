@@ -1,0 +1,178 @@
+"""Where each tensor lies in a safetensors or GGUF file, and what a file that is neither holds."""
+
+import json
+import math
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mm.common.errors import UserError, first_line
+from mm.common.files import MIB
+
+_MAX_HEADER = 100 * MIB  # safetensors' own limit
+_MAX_DIMENSIONS = 8
+PICKLE = (
+    "a pickle, as torch.save writes. Those can run code as they load, so mm does not read them. "
+    "Use the .safetensors or .gguf version"
+)
+_OTHER_STARTS = {
+    b"PK\x03\x04": PICKLE,
+    b"version https://git-lfs": "a Git LFS pointer, and not the weights. Run `git lfs pull`",
+    b"<": "a web page, and not the weights. Download it again from the file's own link",
+}
+
+
+class Entry(NamedTuple):
+    path: Path
+    start: int
+    size: int  # in bytes
+    kind: str  # as its file names it: BF16, F8_E4M3, Q4_K
+    shape: tuple[int, ...]
+
+    def read(self, skip: int = 0, size: int | None = None) -> Tensor:
+        """Its bytes. The file is not mapped, so none of its pages stay with the process."""
+        data = torch.empty(self.size if size is None else size, dtype=torch.uint8, device="cpu")
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start + skip)
+                if file.readinto(data.numpy().data) < len(data):
+                    raise _cut_off(self.path)
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {first_line(error)}.") from None
+        return data
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, Any]
+
+
+def read_header(path: Path) -> Header:
+    """The content decides the format, whatever the suffix."""
+    try:
+        with path.open("rb") as file:
+            start, size = file.read(64), path.stat().st_size
+            if start.startswith(b"GGUF"):
+                header = _Gguf(path, file, size).header()
+            elif start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER:
+                header = _safetensors(path, file)
+            else:
+                raise _something_else(path, start)
+        if (end := max((e.start + e.size for e in header.entries.values()), default=0)) > size:
+            raise _cut_off(path, f" It has {size:,} of {end:,} bytes.")
+        if not start.startswith(b"GGUF"):
+            with safe_open(path, "np"):  # which checks that types, shapes and places agree
+                return header
+        return header
+    except UserError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}.") from None
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} has a damaged header: {first_line(error)}.") from None
+
+
+def _cut_off(path: Path, detail: str = "") -> UserError:
+    return UserError(f"{path} is cut off, as by an unfinished download.{detail} Download it again.")
+
+
+def _something_else(path: Path, start: bytes) -> UserError:
+    if len(start) <= 8:
+        return _cut_off(path)
+    known = (what for mark, what in _OTHER_STARTS.items() if start.lstrip().startswith(mark))
+    other = PICKLE if start[0] == 0x80 and start[1] <= 5 else "not a safetensors or GGUF file"
+    return UserError(f"{path} is {next(known, other)}.")
+
+
+def _safetensors(path: Path, file: BinaryIO) -> Header:
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    if len(text := file.read(length)) < length:
+        raise _cut_off(path)
+    try:
+        listed = json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    metadata, entries = listed.pop("__metadata__", None) or {}, {}
+    for name, entry in listed.items():
+        begin, end = entry["data_offsets"]
+        place = (8 + length + begin, end - begin)
+        entries[name] = Entry(path, *place, entry["dtype"], tuple(entry["shape"]))
+    return Header(entries, metadata)
+
+
+class _Gguf:
+    """gguf's own reader makes several arrays for each word of a vocabulary, and believes any
+    count in a damaged header. This one skips long lists, and checks counts against the file."""
+
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
+        import gguf
+
+        self.path, self.file, self.size, self.gguf = path, file, size, gguf
+        self.codes = {
+            kind: np.dtype(scalar).char
+            for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()
+        }
+
+    def header(self) -> Header:
+        self.file.seek(4)
+        if (version := self.number("I")) not in (2, 3):
+            raise ValueError(f"GGUF version {version} is unknown")
+        tensors, fields = self.count(), self.count()
+        metadata = {self.text(): self.value(self.number("I")) for _ in range(fields)}
+        listed = [(self.text(), self.shape(), *map(self.number, "IQ")) for _ in range(tensors)]
+        if (alignment := metadata.get("general.alignment", self.gguf.GGUF_DEFAULT_ALIGNMENT)) < 1:
+            raise ValueError(f"its alignment is {alignment}")
+        start, entries = -(-self.file.tell() // alignment) * alignment, {}
+        for name, stored, number, offset in listed:
+            kind = self.gguf.GGMLQuantizationType(number)
+            values, size = self.gguf.GGML_QUANT_SIZES[kind]
+            # ComfyUI-GGUF reshapes a tensor whose rows do not fill whole blocks.
+            shape = tuple(metadata.get(f"comfy.gguf.orig_shape.{name}") or stored)
+            if (count := math.prod(stored)) % values or count != math.prod(shape):
+                raise ValueError(f"{name} cannot have the shape {list(shape)}")
+            entries[name] = Entry(
+                self.path, start + offset, count // values * size, kind.name, shape
+            )
+        return Header(entries, metadata)
+
+    def number(self, code: str) -> Any:
+        if len(data := self.file.read(struct.calcsize(code))) < struct.calcsize(code):
+            raise _cut_off(self.path)
+        return struct.unpack(code, data)[0]
+
+    def count(self) -> int:
+        if (count := self.number("Q")) > self.size - self.file.tell():
+            raise _cut_off(self.path)
+        return count
+
+    def text(self) -> str:
+        if (length := self.count()) > _MAX_HEADER:
+            raise ValueError(f"it has a text of {length:,} bytes")
+        return self.file.read(length).decode(errors="replace")
+
+    def shape(self) -> tuple[int, ...]:
+        if (dimensions := self.number("I")) > _MAX_DIMENSIONS:
+            raise ValueError(f"a tensor has {dimensions} dimensions")
+        return tuple(self.number("Q") for _ in range(dimensions))[::-1]
+
+    def value(self, kind: int) -> Any:
+        kinds = self.gguf.GGUFValueType
+        if kind == kinds.STRING:
+            return self.text()
+        if kind != kinds.ARRAY:
+            return self.number(self.codes[kind])
+        item, count = self.number("I"), self.count()
+        if item == kinds.STRING:
+            for _ in range(count):
+                self.file.seek(self.count(), 1)
+        elif count <= _MAX_DIMENSIONS:
+            return [self.number(self.codes[item]) for _ in range(count)]
+        else:
+            self.file.seek(count * struct.calcsize(self.codes[item]), 1)
+        return None
