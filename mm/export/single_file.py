@@ -41,7 +41,7 @@ class _Renamed(WeightSource):
         }
 
     def read(self, shards: Mapping[str, Shard]) -> None:
-        pieces = {}
+        pieces: dict[str, Shard] = {}
         for theirs, shard in shards.items():
             names = self._groups[theirs]
             rows = shard.local.split([self._ours[name][0] for name in names])

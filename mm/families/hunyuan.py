@@ -181,7 +181,7 @@ class TwoStreamBlock(Block):
         )
 
 
-class OneStreamBlock(Block):
+class OneStreamBlock(Block, layers.TokenWise):
     """Attention and the feed-forward run side by side, into one output layer."""
 
     # That layer's inputs are two tensors end to end, which a cut by rows would not line up with.
@@ -206,10 +206,14 @@ class OneStreamBlock(Block):
         both, lengths = torch.cat([video, text], dim=1), [video.shape[1], text.shape[1]]
         normed = layers.modulate(both, shift, scale, _EPS)
         attended = torch.cat(self.attn(*normed.split(lengths, dim=1), context), dim=1)
-        widened = current().gelu(self.proj_mlp(normed))
-        update = self.proj_out(torch.cat([self.whole(attended), self.whole(widened)], dim=2))
-        video, text = layers.add_gated(both, self.whole(update), gate).split(lengths, dim=1)
+        update = self.in_chunks(self._update, normed, attended)
+        video, text = layers.add_gated(both, update, gate).split(lengths, dim=1)
         return video, text
+
+    def _update(self, normed: Tensor, attended: Tensor) -> Tensor:
+        widened = current().gelu(self.proj_mlp(normed))
+        joined = torch.cat([self.whole(attended), self.whole(widened)], dim=2)
+        return self.whole(self.proj_out(joined))
 
 
 class _TimeAndText(nn.Module):

@@ -125,7 +125,9 @@ class _Gguf:
             raise ValueError(f"GGUF version {version} is unknown")
         tensors, fields = self.count(), self.count()
         metadata = {self.text(): self.value(self.number("I")) for _ in range(fields)}
-        listed = [(self.text(), self.shape(), *map(self.number, "IQ")) for _ in range(tensors)]
+        listed = [
+            (self.text(), self.shape(), self.number("I"), self.number("Q")) for _ in range(tensors)
+        ]
         if (alignment := metadata.get("general.alignment", self.gguf.GGUF_DEFAULT_ALIGNMENT)) < 1:
             raise ValueError(f"its alignment is {alignment}")
         start, entries = -(-self.file.tell() // alignment) * alignment, {}

@@ -69,7 +69,7 @@ class FileSpec:
         """None if the file does not hold this model. Its names may have any prefix."""
         namings = [Naming(), *self.namings({}, ())]
         for naming in namings:
-            first, *others = map(naming, self.telltales)
+            first, *others = (naming(name) for name in self.telltales)
             for name in sorted(n for n in file.names if n == first or n.endswith(f".{first}")):
                 prefix = name.removesuffix(first)
                 if all(prefix + other in file.names for other in others):

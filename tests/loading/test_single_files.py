@@ -1,9 +1,11 @@
 """Parts given as single files: the folder's frames, what is recognised, and what is refused."""
 
+import copy
 import functools
 import io
 import json
 import shutil
+from unittest import mock
 
 import diffusers
 import gguf
@@ -18,6 +20,7 @@ from hypothesis import strategies as st
 import mm
 from mm.cli import main
 from mm.nn.quantized import quantized_layers
+from mm.parts.config import load_frozen
 from mm.parts.stored import StoredFile
 from mm.storage.shards import Shard
 from tests.support import families, runs
@@ -35,7 +38,16 @@ def frames(folder, scratch, *overrides):
 
 @pytest.fixture(scope="module")
 def reference(saved, tmp_path_factory):
-    return functools.cache(lambda name: frames(saved(name), tmp_path_factory.mktemp("frames")))
+    def aligned(*arguments):
+        """transformers leaves weights where they lie in the file, and products round by address."""
+        return copy.deepcopy(load_frozen(*arguments))
+
+    @functools.cache
+    def of(name):
+        with mock.patch("mm.encoders.text.base.load_frozen", aligned):
+            return frames(saved(name), tmp_path_factory.mktemp("frames"))
+
+    return of
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +200,7 @@ def with_spiece(folder, path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["a cat runs far", "the dog drifts still", "a clip of blur"]),
         model_writer=(model := io.BytesIO()),
-        **{"vocab_size": 24, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2},
+        **{"vocab_size": 23, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2},
     )
     inside = {"spiece_model": files.as_bytes(model.getvalue())}
     files.save(path, files.state(folder / "text_encoder") | inside)
@@ -430,7 +442,7 @@ def test_a_real_umt5_is_told_from_a_t5_and_needs_a_tokenizer(tmp_path):
     sizes = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24}
     for kind, words in (("T5", 32128), ("UMT5", 256384)):
         config = getattr(transformers, f"{kind}Config")(
-            words, feed_forward_proj="gated-gelu", **sizes
+            vocab_size=words, feed_forward_proj="gated-gelu", **sizes
         )
         with torch.device("meta"):
             tensors = getattr(transformers, f"{kind}EncoderModel")(config).state_dict()

@@ -23,7 +23,7 @@ CASES = {
     "bf16": (22, [], "stream_blocks"),
     "int8": (14, [INT8], "stream_blocks"),
     "pair": (24, [INT8, PAIR], "stream_blocks"),
-    "long": (17, [INT8, *LONG], "feed_forward_chunks"),
+    "long": (30, [INT8, *LONG], "feed_forward_chunks"),
 }
 VIDEO = ["--prompt", "a", "--frames", 5, "--height", 32, "--width", 32, "--steps", 3]
 

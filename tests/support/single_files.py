@@ -40,11 +40,11 @@ def _numbered(tensors, stages, start):
     """The stages that exist become start.0, start.1 and so on, as in an nn.Sequential."""
     present = [s for s in stages if any(name.startswith(s[0]) for name in tensors)]
     pairs = [
-        f"^{old} {start}.{index}.{old.split('.')[-2] + '.' if keep else ''}"
+        f"^{old} {start}#.{index}.{old.split('.')[-2] + '.' if keep else ''}"
         for index, (first, *others) in enumerate(present)
         for old, keep in [(first, first.endswith("resnets.")), *((o, True) for o in others)]
     ]
-    return replaced(tensors, " ".join(pairs).replace(start + ".", start + "#."))
+    return replaced(tensors, " ".join(pairs))  # the mark keeps a new name from matching again
 
 
 def wan(tensors):
