@@ -1,6 +1,7 @@
 """The README's one-card commands at full size, with random weights: peak memory beside the plan's.
 
-Each command has its own process, and no memory settings. A capped one can allocate only 24 GiB.
+Each command has its own process, and no memory settings. A capped one can allocate only 24 GiB,
+or 16 for the 14B model, whose step time is also given as a multiple of the uncapped one's.
 The first fills the feature store, and the others share it.
 
     python benchmarks/one_card.py --json one_card.json
@@ -29,11 +30,14 @@ from mm.cli import main as mm_main
 from mm.common.files import GIB, write_json
 from mm.media.writing import write_video
 
-SMALL, LORA, CAP_GIB = "wan2.1-t2v-1.3b", ["lora.rank=32", "train.lr=1e-4"], 24
+SMALL, LORA = "wan2.1-t2v-1.3b", ["lora.rank=32", "train.lr=1e-4"]
+LARGE = ["wan2.1-t2v-14b", "predictor.from_pretrained=null", *LORA]
+CAPS_GIB = {"1.3b-lora-capped": 24, "14b-lora-capped": 16, "sample-capped": 24}
 CASES = {
     "1.3b-lora-capped": [SMALL, *LORA],
+    "14b-lora-capped": [*LARGE, "predictor.quantize=int8"],
+    "14b-lora": LARGE,
     "1.3b-full": [SMALL],
-    "14b-lora": ["wan2.1-t2v-14b", "predictor.from_pretrained=null", *LORA],
     "sample-capped": [],
     "1.3b-lora": [SMALL, *LORA],
 }
@@ -43,13 +47,13 @@ TINY_DATA = ["data.frames=5", "data.height=32", "data.width=32"]
 
 
 def measure(name: str, root: Path, dry: bool) -> dict[str, Any]:
-    here, capped = device.select("cpu" if dry else "cuda"), name.endswith("capped")
+    here, cap = device.select("cpu" if dry else "cuda"), CAPS_GIB.get(name)
     machine = [f"train.device={here.type}"]
     if dry:  # a CPU has no limit of its own, and so no plan
-        machine.append(f"train.memory_gb={CAP_GIB if capped else 80}")
-    elif capped:
+        machine.append(f"train.memory_gb={cap or 80}")
+    elif cap:
         whole = torch.cuda.get_device_properties(here.torch_device).total_memory
-        torch.cuda.set_per_process_memory_fraction(CAP_GIB * GIB / whole)
+        torch.cuda.set_per_process_memory_fraction(cap * GIB / whole)
     if name.startswith("sample"):
         words = ["sample", f"{root}/{next(iter(CASES))}", "--prompt", "a fox", "--steps", "2"]
         words += ["--output", f"{root}/fox.mp4"]
@@ -65,12 +69,20 @@ def measure(name: str, root: Path, dry: bool) -> dict[str, Any]:
     steps = harness.metrics(root / name) if words[0] == "train" and not status else [{}]
     return {
         "status": status,
+        "cap_gb": cap,
         "peak_gb": here.peak_memory() / GIB,
         "reserved_gb": None if dry else torch.cuda.max_memory_reserved() / GIB,
         "planned_gb": plans.gib,
         "plans": plans.lines,  # several, if the first step ran out of memory
         "step_seconds": steps[-1].get("step_seconds"),
     }
+
+
+def slowdown(results: dict[str, Any]) -> float | None:
+    """The capped 14B step over the uncapped one. The target is under 1.1."""
+    pair = (results.get(name) or {} for name in ("14b-lora-capped", "14b-lora"))
+    capped, free = (result.get("step_seconds") for result in pair)
+    return capped / free if capped and free else None
 
 
 def write_model(folder: Path, dry: bool) -> None:
@@ -121,7 +133,8 @@ def main() -> int:
             results[name] = found | {"seconds": time.perf_counter() - start}
             print(name, json.dumps(results[name]), flush=True)
             if a.json:
-                write_json(a.json, {"device": device.current().describe(), "cases": results})
+                facts = {"device": device.current().describe(), "14b_slowdown": slowdown(results)}
+                write_json(a.json, facts | {"cases": results})
     return any(result["status"] for result in results.values())
 
 

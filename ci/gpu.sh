@@ -7,6 +7,7 @@
 # The dry run takes the same path on the CPU, at a tiny size and without compiling.
 # PYTHON names an interpreter that has mm's dependencies, pytest, pytest-xdist and hypothesis.
 # PARTS picks from "tests one-card benchmark", to give one of them all of the time.
+# CASES does the same within one-card, as in CASES="14b-lora-capped 14b-lora".
 set -uo pipefail
 dry=false
 if [[ ${1:-} == --dry-run ]]; then dry=true && shift; fi
@@ -46,7 +47,8 @@ if [[ $parts == *tests* ]]; then
     testing=$!
 fi
 if [[ $parts == *one-card* ]]; then
-    run benchmarks/one_card.py "${card[@]}" --json "$out/one_card.json" || status=1
+    read -ra cases <<<"${CASES:+--cases $CASES}"
+    run benchmarks/one_card.py "${card[@]}" "${cases[@]}" --json "$out/one_card.json" || status=1
 fi
 if [[ $parts == *tests* ]]; then wait "$testing" || status=1; fi
 if [[ $parts == *benchmark* ]]; then

@@ -32,6 +32,7 @@ _PHASES = {
 }
 # Keys that narrow the choice when they are set, with the values that leave it open.
 _OPEN = dict.fromkeys((*KEYS.values(), *FLAGS)) | {"enable_encoder_dp": False}
+_SAME_BLOCKS = {*_OPEN, "train.optimizer", "text_encoder.quantize", "ae.tiling", "preview"}
 
 
 def shortage(closest: Estimate, cluster: Cluster) -> str:
@@ -59,10 +60,13 @@ def advice(job: TrainingMemory, closest: Estimate, cluster: Cluster) -> str:
 
 def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator[list[str]]:
     """First those that keep the result. If none is enough, the others build on them."""
-    config = job.config
+    config, traces = job.config, {("", job.workload.largest): job.predictor.blocks}
 
     def attempt(values: Values, workload: Workload = job.workload) -> Estimate | None:
         changed = TrainingMemory(config.with_values(values), workload, job.on_host)
+        traced = " ".join(f"{key}={values[key]}" for key in values if key not in _SAME_BLOCKS)
+        predictor = changed.predictor  # tracing its blocks takes seconds
+        predictor.blocks = traces.setdefault((traced, workload.largest), predictor.blocks)
         return estimate if (estimate := fit(changed, layout, cluster)).fits else None
 
     same = {key: free for key, free in _OPEN.items() if config.given(key) not in (None, free)}

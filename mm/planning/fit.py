@@ -21,7 +21,7 @@ from mm.planning.settings import Settings, as_overrides, given, storable
 from mm.planning.timing import step_seconds
 
 _SAMPLES_A_VISIT = 32  # that offloaded encoders encode each time they come to the device
-_CHUNKS = 8  # of the feed-forward, which then holds less than attention does
+_CHUNKS = 4  # of the feed-forward, which then holds less than attention does
 _RETRY_SHARE = 0.85  # of an estimate that turned out too low
 _NOTICEABLE = 0.98  # a smaller saving is not worth loading the weights again
 

@@ -55,4 +55,5 @@ def test_the_gpu_script_has_a_dry_run(tmp_path):
     ratios = [c["ratio"] for t in report["benchmark"]["trials"] for c in t["contenders"].values()]
     assert len(ratios) == 4 and min(ratios) > 0
     cases = report["one_card"]["cases"].values()
-    assert len(cases) == 5 and all(case["peak_gb"] > 0 < case["planned_gb"] for case in cases)
+    assert len(cases) == 6 and all(case["peak_gb"] > 0 < case["planned_gb"] for case in cases)
+    assert report["one_card"]["14b_slowdown"] > 0

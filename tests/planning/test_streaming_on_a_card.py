@@ -18,14 +18,16 @@ MODEL += ["predictor.attention_head_dim=64", "predictor.in_channels=3", "predict
 MODEL += ["ae.model_id=pixels", "ae.spatial_factor=4", "text_encoder.max_length=16"]
 INT8, PAIR = "predictor.quantize=int8", "predictor.boundary_ratio=0.8"
 LONG = ["data.frames=9", "data.height=80", "data.width=96", "train.global_batch_size=1"]
+LONG += ["predictor.num_layers=3", "predictor.ffn_dim=4096"]
 # The card in MiB, the settings, and what mm then has to choose.
 CASES = {
     "bf16": (22, [], "stream_blocks"),
     "int8": (14, [INT8], "stream_blocks"),
     "pair": (24, [INT8, PAIR], "stream_blocks"),
-    "long": (30, [INT8, *LONG], "feed_forward_chunks"),
+    "long": (38, [INT8, *LONG], "feed_forward_chunks"),
 }
 VIDEO = ["--prompt", "a", "--frames", 5, "--height", 32, "--width", 32, "--steps", 3]
+VIDEO += ["sampling.batch_guidance=false"]  # a batch of two rounds otherwise
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +45,7 @@ def jobs(wan, clips, tmp_path_factory):
                 size, "train", *base, *own, f"train.output_dir={root / place}"
             )
     for name, size in (("video", 12), ("video-roomy", 1000)):
-        words = ["sample", root / "pair", *VIDEO, "--output", root / f"{name}.npy"]
+        words = ["sample", root / "pair", "--output", root / f"{name}.npy", *VIDEO]
         commands[name] = on_card(size, *words)
     outcomes = runs.simulate(root / "launch", commands)
     assert [one["said"] for one in outcomes.values() if one["status"]] == []
