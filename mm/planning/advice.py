@@ -12,6 +12,7 @@ from mm.config.schema import LoraConfig
 from mm.config.values import Shape
 from mm.device.memory import USABLE
 from mm.distributed.layout import Layout
+from mm.families.config import Config
 from mm.parallel.layouts import valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, fit, fit_each
@@ -90,11 +91,13 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
         (config.preview, {"preview": None}),
     ]
     yield from (as_overrides(same | c) for applies, c in changes if applies and attempt(same | c))
-    for shape in _smaller(job):
-        if attempt(same, replace(job.workload, clips={shape: sum(job.workload.clips.values())})):
+    # No smaller clip helps on a card that the text encoder alone fills.
+    for shape, text in product(_smaller(job), [{}, *_smaller_text_encoder(config)]):
+        clips = {shape: sum(job.workload.clips.values())}
+        if attempt(same | text, replace(job.workload, clips=clips)):
             sizes = dict(zip(("data.frames", "data.height", "data.width"), shape, strict=True))
             buckets = {"data.buckets": None} if config.data.buckets else {}
-            yield as_overrides(same | buckets | sizes)
+            yield as_overrides(same | text | buckets | sizes)
             return
 
 
@@ -105,8 +108,7 @@ def _quantizing(job: TrainingMemory, fits: Callable[[Values], object]) -> Iterat
         taken = job.spec.predictor.quantize
         formats = ["nf4"] * (taken != "nf4") if taken else ["int8", "nf4"]
         choices.append([{"predictor.quantize": format} for format in formats])
-    if not job.spec.text_encoders[0].quantize and not config.load_text_features:
-        choices.append([{"text_encoder.quantize": "int8"}])
+    choices.append(_smaller_text_encoder(config))
     if config.train.optimizer == "adamw":
         choices.append([{"train.optimizer": "adamw8bit"}])
     for count in range(1, len(choices) + 1):
@@ -118,6 +120,11 @@ def _quantizing(job: TrainingMemory, fits: Callable[[Values], object]) -> Iterat
                 yield values
         if found:
             return
+
+
+def _smaller_text_encoder(config: Config) -> list[Values]:
+    dense = not config.spec.text_encoders[0].quantize and not config.load_text_features
+    return [{"text_encoder.quantize": "int8"}] if dense else []
 
 
 def _spelled_out(values: Values, estimate: Estimate) -> Values:

@@ -176,6 +176,15 @@ def test_plan_says_when_nothing_fits(capsys):
 
 
 @pytest.mark.slow
+def test_a_card_that_the_text_encoder_fills_is_offered_both_changes_that_it_needs(planned, capsys):
+    job = [LARGE, LORA, "data.frames=33", "data.height=720", "data.width=1280"]
+    assert main(["plan", *job, "--devices", "1", "--memory-gb", "12"]) == 0
+    offered = capsys.readouterr().out.partition("would fit:\n")[2].splitlines()[0].split()
+    assert offered[:2] == ["text_encoder.quantize=int8", "data.frames=17"]
+    assert planned(*job, *offered, gib=12)["fits"]
+
+
+@pytest.mark.slow
 def test_the_data_decides_the_sizes_and_whether_to_store(planned, job):
     job += ["train.device=cuda", "data.buckets=[[5,32,48],[81,480,832]]"]
     assert planned(*job)["memory_gb"] < 0.1 < planned(*job, "data.path=elsewhere")["memory_gb"]
