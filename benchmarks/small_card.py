@@ -23,7 +23,8 @@ from mm import device
 from mm.common.files import GIB, write_json
 
 JOB = ["lora.rank=32", "train.precision=bf16", "train.global_batch_size=1", "data.workers=0"]
-STREAMED = ["train.stream_blocks=true", "train.recompute=full", "train.offload_activations=true"]
+# Not `true`, which would stream none of so few blocks.
+STREAMED = ["train.stream_blocks=4", "train.recompute=full", "train.offload_activations=true"]
 ON_CARD = {
     "bf16, all on the device": ["train.recompute=full"],
     "bf16, streamed": STREAMED,

@@ -14,17 +14,28 @@ from mm.storage.shards import Shard
 from mm.storage.source import WeightSource
 
 _PACKED_AT_ONCE = 1 << 22  # values, which bounds the fp32 copies
+_DECODED_AT_ONCE = 1 << 17  # on the host, so that they stay in its cache
+
+
+def _decoded(packed: Tensor, format: str, columns: int, dtype: torch.dtype) -> Tensor:
+    unpack = format_named(format).unpack
+    if packed.device != HOST:
+        return unpack(packed, dtype)[:, :columns]
+    matrix = packed.new_empty(len(packed), columns, dtype=dtype)
+    for rows in _row_ranges(matrix, _DECODED_AT_ONCE):
+        matrix[rows] = unpack(packed[rows], dtype)[:, :columns]
+    return matrix
 
 
 # Operators, so that neither autograd nor the compiler can see a decoded matrix and keep it.
 @torch.library.custom_op("mm::quantized_linear", mutates_args=())
 def quantized_linear(x: Tensor, packed: Tensor, bias: Tensor | None, format: str) -> Tensor:
-    return F.linear(x, format_named(format).unpack(packed, x.dtype)[:, : x.shape[-1]], bias)
+    return F.linear(x, _decoded(packed, format, x.shape[-1], x.dtype), bias)
 
 
 @torch.library.custom_op("mm::quantized_linear_backward", mutates_args=())
 def _input_gradient(grad: Tensor, packed: Tensor, columns: int, format: str) -> Tensor:
-    return grad @ format_named(format).unpack(packed, grad.dtype)[:, :columns]
+    return grad @ _decoded(packed, format, columns, grad.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -126,10 +137,10 @@ def fill(model: nn.Module, shards: Mapping[str, Shard], source: WeightSource) ->
             continue
         matrix = torch.empty(len(shard.local), layer.in_features, device=HOST)
         source.read({name: Shard(matrix, (layer.out_features, layer.in_features), shard.offset)})
-        for rows in _row_ranges(matrix):
+        for rows in _row_ranges(matrix, _PACKED_AT_ONCE):
             shard.local[rows].copy_(layer.format.pack(matrix[rows].to(current().torch_device)))
 
 
-def _row_ranges(matrix: Tensor) -> Iterable[slice]:
-    step = max(1, _PACKED_AT_ONCE // matrix.shape[1])
+def _row_ranges(matrix: Tensor, values: int) -> Iterable[slice]:
+    step = max(1, values // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))

@@ -60,7 +60,8 @@ def test_gguf_blocks_decode_as_in_its_own_package(name):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ["int8", "fp8", "nf4"])
-def test_a_layer_has_the_dense_gradient_and_saves_no_decoded_matrix(name, compiled):
+def test_a_layer_has_the_dense_gradient_and_saves_no_decoded_matrix(name, compiled, monkeypatch):
+    monkeypatch.setattr("mm.nn.quantized._DECODED_AT_ONCE", 70 * 16)  # in three pieces
     torch.manual_seed(0)
     plain, format, saved = nn.Linear(70, 40), FORMATS[name], []
     layer = QuantizedLinear(plain, format)
