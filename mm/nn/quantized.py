@@ -1,5 +1,6 @@
 """Frozen linear layers that stay quantised, and are decoded for each product."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,13 +16,22 @@ from mm.storage.source import WeightSource
 
 _PACKED_AT_ONCE = 1 << 22  # values, which bounds the fp32 copies
 _DECODED_AT_ONCE = 1 << 17  # on the host, so that they stay in its cache
+_thread = threading.local()
+
+
+def _scratch(size: int) -> Tensor:
+    """Bytes that the next call reuses. Fresh ones for each product leave holes in the heap."""
+    if len(getattr(_thread, "scratch", ())) < size:
+        with torch.inference_mode(False):
+            _thread.scratch = torch.empty(size, dtype=torch.uint8, device=HOST)
+    return _thread.scratch[:size]
 
 
 def _decoded(packed: Tensor, format: str, columns: int, dtype: torch.dtype) -> Tensor:
     unpack = format_named(format).unpack
     if packed.device != HOST:
         return unpack(packed, dtype)[:, :columns]
-    matrix = packed.new_empty(len(packed), columns, dtype=dtype)
+    matrix = _scratch(len(packed) * columns * dtype.itemsize).view(dtype).view(-1, columns)
     for rows in _row_ranges(matrix, _DECODED_AT_ONCE):
         matrix[rows] = unpack(packed[rows], dtype)[:, :columns]
     return matrix
