@@ -24,7 +24,7 @@ from mm.media.writing import write_video
 NEW = {"pink": [0, 2, 1], "cyan": [2, 1, 0]}
 CASES = list(product(NEW, balls.DIRECTIONS))
 SETTINGS = {
-    "no LoRA": ["train.steps=1", "train.lr=1e-12"],
+    "no LoRA": ["train.steps=1", "train.lr=1e-12", "train.min_lr=0"],
     "bf16": [],
     **{format: [f"predictor.quantize={format}"] for format in ("int8", "fp8", "nf4")},
     "int8, adamw8bit": ["predictor.quantize=int8", "train.optimizer=adamw8bit"],

@@ -129,16 +129,18 @@ def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
     ):
         base = Settings(
             stream_blocks=stream,
-            feed_forward_chunks=chunks,
             encode_once=once,
             tiled_decoding=tiled,
             background_save=own.get("background_save", False),
         )
         interval = max(2, _SAMPLES_A_VISIT // share)
         can_offload = moves and job.online_weights(base)
+        # Beside streaming, chunks can make room for less recompute, and so gain time.
+        counts = options("feed_forward_chunks", chunks, _CHUNKS, stream and chunks == 1)
         yield [
-            replace(base, offload_activations=o, encoder_offload_interval=i, batch_guidance=b)
-            for o, i, b in product(
+            replace(each, offload_activations=o, encoder_offload_interval=i, batch_guidance=b)
+            for each, o, i, b in product(
+                [replace(base, feed_forward_chunks=count) for count in counts],
                 options("offload_activations", False, True, moves and not config.train.cuda_graph),
                 options("encoder_offload_interval", 1, interval, can_offload),
                 options("batch_guidance", True, False, config.preview),

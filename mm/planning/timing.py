@@ -38,11 +38,12 @@ def _micro_batch(
     work = sum(passes * flops + again[mode] for mode in modes)
     work += (settings.feed_forward_chunks > 1) * blocks * 2 * tokens * size.width * size.ffn_width
     compute = work / (layout.tp_size * layout.cp_size) / (cluster.tflops * 1e12)
-    if settings.offload_activations:
-        compute += cluster.round_trip(activations.offloaded(modes))
+    copies = cluster.round_trip(settings.offload_activations * activations.offloaded(modes))
     if settings.stream_blocks:  # in once for each pass, while other blocks compute
         moving = job.frozen(layout, rank, settings.stream_blocks)[1].moving
-        compute = max(compute, cluster.round_trip(moving))
+        compute = max(compute, copies + cluster.round_trip(moving))
+    else:  # they overlap too, but a small gain is not worth pinning the host's memory
+        compute += copies
 
     value = job.precision.itemsize
     states = value * size.width * tokens / layout.cp_size

@@ -72,6 +72,14 @@ def test_a_14b_lora_fits_a_small_card(planned, job, gib, host):
     assert planned(*job, LORA, *row["settings"], gib=80) == row | {"settings": []}
 
 
+@pytest.mark.slow
+def test_a_streaming_job_recomputes_less_where_the_host_has_room():
+    job = model_of(LARGE, LORA, INT8)
+    small, large = (fit(job, Layout(), Cluster(1, 16, host_gb)) for host_gb in (32, 64))
+    assert small.fits and large.fits and large.seconds < small.seconds
+    assert (small.most_recompute, large.most_recompute) == ("full", "selective")
+
+
 def test_the_settings_of_a_row_are_overrides_that_give_that_row(planned):
     row = planned(SMALL, LORA, "data.crop=random", gib=16)
     again = planned(SMALL, LORA, "data.crop=random", *row["settings"], gib=80)
