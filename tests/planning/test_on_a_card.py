@@ -21,7 +21,7 @@ DEEP = [
     *("ae.model_id=pixels", "ae.spatial_factor=4", "text_encoder.max_length=16"),
     *("predictor.in_channels=3", "predictor.out_channels=3", "lora.rank=4"),
 ]
-CARDS = {"none": 160, "mixed": 60, "lean": 24, "offloaded": 15}  # MiB
+CARDS = {"none": 160, "mixed": 60, "lean": 24, "offloaded": 14}  # MiB
 STORES = {
     "repeats": [],
     "seen-once": ["train.steps=3"],
@@ -61,9 +61,10 @@ def jobs(wan, clips, tmp_path_factory):
     commands |= {
         "resumed": card(*train("repeats", FP32, "train.steps=7"), reported=GIB),
         "overstated": card(*train("overstated", *DEEP), reported=90 * MIB, capacity=60 * MIB),
-        "hopeless": card(*train("hopeless", *DEEP), reported=24 * MIB, capacity=8 * MIB),
+        "hopeless": card(*train("hopeless", *DEEP), reported=24 * MIB, capacity=6 * MIB),
         "insisted": card(
             *train("insisted", *DEEP, "train.recompute=none", "train.offload_activations=false"),
+            "train.feed_forward_chunks=1",
             reported=GIB,
             capacity=60 * MIB,
         ),
