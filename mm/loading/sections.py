@@ -73,6 +73,9 @@ class PartReader(NamedTuple):
         if section is not None and not isinstance(section, dict):
             raise UserError(f"{key} is a section. Set {key}.from_pretrained or {key}.model_id.")
         own = dict(section or {})
+        for field in ("subfolder", "tokenizer"):  # they are used before the section is validated
+            if isinstance(own.get(field), list | dict):
+                raise UserError(f"{key}.{field} should be text.")
         complete = self._replace(read_published=False)
         if self.read_published and name == "predictor":
             own = with_expert_files(own, self.files)
@@ -143,7 +146,7 @@ class PartReader(NamedTuple):
             return None
         if location.is_file:
             return location
-        in_pipeline = (location.subfolder or "").startswith(("transformer", "unet"))
+        in_pipeline = str(location.subfolder).startswith(("transformer", "unet"))
         return (
             None if name != "predictor" or in_pipeline else in_original_form(location, self.files)
         )

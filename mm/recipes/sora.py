@@ -43,7 +43,7 @@ class SoraRecipe(Recipe):
             if config.given(key) and config.recipe == "sora" and not config.lora:
                 raise UserError(
                     f"{key} is for weights that do not train, and here all of them do. Remove it, "
-                    "or train a LoRA with lora.rank=32."
+                    "or train a LoRA."
                 )
         if stored_parts(config) and not config.data.cache_dir:
             raise UserError(

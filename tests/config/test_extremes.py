@@ -51,6 +51,8 @@ def test_extreme_values_of_the_schemas_keys(keys, tmp_path, capsys, count):
         "parallel.timeout_seconds=1e300",
         "logging.mirror_wait_seconds=1e300",
         "diffusion.shift=1e38",
+        "predictor.subfolder=[1]",
+        "diffusion.subfolder=[1]",
         *(
             f"{key}={path}"
             for key in ("data.path", "train.output_dir", "from_pretrained", "data.index_dir")

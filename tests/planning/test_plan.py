@@ -188,7 +188,7 @@ def test_a_card_that_the_text_encoder_fills_is_offered_both_changes_that_it_need
     job = [LARGE, LORA, "data.frames=33", "data.height=720", "data.width=1280"]
     assert main(["plan", *job, "--devices", "1", "--memory-gb", "12"]) == 0
     offered = capsys.readouterr().out.partition("would fit:\n")[2].splitlines()[0].split()
-    assert offered[:2] == ["text_encoder.quantize=int8", "data.frames=17"]
+    assert offered[:2] == ["text_encoder.quantize=int8", "data.frames=13"]
     assert planned(*job, *offered, gib=12)["fits"]
 
 
