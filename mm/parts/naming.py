@@ -65,11 +65,11 @@ class FileSpec:
         """For an exported file."""
         return {}
 
-    def probe(self, file: StoredFile) -> "Probe | None":
+    def probe(self, file: StoredFile, telltales: Sequence[str] = ()) -> "Probe | None":
         """None if the file does not hold this model. Its names may have any prefix."""
         namings = [Naming(), *self.namings({}, ())]
         for naming in namings:
-            first, *others = (naming(name) for name in self.telltales)
+            first, *others = (naming(name) for name in telltales or self.telltales)
             for name in sorted(n for n in file.names if n == first or n.endswith(f".{first}")):
                 prefix = name.removesuffix(first)
                 if all(prefix + other in file.names for other in others):

@@ -34,8 +34,10 @@ class SingleFileWeights(WeightSource):
         self, file: StoredFile, spec: FileSpec, settings: Settings, shapes: Shapes
     ) -> None:
         """`shapes` covers the whole model."""
-        if not (probe := spec.probe(file)):
-            raise UserError(f"{file.path} holds another model: it lacks {spec.telltales[0]}.")
+        # A model of unusual settings, such as one layer, lacks some of them itself.
+        telltales = [name for name in spec.telltales if name in shapes] or spec.telltales
+        if not (probe := spec.probe(file, telltales)):
+            raise UserError(f"{file.path} holds another model: it lacks {' or '.join(telltales)}.")
         self.file, self.shapes, self._places = file, shapes, dict[str, _Place]()
         prefix = probe.prefix
         found = {name.removeprefix(prefix) for name in file.names if name.startswith(prefix)}

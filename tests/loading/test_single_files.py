@@ -194,6 +194,18 @@ def test_a_folders_text_encoder_is_quantised_as_it_loads(saved, name, format, bo
     assert config.weight_bytes(torch.float32) == sum(w.nbytes for w in encoder.parameters())
 
 
+def test_a_umt5_of_one_layer_is_quantised_and_a_missing_tensor_is_named(tiny, tmp_path):
+    folder = shutil.copytree(tiny[0], tmp_path / "model")
+    model = transformers.UMT5EncoderModel.from_pretrained(folder / "text_encoder", num_layers=1)
+    model.save_pretrained(folder / "text_encoder")
+    expected = text_encoder(folder)[1].encode(PROMPT)
+    found = text_encoder(folder, "text_encoder.quantize=int8")[1].encode(PROMPT)
+    assert 0 < (found - expected).norm() / expected.norm() < 0.02
+    shutil.copy(tiny[0] / "text_encoder/config.json", folder / "text_encoder")
+    with pytest.raises(mm.UserError, match="lacks .*block.1.layer.0.SelfAttention.relative"):
+        text_encoder(folder, "text_encoder.quantize=int8")
+
+
 def with_spiece(folder, path):
     import sentencepiece
 
