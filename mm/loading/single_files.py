@@ -80,16 +80,19 @@ class SingleFile(NamedTuple):
         if self.name not in _REGISTRIES:
             raise UserError(f"{self.key}.from_pretrained takes a folder or a hub id, not a file.")
         registry, template = _REGISTRIES[self.name], self._template_config()
-        described = (key for key, schema in registry.items() if schema.recognises(template))
-        model_id = own.get("model_id") or next(described, None) or usual
-        probe = None
+        described = next((key for key, kind in registry.items() if kind.recognises(template)), None)
+        # Files of different models lie side by side, and some fit each other's place by shape.
+        stated = own.get("model_id") or described
+        model_id, probe = stated or usual, None
         # A plan should not wait for a download. The file is checked when it is fetched.
         if not (model_id and self._can_wait(registry[model_id], template)):
-            model_id, probe = self._recognise(own.get("model_id"), model_id)
+            model_id, probe = self._recognise(stated, usual)
         schema = registry[model_id]
-        template = template if schema.recognises(template) else {}
+        file = self
+        if template and not schema.recognises(template):  # nor does the pipeline's tokenizer fit
+            file, template = self._replace(template=None), {}
         place = {"from_pretrained": self.location.root, "subfolder": self.location.subfolder}
-        complete = self._predictor if self.name == "predictor" else self._encoder
+        complete = file._predictor if self.name == "predictor" else file._encoder
         return complete(schema, probe, template, own | place) | {"model_id": model_id}
 
     @property

@@ -5,7 +5,6 @@ import functools
 import io
 import json
 import shutil
-from unittest import mock
 
 import diffusers
 import gguf
@@ -36,18 +35,17 @@ def frames(folder, scratch, *overrides):
     return families.our_frames(folder, task, scratch, PROMPT, *still, *overrides).astype(float)
 
 
+@pytest.fixture(autouse=True)
+def _aligned(monkeypatch):
+    """transformers leaves weights where they lie in the file, and products round by address."""
+    monkeypatch.setattr(
+        "mm.encoders.text.base.load_frozen", lambda *words: copy.deepcopy(load_frozen(*words))
+    )
+
+
 @pytest.fixture(scope="module")
 def reference(saved, tmp_path_factory):
-    def aligned(*arguments):
-        """transformers leaves weights where they lie in the file, and products round by address."""
-        return copy.deepcopy(load_frozen(*arguments))
-
-    @functools.cache
-    def of(name):
-        with mock.patch("mm.encoders.text.base.load_frozen", aligned):
-            return frames(saved(name), tmp_path_factory.mktemp("frames"))
-
-    return of
+    return functools.cache(lambda name: frames(saved(name), tmp_path_factory.mktemp("frames")))
 
 
 @pytest.fixture(scope="module")
@@ -271,9 +269,7 @@ def test_the_authors_folder_of_two_experts_gives_the_frames(saved, reference, se
         pair,
         ["predictor.from_pretrained=authors/a14b"],
     ):
-        np.testing.assert_allclose(
-            frames(folder, tmp_path, *given_as), reference("a14b"), atol=1e-5
-        )
+        np.testing.assert_array_equal(frames(folder, tmp_path, *given_as), reference("a14b"))
     with pytest.raises(mm.UserError, match="two experts need predictor.boundary_ratio"):
         predictor_from(saved("wan"), root)
 
@@ -513,7 +509,7 @@ def test_a_file_that_cannot_be_the_model_says_what_it_is(tiny, tmp_path, message
 
 def test_a_file_in_the_wrong_place_says_where_it_goes(tiny, tmp_path, capsys, caplog):
     files.parts("wan", tiny[0], tmp_path)
-    with pytest.raises(mm.UserError, match=r"holds wan_vae \(for ae\), and predictor is needed"):
+    with pytest.raises(mm.UserError, match=r"holds wan_vae \(for ae\), and wan is needed"):
         predictor_from(tiny[0], tmp_path / "ae.safetensors")
     with pytest.raises(mm.UserError, match="Set ae.config"):
         mm.load_config(f"ae.from_pretrained={tmp_path}/ae.safetensors")
@@ -525,6 +521,27 @@ def test_a_file_in_the_wrong_place_says_where_it_goes(tiny, tmp_path, capsys, ca
         assert f"predictor.from_pretrained={path}" in capsys.readouterr().err
     predictor_from(tiny[0], files.save(tmp_path / "wan_Low_Noise.safetensors", tiny[1]))
     assert "named as a low-noise expert, and is used as the only model" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "family", "held", "needed"),
+    [
+        ("text_encoder", "ltx", "t5", "umt5"),
+        slow("ae", "hunyuan", "hunyuan_vae", "wan_vae"),
+        slow("predictor", "ltx", "ltx_video", "wan"),
+    ],
+)
+def test_a_pipeline_refuses_another_models_file(saved, tmp_path, key, family, held, needed):
+    parts = files.parts(family, saved(family), tmp_path)
+    words = [f"from_pretrained={saved('wan')}", *(word for word in parts if word.startswith(key))]
+    with pytest.raises(mm.UserError, match=rf"{held} \(for {key}\).*, and {needed} is needed"):
+        mm.load_config(*words)
+    if key == "text_encoder":
+        words += ["text_encoder.model_id=t5", f"text_encoder.config={saved('ltx')}/text_encoder"]
+        with pytest.raises(mm.UserError, match="Set text_encoder.tokenizer"):
+            mm.load_config(*words)
+        config = mm.load_config(*words, f"text_encoder.tokenizer={saved('ltx')}/tokenizer")
+        assert config.text_encoder[0].model_id == "t5"
 
 
 @pytest.fixture(scope="module")
