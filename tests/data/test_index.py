@@ -98,6 +98,7 @@ def test_runs_share_an_index_where_the_user_says(job, clips, tmp_path, cold):
     assert [path.suffix for path in paths if clips in path.parents] in ([".mp4"] * 2, [".mp4"] * 3)
 
 
+@pytest.mark.slow
 def test_a_large_store_is_gone_through_again_only_when_it_changes(job, clips, cold, monkeypatch):
     monkeypatch.setattr(store, "_CHECK_ALL_UP_TO", 0)
     job += ["encode_once=true", "train.global_batch_size=1", "data.workers=0"]

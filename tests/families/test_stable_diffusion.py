@@ -47,6 +47,7 @@ def test_the_loss_is_diffusers_own_recipe(sd, saved):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_exports_load_in_diffusers(sd, saved, tmp_path, lora):
     run = mm.train(sd, "train.lr=5e-3", ["lora.rank=4", "lora.alpha=16"] if lora else [])
     expected = ours(run)
@@ -69,6 +70,7 @@ def test_bf16_with_recompute_follows_fp32(sd, tmp_path):
     runs.assert_same_curve(mm.train(sd, mixed), mm.train(sd), 0.05)
 
 
+@pytest.mark.slow
 def test_fp16_finds_its_loss_scale_and_resumes_with_it(sd, tmp_path, monkeypatch):
     monkeypatch.setattr(optimizer, "_FIRST_LOSS_SCALE", 2.0**24)
     monkeypatch.setattr(optimizer, "_GROWTH_STEPS", 2)

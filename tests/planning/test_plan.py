@@ -80,6 +80,7 @@ def test_a_streaming_job_recomputes_less_where_the_host_has_room():
     assert (small.most_recompute, large.most_recompute) == ("full", "selective")
 
 
+@pytest.mark.slow
 def test_the_settings_of_a_row_are_overrides_that_give_that_row(planned):
     row = planned(SMALL, LORA, "data.crop=random", gib=16)
     again = planned(SMALL, LORA, "data.crop=random", *row["settings"], gib=80)

@@ -233,6 +233,7 @@ COMPILED = pytest.param("train.compile=true train.recompute=full", marks=pytest.
 
 @pytest.mark.parametrize("settings", [*LEAN, COMPILED])
 @pytest.mark.parametrize("architecture", [(), IMAGE], ids=["wan", "kl"])
+@pytest.mark.slow
 def test_transforms_leave_the_curve_and_the_names(
     vae_job, tmp_path, monkeypatch, architecture, settings
 ):

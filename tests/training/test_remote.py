@@ -50,6 +50,7 @@ def s3(monkeypatch):
     server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_mirrored_run_can_be_fetched_and_resumed(job, s3, tmp_path):
     run = mm.train(job, PREVIEW, MIRROR, "train.steps=2")
     s3[0].get("bucket/run", str(tmp_path / "fetched"), recursive=True)
@@ -58,6 +59,7 @@ def test_a_mirrored_run_can_be_fetched_and_resumed(job, s3, tmp_path):
     runs.assert_same_curve(mm.train(job, f"train.output_dir={tmp_path}/fetched"), mm.train(job), 0)
 
 
+@pytest.mark.slow
 def test_an_outage_never_stops_training_and_the_mirror_catches_up(job, s3, caplog):
     client, down = s3
     down.set()

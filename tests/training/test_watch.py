@@ -127,6 +127,7 @@ def test_previews_are_what_mm_sample_gives(job, clips, panels, ema):
     np.testing.assert_allclose(dict(row)["ground truth"], (truth + 1) * 127.5, atol=0.01)
 
 
+@pytest.mark.slow
 def test_previews_reach_the_folder_and_tensorboard_with_prompts_encoded_once(job, monkeypatch):
     encode, seen = Encoders.encode_caption, []
     monkeypatch.setattr(Encoders, "encode_caption", lambda s, c: seen.append(c) or encode(s, c))
