@@ -15,7 +15,8 @@ import harness
 
 import mm
 from mm.media.base import Framing, Media
-from mm.media.clips import probe, read_frames
+from mm.media.clips import read_frames
+from mm.media.probing import probe
 from mm.media.writing import write_video
 
 NAMES, FPS, FRAMES = ("bikes", "bigbuckbunny", "carphone_pristine"), 8, 5

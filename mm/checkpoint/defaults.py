@@ -33,7 +33,7 @@ def keep_defaults(config: Config, saved: Manifest) -> Config:
     if not config.is_diffusion or type(before.predictor) is not type(config.predictor):
         return config
     stated, kept = config.stated_keys().union(saved.stated or ()), []
-    if config.data.buckets or before.data.buckets:
+    if config.data.listed_buckets or before.data.listed_buckets:
         stated |= {"data.frames", "data.height", "data.width"}
     experts = len(config.spec.predictor.experts())
     for section, old, new in _sections(before, config):

@@ -22,6 +22,7 @@ _STAGE = "To start that from these weights, give this run as from_pretrained."
 _FREE = {
     "output_dir",
     "steps",
+    "epochs",
     "micro_batch_size",
     "device",
     "compile",
@@ -38,6 +39,7 @@ _FREE = {
     "media_root",
     "index_dir",
     "on_change",
+    "max_skipped",
 }
 
 
@@ -110,9 +112,10 @@ def _identity(config: Config) -> dict[str, Any]:
 
 def _sampling(config: Config) -> dict[str, Any]:
     data = config.data
-    if data.buckets:
+    if data.listed_buckets:
         return {"data.buckets": data.shapes, "data.fps": data.fps}
-    return {f"data.{key}": getattr(data, key) for key in ("frames", "height", "width", "fps")}
+    sizes = {f"data.{key}": getattr(data, key) for key in ("frames", "height", "width", "fps")}
+    return sizes | {"data.buckets": data.buckets or None}
 
 
 def _tuning(config: Config) -> dict[str, Any]:

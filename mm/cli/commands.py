@@ -54,9 +54,9 @@ def check(arguments: Namespace, progress: Progress) -> None:
     report = check(config, arguments.sheet, arguments.decode_all, progress)
     print(reports.check(report, as_json=arguments.json))
     try:
-        report.dataset.require_usable(report.failures)
+        report.require_usable()
     except UserError as error:
-        if config.data.on_error == "fail" or len(report.dataset) == len(report.failures):
+        if config.data.on_error == "fail" or len(report.dataset) == len(report.failed):
             raise
         logging.getLogger("mm").warning("Training would stop. %s", error)
 

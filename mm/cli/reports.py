@@ -29,20 +29,25 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def check(report: "Report", as_json: bool) -> str:
     if as_json:
-        skipped = [{"path": name, "reason": reason} for name, reason in report.skipped]
-        return json.dumps({"clips": list(report.clips()), "skipped": skipped})
+        return json.dumps(report.as_json())
     dataset, counts = report.dataset, report.dataset.counts()
     shown = [
         ("x".join(map(str, shape)), counts.get(shape, 0))
         for shape in dataset.shapes
-        if shape in counts or shape in dataset.config.shapes
+        if shape in counts or (shape in dataset.config.shapes and dataset.config.buckets != "auto")
     ]
     lines = [
-        f"{len(dataset) - len(report.failures)} usable clip(s), {len(report.skipped)} skipped; "
+        f"{len(dataset) - len(report.failed)} usable clip(s), {len(report.skipped)} skipped; "
         f"{report.decoded} decoded in full, at {dataset.config.rate:g} fps.",
         table([("bucket", "clips"), *shown]),
         f"{report.steps_per_epoch} step(s) per epoch.",
-        *_capped([f"Skipped {name}: {reason}." for name, reason in report.skipped]),
+        *filter(None, [dataset.describe_coverage()]),
+        *(
+            [f"{len(report.held_out)} more clip(s) are held out for validation."]
+            if report.held_out
+            else []
+        ),
+        *_capped([f"Skipped {media.name}: {reason}." for media, reason in report.skipped]),
     ]
     if report.truncated is None:
         lines.append("Caption lengths are not checked: that needs the model's tokenizer.")

@@ -24,9 +24,16 @@ _SETTLED_NS = 50_000_000
 
 
 def stamp(path: str | bytes) -> int:
-    """A number that changes with the file, also when a copy preserves its modification time."""
+    """A number that changes with the file, also when a copy preserves its modification time.
+
+    With a slash at its end, a folder's stamp also changes with the files in it.
+    """
     try:
         stat = os.stat(path)  # noqa: PTH116
+        if path[-1:] in ("/", b"/"):
+            with os.scandir(os.fsencode(path)) as entries:
+                inside = sorted(stamp(entry.path) for entry in entries)
+            return UNSETTLED if UNSETTLED in inside else hash((stat.st_mtime_ns, *inside))
     except (OSError, ValueError):
         return MISSING
     if 0 <= time.time_ns() - stat.st_ctime_ns < _SETTLED_NS:

@@ -14,6 +14,7 @@ CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"  # in each checkpoint
 CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
 INDEX, PARENTS = "index", "parents"
+PREPARED = ".prepared"  # where mm prepare keeps its work, in its output folder
 EMA_MARK = "@ema"
 CHECKPOINT_FILES = re.compile(
     rf"checkpoint\.json|\.metadata(\.tmp)?|__\d+_\d+\.distcp|{SCRATCH.pattern}"

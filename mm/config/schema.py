@@ -1,21 +1,19 @@
-"""Every config key, except those that a model part or a recipe declares in its own module."""
+"""Every config key, except those of `data`, and those that a model part or a recipe declares."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
-    Discriminator,
     Field,
     PrivateAttr,
     SerializeAsAny,
-    Tag,
     model_validator,
 )
 
-from mm.common.errors import UserError, nearest
+from mm.common.errors import nearest
+from mm.config.data import DataConfig, DataPath
 from mm.config.origins import Origins, flatten
 from mm.config.recipes import DistillConfig, VaeConfig
 from mm.config.registry import RECIPES
@@ -25,8 +23,6 @@ from mm.config.values import (
     Beta,
     Count,
     Dtype,
-    Fps,
-    Frames,
     LocalPath,
     Number,
     PathOrHubId,
@@ -35,9 +31,6 @@ from mm.config.values import (
     Recompute,
     Seconds,
     Section,
-    Shape,
-    Share,
-    Side,
 )
 
 
@@ -45,80 +38,6 @@ class Part(Section):
     """One of the model's parts. `model_id` selects a subclass, which adds its own settings."""
 
     model_id: str
-
-
-class ManifestOptions(Section):
-    """Found without help when left out."""
-
-    path_column: str | None = None
-    caption_column: str | None = None
-    media_root: LocalPath | None = None
-
-
-class DatasetConfig(ManifestOptions):
-    path: LocalPath
-    weight: Rate | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
-
-
-# The tags keep pydantic from reporting a mistake once for each form.
-DataPath = Annotated[
-    Annotated[LocalPath, Tag("<one>")]
-    | Annotated[list[DatasetConfig], Field(min_length=1), Tag("<several>")],
-    Discriminator(lambda value: "<several>" if isinstance(value, list | tuple) else "<one>"),
-]
-
-
-class DataConfig(ManifestOptions):
-    """Sizes and `fps` that are left out take the family's values."""
-
-    path: DataPath | None = None
-    frames: Frames | None = None
-    height: Side | None = None
-    width: Side | None = None
-    fps: Fps | None = None
-    buckets: Annotated[list[tuple[Frames, Side, Side]], Field(max_length=1024)] | None = None
-    window: Literal["start", "random"] = "start"
-    crop: Literal["center", "random"] = "center"
-    cache_dir: LocalPath | None = None
-    caption_dropout: Share = 0.1
-    on_error: Literal["skip", "fail"] = "skip"
-    on_change: Literal["refuse", "continue"] = "refuse"
-    index_dir: LocalPath | None = None
-    workers: Annotated[int, Field(ge=0, le=256), Number] = 4
-
-    @model_validator(mode="after")
-    def _weights(self) -> Self:
-        if len({dataset.weight is None for dataset in self.datasets}) > 1:
-            raise ValueError("data.path: give a weight to every dataset, or to none")
-        return self
-
-    @property
-    def datasets(self) -> list[DatasetConfig]:
-        """Each with this section's manifest options, unless it has its own."""
-        listed = [DatasetConfig(path=self.path)] if isinstance(self.path, str) else self.path or []
-        shared = self.model_dump(include=set(ManifestOptions.model_fields))
-        return [DatasetConfig(**shared | own.model_dump(exclude_none=True)) for own in listed]
-
-    def require_path(self) -> None:
-        if not self.path:
-            raise UserError("data.path is missing. Set it to your clips: data.path=FOLDER.")
-
-    @property
-    def shapes(self) -> list[Shape]:
-        if self.buckets:
-            return list(dict.fromkeys(self.buckets))
-        assert self.frames and self.height and self.width, "load_config fills these in"
-        return [(self.frames, self.height, self.width)]
-
-    @property
-    def rate(self) -> float:
-        assert self.fps, "load_config fills this in"
-        return self.fps
 
 
 def _flag_or_count(value: Any) -> Any:
@@ -135,6 +54,7 @@ class TrainConfig(Section):
 
     output_dir: LocalPath = Field(default="runs/default", validate_default=True)
     steps: Positive = 1000
+    epochs: Rate | None = None  # gives `steps`, once the data is read
     global_batch_size: Annotated[int, Field(gt=0, le=MAX_BATCH), Number] = 4
     micro_batch_size: Positive = 1
     seed: Annotated[int, Number] = 0
@@ -244,7 +164,7 @@ class EmaConfig(Section):
 
 
 class ValidationConfig(Section):
-    path: DataPath
+    path: DataPath | None = None  # left out, the rows that the data marks as held out
     every: Positive = 500
     max_clips: Positive = 64
     draws: Annotated[int, Field(gt=0, le=1000), Number] = 2  # of noise and timestep, for each clip
@@ -330,8 +250,11 @@ class RawConfig(Section):
         """The validation clips, read with nothing left to chance."""
         if not self.validation:
             return None
-        fixed = {"window": "start", "crop": "center", "caption_dropout": 0.0}
-        return self.data.model_copy(update={"path": self.validation.path, **fixed})
+        window = "start" if self.data.window == "random" else self.data.window
+        fixed = {"window": window, "crop": "center", "caption_dropout": 0.0}
+        return self.data.model_copy(
+            update={"path": self.validation.path or self.data.path, **fixed}
+        )
 
     def given(self, key: str) -> Any:
         """The value of `name` or `section.name`; None unless the user set it."""

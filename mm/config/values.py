@@ -1,8 +1,10 @@
 """The kinds of value that config keys take, with their limits."""
 
+import codecs
 import os
 from typing import Annotated, Any, Literal
 
+from charset_normalizer.utils import iana_name
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from mm.common.paths import expanded
@@ -33,6 +35,14 @@ def _possible(path: str) -> str:
     return path
 
 
+def _code_page(name: str) -> str:
+    try:
+        "".encode(name)  # refuses codecs that are not for text
+        return iana_name(codecs.lookup(name).name.removesuffix("-sig"))
+    except (LookupError, ValueError):
+        raise ValueError("should be a code page, such as gbk, cp932 or cp1250") from None
+
+
 Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT), Number]
 Positive = Annotated[int, Field(gt=0, le=MAX_COUNT), Number]
@@ -49,6 +59,8 @@ Fps = Annotated[float, Field(ge=0.01, le=1000), Number]
 _AsText = BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 LocalPath = Annotated[str, _AsText, AfterValidator(_absolute)]
 PathOrHubId = Annotated[str, _AsText, AfterValidator(_possible)]
+CodePage = Annotated[str, AfterValidator(_code_page)]
+Caption = Annotated[str, Field(max_length=1 << 16, pattern=r"^[^\x00]*$")]
 Shape = tuple[int, int, int]  # frames, height, width
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mm.config.values import Shape
+from mm.config.data import DataConfig
+from mm.config.values import MAX_SIDE, Shape
 from mm.media.base import TIME_SLACK
 
 NONE = -1
 _SAME_ASPECT = 0.1  # in log ratio: buckets this close in proportions compete on length instead
+_SIZES, _LENGTHS = 8, 4  # at most, of automatic buckets. Each shape is compiled
 
 
 def with_stills(shapes: Sequence[Shape]) -> list[Shape]:
@@ -49,3 +51,58 @@ def assign(
         wins = (away < nearest + _SAME_ASPECT) & (score > best)
         choice[wins], best[wins] = index, score[wins]
     return choice
+
+
+def window_counts(seconds: np.ndarray, frames: np.ndarray, fps: float) -> np.ndarray:
+    """How many consecutive samples of so many frames each clip gives. At least one."""
+    spare = seconds - 2 * TIME_SLACK - (frames - 1) / fps
+    return 1 + np.floor(spare * fps / frames).clip(min=0).astype(np.int64)
+
+
+def automatic(
+    config: DataConfig, height: np.ndarray, width: np.ndarray, seconds: np.ndarray
+) -> list[Shape]:
+    """A few sizes and lengths that suit these clips, within the config's area and frames."""
+    (most, *size), (step, *sides) = config.shapes[0], config.multiples
+    if not len(seconds):
+        return config.shapes
+    available = np.ceil((seconds - TIME_SLACK) * config.rate).clip(1, most).astype(np.int64)
+    lengths = _lengths((available - 1) // step * step + 1) or [most]
+    sizes = _sizes(np.log(width / height), height * width, math.prod(size), sides)
+    return [(frames, *size) for size in sizes for frames in lengths]
+
+
+def _lengths(frames: np.ndarray) -> list[int]:
+    """The shortest, so that no clip is lost, and then those that add the most frames."""
+    values, counts = np.unique(frames[frames > 1], return_counts=True)
+    chosen = values[:1].tolist()
+
+    def used(more: int) -> int:
+        ladder = np.sort([*chosen, more])
+        return int(counts @ ladder[np.searchsorted(ladder, values, "right") - 1])
+
+    while len(chosen) < min(_LENGTHS, len(values)):
+        chosen.append(max((value for value in values.tolist() if value not in chosen), key=used))
+    return sorted(chosen, reverse=True)
+
+
+def _sizes(
+    aspect: np.ndarray, area: np.ndarray, limit: int, sides: Sequence[int]
+) -> list[tuple[int, int]]:
+    """The commonest proportions first. Each also stands for those near it."""
+    sizes: list[tuple[int, int]] = []
+    while len(aspect) and len(sizes) < _SIZES:
+        values, counts = np.unique(aspect.round(2), return_counts=True)
+        near = np.abs(aspect - (usual := values[counts.argmax()])) <= _SAME_ASPECT
+        sizes.append(_size(usual, min(limit, float(np.median(area[near]))), sides))
+        aspect, area = aspect[~near], area[~near]
+    return list(dict.fromkeys(sizes))
+
+
+def _size(aspect: float, area: float, sides: Sequence[int]) -> tuple[int, int]:
+    """Within the area, with a percent of the proportions worth three of the area."""
+    heights, widths = np.meshgrid(*(np.arange(side, MAX_SIDE + 1, side) for side in sides))
+    fits = heights * widths <= max(area, math.prod(sides))
+    heights, widths = heights[fits], widths[fits]
+    best = np.argmax(np.log(heights * widths) - 3 * np.abs(np.log(widths / heights) - aspect))
+    return int(heights[best]), int(widths[best])

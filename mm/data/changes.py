@@ -43,7 +43,7 @@ def _stem(fingerprint: str) -> str:
 def keep_clip_list(folder: Path, dataset: Dataset) -> None:
     if arrow.find_table(folder, _stem(dataset.fingerprint)):
         return
-    listing, rows = dataset.listing, dataset.rows
+    listing, rows = dataset.listing, np.unique(dataset.rows)
     columns = {"name": listing.names.take(rows), "text": listing.text_marks[rows]}
     columns |= {"mark": listing.marks[rows], **dict(zip(FACTS, listing.facts[rows].T, strict=True))}
     table = pa.table(columns)
@@ -74,7 +74,7 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
             and len(names.get("replaced", ())) < _DECODED
             and _failure(dataset, clip_at[row])
         ):
-            lost[row] = Lost(old["mark"], [old[key] for key in FACTS], reason)
+            lost[row] = Lost(old["mark"], [old.get(key, 0) for key in FACTS], reason)
         else:
             names["replaced"].append(name)
     for data, rows in rows_named.items():
@@ -102,8 +102,10 @@ def with_lost(dataset: Dataset, lost: dict[int, Lost]) -> Dataset:
     for row, clip in lost.items():
         marks[row], facts[row] = clip.mark, clip.facts
     errors = {row: why for row, why in listing.errors.items() if row not in lost}
-    whole = bucketed(dataset.config, replace(listing, marks=marks, facts=facts, errors=errors))
+    whole = bucketed(
+        dataset.config, replace(listing, marks=marks, facts=facts, errors=errors), dataset.own
+    )
     for row, clip in lost.items():
-        error = ClipError(listing[row].media.name, clip.reason)
-        whole.unreadable[int(np.searchsorted(whole.rows, row))] = error
+        for place in range(*np.searchsorted(whole.rows, [row, row + 1])):
+            whole.unreadable[place] = ClipError(whole[place].media.name, clip.reason)
     return whole

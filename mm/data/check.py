@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
@@ -15,12 +14,12 @@ from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.registry import is_plugin
-from mm.data.dataset import Dataset, scan
+from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.loader import SampleReader, prefetch
 from mm.data.order import order_of
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.config import Config
-from mm.media.base import ClipError, Framing
+from mm.media.base import ClipError, Framing, Media
 from mm.media.clips import read_frames
 from mm.media.sheets import grid, strip
 from mm.media.writing import check_output, write_video
@@ -35,20 +34,60 @@ _SHEET_SAMPLES, _SHEET_COLUMNS, _SHEET_HEIGHT = 24, 3, 112
 class Report:
     dataset: Dataset
     decoded: int  # how many clips were decoded in full
-    failures: dict[str, str]  # of those, by name
+    failed: dict[int, ClipError]  # of those
     truncated: list[tuple[str, int, int]] | None  # clip, tokens, limit; None without a tokenizer
     steps_per_epoch: int
     sheet: Path | None
 
-    @property
-    def skipped(self) -> list[tuple[str, str]]:
-        return [*self.dataset.skipped, *self.failures.items()]
+    held_out: Dataset | None  # the rows that are marked so
 
-    def clips(self) -> Iterator[dict[str, object]]:
-        for clip in range(len(self.dataset)):
-            media, captions = self.dataset[clip]
-            if media.name not in self.failures:
-                yield {"path": media.name, "captions": captions, "bucket": self.dataset.shape(clip)}
+    @property
+    def failures(self) -> dict[str, str]:
+        return {error.name: error.reason for error in self.failed.values()}
+
+    @property
+    def skipped(self) -> list[tuple[Media, str]]:
+        held = {} if self.held_out is None else self.held_out.errors
+        rows = sorted((self.dataset.errors | held).items())
+        late = [(self.dataset[clip].media, error.reason) for clip, error in self.failed.items()]
+        return [*((self.dataset.listing[row].media, why) for row, why in rows), *late]
+
+    def require_usable(self) -> None:
+        """Raise if training would stop. The clips that were decoded stand for the others."""
+        self.dataset.require_usable(self.failures)
+        if len(self.failed) > self.dataset.config.max_skipped * self.decoded:
+            raise UserError(
+                f"{len(self.failed)} of the {self.decoded} clips that were decoded failed."
+            )
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "clips": [
+                _row(self.dataset, c) for c in range(len(self.dataset)) if c not in self.failed
+            ],
+            "skipped": [_skipped_row(media, reason) for media, reason in self.skipped],
+            "held_out": [
+                _row(held, c) for held in filter(None, [self.held_out]) for c in range(len(held))
+            ],
+            "footage": {f"{k}_seconds": v for k, v in self.dataset.coverage()._asdict().items()},
+        }
+
+
+def _row(dataset: Dataset, clip: int) -> dict[str, object]:
+    (media, captions), (start, end) = dataset[clip], dataset.times(clip)
+    row: dict[str, object] = {
+        "path": media.file,
+        "captions": captions,
+        "bucket": dataset.shape(clip),
+    }
+    row |= {"start": round(start, 6), "end": round(end, 6)}
+    return {**row, **({"crop": media.span.crop} if media.span.crop else {})}
+
+
+def _skipped_row(media: Media, reason: str) -> dict[str, object]:
+    span, row = media.span, {"path": media.file, "reason": reason}
+    known = span.end < math.inf and not span.counts_frames
+    return {**row, **({"start": span.start, "end": span.end} if known else {})}
 
 
 def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progress) -> Report:
@@ -66,8 +105,16 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     failures = _decode(dataset, decoded, progress)
     drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet, ledger)
     steps = math.ceil(len(dataset) / config.train.global_batch_size)
+    listing = dataset.listing
+    held = bucketed(config.data, listing, listing.held_out) if listing.held_out.any() else None
     return Report(
-        dataset, decoded, failures, _truncated(config, dataset), steps, sheet if drawn else None
+        dataset,
+        decoded,
+        failures,
+        _truncated(config, dataset),
+        steps,
+        sheet if drawn else None,
+        held,
     )
 
 
@@ -83,7 +130,7 @@ def _check_sheet(sheet: Path, config: Config, dataset: Dataset) -> None:
     )
 
 
-def _decode(dataset: Dataset, clips: int, progress: Progress) -> dict[str, str]:
+def _decode(dataset: Dataset, clips: int, progress: Progress) -> dict[int, ClipError]:
     def attempt(clip: int) -> ClipError | None:
         try:
             read_frames(dataset[clip].media, Framing(*dataset.shape(clip), dataset.config.rate))
@@ -96,7 +143,7 @@ def _decode(dataset: Dataset, clips: int, progress: Progress) -> dict[str, str]:
     for done, error in enumerate(prefetch(attempt, spread, workers, 2 * workers), 1):
         progress("decode", done, clips)
         if error:
-            failures[error.name] = error.reason
+            failures[spread[done - 1]] = error
     return failures
 
 

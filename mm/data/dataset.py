@@ -15,18 +15,25 @@ import numpy as np
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress, silent
-from mm.config.schema import DataConfig
+from mm.config.data import DataConfig
 from mm.config.values import Shape
 from mm.data import buckets
+from mm.data.coverage import Coverage, coverage
 from mm.data.index import Indexer, Record, unshared
 from mm.data.listing import Listing
 from mm.data.workers import Workers
 from mm.distributed.world import World
-from mm.media.base import ClipError, too_short
+from mm.media.base import ABSENT, ClipError, too_short
+from mm.media.span import Span
 
 log = logging.getLogger(__name__)
 
 _NAMED_SKIPS = 20
+_HINTS = {
+    "too short": "Lower data.frames, add a shorter bucket, or set data.buckets=auto.",
+    "no caption": "Write captions, set data.default_caption, or run mm prepare with --captioner.",
+    ABSENT: "If the files are in another folder, set data.media_root.",
+}
 
 
 @dataclass
@@ -36,11 +43,13 @@ class Dataset:
     config: DataConfig
     shapes: list[Shape]
     bucket: np.ndarray  # index into `shapes`
+    starts: np.ndarray  # in its file
     seconds: np.ndarray
     source: np.ndarray  # index into `config.datasets`
     skipped: list[tuple[str, str]]  # name and cause
     fingerprint: str  # of the usable clips and their captions, wherever they are kept
-    rows: np.ndarray  # in `listing`
+    rows: np.ndarray  # in `listing`, in order. The windows of one row follow each other
+    own: np.ndarray  # for each row of `listing`, whether it is on this side of the hold-out
     listing: Listing
     errors: dict[int, str]  # why each unusable row of `listing` is skipped
     # Clips that broke in the middle of a run. They keep their places, so the order does not change.
@@ -51,7 +60,32 @@ class Dataset:
         return len(self.rows)
 
     def __getitem__(self, clip: int) -> Record:
-        return self.listing[int(self.rows[clip])]
+        media, captions = self.listing[int(self.rows[clip])]
+        if self.config.window == "all" and self.seconds[clip]:
+            media = media._replace(span=Span(*self.times(clip), media.span.crop))
+        return Record(media, captions)
+
+    def times(self, clip: int) -> tuple[float, float]:
+        """Where it starts and ends in its file."""
+        return float(self.starts[clip]), float(self.starts[clip] + self.seconds[clip])
+
+    def coverage(self) -> Coverage:
+        listing, seconds = self.listing, self.seconds
+        if self.config.window != "random":
+            frames = np.array([shape[0] for shape in self.shapes])[self.bucket]
+            seconds = np.minimum(seconds, frames / self.config.rate)
+        ends = listing.column("start") + listing.column("seconds")
+        lengths = np.maximum(listing.column("file_seconds"), ends) * self.own
+        ids = listing.file_ids.to_numpy()
+        return coverage(ids, lengths, self.rows, self.starts, self.starts + seconds)
+
+    def describe_coverage(self) -> str:
+        """A sentence or two, or nothing if there are only stills."""
+        if not (found := self.coverage()).total:
+            return ""
+        unused = self.config.window == "start" and 2 * found.used < self.seconds.sum()
+        hint = " Only each clip's start trains: see data.window=all and mm prepare."
+        return f"{found}.{hint * bool(unused)}"
 
     def shape(self, clip: int) -> Shape:
         return self.shapes[self.bucket[clip]]
@@ -85,10 +119,13 @@ class Dataset:
         if skipped and self.config.on_error == "fail":
             name, reason = skipped[0]
             raise UserError(f"{name}: {reason}. Mend it, or set data.on_error=skip.")
-        if 2 * len(skipped) > total:
+        if len(skipped) > self.config.max_skipped * total or len(skipped) == total > 0:
             raise _mostly_unusable(skipped, total)
         for index, dataset in enumerate(self.config.datasets):
-            if not (self.source == index).any():
+            own = self.own[self.listing.source == index]
+            if not (own.any() or self.listing.held_out[self.own].any()):
+                raise UserError(f"data.path: every row of {dataset.path} is held out.")
+            if own.any() and not (self.source == index).any():
                 raise UserError(f"data.path: none of the clips in {dataset.path} is usable.")
 
     def announce(self, title: str = "Data") -> None:
@@ -98,16 +135,19 @@ class Dataset:
         if len(self.skipped) > _NAMED_SKIPS:
             log.warning("Skipping %d more: see mm check.", len(self.skipped) - _NAMED_SKIPS)
         self.require_usable({})
-        log.info("%s: %s.", title, self.summary())
+        log.info("%s: %s. %s", title, self.summary(), self.describe_coverage())
 
 
 def _mostly_unusable(skipped: list[tuple[str, str]], total: int) -> UserError:
     kinds = Counter(reason.partition(":")[0] for _, reason in skipped)
     examples = {reason.partition(":")[0]: f"{name}: {reason}" for name, reason in skipped[::-1]}
     lines = [f"  {count} like {examples[kind]}" for kind, count in kinds.most_common(5)]
-    hint = ["Lower data.frames, or add a shorter bucket."] if "too short" in kinds else []
-    head = f"Most of the data is unusable: {len(skipped)} of {total} clips."
-    return UserError("\n".join([head, *lines, *hint]))
+    hints = [hint for kind, hint in _HINTS.items() if kind in kinds]
+    if len(skipped) < total:
+        hints.append("To train on the rest, set data.max_skipped=1.")
+    share = "Most" if 2 * len(skipped) > total else "Too much"
+    head = f"{share} of the data is unusable: {len(skipped)} of {total} clips."
+    return UserError("\n".join([head, *lines, *hints]))
 
 
 def scan(
@@ -117,17 +157,19 @@ def scan(
     *,
     needs_captions: bool = True,
     index: Path | None = None,
+    validating: bool = False,
 ) -> Dataset:
     """List, probe and bucket the data. Every rank of the world gets the same result.
 
     The index is kept in `data.index_dir`, or else in `index`. A single process needs neither.
+    Rows that are marked as held out are left out, unless all of it is for `validating`.
     """
     config.require_path()
     world, listings = world or World(), list[Listing]()
     with ExitStack() as stack:
         kept = config.index_dir or index
         folder = Path(kept or stack.enter_context(tempfile.TemporaryDirectory()))
-        indexer = Indexer(folder, Workers(world), progress, needs_captions)
+        indexer = Indexer(folder, Workers(world), progress, needs_captions, config.rate)
         tables = indexer.workers.lead(lambda: indexer.refresh(config.datasets))
 
         def open_here() -> bool:
@@ -140,29 +182,46 @@ def scan(
             raise UserError(
                 "data.path: the ranks see different files. They need one shared folder."
             )
-    return bucketed(config, listings[0])
+    return bucketed(config, listings[0], ~listings[0].held_out | validating)
 
 
-def bucketed(config: DataConfig, listing: Listing) -> Dataset:
-    errors, fine = dict(listing.errors), np.ones(len(listing), bool)
-    fine[list(errors)] = False
-    rows, shapes = np.flatnonzero(fine), buckets.with_stills(config.shapes)
-    height, width, seconds = listing.facts[rows].T
+def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
+    """The clips of the rows that `own` marks."""
+    errors = {row: why for row, why in listing.errors.items() if own[row]}
+    fine = np.ones(len(listing), bool)
+    fine[list(listing.errors)] = False
+    shapes = config.shapes
+    if config.buckets == "auto":  # from the held-out rows too, so that both sides have the same
+        shapes = buckets.automatic(config, *listing.facts[fine, :3].T)
+    rows, shapes = np.flatnonzero(fine & own), buckets.with_stills(shapes)
+    height, width, seconds, starts = listing.facts[rows, :4].T
     bucket = buckets.assign(shapes, height, width, seconds, config.rate)
     shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
     usable = bucket != buckets.NONE
     for row in rows[~usable].tolist():
         errors[row] = too_short(listing.facts[row, 2], shortest, config.rate)
-    rows = rows[usable]
+    places = np.flatnonzero(usable)
+    if config.window == "all":
+        frames = np.array([shape[0] for shape in shapes])[bucket]
+        counts = buckets.window_counts(seconds, frames, config.rate) * usable
+        places = np.repeat(np.arange(len(rows)), counts)
+        lengths = frames[places] / config.rate
+        offsets = (np.arange(len(places)) - (np.cumsum(counts) - counts)[places]) * lengths
+        starts, seconds = starts[places] + offsets, np.minimum(lengths, seconds[places] - offsets)
+    else:
+        starts, seconds = starts[places], seconds[places]
+    rows = rows[places]
     return Dataset(
         config,
         shapes,
-        bucket[usable],
-        seconds[usable],
+        bucket[places],
+        starts,
+        seconds,
         listing.source[rows],
         [(listing[row].media.name, why) for row, why in sorted(errors.items())],
         digest_of(hashlib.sha256(listing.marks[rows].tobytes()).hexdigest()),
         rows,
+        own,
         listing,
         errors,
     )

@@ -5,6 +5,8 @@ of its clips, and their `contents` for a feature store. All but the first hold e
 a restart opens none of the data.
 """
 
+import hashlib
+import json
 import os
 import re
 import zlib
@@ -18,29 +20,38 @@ import numpy as np
 import pyarrow as pa
 
 from mm.common.errors import UserError
-from mm.common.memo import MISSING, UNSETTLED, Memo, digest_of, stamp
+from mm.common.memo import MISSING, UNSETTLED, Memo, digest_of, settled_stamp, stamp
 from mm.common.outputs import remove_files, remove_scratch
 from mm.common.progress import Progress
-from mm.config.schema import DatasetConfig
-from mm.data import arrow, probing
+from mm.config.data import DatasetConfig
+from mm.data import arrow, contents
 from mm.data.arrow import decoded, encoded
 from mm.data.sources import expand, read_entries
 from mm.data.sources.files import PRESENT, Files
 from mm.data.workers import Workers, chunks
-from mm.media.base import ClipError, Media
+from mm.media.base import ABSENT, ClipError, Facts, Media
+from mm.media.span import WHOLE, Crop, Span
 
-VERSION = 1  # raise it when the same files start to give other entries or probes
+VERSION = 2  # raise it when the same files start to give other entries or probes
 # Up to this many clips, every file is probed. Above it, sizes that a manifest states are used.
 PROBE_ALL_UP_TO = 10_000
-FACTS = ("height", "width", "seconds")
+_SPOT_CHECKS = 200  # of those clips are probed, to learn whether the manifest can be trusted
+_MOST_BROKEN = 0.1  # of them, for it to be
+FACTS = Facts._fields
 
 _TABLES = re.compile(r"(entries|sources|probes|contents)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow")
 _BYTES = pa.large_binary()
 _LOOKS = [("mark", pa.uint32()), *((n, pa.float64()) for n in FACTS), ("problem", _BYTES)]
-_ENTRIES = pa.schema([("record", _BYTES), ("name", _BYTES), ("file_mark", pa.uint32()), *_LOOKS])
+_FILE = [("file_mark", pa.uint32()), ("file_id", pa.uint64())]
+_ENTRIES = pa.schema(
+    [("record", _BYTES), ("name", _BYTES), *_FILE, ("held_out", pa.bool_()), *_LOOKS]
+)
+_UNKNOWN = Facts(0, 0, 0)
 _SOURCES = pa.schema([("path", _BYTES), ("stamp", pa.int64())])
 _PROBES = pa.schema([*_SOURCES, ("row", pa.int64()), *_LOOKS])
 _CONTENTS = pa.schema([*_SOURCES, ("digest", pa.binary(32)), ("problem", _BYTES)])
+# A clip's path and stamp, and what was found or else why nothing was.
+_Found = tuple[tuple[bytes, int], Any, bytes | None]
 
 
 class Record(NamedTuple):
@@ -49,13 +60,26 @@ class Record(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> "Record":
-        path, member, offset, size, *captions = decoded(data).split("\0")
-        return cls(Media(path, member, int(offset), int(size)), captions)
+        path, member, offset, size, rest, *captions = decoded(data).split("\0")
+        media = Media(path, member, int(offset), int(size))
+        if rest:
+            (start, end, crop, *frames), rate = json.loads(rest)
+            media = media._replace(span=Span(start, end, crop and Crop(*crop), *frames), rate=rate)
+        return cls(media, captions)
+
+    def packed(self) -> bytes:
+        path, member, offset, size, span, rate = self.media
+        rest = json.dumps([span, rate]) if rate or span != WHOLE else ""
+        return encoded("\0".join((path, member, str(offset), str(size), rest, *self.captions)))
+
+
+def _file_id(media: Media) -> int:
+    return int.from_bytes(hashlib.blake2b(encoded(media.file), digest_size=8).digest())
 
 
 def file_mark(media: Media) -> int:
     """A checksum of the file's name, without its folder."""
-    return zlib.crc32(encoded((media.member or media.path).rpartition("/")[2]))
+    return zlib.crc32(encoded(media.file.rpartition("/")[2]))
 
 
 class Tables(NamedTuple):
@@ -72,6 +96,7 @@ class Indexer:
     workers: Workers
     progress: Progress
     needs_captions: bool = True
+    rate: float = 1  # of folders of frames
 
     def refresh(self, datasets: Sequence[DatasetConfig]) -> list[Tables]:
         listed = [self._list(dataset) for dataset in datasets]
@@ -85,12 +110,12 @@ class Indexer:
     def _list(self, dataset: DatasetConfig) -> Tables:
         settings = dataset.model_dump(exclude={"weight"})
         matches = list(map(str, expand(Path(dataset.path))))
-        key = digest_of(VERSION, settings, matches, self.needs_captions)[:16]
+        key = digest_of(VERSION, settings, matches, self.needs_captions, self.rate)[:16]
         if sources := arrow.find_table(self.folder, f"sources-{key}"):
             entries = self.folder / Path(arrow.mapped(sources).schema.metadata[b"of"].decode()).name
             if not len(self._changed(sources)) and arrow.is_intact(entries):
                 return Tables(sources, entries)
-        files = Files(self.workers, self.folder, self.progress)
+        files = Files(self.workers, self.folder, self.progress, self.rate)
         batches = arrow.batches_of(self._rows(dataset, files), _ENTRIES)
         entries = arrow.write_table(self.folder, f"entries-{key}", _ENTRIES, batches)
         schema = _SOURCES.with_metadata({"of": entries.name})
@@ -98,16 +123,14 @@ class Indexer:
         return Tables(arrow.write_table(self.folder, f"sources-{key}", schema, batches), entries)
 
     def _rows(self, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Any, ...]]:
-        for media, name, written, stated, problem in read_entries(dataset, files):
-            captions = [text for caption in written if (text := caption.strip())]
-            problem = problem or (None if captions else "no caption: it is empty")
+        for entry in read_entries(dataset, files):
+            media, name, captions, stated, problem, held_out = entry.captioned(dataset)
             if not self.needs_captions:
-                captions = [""]
-                problem = None if problem and problem.startswith("no caption") else problem
-            record = "\0".join((*media[:2], str(media.offset), str(media.size), *captions))
+                captions, problem = [""], None if entry.lacks_only_a_caption else problem
             mark = zlib.crc32(encoded("\0".join((name, *captions))))
-            looks = (mark, *(stated or (0, 0, 0)), problem and encoded(problem))
-            yield encoded(record), encoded(name), file_mark(media), *looks
+            looks = (mark, *(stated or _UNKNOWN), problem and encoded(problem))
+            file = file_mark(media), _file_id(media)
+            yield Record(media, list(captions)).packed(), encoded(name), *file, held_out, *looks
 
     def _changed(self, table: Path) -> np.ndarray:
         """The rows whose files are not as they were."""
@@ -119,23 +142,55 @@ class Indexer:
 
     def _probe(self, entries: Path, every: bool) -> Path | None:
         listed = arrow.mapped(entries).read_all()
+        records, fine = listed["record"], listed["problem"].is_null().to_numpy()
         unknown = (listed["height"].to_numpy() == 0) | every
-        rows = np.flatnonzero(unknown & listed["problem"].is_null().to_numpy())
+        absent, broken = self._spot_check(records, np.flatnonzero(fine & ~unknown))
+        unknown |= broken
+        rows = np.flatnonzero(fine & (unknown | absent))
 
         def probed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
-            found = self._survey("probe", f"probes-{VERSION}", probing.describe, records, rows)
-            for row, (source, value, problem) in zip(rows.tolist(), found, strict=True):
-                *facts, mark = value or (0, 0, 0, 0)
+            opened = self._describe(records, rows[unknown[rows]])
+            looked_for = self._look_for(records, rows[~unknown[rows]])
+            for row in rows.tolist():
+                source, value, problem = next(opened if unknown[row] else looked_for)
+                *facts, mark = value or (*_UNKNOWN, 0)
                 yield *source, row, mark, *facts, problem
 
-        records, stem = listed["record"], f"probes-{digest_of(entries.name, every)[:16]}"
+        stem = f"probes-{digest_of(entries.name, every, absent, broken)[:16]}"
         return self._kept(stem, _PROBES, rows, probed) if len(rows) else None
+
+    def _spot_check(self, records: Any, rows: np.ndarray) -> tuple[bool, bool]:
+        """Of rows that state their sizes: whether any file is missing, and whether many are bad."""
+        places = np.random.PCG64(0).random_raw(_SPOT_CHECKS) % max(1, len(rows))
+        some = rows if len(rows) <= _SPOT_CHECKS else rows[np.unique(places).astype(np.int64)]
+        problems = [problem for *_, problem in self._describe(records, some) if problem]
+        absent = problems.count(encoded(ABSENT))
+        return absent > 0, len(problems) - absent > _MOST_BROKEN * (len(some) - absent)
+
+    def _describe(self, records: Any, rows: np.ndarray) -> Iterator[_Found]:
+        return self._survey("probe", f"probes-{VERSION}", contents.describe, records, rows)
+
+    def _look_for(self, records: Any, rows: np.ndarray) -> Iterator[_Found]:
+        """Only whether each file is there."""
+        for chunk in chunks(len(rows), 16 * self.workers.chunk):
+            paths = [Record.parse(records[row].as_py()).media.path for row in rows[chunk].tolist()]
+            stamps = self.workers.map(settled_stamp, paths)
+            self.progress("find", chunk.stop, len(rows))
+            for path, mark in zip(paths, stamps, strict=True):
+                gone = mark == MISSING
+                yield (
+                    (os.fsencode(path), MISSING if gone else PRESENT),
+                    None,
+                    encoded(ABSENT) if gone else None,
+                )
 
     def hash_contents(self, name: str, records: Any, rows: np.ndarray) -> Path:
         """The table of these rows' content digests. `name` must identify the records and rows."""
 
         def hashed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
-            found = self._survey("hash", "contents", probing.content_digest, records, rows)
+            found = self._survey(
+                "hash", "contents", contents.content_digest, records, rows, whole=True
+            )
             for source, value, problem in found:
                 yield *source, bytes.fromhex(value) if value else bytes(32), problem
 
@@ -158,14 +213,21 @@ class Indexer:
         return arrow.write_table(self.folder, stem, schema, merged.to_batches(arrow.BATCH_ROWS))
 
     def _survey(
-        self, task: str, kind: str, look: Callable[[Media], Any], records: Any, rows: np.ndarray
-    ) -> Iterator[tuple[tuple[bytes, int], Any, bytes | None]]:
-        """Each clip's path and stamp, and what `look` found or else why it failed."""
+        self,
+        task: str,
+        kind: str,
+        look: Callable[[Media], Any],
+        records: Any,
+        rows: np.ndarray,
+        whole: bool = False,
+    ) -> Iterator[_Found]:
+        """With `whole`, the spans of a file share one look at it."""
         memo = Memo(kind, self.folder)
         for chunk in chunks(len(rows), self.workers.chunk):
             files = [Record.parse(records[row].as_py()).media for row in rows[chunk].tolist()]
             self.progress(task, chunk.start, len(rows))
-            keyed = [(media.path, f"{media.path}@{media.offset}", media) for media in files]
+            files = [media.whole if whole else media for media in files]
+            keyed = [(media.path, _memo_key(media), media) for media in files]
             found = memo.recall(look, keyed, self.workers.map)
             self.progress(task, chunk.stop, len(rows))
             for media, (mark, value) in zip(files, found, strict=True):
@@ -176,6 +238,11 @@ class Indexer:
                     yield (os.fsencode(media.path), mark), None, encoded(why)
                 else:
                     yield (os.fsencode(media.path), mark), value, None
+
+
+def _memo_key(media: Media) -> str:
+    plain = media.span == WHOLE and not media.rate
+    return f"{media.path}@{media.offset}" + ("" if plain else json.dumps([media.span, media.rate]))
 
 
 def _changed_in_batch(table: Path, number: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Every entry of a job's datasets, usable or not, mapped from their index."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import pyarrow as pa
 
 from mm.data import arrow
 from mm.data.index import FACTS, Record, Tables
+from mm.media.base import Facts
+from mm.media.span import Span
 
 
 @dataclass
@@ -20,9 +23,11 @@ class Listing:
     records: Any
     names: Any  # within their dataset, as bytes
     file_marks: Any
+    file_ids: Any  # the same for the spans of one file
+    held_out: np.ndarray
     text_marks: np.ndarray  # checksums of the name and captions
     marks: np.ndarray  # the same, mixed with the content's checksum where the clip was probed
-    facts: np.ndarray  # height, width, seconds
+    facts: np.ndarray  # the fields of `Facts`
     source: np.ndarray  # which dataset
     errors: dict[int, str]  # why a row is unusable
     files: list[Path]
@@ -31,7 +36,15 @@ class Listing:
         return len(self.marks)
 
     def __getitem__(self, row: int) -> Record:
-        return Record.parse(self.records[row].as_py())
+        """With its span in seconds, where its file's length is known."""
+        media, captions = Record.parse(self.records[row].as_py())
+        if media.span.is_timed and (facts := Facts(*self.facts[row].tolist())).height:
+            end = facts.start + facts.seconds if facts.seconds else math.inf
+            media = media._replace(span=Span(facts.start, end, media.span.crop))
+        return Record(media, captions)
+
+    def column(self, fact: str) -> np.ndarray:
+        return self.facts[:, FACTS.index(fact)]
 
     @property
     def folder(self) -> Path:
@@ -47,10 +60,18 @@ class Listing:
             if tables.probes:
                 probes = arrow.mapped(tables.probes).read_all()
                 rows = probes["row"].to_numpy() + sum(sizes[:index])
-                facts[rows], marks[rows] = _facts(probes), _mixed(marks[rows], probes["mark"])
+                opened = probes["height"].to_numpy() > 0  # the others were only looked for
+                facts[rows[opened]] = _facts(probes)[opened]
+                marks[rows[opened]] = _mixed(marks[rows[opened]], probes["mark"].to_numpy()[opened])
                 errors |= {int(rows[place]): why for place, why in errors_of(probes).items()}
         source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-        columns = (table["record"], table["name"], table["file_mark"])
+        columns = (
+            table["record"],
+            table["name"],
+            table["file_mark"],
+            table["file_id"],
+            table["held_out"].to_numpy(),
+        )
         files = [path for tables in datasets for path in tables if path]
         return cls(*columns, text_marks, marks, facts, source, errors, files)
 
@@ -65,6 +86,6 @@ def errors_of(table: Any) -> dict[int, str]:
     return dict(zip(rows, texts, strict=True))
 
 
-def _mixed(text_marks: np.ndarray, content_marks: Any) -> list[int]:
+def _mixed(text_marks: np.ndarray, content_marks: np.ndarray) -> list[int]:
     """Checkpoints record a digest of these, so the rule cannot change."""
-    return list(map(zlib.crc32, text_marks.view("V4").tolist(), content_marks.to_numpy().tolist()))
+    return list(map(zlib.crc32, text_marks.view("V4").tolist(), content_marks.tolist()))

@@ -1,4 +1,4 @@
-"""Which clips also occur in a dataset, under their own name or another."""
+"""Which clips also occur in a dataset, wholly or in part, under their own name or another."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from mm.data.contents import content_digest
 from mm.data.dataset import Dataset
 from mm.data.index import PROBE_ALL_UP_TO, file_mark
-from mm.data.probing import content_digest
-from mm.media.base import ClipError, Media
+from mm.media.base import TIME_SLACK, ClipError, Media
 
 
 def _size(media: Media) -> int:
-    return media.size or Path(media.path).stat().st_size
+    return 0 if media.is_folder else media.size or Path(media.path).stat().st_size
 
 
 def shared_clips(clips: Sequence[Media], dataset: Dataset) -> list[str]:
@@ -30,5 +30,6 @@ def shared_clips(clips: Sequence[Media], dataset: Dataset) -> list[str]:
     for clip in np.flatnonzero(named | (len(dataset) <= PROBE_ALL_UP_TO)).tolist():
         with suppress(OSError, ClipError):
             alike = by_size.get(_size(other := dataset[clip].media), ())
-            found |= {media.name for media in alike if digest(media) == digest(other)}
+            alike = [media for media in alike if media.span.overlap(other.span) > TIME_SLACK]
+            found |= {media.name for media in alike if digest(media.whole) == digest(other.whole)}
     return sorted(found)

@@ -1,7 +1,8 @@
 """The clips of a job: those that train, those held out, and those that turn out unreadable."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -9,10 +10,11 @@ from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
+from mm.config.schema import ValidationConfig
 from mm.data import changes
 from mm.data.base import Data
 from mm.data.changes import Changes
-from mm.data.dataset import Dataset, scan
+from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.index import drop_unused
 from mm.data.order import Sample, fixed_samples
 from mm.data.overlap import shared_clips
@@ -21,6 +23,33 @@ from mm.families.config import Config
 from mm.media.base import ClipError
 
 log = logging.getLogger(__name__)
+
+
+def with_validation(config: Config, train: Dataset) -> Config:
+    """Held-out rows switch validation on."""
+    if config.validation or not train.listing.held_out.any():
+        return config
+    return config.with_values({"validation": ValidationConfig()})
+
+
+def held_out_of(config: Config, train: Dataset, read: Callable[..., Dataset] = scan) -> Dataset:
+    data = config.held_out
+    assert config.validation and data
+    if data.path == config.data.path and (marked := train.listing.held_out).any():
+        # However few they are, what is left of them is worth more than a stop.
+        return bucketed(data.model_copy(update={"max_skipped": 1.0}), train.listing, marked)
+    if not config.validation.path:
+        raise UserError("validation.path is missing, and data.path has no held-out rows.")
+    with _about_validation():
+        return read(data, validating=True)
+
+
+@contextmanager
+def _about_validation() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace("data.path", "validation.path")) from None
 
 
 class Clips(Data):
@@ -42,17 +71,22 @@ class Clips(Data):
         self.fingerprint, self.shape = self.train.fingerprint, self.train.usual_shape()
         self.held_out: Dataset | None = None
         self.held_out_samples: list[Sample] = []
-        if config.validation and config.held_out:
-            try:
-                held = read(config.held_out)
+        config = with_validation(config, self.train)
+        if config.validation:
+            held = held_out_of(config, self.train, read)
+            with _about_validation():
                 held.announce("Validation")
-            except UserError as error:
-                raise UserError(str(error).replace("data.path", "validation.path")) from None
             self.held_out = held
             self.held_out_samples = fixed_samples(held, config.validation.max_clips)
             method = config.validation.model_dump(exclude={"path", "every"})
             self.held_out_fingerprint = digest_of(held.fingerprint, method)
             world.on_main(lambda: self._comment_on(held))
+
+    def __len__(self) -> int:
+        return len(self.train)
+
+    def completed(self, config: Config) -> Config:
+        return with_validation(super().completed(config), self.train)
 
     def _comment_on(self, held: Dataset) -> None:
         clips = [sample.clip for sample in self.held_out_samples]

@@ -29,6 +29,7 @@ from mm.device.cpu import HOST
 from mm.distributed.world import World
 from mm.families.config import Config
 from mm.media.base import ClipError
+from mm.media.span import WHOLE
 from mm.nn.features import Latents
 from mm.parts.config import WeightedConfig
 
@@ -130,7 +131,13 @@ class Store:
             stamps = list(map(settled_stamp, folders))
             makers = [self.video and self._video_maker, self.text and self._text_maker]
             contents = dataset.contents and dataset.contents.name
-            requested = [dataset.fingerprint, dataset.shapes, contents, sorted(self._unreadable)]
+            requested = [
+                dataset.fingerprint,
+                dataset.shapes,
+                dataset.config.window == "all",
+                contents,
+                sorted(self._unreadable),
+            ]
             fact = "" if UNSETTLED in stamps else digest_of(makers, requested, folders, stamps)
             return fact, bool(fact) and Ledger(dataset.listing.folder).has(fact)
 
@@ -142,7 +149,15 @@ class Store:
 
     def video_path(self, clip: int) -> Path:
         content = self._contents[32 * clip : 32 * clip + 32].tobytes().hex()
-        return self._path("video", digest_of(self._video_maker, content, self.dataset.shape(clip)))
+        dataset, key = self.dataset, [self._video_maker, content, self.dataset.shape(clip)]
+        media, revision = (
+            dataset[clip].media,
+            dataset.listing.column("revision")[dataset.rows[clip]],
+        )
+        if media.span != WHOLE or media.rate or revision:  # a plain file keeps its released key
+            times = [round(time, 6) for time in media.span[:2]]
+            key.append([*times, media.span.crop, media.rate, int(revision)])
+        return self._path("video", digest_of(*key))
 
     def text_path(self, caption: str) -> Path:
         return self._path("text", digest_of(self._text_maker, caption))

@@ -10,7 +10,9 @@ from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import filling
 from mm.common.runs import names_checkpoint
+from mm.config.data import DataConfig
 from mm.config.sources import combine
+from mm.config.validation import validate
 from mm.export.single_file import write_single_files
 from mm.export.vae import write_vae
 from mm.export.weights import write_weights
@@ -65,6 +67,12 @@ def _base_name(expert: Expert, run: Trained) -> str | None:
     return (Path(base.root).name if base.is_local else base.root) if base else None
 
 
+def _triggers(run: Trained) -> str:
+    datasets = validate(DataConfig, run.manifest.config["data"], "data").datasets
+    words = ((dataset.trigger or "").strip(" ,") for dataset in datasets)
+    return ", ".join(dict.fromkeys(filter(None, words)))
+
+
 def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
     assert source.config.lora and source.run
     rank, alpha = source.config.lora.sizes
@@ -77,6 +85,8 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
             "alpha": alpha if comfyui else rank,
             "step": step,
             "expert": expert.name,
+            # The second is the name that LoRA browsers look for.
+            **dict.fromkeys(("trigger", "modelspec.trigger_phrase"), _triggers(source.run)),
         }
         path = folder / locate.file_name(expert)
         write = writing.write_comfyui if comfyui else writing.write_diffusers

@@ -159,9 +159,12 @@ class ModelSpec:
         check_model_size(shape, names)
         if self.predictor.family.stills_only and shape[0] > 1:
             raise UserError(f"{names[0]}={shape[0]}, but this is an image model. Use 1.")
-        patch, temporal = self.predictor.patch, self.ae.temporal_factor
-        sides = (self.ae.spatial_factor * patch[1], self.ae.spatial_factor * patch[2])
-        check_multiples(shape, names, (temporal, *sides))
+        check_multiples(shape, names, self.multiples)
+
+    @property
+    def multiples(self) -> Shape:
+        (_, rows, columns), spatial = self.predictor.patch, self.ae.spatial_factor
+        return self.ae.temporal_factor, spatial * rows, spatial * columns
 
     def sampling_defaults(self) -> tuple[int, Guidance]:
         """Steps and guidance."""

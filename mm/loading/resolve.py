@@ -51,7 +51,9 @@ def load_config(*sources: ConfigSource) -> Config:
     if config.checkpoint.keep_best and not (
         config.validation or is_run(Path(config.train.output_dir))
     ):
-        raise UserError("checkpoint.keep_best needs validation.path.")
+        raise UserError(
+            "checkpoint.keep_best needs validation.path, which may be a prepared data.path."
+        )
     config.record_stated(stated)
     return config
 
@@ -95,6 +97,7 @@ def _complete_model(
     if predictor:
         spec = config.spec
         predictor.check_parts(spec.ae.latent_channels, [t.width for t in spec.text_encoders])
+        config.data.set_multiples(spec.multiples)
         for shape in config.data.shapes:
             spec.check_shape(shape, shape_keys(config, shape))
         if read_published:
@@ -162,7 +165,7 @@ def _without_the_hub(section: Any, predictor: PredictorConfig, files: PublishedC
 
 
 def shape_keys(config: Config, shape: Shape) -> list[str]:
-    prefix = f"data.buckets {list(shape)}: " if config.data.buckets else "data."
+    prefix = f"data.buckets {list(shape)}: " if config.data.listed_buckets else "data."
     return [prefix + name for name in ("frames", "height", "width")]
 
 
@@ -171,7 +174,7 @@ def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
     usual, fps = wan.shape, wan.fps
     if predictor:
         usual, fps = predictor.usual_clip(config.spec.ae.spatial_factor)
-    frames, height, width = data.buckets[0] if data.buckets else usual
+    frames, height, width = data.listed_buckets[0] if data.listed_buckets else usual
     data.frames = data.frames or frames
     data.height = data.height or height
     data.width = data.width or width

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mm.common.errors import UserError, first_line
+from mm.media.span import WHOLE, Span
 
-VIDEO_SUFFIXES = frozenset(
-    ".mp4 .m4v .mov .mkv .webm .avi .gif .mpg .mpeg .ts .mts .m2ts .flv .wmv .ogv .3gp .mxf".split()  # noqa: SIM905
+_VIDEOS = (
+    ".mp4 .m4v .mov .qt .mkv .webm .avi .divx .gif .mpg .mpeg .m2v .vob .tod .dv .ts .mts .m2t "
+    ".m2ts .flv .f4v .wmv .asf .ogv .3gp .3g2 .mxf .rm .rmvb .y4m .ivf"
 )
-IMAGE_SUFFIXES = frozenset(".png .jpg .jpeg .jfif .webp .bmp .tif .tiff .avif .heic".split())  # noqa: SIM905
+_IMAGES = ".png .apng .jpg .jpeg .jpe .jfif .webp .bmp .tif .tiff .avif .heic .heif"
+VIDEO_SUFFIXES, IMAGE_SUFFIXES = frozenset(_VIDEOS.split()), frozenset(_IMAGES.split())
 MAX_SOURCE_PIXELS = 1 << 27  # a 16K frame, or a 130-megapixel photo
 MAX_ASPECT = 32
 ABSENT = "the file does not exist"
@@ -40,20 +43,34 @@ class ClipError(UserError):
 
 
 class Media(NamedTuple):
-    """A file, or the bytes of one member of a tar file."""
+    """A span of a file, of one member of a tar file, or of a folder of frames."""
 
-    path: str
+    path: str  # a folder's ends in a slash
     member: str = ""
     offset: int = 0
     size: int = 0
+    span: Span = WHOLE
+    rate: float = 0.0  # frames a second, of a folder
+
+    @property
+    def file(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else self.path.removesuffix("/")
 
     @property
     def name(self) -> str:
-        return f"{self.path}/{self.member}" if self.member else self.path
+        return f"{self.file}{self.span}"
+
+    @property
+    def whole(self) -> "Media":
+        return self._replace(span=WHOLE)
+
+    @property
+    def is_folder(self) -> bool:
+        return self.path.endswith("/")
 
     @property
     def is_image(self) -> bool:
-        return suffix_of(self.name) in IMAGE_SUFFIXES
+        return not self.is_folder and suffix_of(self.file) in IMAGE_SUFFIXES
 
     def open(self) -> IO[bytes]:
         """Decoders get a file object, so no name is ever taken for a URL or a pattern."""
@@ -64,14 +81,14 @@ class Media(NamedTuple):
             size = self.size if self.member else status.st_size
             if size == 0:
                 raise ClipError(self.name, "the file is empty")
-            return io.BufferedReader(_Span(self.path, self.offset, size))
+            return io.BufferedReader(_Bytes(self.path, self.offset, size))
         except FileNotFoundError:
             raise ClipError(self.name, ABSENT) from None
         except OSError as error:
             raise ClipError(self.name, f"it cannot be opened ({first_line(error)})") from None
 
 
-class _Span(io.RawIOBase):
+class _Bytes(io.RawIOBase):
     """A read-only window on a file."""
 
     _descriptor = -1
@@ -109,6 +126,10 @@ class Facts(NamedTuple):
     height: int
     width: int
     seconds: float  # zero for a still image
+    start: float = 0.0  # in its file
+    file_seconds: float = 0.0  # zero where it is not known
+    # Above 0 for a kind of file whose decoding was corrected, so that its latents are made again.
+    revision: int = 0
 
 
 class Framing(NamedTuple):
@@ -118,7 +139,7 @@ class Framing(NamedTuple):
     height: int
     width: int
     fps: float
-    start: float = 0.0  # seconds after the first frame
+    start: float = 0.0  # seconds after the start of its span
     crop: float = 0.5  # along the side that overhangs: 0 is top or left, 1 is bottom or right
 
     def cover(self, height: float, width: float) -> tuple[int, int]:

@@ -1,6 +1,9 @@
 """Reading one video or image, whichever it is."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -8,18 +11,32 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.config.shapes import check_size
-from mm.media.base import Facts, Framing, Media
-from mm.media.images import probe_image, read_image
-from mm.media.video import probe_video, read_video
+from mm.media import images
+from mm.media.base import Framing, Media
+from mm.media.frames import Footage, read_footage
+from mm.media.sequences import Animation, FrameFolder, is_animated
+from mm.media.video import open_video
 
 
-def probe(media: Media) -> Facts:
-    return probe_image(media) if media.is_image else probe_video(media)
+@contextmanager
+def open_footage(media: Media, threads: int = 0) -> Iterator[Footage | None]:
+    """None for a still image. With no `threads`, the decoder takes all cores."""
+    if media.is_folder:
+        yield FrameFolder(media)
+    elif media.is_image:
+        with images.opened(media) as image:
+            yield Animation(image) if is_animated(image) else None
+    else:
+        with open_video(media, threads) as video:
+            yield video
 
 
 def read_frames(media: Media, framing: Framing) -> np.ndarray:
     """[T, H, W, 3] bytes."""
-    return read_image(media, framing) if media.is_image else read_video(media, framing)
+    with open_footage(media) as footage:
+        if footage:
+            return read_footage(footage, media, framing)
+    return images.read_image(media, framing)
 
 
 def channels_first(frames: np.ndarray) -> Tensor:
@@ -43,7 +60,8 @@ def read_clip(
     check_size((frames, height, width), ("frames", "height", "width"))
     if not (0 < fps < np.inf and 0 <= start < 1e9):
         raise UserError(f"fps={fps} must be above 0, and start={start} must be 0 or more.")
-    pixels = read_frames(Media(os.fspath(path)), Framing(frames, height, width, fps, start))
+    media = Media(f"{Path(path)}/", rate=fps) if os.path.isdir(path) else Media(os.fspath(path))  # noqa: PTH112
+    pixels = read_frames(media, Framing(frames, height, width, fps, start))
     # Not as_floats: on the host, its temporaries take several times as long.
     clip = np.divide(pixels.transpose(3, 0, 1, 2), np.float32(127.5), order="C")
     clip -= 1

@@ -1,13 +1,16 @@
 """Decoded frames of any pixel format, as upright 8-bit RGB at the sample's size."""
 
+import math
 import struct
 from typing import NamedTuple
 
 import numpy as np
 from av import VideoFrame
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from PIL import Image
 
 from mm.media.base import Framing
+from mm.media.span import Crop
 
 BACKGROUND = 255  # shows through transparent pixels
 _UNTAGGED, _BT2020_PRIMARIES, _PQ, _HLG = 2, 9, 16, 18  # FFmpeg's codes, from ITU-T H.273
@@ -18,6 +21,7 @@ _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
 _REFERENCE_WHITE_NITS = 203
+_ALL = (slice(None), slice(None))
 
 
 class Orientation(NamedTuple):
@@ -52,10 +56,26 @@ class Converter:
         size = (frame.height, frame.width * self.pixel_aspect)
         return size[::-1] if self.orientation.transpose else size
 
-    def convert(self, frame: VideoFrame, framing: Framing) -> np.ndarray:
+    def convert(self, frame: VideoFrame, framing: Framing, crop: Crop | None = None) -> np.ndarray:
         """[H, W, 3] bytes."""
-        covering = framing.cover(*self.displayed_size(frame))
-        height, width = covering[::-1] if self.orientation.transpose else covering
+        height, width = self.displayed_size(frame)
+        covering = framing.cover(*(crop.size if crop else (height, width)))
+        if not crop:
+            return self.scaled(frame, covering, framing.window(*covering))
+        # Cut before the last scaling, and round inwards, so that nothing outside bleeds in.
+        scale = min(1, 2 * covering[0] / crop.size[0])
+        size = max(1, round(height * scale)), max(1, round(width * scale))
+        rows = _inside(crop.top, crop.bottom, size[0] / round(height), size[0])
+        columns = _inside(crop.left, crop.right, size[1] / round(width), size[1])
+        picture = Image.fromarray(np.ascontiguousarray(self.scaled(frame, size, (rows, columns))))
+        fitted = picture.resize(covering[::-1], Image.Resampling.BILINEAR)
+        return np.asarray(fitted)[framing.window(*covering)]
+
+    def scaled(
+        self, frame: VideoFrame, size: tuple[int, int], part: tuple[slice, slice] = _ALL
+    ) -> np.ndarray:
+        """These rows and columns of the displayed picture, at a height and width."""
+        height, width = size[::-1] if self.orientation.transpose else size
         hdr = frame.color_trc in (_PQ, _HLG)
         wide = hdr or frame.color_primaries == _BT2020_PRIMARIES
         alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
@@ -70,10 +90,15 @@ class Converter:
             threads=1,
         )
         whole = scaled.to_ndarray() if wide or alpha else _from_planes(scaled)
-        picture = self.orientation.apply(whole)[framing.window(*covering)]
+        picture = self.orientation.apply(whole)[part]
         if wide:
             return _to_bt709(picture.astype(np.float32) / 65535, frame.color_trc)
         return flatten_alpha(picture) if alpha else picture
+
+
+def _inside(first: int, stop: int, scale: float, size: int) -> slice:
+    first = min(math.ceil(first * scale), size - 1)
+    return slice(first, max(first + 1, math.floor(stop * scale + 1e-6)))
 
 
 def _from_planes(frame: VideoFrame) -> np.ndarray:

@@ -96,7 +96,7 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
         clips = {shape: sum(job.workload.clips.values())}
         if attempt(same | text, replace(job.workload, clips=clips)):
             sizes = dict(zip(("data.frames", "data.height", "data.width"), shape, strict=True))
-            buckets = {"data.buckets": None} if config.data.buckets else {}
+            buckets = {"data.buckets": None} if config.data.listed_buckets else {}
             yield as_overrides(same | text | buckets | sizes)
             return
 

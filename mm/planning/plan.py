@@ -4,7 +4,9 @@ import logging
 from typing import NamedTuple
 
 from mm.common.errors import UserError, first_line
+from mm.data.base import with_steps
 from mm.data.dataset import scan
+from mm.data.splits import held_out_of, with_validation
 from mm.device import planned_kind
 from mm.families.config import Config
 from mm.parallel.layouts import valid_layouts
@@ -43,17 +45,18 @@ def plan(config: Config, cluster: Cluster) -> Plan:
     kind = planned_kind(config.train.device)
     unset = (key for key in ("precision", "compile") if getattr(config.train, key) is None)
     config = config.with_values({f"train.{key}": kind.defaults[key] for key in unset})
-    job = TrainingMemory(config, _workload(config), on_host=not kind.accelerator)
+    job = TrainingMemory(*_with_data(config), on_host=not kind.accelerator)
     return Plan(job, cluster, fit_each(job, layouts, cluster))
 
 
-def _workload(config: Config) -> Workload:
+def _with_data(config: Config) -> tuple[Config, Workload]:
     """A cluster is often planned on a machine that does not have the data."""
     if config.data.path:
         try:
-            datasets = [scan(data) for data in (config.data, config.held_out) if data]
-            datasets[0].require_usable({})
-            return Workload.of(config, datasets)
+            (train := scan(config.data)).require_usable({})
+            config = with_validation(with_steps(config, len(train)), train)
+            held_out = [held_out_of(config, train)] if config.validation else []
+            return config, Workload.of(config, [train, *held_out])
         except UserError as error:
             log.warning("Planning without the data. %s", first_line(error))
-    return Workload.assumed(config)
+    return config, Workload.assumed(config)

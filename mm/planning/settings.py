@@ -57,7 +57,7 @@ def given(config: Config) -> dict[str, Any]:
 
 def storable(config: Config) -> dict[str, bool]:
     """The flags that `encode_once` sets: of the features that are the same in every epoch."""
-    fixed = config.data.window == "start" and config.data.crop == "center"
+    fixed = config.data.window != "random" and config.data.crop == "center"
     return {flag: True for flag in (FLAGS if fixed else FLAGS[1:]) if config.given(flag) is None}
 
 

@@ -94,14 +94,20 @@ def run_job(
         tidy(run, last[1] if last else None, config.checkpoint, world)
         if logs.mirror and world.is_main:
             stack.enter_context(closing(Mirror(run, logs.mirror, logs.mirror_wait_seconds)))
-        if last and last[1].step >= config.train.steps:
-            log.info("%s is already at step %d. Raise train.steps to go on.", run, last[1].step)
-        else:
+        if config.train.epochs or not _is_finished(config, last):  # epochs need the data
             if make_data:
                 world.on_main(make_data)
             _start(kind, config, layout, world, progress if world.is_main else silent, last)
         world.on_main(lambda: kind.publish(config))
     return run
+
+
+def _is_finished(config: Config, last: tuple[Path, Manifest] | None) -> bool:
+    if not last or last[1].step < config.train.steps:
+        return False
+    run, key = config.train.output_dir, "epochs" if config.train.epochs else "steps"
+    log.info("%s is already at step %d. Raise train.%s to go on.", run, last[1].step, key)
+    return True
 
 
 def _is_planned(config: Config) -> bool:
@@ -128,6 +134,8 @@ def _start(
     run, (folder, saved) = Path(config.train.output_dir), last or (None, None)
     stated = saved.stated if saved else sorted(config.stated_keys())
     data, notes = kind.data_type(config, world, progress), Tree()
+    if _is_finished(config := data.completed(config), last):
+        return
     if folder and saved and saved.data != data.fingerprint:
         changes = data.changes_since(saved.data)
         if saved.data != data.fingerprint:

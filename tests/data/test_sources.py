@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mm
-from mm.config.schema import DatasetConfig
-from mm.data import index, probing
+from mm.config.data import DatasetConfig
+from mm.data import contents, index
 from mm.data.dataset import scan
 from mm.data.sources import read_entries, tables
 from mm.media.base import Framing
@@ -245,8 +245,8 @@ def test_an_uncaptioned_clip_is_skipped_or_stops_the_run(make):
 
 def test_probing_is_remembered_until_a_file_changes(clips, tmp_path, monkeypatch):
     monkeypatch.setattr("mm.common.memo._SETTLED_NS", 0)
-    root, probe, probed = shutil.copytree(clips, tmp_path / "set"), probing.probe, []
-    monkeypatch.setattr(probing, "probe", lambda file: probed.append(file) or probe(file))
+    root, probe, probed = shutil.copytree(clips, tmp_path / "set"), contents.probe, []
+    monkeypatch.setattr(contents, "probe", lambda file: probed.append(file) or probe(file))
     assert scanned(root).fingerprint == scanned(root).fingerprint and len(probed) == 6
     media.write_clip(root / "clip0.mp4", 0, seconds=0.5)
     assert "too short" in scanned(root).skipped[0][1] and len(probed) == 7
@@ -254,7 +254,7 @@ def test_probing_is_remembered_until_a_file_changes(clips, tmp_path, monkeypatch
 
 def test_a_large_manifests_sizes_are_used_without_probing(make, monkeypatch):
     monkeypatch.setattr(index, "PROBE_ALL_UP_TO", 2)
-    monkeypatch.setattr(probing, "probe", None)
+    monkeypatch.setattr(contents, "probe", None)
     rows = objects("path", "cap", resolution={"height": 90, "width": 40}, num_frames=60, fps=30)
     dataset = scanned(make({"m.json": json.dumps(rows)}), "data.buckets=[[9,16,32],[9,32,16]]")
     assert dataset.counts() == {(9, 32, 16): 3}

@@ -10,7 +10,7 @@ from PIL import Image
 import mm
 from mm.media import video
 from mm.media.base import Media
-from mm.media.clips import probe
+from mm.media.probing import probe
 from mm.media.writing import write_video
 from tests.support.media import assert_shows_scene, damage, encode, scene
 

@@ -31,12 +31,17 @@ class Items(Data):
         self.train = self._open(config.data.path, "data.path")
         self.fingerprint = items.fingerprint(self.train)
         if config.validation:
+            if not config.validation.path:
+                raise UserError("validation.path is missing.")
             self.held_out = self._open(config.validation.path, "validation.path")
             self.held_out_fingerprint = items.fingerprint(self.held_out)
             if self.held_out_fingerprint == self.fingerprint:
                 log.warning(
                     "validation.path is the training data, so val_loss will flatter the model."
                 )
+
+    def __len__(self) -> int:
+        return len(self.train)
 
     def _open(self, path: object, key: str) -> Any:
         if not isinstance(path, str):

@@ -9,13 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 
 from mm.common.errors import UserError, did_you_mean, some
-from mm.config.schema import DatasetConfig
+from mm.config.data import DatasetConfig
 from mm.data.sources import lists
 from mm.data.sources.columns import NoManifest
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import listed_in, read_manifest
-from mm.data.sources.sidecars import Sidecars, contents, read_sidecars, walk
+from mm.data.sources.sidecars import OTHER_SIDECARS, Sidecars, contents, read_sidecars, walk
 from mm.data.sources.tables import READERS
 from mm.data.sources.tars import COMPRESSED, read_tars
 from mm.media.base import is_media, suffix_of
@@ -69,7 +69,7 @@ def _read_file(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Ent
         raise UserError(f"data.path: {path} is not a manifest. Give the folder of your clips.")
     if name in lists.FILE_LISTS + lists.PROMPT_LISTS:
         return lists.read_line_lists(path, dataset, files)
-    if name.endswith(".txt") and lists.is_index(path):
+    if name.endswith(".txt") and lists.is_index(path, dataset):
         return lists.read_index(path, dataset, files)
     return read_manifest(path, dataset, files)
 
@@ -88,18 +88,26 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
             log.warning(
                 "Using the clips in %s with their .txt captions, and not %s.", root, tars[0]
             )
-        return read_sidecars(root, names, files)
+        return read_sidecars(root, names, dataset, files)
     if tars:
         return read_tars(tars, dataset, files)
     nested = [name for name in names if "/" in name]
     if found := _manifest_among(root, nested, dataset, files, rejected):
         return _read_files(found, dataset, files)
+    others = Sidecars(names, *OTHER_SIDECARS)
+    if any(others.find(name) for name in names if is_media(name)):
+        return read_sidecars(root, names, dataset, files)
+    if dataset.default_caption is not None:
+        for error in rejected[:1]:
+            log.warning("Using the clips in %s without a manifest. %s", root, error)
+        if any(map(is_media, names)):
+            return read_sidecars(root, names, dataset, files)
     if rejected:
         raise rejected[0]
     for name in top:
         if name.lower().endswith((*COMPRESSED, ".xlsx", ".xls")):
             return _read_file(root / name, dataset, files)  # raises, with advice for the format
-    return read_sidecars(root, names, files)
+    return read_sidecars(root, names, dataset, files)
 
 
 def _manifest_among(
@@ -127,9 +135,13 @@ def _manifest_among(
                 found.append(path)
         except NoManifest as error:
             rejected.append(error)
-    indexes = [path for path in found if path.suffix.lower() == ".txt" and lists.is_index(path)]
+    indexes = [
+        path for path in found if path.suffix.lower() == ".txt" and lists.is_index(path, dataset)
+    ]
     covered = {
-        manifest.resolve() for path in indexes for _, manifest in lists.index_pairs(path, files)
+        manifest.resolve()
+        for path in indexes
+        for _, manifest in lists.index_pairs(path, dataset, files)
     }
     found = [path for path in found if path.resolve() not in covered]
     if len({_PART.sub("", str(path)) for path in found}) > 1:
@@ -143,7 +155,7 @@ def _manifest_among(
 
 def _is_other_list(path: Path, dataset: DatasetConfig) -> bool:
     try:
-        return lists.is_index(path) or next(listed_in(path, dataset), None) is not None
+        return lists.is_index(path, dataset) or next(listed_in(path, dataset), None) is not None
     except UserError:  # a readme, or a caption
         return False
 

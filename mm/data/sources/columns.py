@@ -1,4 +1,4 @@
-"""Which of a manifest's columns hold the file, the caption and the size."""
+"""Which of a manifest's columns hold the file, the caption, the span and the size."""
 
 import json
 import math
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from mm.common.errors import UserError, did_you_mean
-from mm.config.schema import DatasetConfig
+from mm.config.data import DatasetConfig
+from mm.data.sources.spans import SpanColumns, is_blank
 from mm.media.base import Facts
+from mm.media.span import WHOLE, Span
 
 PATHS = (
     *("file_name", "path", "video", "video_path", "image_path", "media_path"),
@@ -22,6 +24,9 @@ _SIZES = {
     "frames": ("num_frames", "frames", "frame"),
     "fps": ("fps",),
 }
+HELD_OUT = "held_out"
+_FLAGS = dict.fromkeys(("yes", "y", "true", "1", "x"), True)
+_FLAGS |= dict.fromkeys(("no", "n", "false", "0"), False)
 
 
 class NoManifest(UserError):
@@ -52,6 +57,8 @@ class Columns:
         self.paths = self._find([dataset.path_column] if dataset.path_column else PATHS)
         self.captions = self._find([dataset.caption_column] if dataset.caption_column else CAPTIONS)
         self._sizes = {key: found[0] for key, n in _SIZES.items() if (found := self._find(n))}
+        self.held_out = self._find([HELD_OUT])
+        self._spans = SpanColumns([] if dataset.spans is False else list(map(plain, names)))
 
     def _find(self, requested: Sequence[str]) -> list[int]:
         if len(requested) == 1 and requested[0] in self.names:  # an exact name beats look-alikes
@@ -61,11 +68,21 @@ class Columns:
 
     @property
     def complete(self) -> bool:
-        return bool(self.paths and self.captions)
+        """A default caption stands in only where no column could be the caption's."""
+        defaulted = self.dataset.default_caption is not None and not self.dataset.caption_column
+        return bool(
+            self.paths and (self.captions or (defaulted and len(self.used) == len(self.names)))
+        )
+
+    @property
+    def has_unused_tags(self) -> bool:
+        return bool(set(self._find(["tags"])) - set(self.captions)) and not self.held_out
 
     @property
     def used(self) -> list[int]:
-        return sorted({*self.paths, *self.captions, *self._sizes.values()})
+        return sorted(
+            {*self.paths, *self.captions, *self._sizes.values(), *self.held_out, *self._spans.used}
+        )
 
     def explain(self, manifest: object) -> NoManifest:
         kind, usual = ("caption", CAPTIONS) if self.paths else ("path", PATHS)
@@ -90,22 +107,55 @@ class Columns:
             )
         return row[filled[0]] if filled else None
 
-    def stated(self, row: Sequence[Any], is_image: bool) -> Facts | None:
+    def span(self, row: Sequence[Any]) -> Span:
+        """Like `is_held_out`, it raises `ValueError` with a reason to skip the row."""
+        return self._spans.read(row) if self._spans.used else WHOLE
+
+    def is_held_out(self, row: Sequence[Any]) -> bool:
+        if not self.held_out or is_blank(value := row[self.held_out[0]]):
+            return False
+        if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+            raise ValueError(f"bad row: {HELD_OUT} is {str(value)[:40]!r}, and should be yes or no")
+        return flag
+
+    def rate(self, row: Sequence[Any]) -> float | None:
+        try:
+            rate = float(row[self._sizes["fps"]]) if "fps" in self._sizes else 0
+        except (TypeError, ValueError):
+            return None
+        return rate if 0 < rate < 1e6 else None
+
+    def stated(self, row: Sequence[Any], is_image: bool, span: Span) -> Facts | None:
         """The size and length that the row claims, if it gives all of them."""
         at = self._sizes
         try:
-            if "height" in at:
+            if span.crop:
+                height, width = map(float, span.crop.size)
+            elif "height" in at:
                 height, width = float(row[at["height"]]), float(row[at["width"]])
             else:
                 size = row[at["resolution"]]
                 height, width = float(size["height"]), float(size["width"])
-            if is_image:
-                seconds = 0.0
-            elif "seconds" in at:
-                seconds = float(row[at["seconds"]])
-            else:
-                seconds = float(row[at["frames"]]) / float(row[at["fps"]])
+            start, end = (0.0, 0.0) if is_image else self._stated_times(row, span)
+            if is_image and any(
+                float(row[at[k]] or 0) > 1 for k in ("frames", "seconds") if k in at
+            ):
+                return None  # it may be animated
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             return None
-        sound = 1 <= height < 1e6 and 1 <= width < 1e6 and (is_image or 0 < seconds < 1e7)
-        return Facts(int(height), int(width), seconds) if sound else None
+        sound = 1 <= height < 1e6 and 1 <= width < 1e6 and (is_image or 0 < end - start < 1e7)
+        return Facts(int(height), int(width), end - start, start) if sound else None
+
+    def _stated_times(self, row: Sequence[Any], span: Span) -> tuple[float, float]:
+        at, (start, end) = self._sizes, span[:2]
+        if span.counts_frames:
+            rate = float(row[at["fps"]])
+            start, end = (
+                time if frame is None else (time * round(rate) + frame) / rate
+                for time, frame in ((start, span.start_frame), (end, span.end_frame))
+            )
+        if end < math.inf:
+            return start, end
+        if "seconds" in at:
+            return start, float(row[at["seconds"]])
+        return start, float(row[at["frames"]]) / float(row[at["fps"]])

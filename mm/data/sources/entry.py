@@ -1,9 +1,11 @@
 """One clip as a dataset lists it, before its file is looked at."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mm.common.files import MIB
+from mm.config.data import DatasetConfig
 from mm.media.base import Facts, Media
 
 MAX_CAPTION_BYTES = MIB
@@ -15,3 +17,27 @@ class Entry(NamedTuple):
     captions: Sequence[str]
     stated: Facts | None = None
     problem: str | None = None  # why it cannot be used, if that is already clear
+    held_out: bool = False
+
+    @property
+    def lacks_only_a_caption(self) -> bool:
+        return not self.problem or self.problem.startswith("no caption")
+
+    def written(self, dataset: DatasetConfig) -> list[str]:
+        """The user's own captions."""
+        texts = self.captions
+        if dataset.caption_lines:
+            texts = [line for text in texts for line in text.splitlines()]
+        return [stripped for text in texts if (stripped := text.strip())]
+
+    def captioned(self, dataset: DatasetConfig) -> "Entry":
+        """With the captions that it trains on."""
+        captions, problem = self.written(dataset), self.problem
+        default, trigger = (dataset.default_caption or "").strip(), (dataset.trigger or "").strip()
+        if not captions and self.lacks_only_a_caption:
+            captions = [default] if default else []
+            problem = None if default else problem or "no caption: it is empty"
+        if trigger:
+            has = re.compile(rf"{re.escape(trigger.rstrip(','))}(?!\w)").match
+            captions = [text if has(text) else f"{trigger} {text}" for text in captions]
+        return Entry(self.media, self.name, captions, self.stated, problem, self.held_out)

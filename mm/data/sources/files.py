@@ -8,7 +8,7 @@ from typing import Any
 from mm.common.errors import UserError
 from mm.common.memo import MISSING, UNSETTLED, Memo, settled_stamp
 from mm.common.progress import Progress, silent
-from mm.common.text import GUESSED, encoding_of, warn_guessed
+from mm.common.text import encoding_of, is_guess, warn_guessed
 from mm.data.workers import Workers, chunks
 from mm.distributed.world import World
 
@@ -18,9 +18,14 @@ _NAMED_GUESSES = 20
 
 class Files:
     def __init__(
-        self, workers: Workers | None = None, index: Path | None = None, progress: Progress = silent
+        self,
+        workers: Workers | None = None,
+        index: Path | None = None,
+        progress: Progress = silent,
+        rate: float = 1,
     ) -> None:
         self.workers, self.index, self.progress = workers or Workers(World()), index, progress
+        self.rate = rate  # of a folder of frames whose row gives none
         self.stamps: dict[bytes, int] = {}
         self._guesses = 0
 
@@ -42,8 +47,8 @@ class Files:
         elif self._guesses == _NAMED_GUESSES + 1:
             warn_guessed(f"{name} and possibly more files")
 
-    def check_encoding(self, path: Path) -> None:
-        if encoding_of(path) == GUESSED:
+    def check_encoding(self, path: Path, code_page: str | None) -> None:
+        if is_guess(encoding_of(path, code_page), code_page):
             self.note_guess(path)
 
     def each(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mm.common.errors import UserError
 from mm.common.text import open_text
-from mm.config.schema import DatasetConfig
+from mm.config.data import DatasetConfig
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import Listed, locate, read_manifest, tidy_path
@@ -17,8 +17,8 @@ FILE_LISTS = ("videos.txt", "video.txt", "images.txt")
 PROMPT_LISTS = ("prompt.txt", "prompts.txt", "captions.txt")
 
 
-def _lines(path: Path, keep_empty: bool = False) -> Iterator[str]:
-    with open_text(path) as file:
+def _lines(path: Path, dataset: DatasetConfig, keep_empty: bool = False) -> Iterator[str]:
+    with open_text(path, dataset.encoding) as file:
         yield from (text for line in lines_of(file, path) if (text := line.strip()) or keep_empty)
 
 
@@ -30,17 +30,20 @@ def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterato
     else:
         videos, prompts = _only(path, FILE_LISTS), path
     files.depend_on(videos, prompts)
-    files.check_encoding(prompts)
-    clips, captions = (sum(1 for _ in _lines(file)) for file in (videos, prompts))
+    files.check_encoding(prompts, dataset.encoding)
+    clips, captions = (sum(1 for _ in _lines(file, dataset)) for file in (videos, prompts))
     # Empty lines are spacing, unless the counts say that they stand for missing captions.
-    gaps = captions < clips == sum(1 for _ in _lines(prompts, keep_empty=True))
+    gaps = captions < clips == sum(1 for _ in _lines(prompts, dataset, keep_empty=True))
     if clips != captions and not gaps:
         raise UserError(
             f"{videos} has {clips} lines and {prompts} has {captions}, so they cannot be paired."
         )
-    pairs = zip_longest(_lines(videos), _lines(prompts, keep_empty=gaps))
-    rows = (Listed(tidy_path(name), [caption]) for name, caption in pairs)
-    return locate(rows, videos, dataset.media_root, files)
+
+    def rows() -> Iterator[Listed]:
+        pairs = zip_longest(_lines(videos, dataset), _lines(prompts, dataset, keep_empty=gaps))
+        return (Listed(tidy_path(name), [caption]) for name, caption in pairs)
+
+    return locate(rows, videos, dataset, files)
 
 
 def _only(path: Path, names: tuple[str, ...]) -> Path:
@@ -52,13 +55,15 @@ def _only(path: Path, names: tuple[str, ...]) -> Path:
     return found[0]
 
 
-def is_index(path: Path) -> bool:
+def is_index(path: Path, dataset: DatasetConfig) -> bool:
     """Whether the file has lines of `folder,manifest`."""
-    return any("," in line and suffix_of(line) in READERS for line in islice(_lines(path), 1))
+    return any(
+        "," in line and suffix_of(line) in READERS for line in islice(_lines(path, dataset), 1)
+    )
 
 
-def index_pairs(path: Path, files: Files) -> Iterator[tuple[Path, Path]]:
-    for line in _lines(path):
+def index_pairs(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Path, Path]]:
+    for line in _lines(path, dataset):
         folder, comma, manifest = line.rpartition(",")
         if not comma:
             raise UserError(f"{path}: the line {line[:80]!r} should be folder,manifest.")
@@ -76,6 +81,6 @@ def _existing(index: Path, text: str, files: Files) -> Path:
 
 
 def read_index(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
-    for folder, manifest in index_pairs(path, files):
+    for folder, manifest in index_pairs(path, dataset, files):
         own = dataset.model_copy(update={"media_root": str(folder)})
         yield from read_manifest(manifest, own, files)

@@ -1,23 +1,26 @@
-"""From a manifest's rows to entries: which file each names, and with which captions."""
+"""From a manifest's rows to entries: which clip each names, and with which captions."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError
-from mm.config.schema import DatasetConfig
+from mm.config.data import DatasetConfig
+from mm.data.sources import cells
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
-from mm.data.sources.sidecars import is_litter
-from mm.data.sources.tables import read_rows
+from mm.data.sources.finding import Finder
+from mm.data.sources.tables import Row, is_delimited, read_rows
 from mm.media.base import IMAGE_SUFFIXES, Facts, Media, suffix_of
+from mm.media.span import WHOLE, Span
 
-_SAMPLED_ROWS = 32
-_SAMPLED_FOLDERS = 64
+log = logging.getLogger(__name__)
+
+_ROWS_FOR_COLUMNS = 10_000  # in JSON, a row may leave out its caption
 
 
 class Listed(NamedTuple):
@@ -27,28 +30,51 @@ class Listed(NamedTuple):
     captions: list[str]
     stated: Facts | None = None
     problem: str | None = None
+    span: Span = WHOLE
+    rate: float | None = None
+    held_out: bool = False
 
 
 def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     files.depend_on(path)
     if path.suffix.lower() != ".parquet":
-        files.check_encoding(path)
-    return locate(listed_in(path, dataset), path, dataset.media_root, files)
+        files.check_encoding(path, dataset.encoding)
+    for names, *_ in islice(read_rows(path, dataset), 1):
+        if Columns(names, dataset).has_unused_tags:
+            log.warning("The column tags of %s is not used. Put them in the captions.", path)
+    return locate(lambda: listed_in(path, dataset), path, dataset, files)
 
 
 def listed_in(path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
     columns_of = lru_cache(maxsize=64)(lambda names: Columns(names, dataset))
-    for number, (names, row, problem) in enumerate(read_rows(path, dataset), 1):
-        columns = columns_of(names)
-        if not columns.complete and number == 1:
-            raise columns.explain(path)
-        name = _as_name(columns.pick("path", columns.paths, row, path), path)
-        captions = as_captions(columns.pick("caption", columns.captions, row, path))
-        if name:
-            stated = columns.stated(row, suffix_of(name) in IMAGE_SUFFIXES)
-            yield Listed(name, captions, stated, problem)
-        elif any(caption.strip() for caption in captions):
+    rows, first = read_rows(path, dataset), list[Row]()
+    for row in islice(rows, _ROWS_FOR_COLUMNS):
+        first.append(row)
+        if columns_of(row[0]).complete:
+            break
+    if first and not columns_of(first[-1][0]).complete:
+        raise columns_of(first[0][0]).explain(path)
+    delimited = is_delimited(path)
+    for number, (names, values, problem) in enumerate(chain(first, rows), 1):
+        listed = read_row(columns_of(names), values, path, delimited)
+        if listed.name:
+            yield listed._replace(problem=problem) if problem else listed
+        elif any(caption.strip() for caption in listed.captions):
             yield Listed(f"{path.name}, row {number}", [], None, "no file: the row names none")
+
+
+def read_row(columns: Columns, row: Any, manifest: Path, delimited: bool) -> Listed:
+    name = _as_name(columns.pick("path", columns.paths, row, manifest), manifest)
+    caption = columns.pick("caption", columns.captions, row, manifest)
+    if delimited and caption:
+        caption = cells.listed(cells.unguarded(caption) if columns.held_out else caption)
+    captions = as_captions(caption)
+    try:
+        span, held_out = columns.span(row), columns.is_held_out(row)
+    except ValueError as error:
+        return Listed(name, captions, None, str(error))
+    stated = columns.stated(row, suffix_of(name) in IMAGE_SUFFIXES, span)
+    return Listed(name, captions, stated, None, span, columns.rate(row), held_out)
 
 
 def _as_name(value: Any, manifest: Path) -> str:
@@ -65,53 +91,23 @@ def tidy_path(text: str) -> str:
 
 
 def locate(
-    rows: Iterable[Listed], manifest: Path, media_root: str | None, files: Files
+    rows: Callable[[], Iterable[Listed]], manifest: Path, dataset: DatasetConfig, files: Files
 ) -> Iterator[Entry]:
-    """Consecutive rows for one file become one clip with several captions."""
-    rows = iter(rows)
-    first = list(islice(rows, _SAMPLED_ROWS))
-    root = f"{media_root or _find_root(manifest, [row.name for row in first], files)}/"
-    held: Entry | None = None
-    for name, captions, stated, problem in chain(first, rows):
+    """Consecutive rows for one span of a file become one clip with several captions."""
+    finder = Finder(manifest, dataset, files, lambda: (row.name for row in rows()))
+    root, held = f"{finder.root}/", None
+    for name, captions, stated, problem, span, rate, held_out in rows():
         if "://" in name:
             media, problem = Media(name), "not a file: it is a URL, and must be downloaded first"
         else:
-            media = Media(name if name.startswith("/") else root + name)
+            media = finder.find(name, rate)
+            media = media if span is WHOLE else media._replace(span=span)
         if held and held.media == media and not (problem or held.problem):
             held = held._replace(captions=[*held.captions, *captions])
             continue
         if held:
             yield held
-        held = Entry(media, name.removeprefix(root), captions, stated, problem)
+        own = name.removeprefix(root) + ("" if span is WHOLE else str(span))
+        held = Entry(media, own, captions, None if media.is_folder else stated, problem, held_out)
     if held:
         yield held
-
-
-def _find_root(manifest: Path, names: Sequence[str], files: Files) -> Path:
-    """The base of relative paths: the manifest's folder, or a nearby one that has the files."""
-
-    def found(folder: Path) -> int:
-        return sum(files.exists(folder / name) for name in relative)
-
-    home, relative = manifest.parent, [name for name in names if not name.startswith("/")]
-    if not relative or 2 * found(home) > len(relative):
-        return home
-    with os.scandir(home) as entries:
-        inside = sorted(Path(e.path) for e in entries if e.is_dir() and not is_litter(e.name))
-    nearby = {
-        folder.resolve(): folder for folder in [*inside[:_SAMPLED_FOLDERS], home.parent, Path.cwd()]
-    }
-    hits = {folder: found(folder) for folder in nearby.values()}
-    most = max(hits.values())
-    if most <= found(home):
-        files.depend_on(home, ".")  # the clips may yet turn up
-        return home
-    best, *rivals = (folder for folder, count in hits.items() if count == most)
-    if rivals:
-        raise UserError(
-            f"The files of {manifest} are in both {best} and {rivals[0]}. "
-            "Choose with data.media_root."
-        )
-    if best == Path.cwd():
-        files.depend_on(".")
-    return best

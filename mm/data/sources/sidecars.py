@@ -1,19 +1,34 @@
-"""A folder of clips, each with a .txt of the same name beside it."""
+"""A folder of clips, each with a caption file of the same name beside it."""
 
+import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from mm.common.errors import UserError, first_line
+from mm.common.memo import digest_of
 from mm.common.outputs import LEDGER
-from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, RUN_FILES, is_run
+from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, PREPARED, RUN_FILES, is_run
 from mm.common.text import read_text
+from mm.config.data import DatasetConfig
+from mm.data.sources.columns import Columns, as_captions
+from mm.data.sources.companions import companions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
 from mm.media.base import Media, is_media
 
 log = logging.getLogger(__name__)
+
+OTHER_SIDECARS = (".caption", ".json")  # where there is no .txt
+# Beside a caption, these are no attempt at a clip.
+_NOT_CLIPS = re.compile(
+    r"\.(txt|caption|jsonl?|csv|tsv|parquet|ya?ml|toml|md|rst|html?|xml|pdf|srt|vtt|py|sh|log|bak|"
+    r"np[yz]|pt|pth|pkl|safetensors|tar|zip)$|^[^.]*$",
+    re.I,
+)
 
 
 def is_litter(name: str) -> bool:
@@ -51,6 +66,9 @@ def walk(root: Path, files: Files) -> list[str]:
         if (real := folder.resolve()) in seen:
             continue
         seen.add(real)
+        if inside and os.path.isdir(folder / PREPARED):  # noqa: PTH112
+            log.info("%s is a prepared dataset. To train on it, make it data.path.", folder)
+            continue
         files.depend_on(folder)
         subfolders, own, run = contents(folder)
         if run and inside:  # it holds samples, and changes at every start
@@ -66,9 +84,14 @@ def walk(root: Path, files: Files) -> list[str]:
 class Sidecars:
     """Finds a.txt or a.mp4.txt for a.mp4; failing that, in any letter case."""
 
-    def __init__(self, names: Sequence[str], suffix: str = ".txt") -> None:
-        texts = [name for name in names if name.lower().endswith(suffix)]
-        self._exact = {name[: -len(suffix)]: name for name in texts}
+    def __init__(self, names: Sequence[str], *suffixes: str) -> None:
+        """The first of the suffixes wins."""
+        self._exact = {
+            name[: -len(suffix)]: name
+            for suffix in reversed(suffixes or (".txt",))
+            for name in names
+            if name.lower().endswith(suffix)
+        }
         self._folded = {stem.lower(): name for stem, name in self._exact.items()}
 
     def find(self, clip: str) -> str | None:
@@ -77,32 +100,71 @@ class Sidecars:
         return exact or self._folded.get(clip.lower()) or self._folded.get(stem.lower())
 
 
-def read_sidecars(root: Path, names: Sequence[str], files: Files) -> Iterator[Entry]:
-    sidecars = Sidecars(names)
-    pairs = [(name, sidecars.find(name)) for name in filter(is_media, names)]
-    texts = files.each("captions-1", _caption, [f"{root}/{own}" for _, own in pairs if own])
-    for name, sidecar in pairs:
+def candidates(names: Sequence[str], texts: Sidecars) -> list[str]:
+    """Videos and images, and files of other types that have a caption to themselves."""
+    taken = {texts.find(name) for name in names if is_media(name)} | {None}
+    return [
+        name
+        for name in names
+        if is_media(name)
+        or not (_NOT_CLIPS.search(name.rpartition("/")[2]) or texts.find(name) in taken)
+    ]
+
+
+def read_sidecars(
+    root: Path, names: Sequence[str], dataset: DatasetConfig, files: Files
+) -> Iterator[Entry]:
+    texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
+    own = {
+        n: texts.find(n) or others.find(n)
+        for n in candidates(names, Sidecars(names, ".txt", ".caption"))
+    }
+    if passed := companions(own, [name for name, sidecar in own.items() if not sidecar]):
+        log.info(
+            "Passing over %d mask or control file(s), such as %s.", len(passed), root / min(passed)
+        )
+    kind = f"captions-2-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
+    paths = [f"{root}/{sidecar}" for sidecar in own.values() if sidecar]
+    found = files.each(kind, partial(_read, dataset=dataset), paths)
+    for name, sidecar in own.items():
         media = Media(f"{root}/{name}")
         if sidecar is None:
-            yield Entry(media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing")
-        elif isinstance(text := next(texts), str):
-            yield Entry(media, name, [text])
-        elif isinstance(text, dict) and "guessed" in text:
-            files.note_guess(root / sidecar)
-            yield Entry(media, name, [text["guessed"]])
+            if name not in passed:
+                yield Entry(
+                    media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing"
+                )
+        elif isinstance(read := next(found), UserError):
+            yield Entry(media, name, (), problem=f"bad caption: {read}".rstrip("."))
         else:
-            cause = text if isinstance(text, UserError) else text["problem"]
-            yield Entry(media, name, (), problem=f"bad caption: {cause}".rstrip("."))
-    next(texts, None)  # ends its progress
+            captions, problem, guessed = read
+            if guessed:
+                files.note_guess(root / sidecar)
+            yield Entry(media, name, captions, problem=problem)
+    next(found, None)  # ends its progress
 
 
-def _caption(path: str) -> str | dict[str, str]:
+def _read(path: str, dataset: DatasetConfig) -> tuple[list[str], str | None, bool]:
     """Bad or guessed text is returned, and so cached. A disk error is raised, and so retried."""
     guesses: list[Path] = []
     try:
-        text = read_text(Path(path), MAX_CAPTION_BYTES, guesses.append)
+        text = read_text(Path(path), MAX_CAPTION_BYTES, guesses.append, dataset.encoding)
+        return *parse_caption(text, path, dataset), bool(guesses)
     except UserError as error:
         if isinstance(error.__context__, OSError):
             raise
-        return {"problem": str(error)}
-    return {"guessed": text} if guesses else text
+        return [], f"bad caption: {error}".rstrip("."), False
+
+
+def parse_caption(text: str, path: str, dataset: DatasetConfig) -> tuple[list[str], str | None]:
+    """The captions in a sidecar's text, or why there are none."""
+    if not (name := path.rpartition("/")[2]).lower().endswith(".json"):
+        return [text], None
+    try:
+        fields = json.loads(text, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        return [], f"bad caption: {name}: {first_line(error)}".rstrip(".")
+    if isinstance(fields, dict):
+        columns = Columns(list(fields), dataset)
+        fields = columns.pick("caption", columns.captions, list(fields.values()), path)
+    captions = as_captions(fields)
+    return captions, None if captions else f"no caption: {name} holds none"

@@ -11,8 +11,8 @@ from typing import IO, Any
 from mm.common.errors import UserError, first_line
 from mm.common.files import MIB
 from mm.common.text import open_text, read_text
-from mm.config.schema import DatasetConfig
-from mm.data.sources.columns import Columns, NoManifest
+from mm.config.data import DatasetConfig
+from mm.data.sources.columns import Columns, NoManifest, as_captions
 from mm.media.base import is_media
 
 # Column names, their values, and what is wrong with the row, if anything.
@@ -36,15 +36,21 @@ def lines_of(file: IO[str], path: Path) -> Iterator[str]:
 def _find_header(path: Path, dataset: DatasetConfig) -> tuple[int, str, tuple[str, ...]]:
     """(line number, separator, names) of the first line with a file and a caption column."""
     best: Columns | None = None
-    with open_text(path) as file:
+    lone = None
+    with open_text(path, dataset.encoding) as file:
         for number, line in enumerate(islice(lines_of(file, path), _TITLE_ROWS), 1):
             for separator in _SEPARATORS if line.strip() else "":
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
                 columns = Columns(tuple(cell.strip() for cell in cells), dataset)
-                if columns.complete:
+                # Alone on its line, a word such as "Video" is more likely a title.
+                if columns.complete and len(cells) == 1:
+                    lone = lone or (number, separator, tuple(columns.names))
+                elif columns.complete:
                     return number, separator, tuple(columns.names)
                 if best is None or _promise(columns) > _promise(best):
                     best = columns
+    if lone:
+        return lone
     raise best.explain(path) if best else NoManifest(f"{path} is empty.")
 
 
@@ -56,15 +62,31 @@ def _delimited(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     header_line, separator, names = _find_header(path, dataset)
 
+    places = Columns(names, dataset).paths
+
+    def is_row(line: str) -> bool:
+        cells = line.split(separator)
+        return len(cells) == len(names) and any(is_media(cells[i].strip()) for i in places)
+
+    def remembered(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
     def rows(quoting: Any) -> Iterator[Row]:
-        with open_text(path) as file:
-            body = islice(lines_of(file, path), header_line, None)
+        with open_text(path, dataset.encoding) as file:
+            taken: list[str] = []
+            body = remembered(islice(lines_of(file, path), header_line, None), taken)
             reader = csv.reader(
                 body, delimiter=separator, skipinitialspace=True, strict=True, quoting=quoting
             )
             line = header_line + 1
             try:
                 for cells in reader:
+                    # Two stray quotes can pair up, and swallow the rows between them.
+                    if len(taken) > 1 and sum(map(is_row, taken)) > 1:
+                        raise csv.Error("a quoted cell holds the next row")
+                    taken.clear()
                     problem = None
                     if len(cells) != len(names):
                         if "".join(cells[len(names) :]).strip():
@@ -104,7 +126,7 @@ def _not_json(path: Path, line: int, error: Exception) -> UserError:
 
 
 def _json_lines(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
-    with open_text(path) as file:
+    with open_text(path, dataset.encoding) as file:
         for number, line in enumerate(lines_of(file, path), 1):
             if line := line.strip().lstrip("\ufeff"):
                 try:
@@ -115,16 +137,20 @@ def _json_lines(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
 
 
 def _json(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
-    with open_text(path) as file:
+    """A list, an object or lines of objects, whatever the file is called."""
+    with open_text(path, dataset.encoding) as file:
         text = file.read(MIB)
         if text.lstrip().startswith("["):
             yield from _json_list(file, text, path)
             return
-    if re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+    named = path.suffix.lower() != ".json" and not re.match(r"\s*\{[ \t]*\n", text)
+    if named or re.match(r"\s*\{.*\}\s*\n\s*\{", text):
         yield from _json_lines(path, dataset)
         return
     try:
-        whole = _JSON.decode(read_text(path, MAX_JSON_OBJECT_BYTES))
+        whole = _JSON.decode(
+            read_text(path, MAX_JSON_OBJECT_BYTES, lambda _: None, dataset.encoding)
+        )
     except (json.JSONDecodeError, RecursionError) as error:
         raise _not_json(path, getattr(error, "lineno", 1), error) from None
     for item in _items_of(whole, dataset):
@@ -135,14 +161,24 @@ def _items_of(whole: Any, dataset: DatasetConfig) -> list[Any]:
     """From {"a.mp4": caption or fields, ...}, {"data": [rows]}, or a single row."""
     if not isinstance(whole, dict):
         return [whole]
-    if whole and all(map(is_media, whole)):
-        path, caption = dataset.path_column or "path", dataset.caption_column or "caption"
+    path, caption = dataset.path_column or "path", dataset.caption_column or "caption"
+    # kohya's keys may lack their suffix.
+    kohya = all(isinstance(v, dict) and v.keys() & {"caption", "tags"} for v in whole.values())
+    if whole and (kohya or all(map(is_media, whole))):
         return [
-            (value if isinstance(value, dict) else {caption: value}) | {path: name}
+            (_with_tags(value) if isinstance(value, dict) else {caption: value}) | {path: name}
             for name, value in whole.items()
         ]
     lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     return lists[0] if len(lists) == 1 else [whole]
+
+
+def _with_tags(fields: dict[str, Any]) -> dict[str, Any]:
+    """kohya trains on the caption followed by the tags."""
+    if not fields.get("tags") or not isinstance(caption := fields.get("caption") or "", str):
+        return fields
+    rest = {key: value for key, value in fields.items() if key != "tags"}
+    return rest | {"caption": ", ".join(filter(None, [caption, *as_captions(fields["tags"])]))}
 
 
 def _json_list(file: IO[str], text: str, path: Path) -> Iterator[Row]:
@@ -188,10 +224,14 @@ READERS: dict[str, Callable[[Path, DatasetConfig], Iterator[Row]]] = {
     ".csv": _delimited,
     ".tsv": _delimited,
     ".json": _json,
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
+    ".jsonl": _json,
+    ".ndjson": _json,
     ".parquet": _parquet,
 }
+
+
+def is_delimited(path: Path) -> bool:
+    return READERS.get(path.suffix.lower(), _delimited) is _delimited
 
 
 def read_rows(path: Path, dataset: DatasetConfig) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """WebDataset shards. Members are read in place, by offset, and never extracted."""
 
-import json
 import tarfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,12 +9,12 @@ from typing import Any
 from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
 from mm.common.text import decode_text
-from mm.config.schema import DatasetConfig
-from mm.data.sources.columns import Columns, as_captions
+from mm.config.data import DatasetConfig
+from mm.data.sources.companions import companions, is_companion_part
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
-from mm.data.sources.sidecars import Sidecars, is_litter
-from mm.media.base import Media, is_media
+from mm.data.sources.sidecars import OTHER_SIDECARS, Sidecars, candidates, is_litter, parse_caption
+from mm.media.base import Media
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 _NONE: tuple[list[str], str | None] = ([], "no caption: the shard has no .txt or .json for it")
@@ -23,7 +22,7 @@ _AT_ONCE = 16  # shards that each rank indexes between two progress reports
 
 
 def read_tars(paths: Sequence[Path], dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
-    kind = f"shards-1-{digest_of(dataset.caption_column)[:8]}"
+    kind = f"shards-2-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
     read = partial(_index, dataset=dataset)
     found = files.each(kind, read, list(map(str, paths)), _AT_ONCE * files.workers.world.size)
     for path, members in zip(paths, found, strict=True):
@@ -44,15 +43,11 @@ def _index(path: str, dataset: DatasetConfig) -> list[list[Any]]:
                 for member in _members(tar, path)
                 if member.isreg() and not member.issparse() and not _is_litter(member.name)
             }
-            texts, records = Sidecars(list(files)), Sidecars(list(files), ".json")
             index = []
-            for name in filter(is_media, sorted(files)):
-                folder, slash, base = name.rpartition("/")
-                sample = f"{folder}{slash}{base.partition('.')[0]}."  # WebDataset's key
-                finds = (kind.find(n) for kind in (texts, records) for n in (name, sample))
-                source = next(filter(None, finds), None)
+            for name, source, problem in _samples(sorted(files)):
                 guesses: list[str] = []  # the caption's file, if its encoding is a guess
                 read = _captions(tar, files[source], dataset, guesses) if source else _NONE
+                read = ([], problem) if problem else read
                 index.append([name, files[name].offset_data, files[name].size, *read, *guesses])
             return index
     except (tarfile.TarError, OSError) as error:
@@ -60,6 +55,27 @@ def _index(path: str, dataset: DatasetConfig) -> list[list[Any]]:
             f"{path} is cut off, damaged or compressed ({first_line(error)}). "
             "Replace or remove the shard."
         ) from None
+
+
+def _samples(names: Sequence[str]) -> Iterator[tuple[str, str | None, str | None]]:
+    """Each clip, its caption's file, and any problem. 7.jpg and 7.mask.png are one sample."""
+    texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
+    clips = {name: texts.find(name) or others.find(name) for name in candidates(names, texts)}
+    passed = companions(clips, [name for name, own in clips.items() if not own])
+    main = {name.rpartition(".")[0] for name in clips}
+    for name, own in clips.items():
+        folder, slash, base = name.rpartition("/")
+        first, *middle = base.split(".")[:-1]
+        key = f"{folder}{slash}{first}"  # WebDataset's
+        source = texts.find(name) or texts.find(f"{key}.") or own or others.find(f"{key}.")
+        if name in passed or (not own and any(map(is_companion_part, middle))):
+            continue
+        extra = middle and not own and key in main
+        yield (
+            name,
+            source,
+            f"not a clip: it is an extra part of the sample {key}" if extra else None,
+        )
 
 
 def _members(tar: tarfile.TarFile, path: str) -> list[tarfile.TarInfo]:
@@ -83,12 +99,7 @@ def _captions(
     if file is None or member.size > MAX_CAPTION_BYTES:
         return [], f"bad caption: {member.name} is above the limit of {MAX_CAPTION_BYTES} bytes"
     try:
-        text = decode_text(file.read(), member.name, guesses.append)
-        if member.name.lower().endswith(".txt"):
-            return [text], None
-        fields = dict(json.loads(text, parse_int=str, parse_float=str))
-    except (ValueError, TypeError, RecursionError) as error:
-        return [], f"bad caption: {first_line(error)}".rstrip(".")
-    columns, where = Columns(list(fields), dataset), f"{tar.name!s}/{member.name}"
-    caption = columns.pick("caption", columns.captions, list(fields.values()), where)
-    return as_captions(caption), None
+        text = decode_text(file.read(), member.name, guesses.append, dataset.encoding)
+    except UserError as error:
+        return [], f"bad caption: {error}".rstrip(".")
+    return parse_caption(text, f"{tar.name!s}/{member.name}", dataset)

@@ -65,13 +65,14 @@ class VaeRecipe(Recipe):
     def complete(cls, config: Config, read_published: bool) -> None:
         config.vae = vae = config.vae or VaeConfig()
         outline, data = trainable.complete(vae, read_published), config.data
-        if not data.buckets:
+        if not data.listed_buckets:
             data.frames = data.frames or (1 if outline.by_frame else 17)
             data.height, data.width = data.height or 256, data.width or 256
         complete_data(config, None)
         _, temporal, spatial = outline.geometry(vae.architecture)
+        data.set_multiples((temporal, spatial, spatial))
         for shape in data.shapes:
-            check_multiples(shape, shape_keys(config, shape), (temporal, spatial, spatial))
+            check_multiples(shape, shape_keys(config, shape), data.multiples)
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -1,0 +1,127 @@
+"""The `data` section."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    model_validator,
+)
+
+from mm.common.errors import UserError
+from mm.config.values import (
+    Caption,
+    CodePage,
+    Fps,
+    Frames,
+    LocalPath,
+    Number,
+    Rate,
+    Section,
+    Shape,
+    Share,
+    Side,
+)
+
+
+class DatasetOptions(Section):
+    """How a dataset is read. Columns and folders are found without help when left out."""
+
+    path_column: str | None = None
+    caption_column: str | None = None
+    media_root: LocalPath | None = None
+    spans: bool | None = None  # false ignores a manifest's times and crops
+    encoding: CodePage | None = None
+    caption_lines: bool | None = None  # whether each line of a caption is another caption
+    default_caption: Caption | None = None
+    trigger: Caption | None = None
+
+
+class DatasetConfig(DatasetOptions):
+    path: LocalPath
+    weight: Rate | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
+
+
+# The tags keep pydantic from reporting a mistake once for each form.
+DataPath = Annotated[
+    Annotated[LocalPath, Tag("<one>")]
+    | Annotated[list[DatasetConfig], Field(min_length=1), Tag("<several>")],
+    Discriminator(lambda value: "<several>" if isinstance(value, list | tuple) else "<one>"),
+]
+
+Buckets = Annotated[
+    Annotated[Literal["auto"], Tag("<auto>")]
+    | Annotated[list[tuple[Frames, Side, Side]], Field(max_length=1024), Tag("<listed>")],
+    Discriminator(lambda value: "<auto>" if isinstance(value, str) else "<listed>"),
+]
+
+
+class DataConfig(DatasetOptions):
+    """Sizes and `fps` that are left out take the family's values."""
+
+    path: DataPath | None = None
+    frames: Frames | None = None
+    height: Side | None = None
+    width: Side | None = None
+    fps: Fps | None = None
+    buckets: Buckets | None = None
+    window: Literal["start", "random", "all"] = "start"
+    crop: Literal["center", "random"] = "center"
+    cache_dir: LocalPath | None = None
+    caption_dropout: Share = 0.1
+    on_error: Literal["skip", "fail"] = "skip"
+    max_skipped: Share = 0.5
+    on_change: Literal["refuse", "continue"] = "refuse"
+    index_dir: LocalPath | None = None
+    workers: Annotated[int, Field(ge=0, le=256), Number] = 4
+    _multiples: Shape = PrivateAttr(default=(4, 16, 16))  # Wan's, where there is no model
+
+    @model_validator(mode="after")
+    def _weights(self) -> Self:
+        if len({dataset.weight is None for dataset in self.datasets}) > 1:
+            raise ValueError("data.path: give a weight to every dataset, or to none")
+        return self
+
+    @property
+    def datasets(self) -> list[DatasetConfig]:
+        """Each with this section's manifest options, unless it has its own."""
+        listed = [DatasetConfig(path=self.path)] if isinstance(self.path, str) else self.path or []
+        shared = self.model_dump(include=set(DatasetOptions.model_fields))
+        return [DatasetConfig(**shared | own.model_dump(exclude_none=True)) for own in listed]
+
+    def require_path(self) -> None:
+        if not self.path:
+            raise UserError("data.path is missing. Set it to your clips: data.path=FOLDER.")
+
+    @property
+    def multiples(self) -> Shape:
+        """What the model needs a shape to be multiples of, apart from its first frame."""
+        return self._multiples
+
+    def set_multiples(self, multiples: Shape) -> None:
+        self._multiples = multiples
+
+    @property
+    def listed_buckets(self) -> list[Shape]:
+        return list(dict.fromkeys(self.buckets)) if isinstance(self.buckets, list) else []
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """With `buckets=auto`, the one shape that bounds those of the data."""
+        if self.listed_buckets:
+            return self.listed_buckets
+        assert self.frames and self.height and self.width, "load_config fills these in"
+        return [(self.frames, self.height, self.width)]
+
+    @property
+    def rate(self) -> float:
+        assert self.fps, "load_config fills this in"
+        return self.fps

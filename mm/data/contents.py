@@ -1,0 +1,31 @@
+"""What the index records about the content of one clip."""
+
+import hashlib
+import io
+import zlib
+
+from mm.common.memo import digest_of
+from mm.media.base import Media
+from mm.media.probing import probe
+from mm.media.sequences import frame_files
+
+
+def _files(media: Media) -> list[Media]:
+    return [Media(str(path)) for path in frame_files(media)] if media.is_folder else [media]
+
+
+def describe(media: Media) -> tuple[float, ...]:
+    """Its facts, and a checksum that tells a replaced clip from the old one."""
+    facts, files = probe(media), _files(media)
+    with files[len(files) // 2].open() as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(max(0, size // 2 - 32768))
+        return *facts, zlib.crc32(file.read(65536), size & 0xFFFFFFFF)
+
+
+def content_digest(media: Media) -> str:
+    """Of its whole file."""
+    if media.is_folder:
+        return digest_of(list(map(content_digest, _files(media))))
+    with media.open() as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

@@ -1,0 +1,144 @@
+"""Where the files are that a manifest names."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import islice
+from pathlib import Path
+
+from mm.common.errors import UserError
+from mm.config.data import DatasetConfig
+from mm.data.sources.files import Files
+from mm.data.sources.sidecars import is_litter
+from mm.data.sources.tars import read_tars
+from mm.media.base import VIDEO_SUFFIXES, Media, is_media, suffix_of
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_ROWS = 32
+_SAMPLED_FOLDERS = 64
+_LOOKED_UP_ROWS = 10_000  # beyond these, an ordinary name is taken as it is written
+
+
+def _folded(name: str) -> str:
+    """macOS stores accents apart from their letters, and it and Windows ignore case."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Finder:
+    def __init__(
+        self,
+        manifest: Path,
+        dataset: DatasetConfig,
+        files: Files,
+        names: Callable[[], Iterable[str]],
+    ) -> None:
+        self._manifest, self._dataset, self._files, self._asked = manifest, dataset, files, 0
+        self._listing = lru_cache(maxsize=1024)(self._list)
+        self.root = str(dataset.media_root or self._find_root(names))
+
+    def find(self, name: str, rate: float | None) -> Media:
+        """A name that leads nowhere stays as it is, to be reported as missing."""
+        path = os.path.join(self.root, name)  # noqa: PTH118
+        if name.startswith("../"):
+            path = os.path.normpath(f"{self._real_root}/{name}")
+        self._asked += 1
+        ordinary = is_media(name) and name.isascii()
+        if self._asked > _LOOKED_UP_ROWS and ordinary and not self._in_shards_only:
+            return Media(path)
+        there = self._asked <= _LOOKED_UP_ROWS and self._files.exists(path)
+        if not (found := path if there else self._respelled(path)):
+            return self._members.get(name) or Media(path)
+        if not is_media(found) and os.path.isdir(found):  # noqa: PTH112
+            return Media(f"{found.rstrip('/')}/", rate=rate or self._files.rate)
+        return Media(found)
+
+    @cached_property
+    def _real_root(self) -> Path:
+        return Path(self.root).resolve()
+
+    @property
+    def _in_shards_only(self) -> bool:
+        return bool(vars(self).get("_members"))  # once a row has been looked for there
+
+    @cached_property
+    def _members(self) -> dict[str, Media]:
+        """Of the tar files in the media folder, by name. Equal names in two are left out."""
+        names = {name for own in self._listing(self.root).values() for name in own}
+        tars = [Path(self.root, name) for name in sorted(names) if suffix_of(name) == ".tar"]
+        found: dict[str, list[Media]] = {}
+        for entry in read_tars(tars, self._dataset, self._files):
+            for name in (entry.media.member.removeprefix("./"), entry.name):
+                found.setdefault(name, []).append(entry.media)
+        return {name: own[0] for name, own in found.items() if len(own) == 1}
+
+    def _list(self, folder: str) -> dict[str, list[str]]:
+        """The folder's names by their folded form, and the clips' also without their suffix."""
+        self._files.depend_on(folder)
+        try:
+            names = sorted(os.listdir(folder))  # noqa: PTH208
+        except (OSError, ValueError):
+            return {}
+        found: dict[str, list[str]] = {}
+        for name in names:
+            found.setdefault(_folded(name), []).append(name)
+            if is_media(name):
+                found.setdefault(_folded(name.rpartition(".")[0]), []).append(name)
+        return found
+
+    def _respelled(self, path: str) -> str | None:
+        folder, _, name = path.rstrip("/").rpartition("/")
+        if folder and not self._listing(folder):
+            folder = self._respelled(folder) or folder if folder.count("/") < 64 else folder
+        alike = self._listing(folder or "/").get(_folded(name), [])
+        exact = [other for other in alike if other == name]
+        videos = [other for other in alike if suffix_of(other) in VIDEO_SUFFIXES]
+        best = exact or videos or alike  # a video, and not its thumbnail
+        return f"{folder}/{best[0]}" if len(best) == 1 else None
+
+    def _find_root(self, names: Callable[[], Iterable[str]]) -> Path:
+        """The base of relative paths: the manifest's folder, or a nearby one that has the files."""
+
+        def found(folder: Path, some: Sequence[str]) -> int:
+            paths = (str(folder / name) for name in some)
+            return sum(self._files.exists(path) or bool(self._respelled(path)) for path in paths)
+
+        home = self._manifest.parent
+        first = [name for name in islice(names(), _SAMPLED_ROWS) if not name.startswith("/")]
+        if not first or 2 * found(home, first) > len(first):
+            return home
+        with os.scandir(home) as entries:
+            inside = sorted(Path(e.path) for e in entries if e.is_dir() and not is_litter(e.name))
+        unique = {f.resolve(): f for f in [*inside[:_SAMPLED_FOLDERS], home.parent, Path.cwd()]}
+        nearby = [home, *(folder for real, folder in unique.items() if real != home.resolve())]
+        hits = {folder: found(folder, first) for folder in nearby}
+        if not any(hits.values()):  # only a part has been downloaded
+            first = list(islice(self._present(names(), nearby), _SAMPLED_ROWS))
+            hits = {folder: found(folder, first) for folder in nearby}
+        best, *rivals = (folder for folder, count in hits.items() if count == max(hits.values()))
+        if best in (home, Path.cwd()):
+            self._files.depend_on(home, ".")  # the clips may yet turn up
+        if best != home and rivals:
+            raise UserError(
+                f"The files of {self._manifest} are in both {best} and {rivals[0]}. "
+                "Choose with data.media_root."
+            )
+        if best != home:
+            log.info(
+                "Found the files of %s in %s. data.media_root names another folder.",
+                self._manifest,
+                best,
+            )
+        return best
+
+    def _present(self, names: Iterable[str], folders: Sequence[Path]) -> Iterable[str]:
+        homes: dict[str, list[Path]] = {}
+        for folder in folders:
+            for name in self._listing(str(folder)):
+                homes.setdefault(name, []).append(folder)
+        for name in names:
+            likely = homes.get(_folded(name.partition("/")[0]), ())
+            if any(self._respelled(str(folder / name)) for folder in likely):
+                yield name

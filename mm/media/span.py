@@ -1,0 +1,57 @@
+"""The part of a file that is one clip: a stretch of time, and a rectangle."""
+
+import math
+from typing import NamedTuple
+
+
+class Crop(NamedTuple):
+    """In pixels of the picture as it is displayed. The order is Open-Sora-Plan's."""
+
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.bottom - self.top, self.right - self.left
+
+
+class Span(NamedTuple):
+    """Seconds after the file's first frame, up to but not including `end`.
+
+    A frame count continues from the whole seconds before it, as in a timecode. Only the file can
+    tell its time, so probing turns it into seconds.
+    """
+
+    start: float = 0.0
+    end: float = math.inf
+    crop: Crop | None = None
+    start_frame: int | None = None
+    end_frame: int | None = None
+
+    @property
+    def counts_frames(self) -> bool:
+        return self.start_frame is not None or self.end_frame is not None
+
+    @property
+    def is_timed(self) -> bool:
+        return self.start > 0 or self.end < math.inf or self.counts_frames
+
+    def overlap(self, other: "Span") -> float:
+        return min(self.end, other.end) - max(self.start, other.start)
+
+    def __str__(self) -> str:
+        """To put after the file's name. Empty for a whole file."""
+
+        def place(seconds: float, frame: int | None) -> str:
+            time = "the end" if seconds == math.inf else f"{round(seconds, 3):.10g} s"
+            return time if frame is None else f"{time} + " * bool(seconds) + f"frame {frame}"
+
+        ends = place(self.start, self.start_frame), place(self.end, self.end_frame)
+        parts = [" to ".join(ends)] * self.is_timed
+        parts += [f"crop {list(self.crop)}"] if self.crop else []
+        return f" ({', '.join(parts)})" if parts else ""
+
+
+WHOLE = Span()
