@@ -4,10 +4,12 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from mm import __version__
 from mm.common.paths import expanded
+from mm.prepare.options import Options, flag
 
 _CONFIG_HELP = (
     "JSON or YAML files and presets, merged left to right; then dotted.key=value overrides"
@@ -97,6 +99,24 @@ def _check(parser: argparse.ArgumentParser) -> None:
     add("--decode-all", action="store_true", help="decode every clip, not 200 of them")
 
 
+def _prepare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", type=_path, metavar="SOURCE", help="a folder of footage, one file or a manifest")
+    _configs(parser)
+    add("--output", type=_path, required=True, metavar="DIR", help="for clips.csv and index.html")
+    add("--captioner", metavar="MODEL", help="a vision-language model: a folder or a hub id")
+    add("--instruction", metavar="TEXT", help="what to ask the captioner about each clip")
+    for own in filter(lambda own: own.metadata, fields(Options)):
+        default = "" if own.default is None else f" (default: {own.default:g})"
+        add(
+            flag(own.name),
+            type=int if own.type is int else float,
+            default=own.default,
+            metavar="SHARE" if own.name == "held_out" else "N",
+            help=own.metadata["help"] + default,
+        )
+
+
 def _export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", metavar="RUN", help="a run or a checkpoint")
@@ -139,6 +159,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "train": ("train, or resume from train.output_dir", _configs),
     "sample": ("make videos from prompts", _sample),
+    "prepare": ("cut, filter and caption raw footage into a dataset", _prepare),
     "check": ("show what would train; needs no model", _check),
     "encode": ("fill the feature store at data.cache_dir", _configs),
     "export": ("write a model or a LoRA for diffusers or ComfyUI, or a VAE", _export),

@@ -2,6 +2,8 @@
 
 import logging
 from argparse import Namespace
+from dataclasses import fields
+from importlib.util import find_spec
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
@@ -43,6 +45,19 @@ def sample(arguments: Namespace, progress: Progress) -> None:
         a.step_cache,
     )
     files.sample_files(pipeline, jobs, request, progress, ledger)
+
+
+def prepare(arguments: Namespace, progress: Progress) -> None:
+    from mm.prepare.options import Options
+
+    a = arguments
+    options = Options(**{own.name: getattr(a, own.name) for own in fields(Options)})
+    if not (find_spec("scenedetect") and find_spec("cv2")):
+        raise UserError("mm prepare needs its extra. In mm's folder, run: pip install '.[prepare]'")
+    from mm.loading.resolve import load_config
+    from mm.prepare.run import prepare
+
+    prepare(a.source, load_config(a.config), a.output, options, progress)
 
 
 def check(arguments: Namespace, progress: Progress) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from av import VideoFrame
-from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from mm.media.base import Framing
@@ -50,7 +50,7 @@ class Converter:
 
     def __init__(self, first: VideoFrame, pixel_aspect: float) -> None:
         self.orientation, self.pixel_aspect = Orientation.of(first), pixel_aspect
-        self._scaler = VideoReformatter()
+        self._scaler, self._grey_scaler = VideoReformatter(), VideoReformatter()
 
     def displayed_size(self, frame: VideoFrame) -> tuple[float, float]:
         size = (frame.height, frame.width * self.pixel_aspect)
@@ -70,6 +70,21 @@ class Converter:
         picture = Image.fromarray(np.ascontiguousarray(self.scaled(frame, size, (rows, columns))))
         fitted = picture.resize(covering[::-1], Image.Resampling.BILINEAR)
         return np.asarray(fitted)[framing.window(*covering)]
+
+    def grey(self, frame: VideoFrame, size: tuple[int, int]) -> np.ndarray:
+        """[H, W] bytes: the displayed picture's luma, with black at 0."""
+        height, width = size[::-1] if self.orientation.transpose else size
+        scaled = self._grey_scaler.reformat(
+            frame,
+            width,
+            height,
+            "gray",
+            src_color_range=frame.color_range,
+            dst_color_range=ColorRange.JPEG,
+            interpolation=Interpolation.AREA,
+            threads=1,
+        )
+        return np.ascontiguousarray(self.orientation.apply(scaled.to_ndarray()))
 
     def scaled(
         self, frame: VideoFrame, size: tuple[int, int], part: tuple[slice, slice] = _ALL

@@ -1,0 +1,1 @@
+"""`mm prepare`: from raw footage to a manifest of captioned clips."""

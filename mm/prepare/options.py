@@ -1,0 +1,59 @@
+"""The settings of `mm prepare`. Each is a flag. This module loads quickly, for `--help`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from mm.common.errors import UserError
+
+USUAL_HELD_OUT = 0.05
+INSTRUCTION = (
+    "These are frames of one video, in order. Describe it in one or two sentences: the subject, "
+    "what it does, and the setting."
+)
+STILL_INSTRUCTION = "Describe this picture in one or two sentences: the subject and the setting."
+
+
+def _flag(default: float | None, most: float, meaning: str, least: float = 0) -> Any:
+    return field(default=default, metadata={"help": meaning, "range": (least, most)})
+
+
+@dataclass(frozen=True)
+class Options:
+    captioner: str | None = None
+    instruction: str | None = None
+    caption_frames: int = _flag(3, 64, "frames that the captioner sees", least=1)
+    caption_tokens: int = _flag(96, 4096, "the longest caption", least=1)
+    held_out: float | None = _flag(
+        None, 0.9, f"the share of clips for validation (default: as before, or {USUAL_HELD_OUT})"
+    )
+    cut_ratio: float = _flag(2.25, 1e9, "a cut changes the picture this many times its neighbours")
+    cut_contrast: float = _flag(15.0, 1e9, "and by at least this many levels of 255")
+    min_seconds: float | None = _flag(
+        None, 1e6, "drop shorter spans (default: what fits no bucket; 1 with data.buckets=auto)"
+    )
+    min_brightness: float = _flag(
+        16.0, 255, "black: a quarter of the frames have nothing as bright"
+    )
+    min_motion: float = _flag(3.0, 255, "frozen: usually, no place changes by this many levels")
+    max_blur: float = _flag(4.5, 1e9, "blurred: the sharpest edges are wider, in pixels at 360p")
+    max_upscale: float = _flag(2.0, 1e9, "too small: it would be enlarged more than this")
+    min_difference: float = _flag(0.6, 1, "duplicate: it differs less from a better clip")
+    bar_level: float = _flag(24.0, 255, "black bars are darker than this; 0 keeps them")
+
+    def said(self, name: str) -> str:
+        return f"{flag(name)} {getattr(self, name):g}"
+
+    def __post_init__(self) -> None:
+        for own in fields(self):
+            if own.metadata and (value := getattr(self, own.name)) is not None:
+                least, most = own.metadata["range"]
+                if not least <= value <= most:
+                    raise UserError(
+                        f"{flag(own.name)} {value:g} must be between {least} and {most:g}."
+                    )
+        if self.instruction is not None and not (self.captioner and self.instruction.strip()):
+            raise UserError("--instruction needs some text, and a --captioner to follow it.")
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

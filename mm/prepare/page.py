@@ -1,0 +1,86 @@
+"""index.html: every clip moving, with its caption or the reason that it was dropped."""
+
+import base64
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from html import escape
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from mm.common.outputs import Ledger
+from mm.media.span import Span
+
+NAME = "index.html"
+MAX_EMBEDDED = 3000  # previews inside the page. Later ones load from the folder beside it
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data: file: 'self'; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif; }
+body { max-width: 90rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere; }
+h1 { margin: 0; font-size: 1.5rem; }
+h2 { margin: 2rem 0 .75rem; font-size: 1.15rem; }
+nav { display: flex; flex-wrap: wrap; gap: .25rem 1.25rem; }
+section { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr)); }
+figure { margin: 0; border: 1px solid #8885; border-radius: 6px; overflow: hidden;
+  content-visibility: auto; contain-intrinsic-size: auto 16rem; }
+img { display: block; width: 100%; aspect-ratio: 16 / 9; object-fit: contain; background: #8883; }
+figcaption { padding: .5rem .6rem; }
+figcaption p { margin: .3rem 0 0; white-space: pre-wrap; }
+small { display: block; opacity: .75; }
+</style>
+"""
+
+
+class Card(NamedTuple):
+    section: str
+    file: str
+    span: Span
+    texts: Sequence[str]
+    note: str
+    preview: Path | None
+
+
+def write_page(
+    path: Path, title: str, summary: Sequence[str], cards: Sequence[Card], ledger: Ledger
+) -> None:
+    """The cards of a section must follow each other."""
+    with (
+        ledger.replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="replace") as file,
+    ):
+        file.writelines(_html(path.parent, title, summary, cards))
+
+
+def _html(folder: Path, title: str, summary: Sequence[str], cards: Sequence[Card]) -> Iterator[str]:
+    counts = Counter(card.section for card in cards)
+    yield f"{_HEAD}<title>{escape(title)}</title>\n<h1>{escape(title)}</h1>\n"
+    yield from (f"<p>{escape(line)}</p>\n" for line in summary)
+    headings = [f"{escape(section)} ({count})" for section, count in counts.items()]
+    links = "".join(f'<a href="#part{n}">{heading}</a>' for n, heading in enumerate(headings))
+    yield f"<nav>{links}</nav>\n"
+    for number, (_, own) in enumerate(groupby(enumerate(cards), lambda item: item[1].section)):
+        yield f'<h2 id="part{number}">{headings[number]}</h2>\n<section>\n'
+        yield from (_figure(card, folder, place < MAX_EMBEDDED) for place, card in own)
+        yield "</section>\n"
+
+
+def _figure(card: Card, folder: Path, embedded: bool) -> str:
+    picture = ""
+    if card.preview:
+        with suppress(OSError):
+            source = card.preview.relative_to(folder).as_posix()
+            if embedded:
+                source = (
+                    f"data:image/webp;base64,{base64.b64encode(card.preview.read_bytes()).decode()}"
+                )
+            picture = f'<img loading="lazy" alt="" src="{escape(source)}">'
+    details = ", ".join(filter(None, [str(card.span).strip(" ()"), card.note]))
+    texts = "".join(f'<p dir="auto">{escape(text)}</p>' for text in card.texts)
+    label = f"<b>{escape(card.file)}</b><small>{escape(details)}</small>"
+    return f"<figure>{picture}<figcaption>{label}{texts}</figcaption></figure>\n"

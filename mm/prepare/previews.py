@@ -1,0 +1,53 @@
+"""Small moving pictures of clips, for the page."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from mm.common.files import make_folder, replacing
+from mm.media.base import Framing, Media
+from mm.media.clips import read_frames
+from mm.media.probing import probe
+
+AREA = 192 * 108
+_PICTURES, _LEAST_GAP = 12, 0.25
+
+
+def gap_for(seconds: float) -> float:
+    """The seconds between two pictures of a clip of this length."""
+    return min(max(seconds / _PICTURES, _LEAST_GAP), seconds / 3)
+
+
+def shrunk(size: Sequence[int], area: int) -> tuple[int, int]:
+    scale = min(1, math.sqrt(area / (size[0] * size[1])))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def write(path: Path, pictures: Sequence[np.ndarray], gap: float) -> None:
+    first, *rest = map(Image.fromarray, pictures)
+    options = {"duration": round(1000 * gap), "quality": 50, "method": 0, "kmax": 1}
+    first.save(path, "WEBP", save_all=True, append_images=rest, **options)
+
+
+def spread(
+    media: Media, count: int, area: int, most_seconds: float = math.inf
+) -> tuple[np.ndarray, float]:
+    """Pictures from the middles of a clip's equal parts, and the seconds between them."""
+    facts = probe(media)
+    count, gap = count if facts.seconds else 1, min(facts.seconds, most_seconds) / count
+    span = media.span._replace(start=facts.start, end=math.inf, start_frame=None, end_frame=None)
+    span = span._replace(end=facts.start + facts.seconds) if facts.seconds else span
+    framing = Framing(count, *shrunk(facts[:2], area), 1 / (gap or 1), gap / 2)
+    return np.ascontiguousarray(read_frames(media._replace(span=span), framing)), gap
+
+
+def make(path: Path, media: Media) -> None:
+    """For a row that someone added or changed."""
+    if not path.exists():
+        pictures, gap = spread(media, _PICTURES, AREA, most_seconds=20)
+        make_folder(path.parent, "--output")
+        with replacing(path) as scratch:
+            write(scratch, list(pictures), gap)

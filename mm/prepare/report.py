@@ -1,0 +1,117 @@
+"""What `mm prepare` says at its end, on the page and in the terminal."""
+
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from mm.common.errors import UserError, some
+from mm.common.memo import digest_of
+from mm.common.outputs import Ledger
+from mm.common.runs import PREPARED
+from mm.config.data import DataConfig
+from mm.data.coverage import clock
+from mm.data.sources.manifests import tidy_path
+from mm.media.base import ClipError
+from mm.prepare import page, previews
+from mm.prepare.analysis import identity_of
+from mm.prepare.manifest import Row, Spans
+from mm.prepare.page import Card
+from mm.prepare.selection import Clip
+from mm.prepare.sources import Source
+
+log = logging.getLogger(__name__)
+
+_HINT = (
+    "To change a caption or remove a clip, edit clips.csv. Running mm prepare again keeps your "
+    "edits, and updates this page."
+)
+_ORIGINS = {"you": "", "model": "the captioner's words", "default": "the default caption"}
+
+
+def _cards(
+    sources: Sequence[Source],
+    clips: Sequence[Clip],
+    rows: Sequence[Row],
+    output: Path,
+    data: DataConfig,
+) -> list[Card]:
+    names = {tidy_path(source.path): source.name for source in sources}
+    known = {(tidy_path(clip.source.path), clip.span): clip.preview for clip in clips}
+    cards = []
+    for row in sorted(rows, key=lambda row: (row.held_out, row.key)):
+        note = _ORIGINS[row.origin] if row.captions else "no caption yet"
+        if not (preview := known.get((row.key[0], row.span))):
+            try:
+                media = row.media(output, data.rate)
+                name = digest_of(row.path, row.span, identity_of(media))[:32]
+                previews.make(preview := output / PREPARED / "edited" / f"{name}.webp", media)
+            except (ClipError, OSError) as error:
+                preview, note = None, f"cannot be read: {error}"
+        section = "Held out for validation" if row.held_out else "Training"
+        cards.append(
+            Card(section, names.get(row.key[0], row.path), row.span, row.captions, note, preview)
+        )
+    listed, dropped = Spans(rows), []
+    for clip in clips:
+        if not listed.cover(clip.source.path, clip.span):
+            kind, _, why = (
+                clip.reason or "removed: its row was deleted from the manifest"
+            ).partition(": ")
+            dropped.append(
+                Card(f"Dropped: {kind}", clip.source.name, clip.span, [why], "", clip.preview)
+            )
+    return cards + sorted(dropped, key=lambda card: card.section)
+
+
+def report(
+    sources: Sequence[Source],
+    clips: Sequence[Clip],
+    rows: Sequence[Row],
+    output: Path,
+    data: DataConfig,
+) -> None:
+    cards = _cards(sources, clips, rows, output, data)
+    kept, total = (
+        sum(s.end - s.start for s in spans if s.end < float("inf"))
+        for spans in ([row.span for row in rows], [clip.span for clip in clips])
+    )
+    held = sum(row.held_out for row in rows)
+    drops = Counter(card.section.partition(": ")[2] for card in cards[len(rows) :])
+    summary = [
+        f"{len(rows)} clip(s) from {len(sources)} file(s): {len(rows) - held} to train on "
+        f"and {held} held out."
+        + (f" They are {clock(kept)} of {clock(total)} of footage." if total else ""),
+        f"Dropped: {', '.join(f'{count} {kind}' for kind, count in drops.items()) or 'nothing'}.",
+    ]
+    ledger = Ledger(output, "--output")
+    path = ledger.place_for(output / page.NAME)
+    page.write_page(path, output.resolve().name, [*summary, _HINT], cards, ledger)
+    broken = [card for card in cards if card.section in ("Dropped: unreadable", "Dropped: damaged")]
+    for card in broken[:20]:
+        log.warning("Skipping %s%s: %s.", card.file, card.span, card.texts[0])
+    log.info(
+        "%s\nLook through them in %s, and edit %s.", "\n".join(summary), path, output / "clips.csv"
+    )
+    both = {row.key[0] for row in rows if row.held_out} & {
+        row.key[0] for row in rows if not row.held_out
+    }
+    if both:
+        log.warning(
+            "val_loss will flatter the model: %s both train and validate.", some(sorted(both))
+        )
+    if not rows:
+        short = " For shorter shots, lower data.frames or set data.buckets=auto." * (
+            "too short" in drops
+        )
+        raise UserError(f"No clip is left. {path} gives the reason for each, and its flag.{short}")
+    if bare := sum(not row.captions for row in rows):
+        log.warning(
+            "%d clip(s) have no caption, and will not train. Add --captioner MODEL (such as "
+            "HuggingFaceTB/SmolVLM2-2.2B-Instruct) or data.default_caption=TEXT, or fill in the "
+            "caption column.",
+            bare,
+        )
+    else:
+        log.info("Train with the same config, and %s.", shlex.quote(f"data.path={output}"))
