@@ -41,6 +41,8 @@ class Captioner:
 
         if type(self._config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             raise UserError(f"--captioner: {self.location} is not a vision-language model.")
+        if not self._processor.chat_template:
+            raise UserError(f"--captioner: {self.location} has no chat template to instruct it by.")
 
     def __call__(self, name: str, media: Media) -> str:
         path = self._path(name, media)
@@ -76,8 +78,6 @@ class Captioner:
         from transformers import PROCESSOR_MAPPING
 
         processor = self._load(_without_video(PROCESSOR_MAPPING[type(self._config)]))
-        if not processor.chat_template:
-            raise UserError(f"--captioner: {self.location} has no chat template to instruct it by.")
         if hasattr(processor.image_processor, "do_image_splitting"):
             processor.image_processor.do_image_splitting = False  # tiles, for reading documents
         return processor
@@ -128,13 +128,9 @@ def _without_video(kind: Any) -> Any:
         return kind
 
     class ImagesOnly(kind):
-        def __init__(self, image_processor: Any, tokenizer: Any, **settings: Any) -> None:
-            super().__init__(
-                image_processor=image_processor,
-                tokenizer=tokenizer,
-                video_processor=None,
-                **settings,
-            )
+        @classmethod
+        def from_dict(cls, settings: dict[str, Any], **more: Any) -> Any:
+            return super().from_dict(settings | {"video_processor": None}, **more)
 
         @classmethod
         def get_attributes(cls) -> list[str]:

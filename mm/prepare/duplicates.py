@@ -4,7 +4,7 @@ A clip's track is a few dozen colours for each tenth of a second. Two takes from
 alike, so a duplicate must also move alike.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import cv2
@@ -15,6 +15,7 @@ _CELLS, _STILL_CELLS = (6, 6), (16, 16)
 _LEVELS, _STILL_LEVELS = 25, 6  # between average pictures, that count as a difference of 1
 _LEAST_MOTION = 0.3  # levels
 _OVERLAP = 0.45  # spans that are cut at other places still share about half
+_BENEFIT = 1.5  # times the limit, between files that already share a clip
 _CANDIDATES, _BLOCK = 4, 256
 
 
@@ -66,25 +67,34 @@ def _rms(values: np.ndarray) -> float:
 def find(
     track: Callable[[int], np.ndarray],
     clips: Sequence[int],
-    shots: Sequence[Hashable],
+    shots: Mapping[int, tuple[str, int]],
     limit: float,
 ) -> dict[int, int]:
     """Each duplicate, and the clip that stays for it. `clips` are the best first, and of one kind.
 
-    Only a clip's nearest few are compared in full, and never two from one shot.
+    `shots` has each one's file and shot. Only a clip's nearest few are compared in full, and never
+    two from one shot.
     """
     if len(clips) < 2 or not limit:
         return {}
-    read, originals = lru_cache(maxsize=64)(track), dict[int, int]()
+    read, originals, doubts = lru_cache(maxsize=64)(track), dict[int, int](), []
     outlines = np.stack([_outline(track(clip)) for clip in clips])
-    for place, (alike, in_step) in enumerate(
-        zip(_nearest(outlines.mean(1)), _nearest(outlines.reshape(len(clips), -1)), strict=True)
-    ):
-        clip = clips[place]
-        for other in dict.fromkeys(originals.get(clips[p], clips[p]) for p in (*in_step, *alike)):
-            if shots[other] != shots[clip] and difference(read(clip), read(other)) < limit:
+    alike, in_step = _nearest(outlines.mean(1)), _nearest(outlines.reshape(len(clips), -1))
+    for clip in clips:
+        near = (clips[place] for place in (*next(in_step), *next(alike)))
+        for other in dict.fromkeys(originals.get(one, one) for one in near):
+            if shots[other] == shots[clip]:
+                continue
+            if (apart := difference(read(clip), read(other))) < limit:
                 originals[clip] = other
                 break
+            if apart < _BENEFIT * limit and shots[other][0] != shots[clip][0]:
+                doubts.append((clip, other))
+    # Where little moves, two copies differ mostly by noise. The rest of their files decides.
+    copies = {(shots[clip][0], shots[other][0]) for clip, other in originals.items()}
+    for clip, other in doubts:
+        if (shots[clip][0], shots[other][0]) in copies and other not in originals:
+            originals.setdefault(clip, other)
     return originals
 
 

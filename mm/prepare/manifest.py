@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mm.common.errors import UserError
 from mm.common.files import GIB, replacing, write_json
 from mm.common.outputs import not_ours
@@ -80,16 +82,16 @@ class Spans:
     """Rows by file, to ask whether they cover a span."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._by_file = defaultdict(list)
+        times = defaultdict(list)
         for row in rows:
-            self._by_file[row.key[0]].append(row.span)
+            times[row.key[0]].append(row.span[:2])
+        self._times = {path: np.array(own).T for path, own in times.items()}
 
     def cover(self, path: str, span: Span) -> bool:
-        """Whether one of them shares over half of itself or of the span."""
-        return any(
-            span.overlap(own) >= min(span.end - span.start, own.end - own.start) / 2
-            for own in self._by_file.get(tidy_path(path), ())
-        )
+        """Whether one of them shares half of itself or of the span."""
+        starts, ends = self._times.get(tidy_path(path), np.zeros((2, 0)))
+        shared = np.minimum(ends, span.end) - np.maximum(starts, span.start)
+        return bool((shared >= np.minimum(ends - starts, span.end - span.start) / 2).any())
 
 
 class Manifest:

@@ -25,7 +25,7 @@ from mm.prepare.manifest import Manifest, Row
 from mm.prepare.options import Options
 from mm.prepare.report import report
 from mm.prepare.scanning import scan
-from mm.prepare.selection import Clip, Fit, hold_out, select
+from mm.prepare.selection import Clip, Fit, hold_out, originals, select
 from mm.prepare.sources import list_sources
 
 log = logging.getLogger(__name__)
@@ -88,12 +88,13 @@ def _rows(
     kept = [clip for clip in clips if not clip.reason]
     if options.held_out not in (None, manifest.share):
         manifest.share, manifest.sides = options.held_out, {}
-    counts = Counter(clip.source.path for clip in kept)
+    groups = originals(clips)
+    counts = Counter(groups[clip.source.path] for clip in kept)
     manifest.sides |= hold_out(counts, manifest.sides, manifest.share)
     rows = []
     for clip in kept:
         path, captions = clip.source.path, clip.source.captions
-        row = Row(path, clip.span, captions, manifest.sides[path], identity=clip.identity)
+        row = Row(path, clip.span, captions, manifest.sides[groups[path]], identity=clip.identity)
         before = manifest.written.get(row.key)
         if not captions and before and before.origin != "you" and before.identity == row.identity:
             replaced = before.origin == "default" and data.default_caption is not None

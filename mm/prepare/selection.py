@@ -30,6 +30,7 @@ class Clip:
     reason: str = ""  # why it is dropped
     preview: Path | None = None
     identity: str = ""  # of its file
+    original: str = ""  # the path of the file that it duplicates a clip of
 
     @property
     def name(self) -> str:
@@ -148,19 +149,30 @@ def _drop_duplicates(
     def track(index: int) -> np.ndarray:
         return measured[index][0].track(measured[index][1])
 
-    shots = [
-        (clip.source.key, measured[i][1].shot) if i in measured else None
-        for i, clip in enumerate(clips)
-    ]
+    shots = {i: (clips[i].source.key, piece.shot) for i, (_, piece) in measured.items()}
     for cells in {piece.track[2] for _, piece in measured.values()}:  # footage, and stills
         ranked = sorted(
             (i for i, (_, piece) in measured.items() if piece.track[2] == cells), key=worth
         )
         for index, original in duplicates.find(track, ranked, shots, limit).items():
             kept = clips[original]
+            clips[index].original = kept.source.path
             clips[index].reason = f"duplicate: within --min-difference {limit:g} of {kept.name}"
             if clips[index].source.captions and not kept.source.captions:
                 kept.source = kept.source._replace(captions=clips[index].source.captions)
+
+
+def originals(clips: Sequence[Clip]) -> dict[str, str]:
+    """The file that each is mostly a copy of, or else itself. The two must not be held apart."""
+    sizes = Counter(clip.source.path for clip in clips if clip.original or not clip.reason)
+    shared = Counter((clip.source.path, clip.original) for clip in clips if clip.original)
+    found = {path: path for path in sizes}
+    kept = {clip.source.path for clip in clips if not clip.reason}
+    for (path, original), count in shared.items():
+        if path in kept and 2 * count >= sizes[path]:
+            old, new = found[path], found[original]
+            found |= {one: new for one, group in found.items() if group == old}
+    return found
 
 
 def hold_out(

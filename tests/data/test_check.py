@@ -23,7 +23,7 @@ def test_json_lists_what_would_train_and_what_would_not(clips, tmp_path, capsys)
     )
     report = json.loads(capsys.readouterr().out)
     first = {"path": f"{root}/clip0.mp4", "captions": ["clip 0"], "bucket": [5, 32, 48]}
-    assert report["clips"][0] == first and len(report["clips"]) == 4
+    assert report["clips"][0] == first | {"start": 0, "end": 1.5} and len(report["clips"]) == 4
     assert sorted(entry["path"][-9:] for entry in report["skipped"]) == ["clip1.mp4", "clip2.mp4"]
 
 

@@ -252,12 +252,14 @@ def test_probing_is_remembered_until_a_file_changes(clips, tmp_path, monkeypatch
     assert "too short" in scanned(root).skipped[0][1] and len(probed) == 7
 
 
-def test_a_large_manifests_sizes_are_used_without_probing(make, monkeypatch):
+def test_a_large_manifests_sizes_are_used_and_only_a_few_files_are_probed(make, monkeypatch):
     monkeypatch.setattr(index, "PROBE_ALL_UP_TO", 2)
-    monkeypatch.setattr(contents, "probe", None)
+    monkeypatch.setattr(index, "_SPOT_CHECKS", 1)
+    probe, probed = contents.probe, []
+    monkeypatch.setattr(contents, "probe", lambda file: probed.append(file) or probe(file))
     rows = objects("path", "cap", resolution={"height": 90, "width": 40}, num_frames=60, fps=30)
     dataset = scanned(make({"m.json": json.dumps(rows)}), "data.buckets=[[9,16,32],[9,32,16]]")
-    assert dataset.counts() == {(9, 32, 16): 3}
+    assert dataset.counts() == {(9, 32, 16): 3} and len(probed) == 1
 
 
 CAPTIONS = st.lists(

@@ -1,4 +1,7 @@
-"""The tutorial's own blocks, run in order and word for word. Only its config file is shrunk."""
+"""The tutorial's own blocks, run in order and word for word. Only its config file is shrunk.
+
+The captioner's answers are made up here. tests/prepare runs a real one.
+"""
 
 import json
 import logging
@@ -18,17 +21,18 @@ from safetensors.torch import load_file
 
 import mm
 from mm.cli import main
-from tests.support import media, pipelines, runs
+from mm.prepare.captioner import Captioner
+from tests.support import pipelines, runs
 
 PAGE = (runs.ROOT / "docs/tutorial.md").read_text()
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```", PAGE, re.M | re.S)
 PROMPT, LORA = "a cyclist in the snow", "pytorch_lora_weights.safetensors"
-SIZE, STEPS = {"frames": 5, "height": 64, "width": 96}, 3
+SIZE, STEPS = {"frames": 5, "height": 64, "width": 112}, 3
 SMALLER = {
     "predictor": pipelines.WAN,
     "text_encoder": {"width": pipelines.WAN["text_dim"]},
     "diffusion": {"sample_steps": STEPS},
-    "data": SIZE,
+    "data": SIZE | {"fps": 2},
     "train": {"steps": 8, "warmup_steps": 0, "lr": 1e-2, "device": "cpu"},
     "checkpoint": {"every": 2},
     "preview": {"every": 2, "steps": 2},
@@ -106,20 +110,22 @@ def test_the_tutorial_leads_from_footage_to_a_lora(
     wan, footage, hub, tmp_path, monkeypatch, capsys
 ):
     hub("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", wan)
-    clips = shutil.copytree(footage, tmp_path / "my_clips")
-    (clips / "bikes.txt").unlink()  # the page writes it
-    media.write_clip(clips / "forgotten.mp4", 0).with_suffix(".txt").unlink()
+    shutil.copytree(footage, tmp_path / "footage", ignore=shutil.ignore_patterns("*.txt"))
+    (tmp_path / "footage/broken.mp4").write_text("cut off")
+    monkeypatch.setattr(Captioner, "check", lambda self: None)
+    monkeypatch.setattr(Captioner, "_describe", lambda self, frames: f"{frames[0].width} wide")
     monkeypatch.chdir(tmp_path)
     done, names = follow(tmp_path, capsys)
 
     assert [(name, status) for name, status, _ in done] == [
-        *(("doctor", 0), ("check", 0), ("plan", 0), ("train", 130), ("train", 0)),
+        *(("doctor", 0), ("prepare", 0), ("check", 0), ("plan", 0), ("train", 130), ("train", 0)),
         *(("sample", 0), ("export", 0), ("export", 0)),
     ]
-    doctor, check, plan, stopped, resumed, *_ = (output for *_, output in done)
+    doctor, prepared, check, plan, stopped, resumed, *_ = (output for *_, output in done)
     run = tmp_path / "runs/mine"
     assert "All checks passed" in doctor
-    assert "3 usable clip(s), 1 skipped" in check and "forgotten.txt is missing" in check
+    assert "Skipping broken.mp4" in prepared and "usable clip(s), 0 skipped" in check
+    assert (tmp_path / "dataset/index.html").exists()
     assert np.asarray(Image.open(run / "contact-sheet.png")).std() > 20
     assert re.search(r"fits\n.* yes\n", plan)
 
@@ -138,7 +144,7 @@ def test_the_tutorial_leads_from_footage_to_a_lora(
         for kind in ("prompts", "batch")
     ]
     assert captions[0] == [PROMPT] and len(captions[1]) == 2
-    assert set(captions[1]) <= {path.read_text().strip() for path in clips.glob("*.txt")}
+    assert all(f",{text}," in (tmp_path / "dataset/clips.csv").read_text() for text in captions[1])
 
     assert frames_of(tmp_path / "cyclist.mp4").shape == (*SIZE.values(), 3)
     ours = mm.load(run).generate(PROMPT, seed=1)

@@ -119,8 +119,8 @@ def test_a_square_stays_square_and_centred(tmp_path, pixel_aspect):
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
 def test_a_late_window_seeks_instead_of_decoding_everything(tmp_path, monkeypatch, suffix):
     path = encode(tmp_path / f"a.{suffix}", np.arange(0, 60, 1 / 24), options={"g": "24"})
-    timed, decoded = video._Timed, []
-    monkeypatch.setattr(video, "_Timed", lambda *fields: decoded.append(1) or timed(*fields))
+    timed, decoded = video.Timed, []
+    monkeypatch.setattr(video, "Timed", lambda *fields: decoded.append(1) or timed(*fields))
     assert_shows_scene(read(path, start=51.3), start=51.3)
     assert len(decoded) < 150
     assert probe(Media(str(path))).seconds == pytest.approx(60, abs=0.1)
@@ -172,7 +172,7 @@ def test_exif_orientation_is_applied(tmp_path, suffix):
     options = {} if suffix == "tiff" else {"quality": 98, "lossless": True}
     Image.fromarray(np.rot90(scene(0))).save(path, exif=exif, **options)
     assert_shows_scene(read(path, 1))
-    assert probe(Media(str(path))) == (48, 64, 0)
+    assert probe(Media(str(path)))[:3] == (48, 64, 0)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def playlist(path):
     [
         (lambda path: None, "does not exist"),
         (lambda path: path.touch(), "is empty"),
-        (lambda path: path.mkdir(), "not a regular file"),
+        (lambda path: path.mkdir(), "folder with no images"),
         (lambda path: encode(path, np.arange(6) / 24), "too short"),
         (lambda path: path.write_bytes(encode(path).read_bytes()[:900]), "cut off"),
         (lambda path: path.write_text("<html>403</html>"), "web page"),

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from mm.media.base import is_media
 
 _KINDS = (
-    "mask|masks|masklabel|condlabel|matte|alpha|depth|normal|normals|seg|segmentation|pose|"
-    "openpose|canny|edge|edges|line|lineart|flow|control|controls|cond|conditioning|inpaint|"
-    "thumb|thumbnail|thumbnails"
+    "masks?|matte|depth|canny|openpose|lineart|segmentation|controls?|conditioning|"
+    "thumb|thumbnails?"
 )
-_TAIL = re.compile(rf"(.+?)[-_. ](?:{_KINDS})(?:[-_.]?(?:map|\d+))?", re.I)
-_FOLDER = re.compile(rf"_?(?:{_KINDS})(?:[-_]?(?:images?|videos?|maps?|data))?", re.I)
+_WORDS = "alpha|normals?|seg|pose|edges?|line|flow|cond|inpaint"  # river_flow.mp4 is just a clip
+_TAIL = re.compile(rf"(.+?)(?:[-_. ](?:{_KINDS})|\.(?:{_WORDS}))(?:[-_.]?(?:map|\d+))?", re.I)
+_FOLDER = re.compile(
+    rf"_?(?:{_KINDS}|poses?|normals)(?:[-_]?(?:images?|videos?|maps?|data))?", re.I
+)
 # OneTrainer's and ai-toolkit's names, which nothing else uses.
 _CERTAIN = re.compile(r"-(?:mask|cond)label\.\w+$|(?:^|/)_controls/")
 
@@ -39,4 +41,4 @@ def companions(names: Collection[str], uncaptioned: Collection[str]) -> set[str]
 
 def is_companion_part(part: str) -> bool:
     """For the middle of a WebDataset member's name, as in 7.depth.png."""
-    return bool(_FOLDER.fullmatch(part))
+    return bool(_TAIL.fullmatch(f"7.{part}"))

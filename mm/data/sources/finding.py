@@ -45,7 +45,11 @@ class Finder:
         if name.startswith("../"):
             path = os.path.normpath(f"{self._real_root}/{name}")
         self._asked += 1
-        ordinary = is_media(name) and name.isascii()
+        ordinary = (
+            is_media(name)
+            and unicodedata.is_normalized("NFD", name)
+            and unicodedata.is_normalized("NFC", name)
+        )
         if self._asked > _LOOKED_UP_ROWS and ordinary and not self._in_shards_only:
             return Media(path)
         there = self._asked <= _LOOKED_UP_ROWS and self._files.exists(path)
@@ -69,9 +73,12 @@ class Finder:
         names = {name for own in self._listing(self.root).values() for name in own}
         tars = [Path(self.root, name) for name in sorted(names) if suffix_of(name) == ".tar"]
         found: dict[str, list[Media]] = {}
-        for entry in read_tars(tars, self._dataset, self._files):
-            for name in (entry.media.member.removeprefix("./"), entry.name):
-                found.setdefault(name, []).append(entry.media)
+        try:
+            for entry in read_tars(tars, self._dataset, self._files):
+                for name in (entry.media.member.removeprefix("./"), entry.name):
+                    found.setdefault(name, []).append(entry.media)
+        except UserError as error:  # the manifest's other files may be fine
+            log.warning("%s", error)
         return {name: own[0] for name, own in found.items() if len(own) == 1}
 
     def _list(self, folder: str) -> dict[str, list[str]]:
@@ -101,22 +108,21 @@ class Finder:
     def _find_root(self, names: Callable[[], Iterable[str]]) -> Path:
         """The base of relative paths: the manifest's folder, or a nearby one that has the files."""
 
-        def found(folder: Path, some: Sequence[str]) -> int:
-            paths = (str(folder / name) for name in some)
-            return sum(self._files.exists(path) or bool(self._respelled(path)) for path in paths)
+        def found(folder: Path, some: Sequence[str], look: Callable[[str], object]) -> int:
+            return sum(bool(look(str(folder / name))) for name in some)
 
         home = self._manifest.parent
         first = [name for name in islice(names(), _SAMPLED_ROWS) if not name.startswith("/")]
-        if not first or 2 * found(home, first) > len(first):
+        if not first or 2 * found(home, first, self._files.exists) > len(first):
             return home
         with os.scandir(home) as entries:
             inside = sorted(Path(e.path) for e in entries if e.is_dir() and not is_litter(e.name))
         unique = {f.resolve(): f for f in [*inside[:_SAMPLED_FOLDERS], home.parent, Path.cwd()]}
         nearby = [home, *(folder for real, folder in unique.items() if real != home.resolve())]
-        hits = {folder: found(folder, first) for folder in nearby}
-        if not any(hits.values()):  # only a part has been downloaded
+        hits = {folder: found(folder, first, self._files.exists) for folder in nearby}
+        if not any(hits.values()):  # they are spelled otherwise, or only a part is downloaded
             first = list(islice(self._present(names(), nearby), _SAMPLED_ROWS))
-            hits = {folder: found(folder, first) for folder in nearby}
+            hits = {folder: found(folder, first, self._respelled) for folder in nearby}
         best, *rivals = (folder for folder, count in hits.items() if count == max(hits.values()))
         if best in (home, Path.cwd()):
             self._files.depend_on(home, ".")  # the clips may yet turn up

@@ -1,6 +1,7 @@
 """WebDataset shards. Members are read in place, by offset, and never extracted."""
 
 import tarfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -62,20 +63,28 @@ def _samples(names: Sequence[str]) -> Iterator[tuple[str, str | None, str | None
     texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
     clips = {name: texts.find(name) or others.find(name) for name in candidates(names, texts)}
     passed = companions(clips, [name for name, own in clips.items() if not own])
-    main = {name.rpartition(".")[0] for name in clips}
+    samples = defaultdict[str, list[str]](list)
+    for name in clips:
+        samples[_parts(name)[0]].append(name)
     for name, own in clips.items():
-        folder, slash, base = name.rpartition("/")
-        first, *middle = base.split(".")[:-1]
-        key = f"{folder}{slash}{first}"  # WebDataset's
+        key, middle = _parts(name)
         source = texts.find(name) or texts.find(f"{key}.") or own or others.find(f"{key}.")
-        if name in passed or (not own and any(map(is_companion_part, middle))):
-            continue
-        extra = middle and not own and key in main
-        yield (
-            name,
-            source,
-            f"not a clip: it is an extra part of the sample {key}" if extra else None,
+        middles = (
+            [_parts(other)[1] for other in samples[key]]
+            if middle and source and not own
+            else [middle]
         )
+        aside = [any(map(is_companion_part, parts)) for parts in (middle, *middles)]
+        if name not in passed and (all(aside) or not aside[0]):
+            extra = middle and [] in middles
+            yield name, source, f"not a clip: it is an extra part of {key}" if extra else None
+
+
+def _parts(name: str) -> tuple[str, list[str]]:
+    """WebDataset's key, and what stands between that and the suffix."""
+    folder, slash, base = name.rpartition("/")
+    first, *middle = base.split(".")[:-1]
+    return f"{folder}{slash}{first}", middle
 
 
 def _members(tar: tarfile.TarFile, path: str) -> list[tarfile.TarInfo]:
