@@ -1,8 +1,10 @@
 import functools
 import os
+import runpy
 import sys
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ["XDG_CACHE_HOME"], _user_cache = tempfile.mkdtemp(), os.environ.get("XDG_CACHE_HOME")
 # Tests get their own memo files, but share the hub's downloads with the user.
@@ -11,6 +13,9 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+_startup = Path(__file__).parent / "support/startup"
+runpy.run_path(str(_startup / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(_startup)]))
 
 import pytest
 import torch
@@ -19,7 +24,7 @@ from packaging.version import Version
 
 import mm
 from mm import device
-from tests.support import downloads, families, hubs, media, pipelines
+from tests.support import downloads, families, heap, hubs, media, pipelines
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,6 +35,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(1500))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _settled_heap():
+    heap.settle()
 
 
 @pytest.fixture(autouse=True)

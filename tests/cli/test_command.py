@@ -38,7 +38,7 @@ def test_the_wheel_works_outside_the_checkout(clips, tmp_path):
     runs.install(tmp_path, site := tmp_path / "site")
 
     def outside(*command):
-        return runs.finish(command, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+        return runs.finish(command, cwd=tmp_path, env=runs.importing_from(site))
 
     where = "from mm.config.sources import presets; print(presets()['demo'])"
     assert str(site) in outside(sys.executable, "-c", where)

@@ -79,7 +79,7 @@ def jobs(wan, clips, held_out, tmp_path_factory):
     commands |= {name: ["train", *settings(name)] for name in (*RUNS, "pair/pp")}
     (work / "commands.json").write_text(json.dumps(commands))
     (root / "driver.py").write_text(DRIVER)
-    env = {"PYTHONPATH": str(site)}
+    env = runs.importing_from(site)
     runs.finish(runs.torchrun(2, root / "driver.py", site), cwd=work, env=env, timeout=1400)
     outcomes = [json.loads((work / f"rank{rank}.json").read_text()) for rank in range(2)]
     with pytest.MonkeyPatch.context() as patch:

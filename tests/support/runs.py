@@ -137,6 +137,11 @@ def simulate(folder, commands):
     return json.loads((folder / "outcomes.json").read_text())
 
 
+def importing_from(site):
+    """The environment in which a process finds the package there, and not in the checkout."""
+    return {"PYTHONPATH": os.pathsep.join(map(str, [site, ROOT / "tests/support/startup"]))}
+
+
 def install(scratch, site):
     """Build the wheel, through the sdist, and install it into that folder."""
     litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "tests")

@@ -19,7 +19,7 @@ from mm.cli import main
 from mm.data import loader
 from mm.device.cpu import Cpu
 from mm.encoders.frozen import Encoders
-from tests.support import ascend
+from tests.support import ascend, heap
 
 
 def count_calls(owner, name, calls):
@@ -50,6 +50,7 @@ if __name__ == "__main__":
     for name, command in json.loads(listing.read_text()).items():
         print("starting", name, flush=True)
         calls.clear()
+        heap.settle()
         faulthandler.dump_traceback_later(
             600 if backend == "inductor" else 180, exit=True
         )  # a deadlock fails with its place
