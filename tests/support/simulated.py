@@ -8,7 +8,6 @@ process: tests start it with `runs.simulate`.
 
 import contextlib
 import ctypes
-import gc
 import io
 import json
 import math
@@ -22,7 +21,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 import mm
 from mm import device
@@ -30,6 +28,7 @@ from mm.cli import main
 from mm.encoders.frozen import Encoders
 from mm.nn import attention, layers
 from mm.transforms import offload
+from tests.support import heap
 
 aten = torch.ops.aten
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -83,17 +82,26 @@ class Card:
         cls.held -= size
 
 
+_view = partial(aten.as_strided.default._handle.redispatch_boxed, _CPU_KERNELS)
+
+
+def _map(function, value):
+    """Operators nest only lists and tuples, which this walks far faster than torch's pytree."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, item) for item in value])
+    return function(value)
+
+
 def _alias(tensor, dlpack_device):
     """The same memory on the other device, through a DLPack capsule with its device rewritten."""
-    view = partial(aten.as_strided.default.redispatch, _CPU_KERNELS)
     count = tensor.untyped_storage().nbytes() // tensor.element_size()
-    capsule = torch._C._to_dlpack(view(tensor, [count], [1], 0))
+    capsule = torch._C._to_dlpack(_view(tensor, [count], [1], 0))
     (ctypes.c_int32 * 2).from_address(_capsule_address(capsule, b"dltensor") + 8)[:] = (
         dlpack_device,
         0,
     )
     whole = torch._C._from_dlpack(capsule)
-    return view(whole, tensor.shape, tensor.stride(), tensor.storage_offset())
+    return _view(whole, tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _check_as_cuda_does(operator, args, leaves):
@@ -108,7 +116,8 @@ def _check_as_cuda_does(operator, args, leaves):
 
 
 def _run(operator, *args, **kwargs):
-    leaves, originals = tree_leaves((args, kwargs)), {}
+    leaves, originals = [], {}
+    _map(leaves.append, (*args, *kwargs.values()))
     _check_as_cuda_does(operator, args, leaves)
 
     def to_host(x):
@@ -116,8 +125,10 @@ def _run(operator, *args, **kwargs):
             return torch.device("cpu") if x.type == SIM.type else x
         if not torch.is_tensor(x) or x.device != SIM:
             return x
-        empty = partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype)
-        host = _alias(x, _DLPACK_CPU) if x.numel() else empty()
+        if x.numel():
+            host = _alias(x, _DLPACK_CPU)
+        else:
+            host = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype)
         originals[id(host)] = host, x
         return host
 
@@ -133,8 +144,9 @@ def _run(operator, *args, **kwargs):
             return made
         return aten.set_.source_Tensor.redispatch(_CPU_KERNELS, given, made)  # a resized `out`
 
-    with torch._C._AutoDispatchBelowADInplaceOrView(), torch.autocast("cpu", enabled=False):
-        return tree_map(to_device, operator(*tree_map(to_host, args), **tree_map(to_host, kwargs)))
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        named = {name: _map(to_host, value) for name, value in kwargs.items()}
+        return _map(to_device, operator(*_map(to_host, args), **named))
 
 
 def _in_low_precision(operator, *args, **kwargs):
@@ -228,7 +240,7 @@ def _count_calls(patch, owner, name, calls):
 
 def _perform(words, reported=None, capacity=math.inf, plant=None):
     layers.forget_tables()
-    gc.collect()
+    heap.settle()
     calls, before = Counter(), Card.held
     Card.reported, Card.capacity, Card.peak = reported, before + capacity, before
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
