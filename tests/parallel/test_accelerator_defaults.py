@@ -1,5 +1,5 @@
 """What a GPU runs by default, all together on each layout: bf16, blocks that are really compiled,
-selective recompute, a memory plan and a store. The clips are large enough to be offloaded.
+selective recompute, a memory plan and a store.
 """
 
 from types import SimpleNamespace
@@ -23,13 +23,20 @@ LAYOUTS = {
     "cp": ["parallel.cp=2"],
 }
 KEPT = {"kept": [], "offloaded": ["train.offload_activations=true"]}
+CHEAPER = {
+    "SMALLEST_OFFLOADED": str(1 << 14),  # bytes, so that these small clips are offloaded
+    # Scalar kernels build far sooner. tests/device/test_tuned_path.py runs the vectorised ones.
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+}
 
 
 @pytest.fixture(scope="module")
 def jobs(saved, clips, tmp_path_factory):
     root = tmp_path_factory.mktemp("defaults")
     base = [*pipelines.SMALL_JOB, f"from_pretrained={saved('wan')}", f"data.path={clips}"]
-    base += ["data.frames=9", "data.height=768", "data.width=1024", "train.steps=2"]
+    base += ["data.frames=9", "data.height=192", "data.width=256", "train.steps=2"]
+    # Selective recompute repeats attention to text only where the clip has far more tokens.
+    base += ["text_encoder.max_length=32"]
     # Latents without an autoencoder, which would take most of the time at this size.
     base += ["ae.model_id=pixels", "ae.spatial_factor=16", "predictor.from_pretrained=null"]
     base += ["predictor.in_channels=3", "predictor.out_channels=3", "data.workers=0"]
@@ -42,7 +49,7 @@ def jobs(saved, clips, tmp_path_factory):
         for layout, split in LAYOUTS.items()
         for kept, moved in KEPT.items()
     }
-    outcomes = runs.launch_many(2, root / "launch", commands, compiler="inductor")
+    outcomes = runs.launch_many(2, root / "launch", commands, compiler="inductor", env=CHEAPER)
     return SimpleNamespace(root=root, outcomes=outcomes, plain=mm.train(settings("plain")))
 
 

@@ -113,13 +113,13 @@ def lines_written(run):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def launch_many(ranks, folder, commands, compiler="aot_eager"):
+def launch_many(ranks, folder, commands, compiler="aot_eager", env=None):
     """Each named command's outcome on each rank. The usual compiler traces, and builds no C++."""
     folder.mkdir(parents=True)
     words = {name: [str(word) for word in command] for name, command in commands.items()}
     (folder / "commands.json").write_text(json.dumps(words))
     worker = ["-m", "tests.support.worker", folder / "commands.json", compiler]
-    finish(torchrun(ranks, *worker), timeout=1800)
+    finish(torchrun(ranks, *worker), timeout=1800, env=env)
     results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
     return {name: [result[name] for result in results] for name in commands}
 

@@ -19,6 +19,7 @@ from mm.cli import main
 from mm.data import loader
 from mm.device.cpu import Cpu
 from mm.encoders.frozen import Encoders
+from mm.transforms import offload
 from tests.support import ascend, heap
 
 
@@ -46,6 +47,7 @@ if __name__ == "__main__":
     count_calls(loader, "read_frames", calls)
     count_calls(Cpu, "pinned_like", calls)
     backend = sys.argv[2]
+    offload._SMALLEST = int(os.environ.get("SMALLEST_OFFLOADED", offload._SMALLEST))
     dist.init_process_group("gloo")
     for name, command in json.loads(listing.read_text()).items():
         print("starting", name, flush=True)
