@@ -35,6 +35,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(1500))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # quick tests last, so that the workers end together
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(autouse=True, scope="module")
