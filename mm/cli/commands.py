@@ -1,5 +1,6 @@
 """From parsed arguments to the functions that do the work. Each imports only what it needs."""
 
+import gc
 import logging
 from argparse import Namespace
 from dataclasses import fields
@@ -54,8 +55,13 @@ def prepare(arguments: Namespace, progress: Progress) -> None:
     options = Options(**{own.name: getattr(a, own.name) for own in fields(Options)})
     if not (find_spec("scenedetect") and find_spec("cv2")):
         raise UserError("mm prepare needs its extra. In mm's folder, run: pip install '.[prepare]'")
-    from mm.loading.resolve import load_config
-    from mm.prepare.run import prepare
+    gc.disable()  # collecting takes a third of the imports' time, which a short job notices
+    try:
+        from mm.loading.resolve import load_config
+        from mm.prepare.run import prepare
+    finally:
+        gc.freeze()
+        gc.enable()
 
     prepare(a.source, load_config(a.config), a.output, options, progress)
 

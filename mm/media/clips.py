@@ -19,15 +19,18 @@ from mm.media.video import open_video
 
 
 @contextmanager
-def open_footage(media: Media, threads: int = 0) -> Iterator[Footage | None]:
-    """None for a still image. With no `threads`, the decoder takes all cores."""
+def open_footage(media: Media, threads: int = 0, exact: bool = True) -> Iterator[Footage | None]:
+    """None for a still image. With no `threads`, the decoder takes all cores.
+
+    Unless `exact`, it saves time by leaving some frames slightly blocky.
+    """
     if media.is_folder:
         yield FrameFolder(media)
     elif media.is_image:
         with images.opened(media) as image:
             yield Animation(image) if is_animated(image) else None
     else:
-        with open_video(media, threads) as video:
+        with open_video(media, threads, exact) as video:
             yield video
 
 

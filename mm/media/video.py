@@ -26,7 +26,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop th
 
 
 class _Video(Footage):
-    def __init__(self, media: Media, container: InputContainer, threads: int) -> None:
+    def __init__(self, media: Media, container: InputContainer, threads: int, exact: bool) -> None:
         self.media, self.container = media, container
         self.name = name = media.name
         cover_art = av.stream.Disposition.attached_pic
@@ -43,7 +43,9 @@ class _Video(Footage):
         alpha = {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode")
         if alpha == "1" and codec.name in _ALPHA_DECODERS:
             self._codec = av.VideoCodecContext.create(_ALPHA_DECODERS[codec.name], "r")
-        self._codec.options = {"max_pixels": str(MAX_SOURCE_PIXELS)}
+        # No other frame is predicted from those, so the blocks do not spread.
+        hasty = {} if exact else {"skip_loop_filter": "noref"}
+        self._codec.options = {"max_pixels": str(MAX_SOURCE_PIXELS), **hasty}
         self._codec.thread_type, self._codec.thread_count = ThreadType.AUTO, threads
         self.tick = float(stream.time_base or 1)
         self.usual_gap = 1 / float(stream.guessed_rate or stream.average_rate or 25)
@@ -168,11 +170,11 @@ def _container(file: IO[bytes]) -> InputContainer:
 
 
 @contextmanager
-def open_video(media: Media, threads: int) -> Iterator[Footage]:
+def open_video(media: Media, threads: int, exact: bool) -> Iterator[Footage]:
     with media.open() as file:
         try:
             with _container(file) as container:
-                yield _Video(media, container, threads)
+                yield _Video(media, container, threads, exact)
         except (av.FFmpegError, OSError) as error:
             raise ClipError(media.name, _diagnose(file, error)) from None
 

@@ -31,7 +31,7 @@ from mm.prepare.cuts import CutFinder, Seen
 
 VERSION = 1  # raise it when the same file and settings start to give other results
 _RESULTS, _TRACKS = "spans.json", "tracks.bin"
-_OURS = re.compile(r"spans\.json|tracks\.bin|\d+\.webp")
+_OURS = re.compile(r"spans\.json|tracks\.bin|\d+\.jpg")
 _DETAIL = 640 * 360  # pixels at which blur and bars are measured
 _DETAIL_EVERY = 6  # of a span's pictures
 
@@ -69,7 +69,7 @@ class Analysis:
     pieces: list[Piece] = field(default_factory=list)
 
     def preview(self, index: int) -> Path:
-        return self.folder / f"{index}.webp"
+        return self.folder / f"{index}.jpg"
 
     def track(self, piece: Piece) -> np.ndarray:
         offset, rows, columns = piece.track
@@ -174,7 +174,7 @@ class _Reader:
     def _spans(self, start: float, report: Callable[[float], None]) -> Iterator[_Open]:
         cuts, span = CutFinder(*self.settings[:2]), None
         try:
-            with open_footage(self.media.whole) as footage:
+            with open_footage(self.media.whole, exact=False) as footage:
                 assert footage, "it has a length"
                 converter = footage.converter
                 frames = before_end(footage.frames_from(start), self.span)

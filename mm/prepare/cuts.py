@@ -26,7 +26,11 @@ class Seen(NamedTuple):
 class CutFinder:
     def __init__(self, ratio: float, contrast: float) -> None:
         self._detector: Any = AdaptiveDetector(ratio, 0, _NEIGHBOURS, contrast)
-        self._contrast, self._fed = contrast, 0
+        self._contrast, self._count = contrast, 0
+        # The latest frames that the detector has not had: as many as it needs to judge one.
+        self._unfed = deque[np.ndarray](maxlen=2 * _NEIGHBOURS + 2)
+        self._changes = deque([0.0] * (_NEIGHBOURS + 1), maxlen=_NEIGHBOURS + 1)
+        self._last: np.ndarray | None = None
 
     def allow_for_bars(self, picture_share: float) -> None:
         """Bars do not change at a cut, and so dilute it."""
@@ -43,7 +47,7 @@ class CutFinder:
             if groups and _repeats(groups[-1][0], seen):
                 groups[-1].append(seen)
                 continue
-            for _ in range(0 if self._fed else _NEIGHBOURS):  # so that the ends are judged too
+            for _ in range(0 if groups else _NEIGHBOURS):  # so that the ends are judged too
                 self._feed(tiny)
             groups.append([seen])
             cut = self._feed(tiny)
@@ -55,8 +59,19 @@ class CutFinder:
                 yield from _marked(groups.popleft(), cut)
 
     def _feed(self, tiny: np.ndarray) -> bool:
-        self._fed += 1
-        return bool(self._detector.process_frame(self._fed, tiny))
+        """Whether the frame `_NEIGHBOURS` back starts a shot.
+
+        Most frames change too little to be a cut, and the detector is spared those.
+        """
+        colours = cv2.cvtColor(tiny, cv2.COLOR_BGR2HSV)
+        last, self._last = colours if self._last is None else self._last, colours
+        self._changes.append(cv2.norm(colours, last, cv2.NORM_L1) / colours.size)
+        self._unfed.append(tiny)
+        cuts = []
+        while self._unfed and self._changes[0] >= self._detector.min_content_val:
+            self._count += 1
+            cuts = self._detector.process_frame(self._count, self._unfed.popleft())
+        return bool(cuts)
 
 
 def _repeats(first: Seen, later: Seen) -> bool:

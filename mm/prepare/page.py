@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from mm.common.outputs import Ledger
 from mm.media.span import Span
+from mm.prepare import previews
 
 NAME = "index.html"
 MAX_EMBEDDED = 3000  # previews inside the page. Later ones load from the folder beside it
@@ -29,7 +30,9 @@ nav { display: flex; flex-wrap: wrap; gap: .25rem 1.25rem; }
 section { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr)); }
 figure { margin: 0; border: 1px solid #8885; border-radius: 6px; overflow: hidden;
   content-visibility: auto; contain-intrinsic-size: auto 16rem; }
-img { display: block; width: 100%; aspect-ratio: 16 / 9; object-fit: contain; background: #8883; }
+figure div { display: grid; place-items: center; aspect-ratio: 16 / 9; background: #8883; }
+img { object-fit: cover; object-position: top; }
+@keyframes play { to { object-position: bottom; } }
 figcaption { padding: .5rem .6rem; }
 figcaption p { margin: .3rem 0 0; white-space: pre-wrap; }
 small { display: block; opacity: .75; }
@@ -73,13 +76,18 @@ def _html(folder: Path, title: str, summary: Sequence[str], cards: Sequence[Card
 def _figure(card: Card, folder: Path, embedded: bool) -> str:
     picture = ""
     if card.preview:
-        with suppress(OSError):
+        with suppress(OSError, ValueError, KeyError):  # a lost preview costs only its picture
+            count, seconds, aspect = previews.layout(data := card.preview.read_bytes())
             source = card.preview.relative_to(folder).as_posix()
             if embedded:
-                source = (
-                    f"data:image/webp;base64,{base64.b64encode(card.preview.read_bytes()).decode()}"
-                )
-            picture = f'<img loading="lazy" alt="" src="{escape(source)}">'
+                source = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
+            style = (
+                f"width:{min(1, aspect * 9 / 16):.2%};aspect-ratio:{aspect:.5f};"
+                f"animation:play {seconds:.2f}s steps({max(2, count)},jump-none) infinite"
+            )
+            picture = (
+                f'<div><img loading="lazy" alt="" style="{style}" src="{escape(source)}"></div>'
+            )
     details = ", ".join(filter(None, [str(card.span).strip(" ()"), card.note]))
     texts = "".join(f'<p dir="auto">{escape(text)}</p>' for text in card.texts)
     label = f"<b>{escape(card.file)}</b><small>{escape(details)}</small>"

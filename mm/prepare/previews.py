@@ -1,5 +1,9 @@
-"""Small moving pictures of clips, for the page."""
+"""Small pictures of a clip, in a JPEG strip that the page plays.
 
+An animated WebP of them takes ten times as long to write, which would show in the whole job.
+"""
+
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,9 +31,15 @@ def shrunk(size: Sequence[int], area: int) -> tuple[int, int]:
 
 
 def write(path: Path, pictures: Sequence[np.ndarray], gap: float) -> None:
-    first, *rest = map(Image.fromarray, pictures)
-    options = {"duration": round(1000 * gap), "quality": 50, "method": 0, "kmax": 1}
-    first.save(path, "WEBP", save_all=True, append_images=rest, **options)
+    strip = Image.fromarray(np.concatenate(pictures))
+    strip.save(path, "JPEG", quality=60, comment=f"{len(pictures)} {gap}")
+
+
+def layout(data: bytes) -> tuple[int, float, float]:
+    """A strip's number of pictures, its seconds, and a picture's width over its height."""
+    with Image.open(io.BytesIO(data), formats=["JPEG"]) as strip:
+        count, gap = map(float, strip.info["comment"].split())
+        return int(count), count * gap, strip.width * count / strip.height
 
 
 def spread(

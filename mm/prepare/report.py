@@ -46,7 +46,7 @@ def _cards(
             try:
                 media = row.media(output, data.rate)
                 name = digest_of(row.path, row.span, identity_of(media))[:32]
-                previews.make(preview := output / PREPARED / "edited" / f"{name}.webp", media)
+                previews.make(preview := output / PREPARED / "edited" / f"{name}.jpg", media)
             except (ClipError, OSError) as error:
                 preview, note = None, f"cannot be read: {error}"
         section = "Held out for validation" if row.held_out else "Training"

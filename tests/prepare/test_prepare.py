@@ -175,12 +175,10 @@ def test_the_page_shows_clips_moving_and_users_text_as_text(tmp_path):
     page = Page(out := prepare(path, tmp_path / "raw/set"))
     assert (page.cards[0].file, page.cards[0].text) == (path.name, nasty)
     assert "script" not in page.tags and all(url.startswith(("data:", "#")) for url in page.urls)
-    with Image.open(
-        io.BytesIO(base64.b64decode(page.cards[0].picture.partition(",")[2]))
-    ) as moving:
-        first = np.asarray(moving.convert("L"), float)
-        moving.seek(moving.n_frames - 1)
-        assert np.abs(np.asarray(moving.convert("L")) - first).mean() > 10
+    with Image.open(io.BytesIO(base64.b64decode(page.cards[0].picture.partition(",")[2]))) as strip:
+        pictures = np.asarray(strip.convert("L"), float).reshape(-1, 96, 128)
+    assert np.abs(np.diff(pictures, axis=0)).mean() > 10
+    assert f"steps({len(pictures)},jump-none) infinite" in (out / "index.html").read_text()
     assert ",\"'=1+1 <script>" in (out / "clips.csv").read_text()
     assert listed(check(out), "captions") == [(path.name, [nasty])]
     assert Page(prepare(path.parent, out)).cards == page.cards  # its own output is no source

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -41,7 +42,7 @@ def is_blank(value: Any) -> bool:
 
 def parse_time(value: Any, unit: str = "seconds") -> Time:
     """Raises `ValueError` if it is no time."""
-    text = "".join(str(value).lower().split())
+    text = "".join(unicodedata.normalize("NFKC", str(value)).lower().split())
     if unit == "seconds" and (code := _SMPTE.fullmatch(text)):
         return _seconds(code.groups()[:3]), int(code[4])
     if unit == "seconds" and text and (parts := _CLOCK.fullmatch(text) or _SPELLED.fullmatch(text)):
