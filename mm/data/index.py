@@ -5,7 +5,6 @@ of its clips, and their `contents` for a feature store. All but the first hold e
 a restart opens none of the data.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -73,10 +72,6 @@ class Record(NamedTuple):
         return encoded("\0".join((path, member, str(offset), str(size), rest, *self.captions)))
 
 
-def _file_id(media: Media) -> int:
-    return int.from_bytes(hashlib.blake2b(encoded(media.file), digest_size=8).digest())
-
-
 def file_mark(media: Media) -> int:
     """A checksum of the file's name, without its folder."""
     return zlib.crc32(encoded(media.file.rpartition("/")[2]))
@@ -124,13 +119,15 @@ class Indexer:
 
     def _rows(self, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Any, ...]]:
         for entry in read_entries(dataset, files):
-            media, name, captions, stated, problem, held_out = entry.captioned(dataset)
+            media, name, _, stated, _, held_out = entry
+            captions, problem = entry.for_training(dataset)
             if not self.needs_captions:
                 captions, problem = [""], None if entry.lacks_only_a_caption else problem
             mark = zlib.crc32(encoded("\0".join((name, *captions))))
             looks = (mark, *(stated or _UNKNOWN), problem and encoded(problem))
-            file = file_mark(media), _file_id(media)
-            yield Record(media, list(captions)).packed(), encoded(name), *file, held_out, *looks
+            path = encoded(media.file)
+            file = zlib.crc32(path.rpartition(b"/")[2]), zlib.crc32(path) << 32 | zlib.adler32(path)
+            yield Record(media, captions).packed(), encoded(name), *file, held_out, *looks
 
     def _changed(self, table: Path) -> np.ndarray:
         """The rows whose files are not as they were."""

@@ -15,7 +15,7 @@ _AT_RISK = re.compile(r"\s*[=+\-@'].*|[\W\d]*(?:[ap]m|e[\W\d]*)?|true|false", re
 
 def listed(cell: str) -> list[str]:
     """The items of a list as JSON, pandas or NumPy write one. Any other text is one item."""
-    if _LIST.fullmatch(cell):
+    if "[" in cell and _LIST.fullmatch(cell):
         with suppress(ValueError):
             return list(json.loads(cell))
         with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):

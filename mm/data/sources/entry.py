@@ -30,14 +30,14 @@ class Entry(NamedTuple):
             texts = [line for text in texts for line in text.splitlines()]
         return [stripped for text in texts if (stripped := text.strip())]
 
-    def captioned(self, dataset: DatasetConfig) -> "Entry":
-        """With the captions that it trains on."""
+    def for_training(self, dataset: DatasetConfig) -> tuple[list[str], str | None]:
+        """The captions that it trains on, and any problem."""
         captions, problem = self.written(dataset), self.problem
-        default, trigger = (dataset.default_caption or "").strip(), (dataset.trigger or "").strip()
         if not captions and self.lacks_only_a_caption:
+            default = (dataset.default_caption or "").strip()
             captions = [default] if default else []
             problem = None if default else problem or "no caption: it is empty"
-        if trigger:
+        if trigger := dataset.trigger and dataset.trigger.strip():
             has = re.compile(rf"{re.escape(trigger.rstrip(','))}(?!\w)").match
             captions = [text if has(text) else f"{trigger} {text}" for text in captions]
-        return Entry(self.media, self.name, captions, self.stated, problem, self.held_out)
+        return captions, problem

@@ -27,6 +27,14 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _is_ordinary(name: str) -> bool:
+    """It has a suffix, and every system spells it the same."""
+    same = name.isascii() or unicodedata.normalize("NFC", name) == unicodedata.normalize(
+        "NFD", name
+    )
+    return same and is_media(name)
+
+
 class Finder:
     def __init__(
         self,
@@ -36,24 +44,21 @@ class Finder:
         names: Callable[[], Iterable[str]],
     ) -> None:
         self._manifest, self._dataset, self._files, self._asked = manifest, dataset, files, 0
+        self._in_shards = False  # whether rows name members of tar files
         self._listing = lru_cache(maxsize=1024)(self._list)
         self.root = str(dataset.media_root or self._find_root(names))
 
     def find(self, name: str, rate: float | None) -> Media:
         """A name that leads nowhere stays as it is, to be reported as missing."""
-        path = os.path.join(self.root, name)  # noqa: PTH118
+        path = name if name[0] == "/" else f"{self.root}/{name}"
         if name.startswith("../"):
             path = os.path.normpath(f"{self._real_root}/{name}")
         self._asked += 1
-        ordinary = (
-            is_media(name)
-            and unicodedata.is_normalized("NFD", name)
-            and unicodedata.is_normalized("NFC", name)
-        )
-        if self._asked > _LOOKED_UP_ROWS and ordinary and not self._in_shards_only:
+        if self._asked > _LOOKED_UP_ROWS and not self._in_shards and _is_ordinary(name):
             return Media(path)
         there = self._asked <= _LOOKED_UP_ROWS and self._files.exists(path)
         if not (found := path if there else self._respelled(path)):
+            self._in_shards |= name in self._members
             return self._members.get(name) or Media(path)
         if not is_media(found) and os.path.isdir(found):  # noqa: PTH112
             return Media(f"{found.rstrip('/')}/", rate=rate or self._files.rate)
@@ -62,10 +67,6 @@ class Finder:
     @cached_property
     def _real_root(self) -> Path:
         return Path(self.root).resolve()
-
-    @property
-    def _in_shards_only(self) -> bool:
-        return bool(vars(self).get("_members"))  # once a row has been looked for there
 
     @cached_property
     def _members(self) -> dict[str, Media]:

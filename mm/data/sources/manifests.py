@@ -15,7 +15,7 @@ from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.finding import Finder
 from mm.data.sources.tables import Row, is_delimited, read_rows
-from mm.media.base import IMAGE_SUFFIXES, Facts, Media, suffix_of
+from mm.media.base import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Facts, Media, suffix_of
 from mm.media.span import WHOLE, Span
 
 log = logging.getLogger(__name__)
@@ -67,14 +67,17 @@ def read_row(columns: Columns, row: Any, manifest: Path, delimited: bool) -> Lis
     name = _as_name(columns.pick("path", columns.paths, row, manifest), manifest)
     caption = columns.pick("caption", columns.captions, row, manifest)
     if delimited and caption:
-        caption = cells.listed(cells.unguarded(caption) if columns.held_out else caption)
-    captions = as_captions(caption)
+        captions = cells.listed(cells.unguarded(caption) if columns.held_out else caption)
+        captions = [text.replace("\0", "") for text in captions]
+    else:
+        captions = as_captions(caption)
     try:
         span, held_out = columns.span(row), columns.is_held_out(row)
     except ValueError as error:
         return Listed(name, captions, None, str(error))
-    stated = columns.stated(row, suffix_of(name) in IMAGE_SUFFIXES, span)
-    return Listed(name, captions, stated, None, span, columns.rate(row), held_out)
+    stated = columns.stated(row, (suffix := suffix_of(name)) in IMAGE_SUFFIXES, span)
+    rate = None if suffix in VIDEO_SUFFIXES else columns.rate(row)  # for a folder of frames
+    return Listed(name, captions, stated, None, span, rate, held_out)
 
 
 def _as_name(value: Any, manifest: Path) -> str:
