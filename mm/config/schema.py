@@ -54,7 +54,7 @@ class TrainConfig(Section):
 
     output_dir: LocalPath = Field(default="runs/default", validate_default=True)
     steps: Positive = 1000
-    epochs: Rate | None = None  # gives `steps`, once the data is read
+    epochs: Annotated[float, Field(gt=0, le=100_000), Number] | None = None  # in place of `steps`
     global_batch_size: Annotated[int, Field(gt=0, le=MAX_BATCH), Number] = 4
     micro_batch_size: Positive = 1
     seed: Annotated[int, Number] = 0

@@ -49,7 +49,12 @@ class Captioner:
         with suppress(OSError):
             return path.read_text("utf-8")
         frames, _ = previews.spread(media, self.options.caption_frames, _AREA)
-        caption = self._describe(list(map(Image.fromarray, frames)))
+        try:
+            caption = self._describe(list(map(Image.fromarray, frames)))
+        except UserError:
+            raise
+        except ValueError as error:  # such as too many frames, or an image mark in the instruction
+            raise UserError(f"--captioner: {self.location}: {first_line(error)}") from None
         make_folder(self._folder, "--output")
         with replacing(path) as scratch:
             scratch.write_text(caption, "utf-8")

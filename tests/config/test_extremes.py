@@ -48,6 +48,7 @@ def test_extreme_values_of_the_schemas_keys(keys, tmp_path, capsys, count):
         "data.buckets=[[5,8192,8192]]",
         "train.global_batch_size=1000000",
         f"train.steps={'9' * 400}",
+        "train.epochs=1e38",
         "parallel.timeout_seconds=1e300",
         "logging.mirror_wait_seconds=1e300",
         "diffusion.shift=1e38",
