@@ -126,7 +126,7 @@ class Indexer:
             mark = zlib.crc32(encoded("\0".join((name, *captions))))
             looks = (mark, *(stated or _UNKNOWN), problem and encoded(problem))
             path = encoded(media.file)
-            file = zlib.crc32(path.rpartition(b"/")[2]), zlib.crc32(path) << 32 | zlib.adler32(path)
+            file = file_mark(media), zlib.crc32(path) << 32 | zlib.adler32(path)
             yield Record(media, captions).packed(), encoded(name), *file, held_out, *looks
 
     def _changed(self, table: Path) -> np.ndarray:

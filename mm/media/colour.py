@@ -1,6 +1,5 @@
 """Decoded frames of any pixel format, as upright 8-bit RGB at the sample's size."""
 
-import math
 import struct
 from typing import NamedTuple
 
@@ -65,9 +64,8 @@ class Converter:
         # Cut before the last scaling, and round inwards, so that nothing outside bleeds in.
         scale = min(1, 2 * covering[0] / crop.size[0])
         size = max(1, round(height * scale)), max(1, round(width * scale))
-        rows = _inside(crop.top, crop.bottom, size[0] / round(height), size[0])
-        columns = _inside(crop.left, crop.right, size[1] / round(width), size[1])
-        picture = Image.fromarray(np.ascontiguousarray(self.scaled(frame, size, (rows, columns))))
+        part = crop.within((round(height), round(width)), size)
+        picture = Image.fromarray(np.ascontiguousarray(self.scaled(frame, size, part)))
         fitted = picture.resize(covering[::-1], Image.Resampling.BILINEAR)
         return np.asarray(fitted)[framing.window(*covering)]
 
@@ -109,11 +107,6 @@ class Converter:
         if wide:
             return _to_bt709(picture.astype(np.float32) / 65535, frame.color_trc)
         return flatten_alpha(picture) if alpha else picture
-
-
-def _inside(first: int, stop: int, scale: float, size: int) -> slice:
-    first = min(math.ceil(first * scale), size - 1)
-    return slice(first, max(first + 1, math.floor(stop * scale + 1e-6)))
 
 
 def _from_planes(frame: VideoFrame) -> np.ndarray:

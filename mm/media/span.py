@@ -1,6 +1,7 @@
 """The part of a file that is one clip: a stretch of time, and a rectangle."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -15,6 +16,15 @@ class Crop(NamedTuple):
     @property
     def size(self) -> tuple[int, int]:
         return self.bottom - self.top, self.right - self.left
+
+    def within(self, size: Sequence[int], scaled: Sequence[int]) -> tuple[slice, slice]:
+        """Its rows and columns once a picture of `size` is scaled: inwards, and at least one."""
+
+        def lines(first: int, stop: int, axis: int) -> slice:
+            first = min(-(-first * scaled[axis] // size[axis]), scaled[axis] - 1)
+            return slice(first, max(first + 1, stop * scaled[axis] // size[axis]))
+
+        return lines(self.top, self.bottom, 0), lines(self.left, self.right, 1)
 
 
 class Span(NamedTuple):

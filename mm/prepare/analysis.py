@@ -25,7 +25,7 @@ from mm.media.clips import open_footage, read_frames
 from mm.media.colour import Converter
 from mm.media.frames import before_end
 from mm.media.probing import probe
-from mm.media.span import Crop, Span
+from mm.media.span import Span
 from mm.prepare import duplicates, measures, previews
 from mm.prepare.cuts import CutFinder, Seen
 
@@ -223,8 +223,8 @@ class _Reader:
             piece.lit, crop = list(lit), bars if bars.size != size else None
         piece.crop = list(crop) if crop else None
 
-        def cut(pictures: list[np.ndarray], crop: Crop | None = crop) -> list[np.ndarray]:
-            return [measures.cropped(picture, crop, size) for picture in pictures]
+        def cut(pictures: list[np.ndarray]) -> list[np.ndarray]:
+            return [one[crop.within(size, one.shape)] if crop else one for one in pictures]
 
         pictures = cut(span.pictures)
         piece.brightness, piece.motion = measures.light_and_motion(pictures)

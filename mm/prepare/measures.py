@@ -83,14 +83,3 @@ def _lit_range(shares: np.ndarray, side: int) -> tuple[tuple[int, int], bool]:
     if barred:  # scaling and compression make the line at an edge part bar
         first, stop = first + 1, stop - 1
     return (-(-first * side // count), stop * side // count), bool(barred)
-
-
-def cropped(picture: np.ndarray, crop: Crop | None, size: tuple[int, int]) -> np.ndarray:
-    """For a picture that was scaled from `size`. Rounds inwards, and leaves at least a pixel."""
-
-    def within(first: int, stop: int, axis: int) -> slice:
-        count = picture.shape[axis]
-        first = min(-(-first * count // size[axis]), count - 1)
-        return slice(first, max(first + 1, stop * count // size[axis]))
-
-    return picture[within(*crop[2:], 0), within(*crop[:2], 1)] if crop else picture

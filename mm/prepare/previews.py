@@ -15,6 +15,7 @@ from mm.common.files import make_folder, replacing
 from mm.media.base import Framing, Media
 from mm.media.clips import read_frames
 from mm.media.probing import probe
+from mm.media.span import Span
 
 AREA = 192 * 108
 _PICTURES, _LEAST_GAP = 12, 0.25
@@ -48,8 +49,8 @@ def spread(
     """Pictures from the middles of a clip's equal parts, and the seconds between them."""
     facts = probe(media)
     count, gap = count if facts.seconds else 1, min(facts.seconds, most_seconds) / count
-    span = media.span._replace(start=facts.start, end=math.inf, start_frame=None, end_frame=None)
-    span = span._replace(end=facts.start + facts.seconds) if facts.seconds else span
+    end = facts.start + facts.seconds if facts.seconds else math.inf
+    span = Span(facts.start, end, media.span.crop)
     framing = Framing(count, *shrunk(facts[:2], area), 1 / (gap or 1), gap / 2)
     return np.ascontiguousarray(read_frames(media._replace(span=span), framing)), gap
 

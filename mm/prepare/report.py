@@ -16,7 +16,7 @@ from mm.data.sources.manifests import tidy_path
 from mm.media.base import ClipError
 from mm.prepare import page, previews
 from mm.prepare.analysis import identity_of
-from mm.prepare.manifest import Row, Spans
+from mm.prepare.manifest import NAME, Row, Spans
 from mm.prepare.page import Card
 from mm.prepare.selection import Clip
 from mm.prepare.sources import Source
@@ -91,9 +91,7 @@ def report(
     broken = [card for card in cards if card.section in ("Dropped: unreadable", "Dropped: damaged")]
     for card in broken[:20]:
         log.warning("Skipping %s%s: %s.", card.file, card.span, card.texts[0])
-    log.info(
-        "%s\nLook through them in %s, and edit %s.", "\n".join(summary), path, output / "clips.csv"
-    )
+    log.info("%s\nLook through them in %s, and edit %s.", "\n".join(summary), path, output / NAME)
     both = {row.key[0] for row in rows if row.held_out} & {
         row.key[0] for row in rows if not row.held_out
     }

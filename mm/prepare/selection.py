@@ -55,7 +55,7 @@ class Fit:
         assert bucket
         return _STILL_EVERY if self.stills_only else bucket[0] / self.data.rate
 
-    def shortness(self, height: int, width: int, seconds: float, least: float | None) -> str:
+    def shortness(self, seconds: float, least: float | None) -> str:
         """Why it is too short, if it is."""
         frames, rate = min((s[0] for s in self.shapes if s[0] > 1), default=1), self.data.rate
         if self.data.buckets == "auto" and frames > 1:
@@ -125,7 +125,7 @@ def _reason(piece: Piece, size: tuple[int, int], fit: Fit, options: Options) -> 
         return f"damaged: {piece.damage}"
     if piece.brightness < options.min_brightness:
         return f"black: brightness {piece.brightness:g}, under {options.said('min_brightness')}"
-    if seconds and (short := fit.shortness(*size, seconds, options.min_seconds)):
+    if seconds and (short := fit.shortness(seconds, options.min_seconds)):
         return short
     if (upscale := fit.upscale(*size, round(seconds, 3))) > options.max_upscale:
         enlarged = f"{size[1]}x{size[0]} would be enlarged {upscale:.1f} times"
@@ -186,10 +186,10 @@ def hold_out(
     new = sorted(counts.keys() - sides.keys(), key=digest_of)
     room = (USUAL_HELD_OUT if share is None else share) * sum(counts.values())
     room -= sum(counts[name] for name, held in sides.items() if held)
+    others = len(counts) - 1 - sum(sides.values())  # that are not held out
     for name in new:
-        others_train = sum(sides.values()) + 1 < len(counts)
-        sides[name] = others_train and counts[name] < 2 * room  # it brings the share closer
-        room -= counts[name] * sides[name]
+        sides[name] = others > 0 and counts[name] < 2 * room  # it brings the share closer
+        room, others = room - counts[name] * sides[name], others - sides[name]
     if share and new and len(counts) > 1 and not any(sides.values()):
         sides[min(new, key=counts.__getitem__)] = True
     return sides

@@ -17,7 +17,7 @@ from mm.media.base import VIDEO_SUFFIXES, Media, is_media, suffix_of
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_ROWS = 32
+SAMPLED_ROWS = 32
 _SAMPLED_FOLDERS = 64
 _LOOKED_UP_ROWS = 10_000  # beyond these, an ordinary name is taken as it is written
 
@@ -41,12 +41,14 @@ class Finder:
         manifest: Path,
         dataset: DatasetConfig,
         files: Files,
+        first: Sequence[str],
         names: Callable[[], Iterable[str]],
     ) -> None:
+        """`first` are the first rows' names. `names` reads all again, if those find nothing."""
         self._manifest, self._dataset, self._files, self._asked = manifest, dataset, files, 0
         self._in_shards = False  # whether rows name members of tar files
         self._listing = lru_cache(maxsize=1024)(self._list)
-        self.root = str(dataset.media_root or self._find_root(names))
+        self.root = str(dataset.media_root or self._find_root(first, names))
 
     def find(self, name: str, rate: float | None) -> Media:
         """A name that leads nowhere stays as it is, to be reported as missing."""
@@ -106,14 +108,14 @@ class Finder:
         best = exact or videos or alike  # a video, and not its thumbnail
         return f"{folder}/{best[0]}" if len(best) == 1 else None
 
-    def _find_root(self, names: Callable[[], Iterable[str]]) -> Path:
+    def _find_root(self, first: Sequence[str], names: Callable[[], Iterable[str]]) -> Path:
         """The base of relative paths: the manifest's folder, or a nearby one that has the files."""
 
         def found(folder: Path, some: Sequence[str], look: Callable[[str], object]) -> int:
             return sum(bool(look(str(folder / name))) for name in some)
 
         home = self._manifest.parent
-        first = [name for name in islice(names(), _SAMPLED_ROWS) if not name.startswith("/")]
+        first = [name for name in first if not name.startswith("/")]
         if not first or 2 * found(home, first, self._files.exists) > len(first):
             return home
         with os.scandir(home) as entries:
@@ -122,7 +124,7 @@ class Finder:
         nearby = [home, *(folder for real, folder in unique.items() if real != home.resolve())]
         hits = {folder: found(folder, first, self._files.exists) for folder in nearby}
         if not any(hits.values()):  # they are spelled otherwise, or only a part is downloaded
-            first = list(islice(self._present(names(), nearby), _SAMPLED_ROWS))
+            first = list(islice(self._present(names(), nearby), SAMPLED_ROWS))
             hits = {folder: found(folder, first, self._respelled) for folder in nearby}
         best, *rivals = (folder for folder, count in hits.items() if count == max(hits.values()))
         if best in (home, Path.cwd()):

@@ -43,7 +43,7 @@ def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterato
         pairs = zip_longest(_lines(videos, dataset), _lines(prompts, dataset, keep_empty=gaps))
         return (Listed(tidy_path(name), [caption]) for name, caption in pairs)
 
-    return locate(rows, videos, dataset, files)
+    return locate(rows(), rows, videos, dataset, files)
 
 
 def _only(path: Path, names: tuple[str, ...]) -> Path:

@@ -13,7 +13,7 @@ from mm.data.sources import cells
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
-from mm.data.sources.finding import Finder
+from mm.data.sources.finding import SAMPLED_ROWS, Finder
 from mm.data.sources.tables import Row, is_delimited, read_rows
 from mm.media.base import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Facts, Media, suffix_of
 from mm.media.span import WHOLE, Span
@@ -39,15 +39,21 @@ def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[
     files.depend_on(path)
     if path.suffix.lower() != ".parquet":
         files.check_encoding(path, dataset.encoding)
-    for names, *_ in islice(read_rows(path, dataset), 1):
-        if Columns(names, dataset).has_unused_tags:
-            log.warning("The column tags of %s is not used. Put them in the captions.", path)
-    return locate(lambda: listed_in(path, dataset), path, dataset, files)
+    rows = read_rows(path, dataset)
+    head = list(islice(rows, 1))
+    if head and Columns(head[0][0], dataset).has_unused_tags:
+        log.warning("The column tags of %s is not used. Put them in the captions.", path)
+    listed = _listed(chain(head, rows), path, dataset)
+    return locate(listed, lambda: listed_in(path, dataset), path, dataset, files)
 
 
 def listed_in(path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
+    yield from _listed(read_rows(path, dataset), path, dataset)
+
+
+def _listed(rows: Iterator[Row], path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
     columns_of = lru_cache(maxsize=64)(lambda names: Columns(names, dataset))
-    rows, first = read_rows(path, dataset), list[Row]()
+    first: list[Row] = []
     for row in islice(rows, _ROWS_FOR_COLUMNS):
         first.append(row)
         if columns_of(row[0]).complete:
@@ -94,12 +100,18 @@ def tidy_path(text: str) -> str:
 
 
 def locate(
-    rows: Callable[[], Iterable[Listed]], manifest: Path, dataset: DatasetConfig, files: Files
+    rows: Iterator[Listed],
+    again: Callable[[], Iterable[Listed]],
+    manifest: Path,
+    dataset: DatasetConfig,
+    files: Files,
 ) -> Iterator[Entry]:
     """Consecutive rows for one span of a file become one clip with several captions."""
-    finder = Finder(manifest, dataset, files, lambda: (row.name for row in rows()))
+    first = list(islice(rows, SAMPLED_ROWS))
+    names = [row.name for row in first]
+    finder = Finder(manifest, dataset, files, names, lambda: (row.name for row in again()))
     root, held = f"{finder.root}/", None
-    for name, captions, stated, problem, span, rate, held_out in rows():
+    for name, captions, stated, problem, span, rate, held_out in chain(first, rows):
         if "://" in name:
             media, problem = Media(name), "not a file: it is a URL, and must be downloaded first"
         else:
