@@ -7,12 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
-from mm.common.text import read_json
 from mm.device import current
 from mm.encoders.autoencoders.trainable import as_frames
+from mm.encoders.vision import VisionModel
 from mm.nn.model import Model
-from mm.parts.config import load_frozen
-from mm.parts.location import Location
 
 
 class PatchGan(Model):
@@ -59,36 +57,14 @@ class Perceptual(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.is_lpips = name.lower() == "lpips"
-        self.model: Any = _lpips() if self.is_lpips else self._vision_model(name)
+        self.model: Any = _lpips() if self.is_lpips else VisionModel(name, "vae.perceptual")
         self.to(current().torch_device).eval().requires_grad_(False)
 
-    def _vision_model(self, name: str) -> Any:
-        import transformers
-
-        place = Location.parse(name, "vae.perceptual")
-        kind = str(place.json("config.json").get("model_type"))
-        statistics = place.file("preprocessor_config.json")
-        if kind not in transformers.CONFIG_MAPPING or not statistics:
-            raise UserError(f"vae.perceptual: {place} is not a transformers vision model.")
-        for key, usual in (("mean", 0.5), ("std", 0.5)):
-            values = torch.tensor(read_json(statistics).get(f"image_{key}", usual))
-            self.register_buffer(key, values.reshape(-1, 1, 1))
-        architecture = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind]]
-        folder = place.weight_files()[0].parent
-        return load_frozen(
-            architecture,
-            folder,
-            torch.float32,
-            current().torch_device,
-            ("classifier.",),
-            ("pooler.",),
-        )
-
     def _features(self, frames: Tensor) -> list[Tensor]:
-        pixels = ((frames + 1) / 2 - self.get_buffer("mean")) / self.get_buffer("std")
-        if hasattr(self.model.config, "patch_size"):  # a transformer has positions for one size
-            pixels = F.interpolate(pixels, self.model.config.image_size, mode="bilinear")
-        states = self.model(pixel_values=pixels, output_hidden_states=True).hidden_states
+        pixels, model = self.model.normalise((frames + 1) / 2), self.model.model
+        if hasattr(model.config, "patch_size"):  # a transformer has positions for one size
+            pixels = F.interpolate(pixels, model.config.image_size, mode="bilinear")
+        states = model(pixel_values=pixels, output_hidden_states=True).hidden_states
         return [F.normalize(s.float().flatten(2) if s.ndim == 4 else s.float().mT) for s in states]
 
     def forward(self, clips: Tensor, originals: Tensor) -> Tensor:

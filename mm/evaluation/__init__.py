@@ -1,0 +1,1 @@
+"""`mm eval`: models side by side, on the same prompts, seeds and held-out clips."""

@@ -1,0 +1,78 @@
+"""From what was measured on each clip to the figures of a set of clips."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mm.evaluation.statistics import Estimate, energy_distance, mean
+
+LOWER, HIGHER, AS_REAL = "lower is better", "higher is better", "compare with the real clips"
+_PARTS = ("looks", "movement")
+
+
+class Metric(NamedTuple):
+    title: str
+    aim: str
+    meaning: str
+
+
+METRICS = {
+    "val_loss": Metric("Validation loss", LOWER, "The diffusion loss on the held-out clips."),
+    "distance": Metric(
+        "Distance", LOWER, "The energy distance to the real clips: 0 if they cannot be told apart."
+    ),
+    "distance_looks": Metric("Distance in looks", LOWER, "The part of it from single frames."),
+    "distance_movement": Metric(
+        "Distance in movement", LOWER, "The part of it from how frames change."
+    ),
+    "text_alignment": Metric("Text alignment", HIGHER, "The cosine between frames and prompt."),
+    "flicker": Metric("Flicker", AS_REAL, "Change of a pixel that the next frame undoes."),
+    "motion": Metric("Motion", AS_REAL, "Change of a pixel that lasts."),
+    "subject_consistency": Metric(
+        "Subject consistency", AS_REAL, "Each frame's cosine to the first and the one before."
+    ),
+    "diversity": Metric("Diversity", AS_REAL, "The distance between two clips of one prompt."),
+    "nearest_distance": Metric(
+        "Nearest training clip",
+        AS_REAL,
+        "The distance to it. Far below the real clips' is copying.",
+    ),
+}
+Figures = dict[str, Estimate]  # by name, without those that cannot be computed
+
+
+class Measured(NamedTuple):
+    """A set of clips. Those of one group share their prompt, and are not independent."""
+
+    clips: Sequence[Mapping[str, Tensor]]
+    groups: np.ndarray
+
+    def stacked(self, name: str) -> Tensor:
+        return torch.stack([clip[name] for clip in self.clips]).double()
+
+    def distances(self, other: "Measured", parts: Sequence[str] = _PARTS) -> np.ndarray:
+        return sum(torch.cdist(self.stacked(part), other.stacked(part)).numpy() for part in parts)
+
+
+def figures_of(own: Measured, real: Measured | None, train: Measured | None) -> Figures:
+    found: dict[str, Estimate | None] = {}
+    if real:
+        for name, parts in {"distance": _PARTS, **{f"distance_{p}": [p] for p in _PARTS}}.items():
+            within = own.distances(own, parts), real.distances(real, parts)
+            found[name] = energy_distance(
+                own.distances(real, parts), within, (own.groups, real.groups)
+            )
+    for name in METRICS.keys() & own.clips[0].keys():
+        found[name] = mean(own.stacked(name).numpy(), own.groups)
+    found["diversity"] = diversity(own)
+    if train:
+        found["nearest_distance"] = mean(own.distances(train).min(1), own.groups)
+    return {name: estimate for name, estimate in found.items() if estimate}
+
+
+def diversity(own: Measured) -> Estimate | None:
+    first, second = np.nonzero(np.triu(own.groups[:, None] == own.groups, 1))
+    return mean(own.distances(own)[first, second], own.groups[first])
