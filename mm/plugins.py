@@ -3,6 +3,7 @@
 from mm.conditioning.base import Conditioner, GivenImage, NoisedSample
 from mm.config.values import Section
 from mm.families.base import Family, TransformerConfig
+from mm.loading.recipe import Passes, Roles
 from mm.nn.attention import SELF_AND_CROSS_PLAN, CrossAttention, SelfAttention, visible_keys
 from mm.nn.features import Features
 from mm.nn.layers import FeedForward, patchify, position_table, timestep_embedding
@@ -29,6 +30,8 @@ __all__ = [
     "NoisedBatch",
     "NoisedSample",
     "Objective",
+    "Passes",
+    "Roles",
     "Sampler",
     "Section",
     "SelfAttention",

@@ -104,9 +104,10 @@ def _identity(config: Config) -> dict[str, Any]:
             f"vae.{key}": getattr(vae, key) for key in ("model_id", "gan_width", "gan_layers")
         }
     if config.distill:
-        settings |= {
-            f"distill.{key}": getattr(config.distill, key) for key in ("steps", "teacher_ema")
-        }
+        keys = ("method", "steps", "teacher_ema")
+        settings |= {f"distill.{key}": getattr(config.distill, key) for key in keys}
+    if config.dpo and config.lora:  # the reference then has that adapter
+        settings["lora.from_pretrained"] = config.lora.from_pretrained and "set"
     settings |= {f"options.{key}": value for key, value in config.options.items()}
     for key, part in config.spec.parts.items() if config.is_diffusion else ():
         settings |= {f"{key}.{name}": value for name, value in part.identity().items()}
@@ -122,7 +123,8 @@ def _sampling(config: Config) -> dict[str, Any]:
 
 
 def _tuning(config: Config) -> dict[str, Any]:
-    sections = {name: getattr(config, name) for name in ("train", "data", "vae", "distill", "ema")}
+    names = ("train", "data", "vae", "distill", "dpo", "ema")
+    sections = {name: getattr(config, name) for name in names}
     weights = [dataset.weight for dataset in config.data.datasets]
     quantize = getattr(config.predictor, "quantize", None)
     chances = {

@@ -10,6 +10,7 @@ from typing import Any
 
 from mm import __version__
 from mm.common.paths import expanded
+from mm.evaluation import options as evaluation
 from mm.prepare.options import Options, flag
 
 _CONFIG_HELP = (
@@ -62,6 +63,22 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
+def _generating(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--negative-prompt", metavar="TEXT", help="default: the preset's, or none")
+    add(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="PATH[:STRENGTH][@high|@low]",
+        help="a file, a folder, a run, a hub id or owner/repo/file.safetensors; may be repeated",
+    )
+    add("--steps", type=int, help="default: the model's")
+    add("--guidance", type=float, help="default: the model's; up to 1 turns it off")
+    add("--ema", action="store_true", help="use a run's averaged weights")
+    add("--seed", type=int, default=0, help="default: 0")
+
+
 def _sample(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -81,31 +98,48 @@ def _sample(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a .mp4, .gif, .png, .npy or .wav file; with --prompts, a folder",
     )
-    add("--negative-prompt", metavar="TEXT", help="default: the preset's, or none")
     for name, meaning in _GIVEN.items():
         action: Any = _Once if name == "--reference" else "store"
         add(name, type=_path, action=action, metavar="FILE", help=meaning)
     add("--strength", type=float, metavar="S", help="how far --video changes, to 1 (default: 0.8)")
-    add(
-        "--lora",
-        action="append",
-        default=[],
-        metavar="PATH[:STRENGTH][@high|@low]",
-        help="a file, a folder, a run, a hub id or owner/repo/file.safetensors; may be repeated",
-    )
+    _generating(parser)
     for name in ("frames", "height", "width"):
         add(f"--{name}", type=int, help="default: what the run trained on")
     add("--fps", type=float, help="default: what the run trained on")
-    add("--steps", type=int, help="default: the model's")
-    add("--guidance", type=float, help="default: the model's; up to 1 turns it off")
-    add("--ema", action="store_true", help="use a run's averaged weights")
     add(
         "--offload",
         action=argparse.BooleanOptionalAction,
         help="keep each part on the host except while it works (default: if it does not fit)",
     )
     add("--step-cache", type=int, default=1, metavar="N", help="run all blocks only every Nth step")
-    add("--seed", type=int, default=0, help="default: 0")
+
+
+def _eval(parser: argparse.ArgumentParser) -> None:
+    add, usual = parser.add_argument, evaluation.Options
+    add(
+        "models",
+        nargs="+",
+        metavar="MODEL|KEY=VALUE",
+        help="as for mm sample; a LoRA goes on the last whole model before it",
+    )
+    add("--data", type=_path, required=True, metavar="PATH", help="its held-out rows, or all of it")
+    add("--output", type=_path, required=True, metavar="DIR", help="for index.html and report.json")
+    add("--prompts", type=_path, metavar="FILE", help="one a line (default: the held-out captions)")
+    add("--max-prompts", type=int, metavar="N", help="default: 32 captions, or the whole file")
+    add("--samples", type=int, default=usual.samples, metavar="N", help="of a prompt (default: 2)")
+    _generating(parser)
+    add("--features", default=usual.features, metavar="MODEL", help=f"default: {usual.features}")
+    add("--text-model", metavar="MODEL", help="a CLIP or SigLIP model, for text alignment")
+    add(
+        "--train-data", type=_path, metavar="PATH", help="to search for copies (default: the runs')"
+    )
+    add(
+        "--train-clips",
+        type=int,
+        default=usual.train_clips,
+        metavar="N",
+        help=f"the most that are searched (default: {usual.train_clips})",
+    )
 
 
 def _demo(parser: argparse.ArgumentParser) -> None:
@@ -183,6 +217,7 @@ def _plan(parser: argparse.ArgumentParser) -> None:
 _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "train": ("train, or resume from train.output_dir", _configs),
     "sample": ("make videos from prompts", _sample),
+    "eval": ("compare models and checkpoints on the same prompts and held-out clips", _eval),
     "prepare": ("cut, filter and caption raw footage into a dataset", _prepare),
     "check": ("show what would train; needs no model", _check),
     "encode": ("fill the feature store at data.cache_dir", _configs),

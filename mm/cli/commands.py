@@ -5,6 +5,7 @@ import logging
 from argparse import Namespace
 from dataclasses import fields
 from importlib.util import find_spec
+from pathlib import Path
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
@@ -49,6 +50,21 @@ def sample(arguments: Namespace, progress: Progress) -> None:
         a.strength,
     )
     files.sample_files(pipeline, jobs, request, progress, ledger)
+
+
+def eval(arguments: Namespace, progress: Progress) -> None:
+    from mm.cli import reports
+    from mm.config.sources import is_override
+    from mm.evaluation.models import candidates
+    from mm.evaluation.options import Options
+    from mm.evaluation.run import evaluate
+
+    a = arguments
+    a.overrides = [word for word in a.models if is_override(word) and not Path(word).exists()]
+    options = Options(**{own.name: getattr(a, own.name) for own in fields(Options)})
+    names = [word for word in a.models if word not in a.overrides]
+    if report := evaluate(candidates(names, options), options, progress):
+        print(reports.evaluation(report))
 
 
 def prepare(arguments: Namespace, progress: Progress) -> None:

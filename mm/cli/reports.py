@@ -141,3 +141,14 @@ def plan(found: "Plan", as_json: bool) -> str:
             f"{cluster.network_bandwidth:g} GB/s between. Encoding is not counted.",
         ]
     )
+
+
+def evaluation(report: dict[str, Any]) -> str:
+    from mm.evaluation import wording
+
+    shown = ("val_loss", "distance", "diversity", "nearest_distance")
+    holders = zip(
+        [*wording.names(report), "real clips"], [*report["models"], report["real"]], strict=True
+    )
+    rows = [(name, *(wording.figure(own, metric) for metric in shown)) for name, own in holders]
+    return "\n".join([table([("model", *shown), *rows]), *wording.verdicts(report)])

@@ -38,6 +38,7 @@ class DatasetOptions(Section):
     caption_lines: bool | None = None  # whether each line of a caption is another caption
     default_caption: Caption | None = None
     trigger: Caption | None = None
+    pairs: bool | None = None  # whether each row names a chosen clip and a rejected one
 
 
 class DatasetConfig(DatasetOptions):
@@ -89,6 +90,10 @@ class DataConfig(DatasetOptions):
     def _weights(self) -> Self:
         if len({dataset.weight is None for dataset in self.datasets}) > 1:
             raise ValueError("data.path: give a weight to every dataset, or to none")
+        if any(bool(dataset.pairs) != bool(self.pairs) for dataset in self.datasets):
+            raise ValueError("data.pairs is for all datasets together")
+        if self.pairs and self.window == "all":
+            raise ValueError("data.window=all does not work with pairs. Use start or random")
         return self
 
     @property
@@ -130,6 +135,10 @@ class DataConfig(DatasetOptions):
             return self.listed_buckets
         assert self.frames and self.height and self.width, "load_config fills these in"
         return [(self.frames, self.height, self.width)]
+
+    @property
+    def clips_per_sample(self) -> int:
+        return 2 if self.pairs else 1
 
     @property
     def rate(self) -> float:

@@ -24,8 +24,15 @@ class VaeConfig(Section):
 
 
 class DistillConfig(Section):
+    method: Literal["consistency", "dmd2"] = "consistency"
     teacher: PathOrHubId | None = None  # `from_pretrained` when left out
     teacher_ema: bool = False
     teacher_steps: Annotated[int, Field(gt=0, le=1000), Number] | None = None
     guidance: Amount | None = None  # the teacher's, which the student then has built in
     steps: Annotated[int, Field(gt=0, le=64), Number] = 4
+    critic_steps: Annotated[int, Field(gt=0, le=100), Number] | None = None  # for each student step
+    critic_lr: Rate | None = None  # `train.lr` when left out
+
+
+class DpoConfig(Section):
+    beta: Rate = 500.0  # higher keeps the model closer to its reference

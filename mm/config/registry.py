@@ -80,7 +80,13 @@ RECIPES = Registry(
     *("recipes.sora:SoraRecipe", "loading.trainable:TrainableModule"),
     sora="recipes.sora:SoraRecipe",
     vae="recipes.vae.recipe:VaeRecipe",
-    distill="recipes.distill:DistillRecipe",
+    distill="recipes.distill.base:DistillRecipe",
+    dpo="recipes.dpo:DpoRecipe",
+)
+DISTILLATIONS = Registry(
+    "distill.method",
+    consistency="recipes.distill.consistency:ConsistencyRecipe",
+    dmd2="recipes.distill.dmd2:Dmd2Recipe",
 )
 PREDICTORS = Registry(
     "predictor.model_id",

@@ -16,7 +16,7 @@ from mm.common.errors import nearest
 from mm.config.conditions import ConditionsConfig
 from mm.config.data import DataConfig, DataPath
 from mm.config.origins import Origins, flatten
-from mm.config.recipes import DistillConfig, VaeConfig
+from mm.config.recipes import DistillConfig, DpoConfig, VaeConfig
 from mm.config.registry import RECIPES
 from mm.config.values import (
     MAX_BATCH,
@@ -226,6 +226,7 @@ class RawConfig(Section):
     lora: LoraConfig | None = None
     vae: VaeConfig | None = None
     distill: DistillConfig | None = None
+    dpo: DpoConfig | None = None
     options: dict[str, Any] = Field(default_factory=dict)  # of a user's own recipe
     load_video_features: bool = False
     load_text_features: bool = False
@@ -246,7 +247,8 @@ class RawConfig(Section):
     @property
     def is_diffusion(self) -> bool:
         """A recipe from outside the package is one if the config gives it a model."""
-        return self.recipe in ("sora", "distill") or bool(self.from_pretrained or self.predictor)
+        built_in = self.recipe in ("sora", "distill", "dpo")
+        return built_in or bool(self.from_pretrained or self.predictor)
 
     @property
     def held_out(self) -> DataConfig | None:

@@ -42,6 +42,10 @@ class Merged(NamedTuple):
     stated: frozenset[str]  # the dotted keys that the user set, and not a preset
 
 
+def is_override(text: str) -> bool:
+    return bool(_OVERRIDE.fullmatch(text))
+
+
 def merge_sources(sources: Iterable[Source | RawConfig]) -> Merged:
     """Files, presets, mappings and configs merge left to right; then overrides apply in order."""
     layers: list[Merged] = []

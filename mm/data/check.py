@@ -17,7 +17,7 @@ from mm.config.registry import is_plugin
 from mm.data.condition_files import read_condition_file
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.loader import SampleReader, prefetch
-from mm.data.order import order_of
+from mm.data.order import clips_of, order_of
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.config import Config
 from mm.loading.conditions import with_named_files
@@ -119,7 +119,7 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     decoded = len(dataset) if decode_all else min(len(dataset), DECODED_CLIPS)
     failures = _decode(dataset, decoded, progress)
     drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet, ledger)
-    steps = math.ceil(len(dataset) / config.train.global_batch_size)
+    steps = math.ceil(dataset.samples / config.train.global_batch_size)
     listing = dataset.listing
     held = bucketed(config.data, listing, listing.held_out) if listing.held_out.any() else None
     return Report(
@@ -178,8 +178,10 @@ def _decode(dataset: Dataset, clips: int, progress: Progress) -> dict[int, ClipE
 def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -> bool:
     """The run's first samples, each as its first, middle and last frame."""
     order = order_of(dataset, config.train.global_batch_size, config.train.seed)
-    samples = (sample for step in count(1) for sample in order.samples(step))
-    strips, labels = [], []
+    samples = (
+        sample for step in count(1) for sample in clips_of(order.samples(step), order.stride)
+    )
+    strips, labels = [], list[str]()
     for loaded in map(
         SampleReader(dataset, config.train.seed), islice(samples, min(len(dataset), _SHEET_SAMPLES))
     ):
@@ -187,14 +189,19 @@ def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -
         frames = loaded.video.permute(1, 2, 3, 0).numpy()
         strips.append(strip(frames))
         caption = " ".join(loaded.caption.split()) or "(caption dropped)" * config.is_diffusion
-        labels.append(
-            f"{'x'.join(map(str, frames.shape[:3]))}  {Path(loaded.name).name}\n{caption}"
-        )
+        side = ("chosen  ", "rejected  ")[len(labels) % 2] * bool(config.data.pairs)
+        size = "x".join(map(str, frames.shape[:3]))
+        labels.append(f"{side}{size}  {Path(loaded.name).name}\n{caption}")
     try:
         make_folder(path.parent, "--sheet")
         write_video(
             path,
-            grid(strips, labels, _SHEET_COLUMNS, (_SHEET_HEIGHT, 4 * _SHEET_HEIGHT)),
+            grid(
+                strips,
+                labels,
+                2 if config.data.pairs else _SHEET_COLUMNS,
+                (_SHEET_HEIGHT, 4 * _SHEET_HEIGHT),
+            ),
             1,
             ledger,
         )

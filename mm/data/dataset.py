@@ -20,7 +20,7 @@ from mm.common.progress import Progress, silent
 from mm.config.conditions import FILE_KINDS
 from mm.config.data import DataConfig
 from mm.config.values import Shape
-from mm.data import arrow, buckets
+from mm.data import arrow, buckets, preferences
 from mm.data.coverage import Coverage, coverage
 from mm.data.index import SLOTS, Indexer, Record, clips_in, unshared
 from mm.data.listing import Listing
@@ -65,6 +65,11 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def samples(self) -> int:
+        """How many an epoch has. A pair is one: clip 2i is chosen, and the next one rejected."""
+        return len(self) // self.config.clips_per_sample
 
     def __getitem__(self, clip: int) -> Record:
         media, captions = self.listing[int(self.rows[clip])]
@@ -168,7 +173,8 @@ class Dataset:
 
     def summary(self) -> str:
         sizes = ", ".join(f"{n} at {t}x{h}x{w}" for (t, h, w), n in self.counts().items())
-        return f"{len(self)} usable clips ({sizes or 'none'}), {len(self.skipped)} skipped"
+        pairs = f" in {self.samples} pairs" * bool(self.config.pairs)
+        return f"{len(self)} usable clips{pairs} ({sizes or 'none'}), {len(self.skipped)} skipped"
 
     def require_usable(self, later: Mapping[str, str]) -> None:
         """Raise if too little is usable. `later` has the clips that failed only when decoded."""
@@ -258,9 +264,12 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
     height, width, seconds, starts = listing.facts[rows, :4].T
     bucket = buckets.assign(shapes, height, width, seconds, config.rate)
     shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
+    if config.pairs:
+        bucket, seconds, unlike = preferences.aligned(rows, listing.facts, shapes, config.rate)
+        errors |= unlike
     usable = bucket != buckets.NONE
     for row in rows[~usable].tolist():
-        errors[row] = too_short(listing.facts[row, 2], shortest, config.rate)
+        errors.setdefault(row, too_short(listing.facts[row, 2], shortest, config.rate))
     places = np.flatnonzero(usable)
     if config.window == "all":
         frames = np.array([shape[0] for shape in shapes])[bucket]
@@ -277,8 +286,11 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
         lengths = np.maximum(lengths, seconds) if config.window == "random" else lengths
         last_shown = np.zeros(len(listing))
         np.maximum.at(last_shown, rows, starts + lengths - 1 / config.rate)
-        errors |= (short := listing.pairing.too_short(last_shown))
-        kept = ~np.isin(rows, list(short))
+        errors |= listing.pairing.too_short(last_shown)
+    if config.pairs:
+        errors |= preferences.without_partners(errors, listing)
+    if errors:
+        kept = ~np.isin(rows, list(errors))
         rows, bucket, starts, seconds = rows[kept], bucket[kept], starts[kept], seconds[kept]
     return Dataset(
         config,

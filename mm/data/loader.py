@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeVar
 
@@ -12,18 +12,21 @@ import torch
 from torch import Tensor
 
 from mm.common.seeding import derive, uniform
+from mm.conditioning.given import PICTURES
 from mm.config.conditions import Kinds
 from mm.config.values import Shape
 from mm.data.condition_files import read_condition_file
 from mm.data.dataset import Dataset
 from mm.data.order import Sample
 from mm.data.store import Store
+from mm.device import current
 from mm.device.cpu import HOST
+from mm.encoders.frozen import Encoders
 from mm.families.spec import ModelSpec
 from mm.media.audio import read_audio
 from mm.media.base import ClipError, Framing
 from mm.media.clips import channels_first, read_frames
-from mm.nn.features import AUDIO, Latents, Tensors
+from mm.nn.features import AUDIO, Features, Latents, Tensors
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -41,6 +44,11 @@ class Loaded:
     failures: list[ClipError]  # the trainer acts on these, so that all ranks stop together
     kinds: Kinds = field(default_factory=Kinds)  # of condition, which it has drawn
     files: Tensors = field(default_factory=dict)  # their pixels, and its audio, unless stored
+
+    def on_device(self) -> "Loaded":
+        upload, video = current().upload, self.video
+        video = video.each(upload) if isinstance(video, Latents) else upload(video)
+        return replace(self, video=video, text=self.text and tuple(map(upload, self.text)))
 
 
 class SampleReader:
@@ -107,12 +115,37 @@ class SampleReader:
     def _candidates(self, clip: int, key: int) -> Iterable[int]:
         """The clip, then stand-ins of the same shape, so that no rank's plan has to change."""
         yield clip
+        if self.config.pairs:  # another clip was never compared with its partner
+            return
         alike = np.flatnonzero(self.dataset.bucket == self.dataset.bucket[clip])
         alike = alike[alike != clip]
         for attempt in range(min(_STAND_INS, len(alike))):
             index = derive(key, "stand-in", attempt) % len(alike)
             yield int(alike[index])
             alike = np.delete(alike, index)
+
+
+def with_latents(loaded: Loaded, spec: ModelSpec, encoders: Encoders) -> Loaded:
+    """On the device, and encoded unless it was read from the store."""
+    if isinstance(video := (loaded := loaded.on_device()).video, Latents):
+        return loaded
+    video = spec.encode(video, encoders, [loaded.kinds], loaded.files)
+    return replace(loaded, video=spec.conditioning.select(video, loaded.kinds))
+
+
+def with_text(loaded: Loaded, encoders: Encoders) -> Features:
+    """Its latents come first, since a text encoder may read their pictures."""
+    video = loaded.video
+    assert isinstance(video, Latents)
+    text = loaded.text or encoders.encode_caption(loaded.caption, video.get(PICTURES))
+    return Features(video, text, loaded.seed, loaded.weight)
+
+
+def held_out_draws(loaded: Loaded, features: Features, draws: int) -> list[Features]:
+    """A validation's samples of one clip, on the host. A stand-in does not count."""
+    features = features.each(lambda tensor: tensor.to(HOST))
+    weight = float(not loaded.failures)
+    return [replace(features, seed=derive(features.seed, n), weight=weight) for n in range(draws)]
 
 
 def read_sample(

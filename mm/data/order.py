@@ -39,9 +39,11 @@ class Order:
         batch_size: int,
         seed: int,
         mix: Sequence[tuple[np.ndarray, float]] = (),
+        stride: int = 1,
     ) -> None:
-        """`mix` holds each dataset's clips and weight. Without it, an epoch has every clip."""
-        self.shapes, self.bucket, self.mix = shapes, bucket, mix
+        """`mix` holds each dataset's samples and weight. Without it, an epoch has every sample.
+        Sample i starts at clip i * `stride`."""
+        self.shapes, self.bucket, self.mix, self.stride = shapes, bucket, mix, stride
         self.batch_size, self.seed = batch_size, seed
         self.steps_per_epoch = math.ceil(len(bucket) / batch_size)
         self._epochs: dict[int, np.ndarray] = {}
@@ -51,10 +53,8 @@ class Order:
         if epoch not in self._epochs:  # keep its neighbour too, since prefetching runs ahead
             self._epochs = {e: batches for e, batches in self._epochs.items() if e == epoch - 1}
             self._epochs[epoch] = self._batches(epoch)
-        clips = self._epochs[epoch][index].tolist()
-        return [
-            Sample(step, i, clip, self.shapes[self.bucket[clip]]) for i, clip in enumerate(clips)
-        ]
+        drawn = enumerate(self._epochs[epoch][index].tolist())
+        return [Sample(step, i, n * self.stride, self.shapes[self.bucket[n]]) for i, n in drawn]
 
     def _batches(self, epoch: int) -> np.ndarray:
         """[steps, batch size]. Batches hold one shape; what the buckets leave over is pooled."""
@@ -117,11 +117,18 @@ def assign(samples: Sequence[Sample], ranks: int, micro_batch_size: int) -> list
 
 def order_of(dataset: Dataset, batch_size: int, seed: int) -> Order:
     weights = [source.weight for source in dataset.config.datasets]
-    mix = [(np.flatnonzero(dataset.source == i), w) for i, w in enumerate(weights) if w]
-    return Order(dataset.shapes, dataset.bucket, batch_size, seed, mix)
+    stride = dataset.config.clips_per_sample
+    mix = [(np.flatnonzero(dataset.source[::stride] == i), w) for i, w in enumerate(weights) if w]
+    return Order(dataset.shapes, dataset.bucket[::stride], batch_size, seed, mix, stride)
 
 
 def fixed_samples(dataset: Dataset, most: int) -> list[Sample]:
     """Clips for a measurement: the same ones whatever the run's seed."""
-    clips = np.sort(shuffled(len(dataset), "fixed")[:most]).tolist()
+    chosen = np.sort(shuffled(dataset.samples, "fixed")[:most])
+    clips = (chosen * dataset.config.clips_per_sample).tolist()
     return [Sample(0, position, clip, dataset.shape(clip)) for position, clip in enumerate(clips)]
+
+
+def clips_of(samples: Sequence[Sample], stride: int) -> MicroBatch:
+    """Both clips of each pair. They have one place, and so one caption, timestep and noise."""
+    return tuple(own._replace(clip=own.clip + n) for own in samples for n in range(stride))

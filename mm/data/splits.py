@@ -98,20 +98,20 @@ class Clips(Data):
             world.on_main(lambda: self._comment_on(held))
 
     def __len__(self) -> int:
-        return len(self.train)
+        return self.train.samples
 
     def completed(self, config: Config) -> Config:
         if config.is_diffusion:
             _check_buckets(config.spec, self.train)
         config = with_named_files(config, counts := self.train.condition_counts())
         for kind in (kind for kind in config.file_kinds if kind in counts):
-            others = " The others train without one." * (counts[kind] < len(self))
-            log.info("%d of %d clips have a %s file.%s", counts[kind], len(self), kind, others)
+            others = " The others train without one." * (counts[kind] < (total := len(self.train)))
+            log.info("%d of %d clips have a %s file.%s", counts[kind], total, kind, others)
         return with_validation(super().completed(config), self.train)
 
     def _comment_on(self, held: Dataset) -> None:
         clips = [sample.clip for sample in self.held_out_samples]
-        if len(clips) < len(held):
+        if len(clips) < held.samples:
             log.info("Validating on %d of them, as validation.max_clips says.", len(clips))
         if names := shared_clips([held[clip].media for clip in clips], self.train):
             log.warning(

@@ -39,7 +39,7 @@ class FeatureModel(VisionModel):
     @torch.no_grad()
     def forward(self, clip: np.ndarray) -> dict[str, Tensor]:
         """`looks` and `movement` are vectors. `subject_consistency` needs several frames."""
-        whole, cells = self._frames(clip)
+        whole, cells = self.to(current().torch_device)._frames(clip)
         whole, cells = F.normalize(whole, dim=-1), F.normalize(cells, dim=-1)
         found = {"looks": whole.mean(0), "movement": cells.new_zeros(1)}
         if len(whole) < 2 or len(clip) < 2:
@@ -92,6 +92,7 @@ class TextModel(VisionModel):
 
     @torch.no_grad()
     def forward(self, clip: np.ndarray, prompt: str) -> dict[str, Tensor]:
+        self.to(current().torch_device)
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP reads its last position, so it needs the padding.
         words = self._tokenizer(prompt, padding="max_length", truncation=True, max_length=length)

@@ -54,7 +54,8 @@ class Measured(NamedTuple):
         return torch.stack([clip[name] for clip in self.clips]).double()
 
     def distances(self, other: "Measured", parts: Sequence[str] = _PARTS) -> np.ndarray:
-        return sum(torch.cdist(self.stacked(part), other.stacked(part)).numpy() for part in parts)
+        each = [torch.cdist(self.stacked(part), other.stacked(part)) for part in parts]
+        return torch.stack(each).sum(0).numpy()
 
 
 def figures_of(own: Measured, real: Measured | None, train: Measured | None) -> Figures:

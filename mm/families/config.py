@@ -47,6 +47,10 @@ class Config(RawConfig):
         """Lower than the key only where samples cannot share a pass, which changes no result."""
         return 1 if self.spec.one_at_a_time else self.train.micro_batch_size
 
+    @property
+    def clips_per_pass(self) -> int:
+        return self.train.micro_batch_size * self.data.clips_per_sample
+
     def for_device(self, device: Device) -> "Config":
         """With that device's defaults for what was left open. Sets its process-wide switches."""
         return self.with_values({"train": device.configure(self.train)})

@@ -1,7 +1,7 @@
 """What loading a config asks of its recipe, and the importing of plug-ins."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from mm.common.errors import UserError
 from mm.config.origins import flatten
@@ -17,12 +17,31 @@ MODEL_SECTIONS = (
 )
 
 
+class Roles(NamedTuple):
+    """A recipe's networks beside the predictor. With LoRA, they all share its frozen base."""
+
+    frozen: tuple[str, ...] = ()  # the weights that the run starts from, without adapters
+    trained: tuple[str, ...] = ()  # each starts as the predictor does, and has its own optimizer
+
+
+class Passes(NamedTuple):
+    """How often a step runs a network on each of its micro-batches."""
+
+    with_gradients: int = 1
+    without_gradients: int = 0
+
+    def work(self, lora: bool) -> int:
+        """In forward passes. Frozen weights need no gradients."""
+        return (3 - lora) * self.with_gradients + self.without_gradients
+
+
 class RecipeSchema:
     """The defaults here suit a `TrainableModule`, whose constructor checks the options."""
 
     sections: ClassVar[tuple[str, ...]] = ("options",)  # of those that not every recipe reads
     Options: ClassVar[type[Section] | None] = None  # checks `options`, and has their defaults
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that neither the user nor a preset set
+    takes_pairs: ClassVar[bool] = False  # of a chosen clip and a rejected one
 
     @classmethod
     def with_defaults(cls, tree: Tree) -> Tree:
@@ -33,11 +52,31 @@ class RecipeSchema:
     def complete(cls, config: Config, read_published: bool) -> None:
         """The last step of loading: fill in what follows from the rest."""
 
+    @classmethod
+    def variant(cls, config: Config) -> "type[RecipeSchema]":
+        """The class that trains this config, where one recipe has several."""
+        return cls
+
+    @classmethod
+    def roles(cls, config: Config) -> Roles:
+        return Roles()
+
+    @classmethod
+    def passes(cls, config: Config) -> Passes:
+        return Passes()
+
+
+def recipe_of(config: Config) -> type[RecipeSchema]:
+    """For a config that the user gave, so that its recipe is imported."""
+    kind = RECIPES.load(config.recipe)
+    return kind.variant(config) if issubclass(kind, RecipeSchema) else RecipeSchema
+
 
 class _StoredPlugin(RecipeSchema):
     """So that a run samples and exports without the code that trained it."""
 
     sections = (*MODEL_SECTIONS, "options")
+    takes_pairs = True
 
 
 def schema_of(tree: Tree, stored: bool) -> type[RecipeSchema]:
@@ -52,11 +91,16 @@ def schema_of(tree: Tree, stored: bool) -> type[RecipeSchema]:
 def refuse_unused(schema: type[RecipeSchema], config: Config, tree: Tree) -> None:
     """A section that this recipe would ignore is a mistake."""
     recipe, used = config.recipe, {*schema.sections, *["options"] * bool(schema.Options)}
-    for key in (*MODEL_SECTIONS, "vae", "distill", "options"):
+    for key in (*MODEL_SECTIONS, "vae", "distill", "dpo", "options"):
         if tree.get(key) and key not in used:
             hint = " The frozen autoencoder's section is ae." * (key == "vae")
             hint += " To start from a VAE, set vae.from_pretrained." * (recipe == "vae")
             raise UserError(f"{key} has no effect with recipe={recipe}. Remove it.{hint}")
+    if config.data.pairs and not schema.takes_pairs:
+        raise UserError(
+            f"data.pairs: recipe={recipe} would train on the rejected clips too. Remove it. "
+            "data.path_column=chosen reads the others alone."
+        )
     if config.preview and config.preview.prompts and "predictor" not in used:
         raise UserError(f"preview.prompts has no effect with recipe={recipe}.")
 

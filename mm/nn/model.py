@@ -1,5 +1,6 @@
 """What any module offers so that a network can be built from it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,21 @@ from torch import nn
 from mm.nn.layers import TokenWise
 from mm.storage.shards import Shard
 
+OWN_ADAPTER = "default"  # as peft names it
+_ADAPTER = re.compile(r"(?<=\.lora_[AB])\.(\w+)(?=\.)")
+
 
 class Model(nn.Module):
     """Written for one device. Its `forward` takes one argument."""
 
     pre_process = post_process = True  # whether it is a pipeline's first stage, and its last
+    adapter: str | None = OWN_ADAPTER  # the one in use, if it has any
+
+    def use_adapter(self, name: str | None) -> None:
+        """For running, and for `named_weights`. None leaves the base alone."""
+        for module in self.modules() if name != self.adapter else ():
+            if hasattr(type(module), "adapter"):
+                module.adapter = name  # type: ignore[assignment]
 
     def named_blocks(self) -> Mapping[str, nn.Module]:
         """The units of sharding, recompute and compilation that this stage holds, in order."""
@@ -25,8 +36,9 @@ class Model(nn.Module):
     def named_weights(self) -> dict[str, nn.Parameter]:
         """The parameters by their names in a checkpoint, without what peft's wrappers add."""
         return {
-            name.replace(".base_layer.", ".").replace(".default.", "."): weight
+            _ADAPTER.sub("", name.replace(".base_layer.", ".")): weight
             for name, weight in self.named_parameters()
+            if not (found := _ADAPTER.search(name)) or found[1] == self.adapter
         }
 
     def shards(self, prefix: str = "") -> dict[str, Shard]:

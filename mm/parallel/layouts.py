@@ -7,6 +7,7 @@ from mm.common.errors import UserError, nearest
 from mm.config.values import Shape
 from mm.distributed.layout import Layout, divisors
 from mm.families.config import Config
+from mm.loading.recipe import recipe_of
 
 _SUGGESTIONS = 8
 
@@ -97,7 +98,8 @@ def _needs_whole_rows(config: Config) -> str | None:
         if (value := config.given(key)) not in (None, "adamw"):
             return f"{key}={value}"
     experts = config.spec.predictor.experts()
-    frozen = (e for e in experts if config.lora or config.distill or not e.chosen)
+    has_base = config.lora or recipe_of(config).roles(config).frozen
+    frozen = (e for e in experts if has_base or not e.chosen)
     stored = any(expert.config.stored_formats() for expert in frozen)
     return "A quantised file in predictor.from_pretrained" if stored else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ from mm.device import current
 from mm.distributed.packing import pack, unpack
 from mm.families.base import PredictorConfig
 from mm.job import Job
-from mm.nn.model import Model
+from mm.nn.model import OWN_ADAPTER, Model
 from mm.nn.predictor import BlockPredictor, Hidden
 from mm.parallel.schedule import StageForward, schedule_for
 from mm.storage.shards import is_distributed, local
@@ -55,12 +56,15 @@ class Network:
         sharded: bool = True,
         weights: PredictorConfig | None = None,
         slots: Slots | None = None,
+        adapters: Sequence[str] = (),
     ) -> None:
         """With `fill`, the module is created on the meta device, so that only this rank's pieces
         take memory. Unless it is `sharded`, every rank keeps all of it. A predictor that names its
-        `weights` can be quantised and streamed, through `slots` if it shares them."""
+        `weights` can be quantised and streamed, through `slots` if it shares them. With a LoRA, it
+        has room for these further `adapters`."""
         self.mesh, self.layout, self.dtype = job.mesh, job.mesh.layout, job.config.dtype
         self.frozen, self.sharded = frozen, sharded
+        self._adapter: str | None = OWN_ADAPTER
         self.stages: list[Model] = []
         device, model = current().torch_device, create()
         modes = iter(self._recompute_modes(job, model))
@@ -69,7 +73,9 @@ class Network:
             model = create() if self.stages else model
             model = model if fill else model.to(device)
             recompute = list(islice(modes, len(blocks)))
-            build = Build(job.config, job.mesh, blocks, recompute, frozen, sharded, weights, slots)
+            build = Build(
+                job.config, job.mesh, blocks, recompute, frozen, sharded, weights, slots, adapters
+            )
             for transform in TRANSFORMS:
                 transform(model, build)
             if fill:
@@ -77,11 +83,26 @@ class Network:
                 with build.streams[0].loading() if build.streams else nullcontext():
                     fill(model)
             self.stages.append(model)
+        self._collect_parameters(prefix)
+        self._schedule = schedule_for(job.mesh)
+
+    def with_adapter(self, name: str | None) -> "Network":
+        """A network that shares this one's frozen base: with that adapter, or frozen with none.
+
+        The adapter's weights are named after it, and are not filled.
+        """
+        other = copy(self)
+        other._adapter, other.frozen = name, name is None
+        other._collect_parameters(f"{name}.")
+        return other
+
+    def _collect_parameters(self, prefix: str) -> None:
+        for stage in self.stages:
+            stage.use_adapter(self._adapter)
         named = (item for stage in self.stages for item in stage.named_weights().items())
         self.parameters = {prefix + name: w for name, w in named if w.requires_grad}
         copies = [float(self._copies(weight)) for weight in self.parameters.values()]
         self._copies_of = current().upload(torch.tensor(copies))
-        self._schedule = schedule_for(job.mesh)
 
     def _recompute_modes(self, job: Job, model: Model) -> Sequence[Recompute]:
         mode = "none" if self.frozen else job.config.train.recompute or "none"
@@ -92,6 +113,9 @@ class Network:
 
     def __call__(self, inputs: Any) -> Any:
         """The module's output, on every rank. It has gradients where there is no pipeline."""
+        if self._adapter != self.stages[0].adapter and torch.is_grad_enabled():
+            # Recompute would rebuild the pass that is under way with the wrong adapter.
+            raise UserError("A network that shares its base can only be called from add_noise.")
         if self.layout.pp_size == 1:
             output = self._run(0, inputs)
         else:
@@ -133,6 +157,7 @@ class Network:
             output = self._run(index, batch.inputs, received)
             if stage.post_process:
                 output = loss_fn(output, batch).sum()
+                stage.use_adapter(self._adapter)  # another network may have run on this base
                 if counts:
                     totals[0] += output.detach()
                     totals[1] += batch.weight
@@ -155,13 +180,14 @@ class Network:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Without gradients or dropout."""
+        was_training = self.stages[0].training
         for stage in self.stages:
             stage.eval()
         with torch.no_grad():
             yield
         self._reshard()
         for stage in self.stages:
-            stage.train(not self.frozen)
+            stage.train(was_training)
 
     def gradients(self) -> tuple[list[Tensor], Tensor]:
         """This rank's pieces, reduced over the ranks, and the squared norm of the whole."""
@@ -189,7 +215,7 @@ class Network:
 
     def _run(self, index: int, inputs: Any, received: Tensor | None = None) -> Any:
         """Stages pass on one packed tensor, since Megatron back-propagates through only one."""
-        stage = self.stages[index]
+        (stage := self.stages[index]).use_adapter(self._adapter)
         with current().autocast(self.dtype):
             output = stage(inputs if received is None else Hidden(*unpack(received)))
         if not stage.post_process:

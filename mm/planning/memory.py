@@ -10,6 +10,7 @@ from mm.data.feeds.features import samples_ahead
 from mm.distributed.layout import Layout
 from mm.encoders.frozen import TEXT_CACHE_BYTES
 from mm.families.config import Config
+from mm.loading.recipe import recipe_of
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
@@ -59,7 +60,9 @@ class TrainingMemory:
         self._frozen_experts = self._training * bool(config.lora)
         self._frozen_experts += (len(experts) - self._training) * bool(config.preview)
         self._shares_slots = len(experts) > 1 and (self._training > 1 or bool(config.preview))
-        self.frozen_models = self._frozen_experts + bool(config.distill)
+        recipe = recipe_of(config)
+        self.passes, self._roles = recipe.passes(config), recipe.roles(config)
+        self.frozen_models = self._frozen_experts + len(self._roles.frozen) * (not config.lora)
 
     def activations(self, layout: Layout, rank: int, chunks: int = 1) -> Activations:
         return self._activations(layout, rank, chunks)
@@ -124,14 +127,16 @@ class TrainingMemory:
             phases["store"] = max(filling, key=lambda parts: sum(parts.values()))
         if online or (encodes and video):
             phases["encode"] = rest | self._encoding(video, text)
+        largest = self.workload.largest
         if config.validation:
             phases["validation"] = rest | {
                 "gathered": gathered,
-                "activations": self.predictor.forward(self.workload.largest, 1) / layout.cp_size,
+                "activations": self.predictor.forward(largest, config.data.clips_per_sample)
+                / layout.cp_size,
                 "features": rest["features"] + held_out * (not self.on_host),
             }
         if config.preview:
-            work = self.predictor.forward(self.workload.largest, 1 + settings.batch_guidance)
+            work = self.predictor.forward(largest, 1 + settings.batch_guidance)
             phases["preview"] = rest | {"gathered": gathered, "activations": work / layout.cp_size}
         if config.preview and rank == 0:
             shapes, tiled = self.workload.extremes, settings.tiled_decoding
@@ -173,8 +178,9 @@ class TrainingMemory:
         """What stays between steps, and the size of this rank's part of a checkpoint."""
         (blocks, ends), share = self._held(layout, rank), self._training / layout.sharers
         held = Weights.sum([*blocks, ends])
-        trained = share * self._trained(held)
-        optimizer = share * held.moments + bool(self.config.ema) * trained
+        own, networks = share * self._trained(held), 1 + len(self._roles.trained)
+        trained = networks * own
+        optimizer = networks * share * held.moments + bool(self.config.ema) * own
         frozen, placed = self.frozen(layout, rank, settings.stream_blocks)
         frozen += self.on_host * self.frozen_models * placed.host
         return {"weights": trained + frozen, "optimizer": optimizer}, trained + optimizer
@@ -210,7 +216,7 @@ class TrainingMemory:
         """Features on the device, samples that the loader has ready, and the held-out features."""
         config, encoders, shape = self.config, self.encoders, self.workload.largest
         video, text = self.online(settings)
-        share = config.train.global_batch_size // layout.dp_size
+        share = config.train.global_batch_size // layout.dp_size * config.data.clips_per_sample
         sample = encoders.latents(shape) + encoders.caption
         read = 3 * math.prod(shape) if video else sample
         # A pipeline's ends hold the step's noised batches too.

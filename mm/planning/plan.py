@@ -58,7 +58,7 @@ def _with_data(config: Config) -> tuple[Config, Workload]:
             read = partial(scan, condition_kinds=config.file_kinds)
             (train := read(config.data)).require_usable({})
             config = with_named_files(config, train.condition_counts())
-            config = with_validation(with_steps(config, len(train)), train)
+            config = with_validation(with_steps(config, train.samples), train)
             held_out = [held_out_of(config, train, read)] if config.validation else []
             return config, Workload.of(config, [train, *held_out])
         except UserError as error:

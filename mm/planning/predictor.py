@@ -184,7 +184,7 @@ class PredictorMemory:
             for weight in predictor.to_empty(device=HOST).parameters():
                 weight.grad = torch.empty_like(weight) if weight.requires_grad else None
             with live:
-                inputs = self._inputs(self.shape, self.config.train.micro_batch_size, conditions)
+                inputs = self._inputs(self.shape, self.config.clips_per_pass, conditions)
                 # So that the block's input takes a gradient, as it does in all but the first.
                 inputs.latents.requires_grad_()
                 with current().autocast(self.precision):

@@ -28,40 +28,43 @@ def _micro_batch(
     config, size, shape = job.config, job.spec.predictor.dimensions, job.workload.largest
     activations = job.activations(layout, rank, settings.feed_forward_chunks)
     modes, blocks = activations.modes(settings), len(activations.blocks)
-    tokens = job.spec.tokens(shape) * config.train.micro_batch_size
-    flops = job.spec.flops(shape) * config.train.micro_batch_size / size.blocks
+    tokens = job.spec.tokens(shape) * config.clips_per_pass
+    flops = job.spec.flops(shape) * config.clips_per_pass / size.blocks
     attention = 4 * tokens * job.spec.tokens(shape) * size.width
 
-    # Frozen weights need no gradients, and a student's targets take three forward passes.
-    passes = 3 - bool(config.lora) + (3 if config.distill else job.spec.diffusion.keeps_guidance)
+    trained, plain = job.passes
+    passes = job.passes.work(bool(config.lora))
     again = {"none": 0, "selective": flops - attention, "full": flops}
-    work = sum(passes * flops + again[mode] for mode in modes)
-    work += (settings.feed_forward_chunks > 1) * blocks * 2 * tokens * size.width * size.ffn_width
+    work = sum(passes * flops + trained * again[mode] for mode in modes)
+    chunked = (settings.feed_forward_chunks > 1) * trained
+    work += chunked * blocks * 2 * tokens * size.width * size.ffn_width
     compute = work / (layout.tp_size * layout.cp_size) / (cluster.tflops * 1e12)
-    copies = cluster.round_trip(settings.offload_activations * activations.offloaded(modes))
+    offloaded = settings.offload_activations * trained * activations.offloaded(modes)
+    copies = cluster.round_trip(offloaded)
     if settings.stream_blocks:  # in once for each pass, while other blocks compute
         moving = job.frozen(layout, rank, settings.stream_blocks)[1].moving
-        compute = max(compute, copies + cluster.round_trip(moving))
+        compute = max(compute, copies + cluster.round_trip(moving * (trained + plain / 2)))
     else:  # they overlap too, but a small gain is not worth pinning the host's memory
         compute += copies
 
     value = job.precision.itemsize
     states = value * size.width * tokens / layout.cp_size
-    forwards = 1 + fmean(mode != "none" for mode in modes)
+    forwards = trained * (1 + fmean(mode != "none" for mode in modes)) + plain
     # A block all-reduces three times forward and five times backward; each is two rings.
-    tp = 2 * (3 * forwards + 5) * cluster.seconds(states, layout.tp_size, 1)
+    tp = 2 * (3 * forwards + 5 * trained) * cluster.seconds(states, layout.tp_size, 1)
     cp = (
         4
-        * (forwards + 1)
+        * (forwards + trained)
         * cluster.seconds(states / layout.tp_size, layout.cp_size, layout.tp_size)
     )
     block = max(job.predictor.block_weights(layout.tp_size))
     gradient = 4 * (block.adapters if config.lora else block.total)
-    rings = (value * block.total, value * block.total, gradient)
+    rings = [value * block.total] * (2 * trained + plain) + [gradient] * trained
     fsdp = sum(cluster.seconds(ring, layout.sharers, layout.tp_size) for ring in rings)
     handoff = cluster.seconds(2 * states, min(2, layout.pp_size), layout.ranks // layout.pp_size)
     replicas = cluster.seconds(
         gradient / layout.sharers, layout.replicate, layout.sharers * layout.tp_size
     )
-    micro = max(compute + blocks * (tp + cp), blocks * fsdp) + 2 * layout.vpp_size * handoff
-    return micro, 2 * blocks * replicas
+    handoffs = (2 * trained + plain) * layout.vpp_size * handoff
+    micro = max(compute + blocks * (tp + cp), blocks * fsdp) + handoffs
+    return micro, 2 * trained * blocks * replicas

@@ -25,6 +25,10 @@ def _room(folder: Path) -> float:
     return _DISK_SHARE * shutil.disk_usage(existing).free * os.access(existing, os.W_OK)
 
 
+def _most_held_out(config: Config) -> int:
+    return config.validation.max_clips * config.data.clips_per_sample if config.validation else 0
+
+
 @dataclass(frozen=True)
 class Workload:
     clips: Mapping[Shape, int]  # how many of each shape; 0 where the data was not read
@@ -37,17 +41,16 @@ class Workload:
         """`datasets` are the training data, and then any validation data."""
         train, folder = config.train, store_folder(config)
         clips = sum((Counter(dataset.counts()) for dataset in datasets), Counter[Shape]())
-        held_out = min(len(datasets[-1]), config.validation.max_clips) if config.validation else 0
+        held_out = min(len(datasets[-1]), _most_held_out(config))
         # A run that has filled its own store goes on with it.
         filled = done > 0 and not config.data.cache_dir and (folder / INDEX).exists()
-        repeats = filled or (train.steps - done) * train.global_batch_size > len(datasets[0])
+        repeats = filled or (train.steps - done) * train.global_batch_size > datasets[0].samples
         return cls(clips, held_out, repeats, math.inf if filled else _room(folder))
 
     @classmethod
     def assumed(cls, config: Config) -> "Workload":
         """Without the data: every bucket is used, and the clips repeat."""
-        held_out = config.validation.max_clips if config.validation else 0
-        return cls(dict.fromkeys(config.data.shapes, 0), held_out)
+        return cls(dict.fromkeys(config.data.shapes, 0), _most_held_out(config))
 
     @property
     def largest(self) -> Shape:

@@ -10,22 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mm.common.outputs import Ledger
+from mm.common.pages import page
 from mm.media.span import Span
 from mm.prepare import previews
 
 NAME = "index.html"
 MAX_EMBEDDED = 3000  # previews inside the page. Later ones load from the folder beside it
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; img-src data: file: 'self'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif; }
-body { max-width: 90rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere; }
-h1 { margin: 0; font-size: 1.5rem; }
-h2 { margin: 2rem 0 .75rem; font-size: 1.15rem; }
+_STYLE = """
 nav { display: flex; flex-wrap: wrap; gap: .25rem 1.25rem; }
 section { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr)); }
 figure { margin: 0; border: 1px solid #8885; border-radius: 6px; overflow: hidden;
@@ -35,8 +26,6 @@ img { object-fit: cover; object-position: top; }
 @keyframes play { to { object-position: bottom; } }
 figcaption { padding: .5rem .6rem; }
 figcaption p { margin: .3rem 0 0; white-space: pre-wrap; }
-small { display: block; opacity: .75; }
-</style>
 """
 
 
@@ -62,7 +51,7 @@ def write_page(
 
 def _html(folder: Path, title: str, summary: Sequence[str], cards: Sequence[Card]) -> Iterator[str]:
     counts = Counter(card.section for card in cards)
-    yield f"{_HEAD}<title>{escape(title)}</title>\n<h1>{escape(title)}</h1>\n"
+    yield page(title, _STYLE)
     yield from (f"<p>{escape(line)}</p>\n" for line in summary)
     headings = [f"{escape(section)} ({count})" for section, count in counts.items()]
     links = "".join(f'<a href="#part{n}">{heading}</a>' for n, heading in enumerate(headings))

@@ -114,7 +114,7 @@ class SoRAModel(nn.Module):
         if len(batch) > 1 and self.spec.one_at_a_time:
             return _joined([self([sample]) for sample in batch])
         if self.pre_process:
-            inputs, target, _ = self.add_noise(batch)
+            inputs, target, *_ = self.add_noise(batch)
         else:
             assert self._input is not None, "a later stage needs set_input_tensor before forward"
             (hidden, rest), self._input = unpack(self._input), None

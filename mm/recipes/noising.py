@@ -13,7 +13,7 @@ from mm.conditioning.base import NoisedSample
 from mm.device import current
 from mm.families.config import Config
 from mm.families.spec import ModelSpec
-from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, VIDEO, Features, Tensors
+from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, NOTHING, VIDEO, Features, Tensors
 from mm.nn.predictor import Inputs
 from mm.objectives.base import Noised, Span
 
@@ -42,6 +42,7 @@ class NoisedBatch(NamedTuple):
     inputs: Inputs
     target: Target
     weight: float  # of its samples together
+    extras: Tensors = NOTHING  # whatever else a recipe's loss needs
 
     @property
     def audio_target(self) -> Target | None:
@@ -53,7 +54,7 @@ class NoisedBatch(NamedTuple):
         """Other values for the video, and for the sound if they name it."""
         audio = {_AUDIO_TARGET: values[AUDIO]} if AUDIO in values else {}
         inputs = self.inputs._replace(conditions={**self.inputs.conditions, **audio})
-        return NoisedBatch(inputs, Target(values[VIDEO], weight, self.target.mask), self.weight)
+        return self._replace(inputs=inputs, target=Target(values[VIDEO], weight, self.target.mask))
 
 
 @torch.no_grad()

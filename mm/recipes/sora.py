@@ -1,6 +1,7 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -12,26 +13,40 @@ from mm.data.store import recorded_digests, stored_parts
 from mm.families.base import Expert
 from mm.families.config import Config
 from mm.job import Job
-from mm.loading.recipe import MODEL_SECTIONS
+from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
 from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import VIDEO, Features, Tensors, by_name
-from mm.nn.model import Model
-from mm.optim.adamw import AdamW
+from mm.nn.model import OWN_ADAPTER, Model
+from mm.optim.adamw import AdamW, Update
 from mm.parallel.network import Network
 from mm.planning.settings import storable
 from mm.recipes.base import Recipe, StepResult
 from mm.recipes.guidance import keep_guidance
+from mm.recipes.means import Means
 from mm.recipes.noising import NoisedBatch, add_noise
-from mm.recipes.sound import SoundLoss
+from mm.recipes.sound import FIGURES, with_sound
 from mm.sampling.previews import Panel, Previewer, Variant
+from mm.storage.shards import Shard, local
 from mm.transforms.streaming import Slots
+
+PREDICTOR = "predictor"
+Loss = Callable[[Tensor, NoisedBatch], Tensor]
 
 
 class SoraRecipe(Recipe):
-    """A subclass overrides `loss` or `add_noise`, and may add networks in `setup`."""
+    """A subclass overrides `loss`, `add_noise` or `step`, and may declare `roles`."""
 
     sections: ClassVar[tuple[str, ...]] = MODEL_SECTIONS
     device_defaults: ClassVar = {}
+    figures: ClassVar[tuple[str, ...]] = ()  # the names that it may `record`
+
+    @classmethod
+    def passes(cls, config: Config) -> Passes:
+        return Passes(1, int(cls._keeps_guidance(config)))
+
+    @classmethod
+    def _keeps_guidance(cls, config: Config) -> bool:
+        return config.spec.diffusion.keeps_guidance
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -48,6 +63,13 @@ class SoraRecipe(Recipe):
                     f"{key} is for weights that do not train, and here all of them do. Remove it, "
                     "or train a LoRA."
                 )
+        roles = cls.roles(config)
+        if roles != Roles() and sum(e.chosen for e in config.spec.predictor.experts()) > 1:
+            raise UserError(f"recipe={config.recipe} trains one expert. Set predictor.expert.")
+        if roles.trained and config.lora and config.train.cuda_graph:
+            raise UserError(
+                f"train.cuda_graph cannot switch to the {roles.trained[0]}'s adapter. Remove it."
+            )
         if stored_parts(config) and not config.data.cache_dir:
             raise UserError(
                 "load_video_features and load_text_features need data.cache_dir, the folder that "
@@ -71,7 +93,7 @@ class SoraRecipe(Recipe):
     def digests(cls, config: Config, resuming: bool) -> dict[str, str]:
         """Reads each weight file the first time; after that its digest is remembered."""
         parts, recorded = config.spec.weighted_parts, recorded_digests(config)
-        if resuming and not config.lora:  # the checkpoint replaces the predictor's
+        if resuming and not (config.lora or cls.roles(config).frozen):  # nothing reads them again
             parts = {k: p for k, p in parts.items() if "predictor" not in k or p.is_cached()}
         return {key: recorded.get(key) or part.weights_digest() for key, part in parts.items()}
 
@@ -84,9 +106,12 @@ class SoraRecipe(Recipe):
         self._job, self.config, self.spec = job, job.config, job.config.spec
         self.options: Any = self.Options and self.Options(**job.config.options)
         self.feed: FeatureFeed = FeatureFeed(job, data)
-        # A student's targets come from its teacher.
-        keeps_guidance = self.spec.diffusion.keeps_guidance and not job.config.distill
+        keeps_guidance = self._keeps_guidance(job.config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
+        self._roles, self._added = self.roles(job.config), dict[str, Network]()
+        self.networks: dict[str, Network] = {}  # those of `roles`
+        for role in (*self._roles.frozen, *self._roles.trained):
+            self._check_role(role)
         self._previewer = Previewer(self.feed) if job.config.preview else None
         # A preview needs the expert that does not train, too.
         experts = [e for e in self.spec.predictor.experts() if e.chosen or job.config.preview]
@@ -94,26 +119,30 @@ class SoraRecipe(Recipe):
         self._predictors = [self._build(e, e.prefix, not e.chosen, slots) for e in experts]
         self._trained = [(e, n) for e, n in zip(experts, self._predictors, strict=True) if e.chosen]
         self._expert, self.network = self._trained[0]  # the one whose turn it is
-        self._added: dict[str, Network] = {}
+        for role in (*self._roles.frozen, *self._roles.trained):
+            self.networks[role] = self._build_role(role, role in self._roles.frozen)
         self.setup()
-        added = [network for network in self._added.values() if not network.frozen]
-        self.optimizers = [AdamW([n, *added], job.config.train, e.suffix) for e, n in self._trained]
+        train, added = job.config.train, [n for n in self._added.values() if not n.frozen]
+        self._own = [AdamW([network, *added], train, e.suffix) for e, network in self._trained]
+        self._by_role = {r: AdamW([self.networks[r]], train, f".{r}") for r in self._roles.trained}
+        self.optimizers = [*self._own, *self._by_role.values()]
 
     def setup(self) -> None:
-        """Called once `network` is built."""
+        """Called once `network` and `networks` are built."""
 
     def add_network(self, role: str, *, frozen: bool = False) -> Network:
         """Another copy of the predictor, from the same first weights. Unless it is frozen, the
         loss trains it too, and checkpoints hold it under the name of its role."""
-        taken = role in self._added or role.startswith(("predictor", "optimizer", "ema"))
-        if taken or not role.isidentifier():
-            raise UserError(f"recipe={self.config.recipe}: a network cannot have the role {role}.")
+        self._check_role(role)
         if len(self._trained) > 1:
             raise UserError(f"The {role} network needs one expert. Set predictor.expert.")
         if not frozen:
             self.network.require_no_pipeline(f"Training the {role} network")
         self._added[role] = self._build(self._expert, f"{role}.", frozen)
         return self._added[role]
+
+    def weights(self) -> dict[str, Shard]:
+        return {name: shard for optimizer in self._own for name, shard in optimizer.shards.items()}
 
     def add_noise(self, samples: Sequence[Features]) -> NoisedBatch:
         """One micro-batch's inputs and target. It may call any network, without gradients."""
@@ -126,29 +155,51 @@ class SoraRecipe(Recipe):
         """Each sample's weighted loss, [B]."""
         return batch.target.squared_error(prediction)
 
-    @property
-    def passes(self) -> int:
-        """A step's work, in forward passes. Frozen weights need no gradients."""
-        return (2 if self.config.lora else 3) + bool(self._empty_prompt)
+    def step(self, batches: Sequence[Sequence[Features]], lr: float) -> Update:
+        """One step of training on these micro-batches."""
+        return self.update(PREDICTOR, batches, self.add_noise, self.loss, lr)
+
+    def update(
+        self,
+        role: str,
+        batches: Sequence[Any],
+        add_noise: Callable[[Any], NoisedBatch],
+        loss: Loss,
+        lr: float,
+    ) -> Update:
+        """One step of that network's optimizer, unless a value is not finite."""
+        network = self.network if role == PREDICTOR else self.networks[role]
+        optimizer = self._by_role[role]
+        totals = network.forward_backward(
+            batches, partial(self._losses, loss), prepare=add_noise, scale=optimizer.scale
+        )
+        self.feed.upload_ahead()
+        return optimizer.step(lr, totals)
+
+    def record(self, name: str, total: Tensor | float, weight: float) -> None:
+        """Log the mean of one of `figures`, from each micro-batch's sum and weight."""
+        self._means.add(name, total, weight)
 
     def train_step(self, step: int, lr: float) -> StepResult:
         # Experts take turns, a whole step each.
         turn = (step - 1) % len(self._trained)
-        (self._expert, self.network), optimizer = self._trained[turn], self.optimizers[turn]
-        self._sound = SoundLoss(self.spec)
-        totals = self.network.forward_backward(
-            self.feed.take(step), self._losses, prepare=self.add_noise, scale=optimizer.scale
+        (self._expert, self.network), self._by_role[PREDICTOR] = (
+            self._trained[turn],
+            self._own[turn],
         )
-        self.feed.upload_ahead()
+        self._start_means()
+        update = self.step(self.feed.take(step), lr)
         flops = sum(self.spec.flops(sample.shape) for sample in self.feed.order.samples(step))
-        update = optimizer.step(lr, totals)
-        return StepResult(update, self.passes * flops, self._sound.figures(self.feed.sum))
+        passes = self.passes(self.config).work(bool(self.config.lora))
+        flops *= passes * self.config.data.clips_per_sample
+        return StepResult(update, flops, self._means.figures(self.feed.sum))
 
     def validate(self) -> dict[str, float]:
-        batches, losses, self._sound = self.feed.held_out(), [], SoundLoss(self.spec)
+        batches, losses, loss = self.feed.held_out(), [], partial(self._losses, self.loss)
+        self._start_means()
         for self._expert, self.network in self._trained:  # noqa: B020
-            losses.append(self.network.evaluate(batches, self._losses, prepare=self.add_noise))
-        apart = {f"val_{name}": value for name, value in self._sound.figures(self.feed.sum).items()}
+            losses.append(self.network.evaluate(batches, loss, prepare=self.add_noise))
+        apart = {f"val_{name}": value for name, value in self._means.figures(self.feed.sum).items()}
         return {"val_loss": sum(losses) / len(losses), **apart}
 
     def preview(self, step: int) -> list[Panel]:
@@ -156,15 +207,33 @@ class SoraRecipe(Recipe):
         variant = Variant("sample", self._predictors, *self._previewer.usual)
         return self._previewer.panels(step, [variant])
 
-    def _losses(self, output: Tensor | Tensors, batch: NoisedBatch) -> Tensor:
+    def _start_means(self) -> None:
+        self._means = Means([*self.figures, *FIGURES * bool(self.spec.audio_ae)])
+
+    def _losses(self, loss: Loss, output: Tensor | Tensors, batch: NoisedBatch) -> Tensor:
         prediction = by_name(output)[VIDEO]
-        losses = self.loss(prediction, batch)
+        losses = loss(prediction, batch)
         if losses.shape != prediction.shape[:1]:  # a mean would depend on the micro-batch size
             raise UserError(
                 f"recipe={self.config.recipe}: loss must return one value a sample, as "
                 f"batch.target.reduce does, and returned the shape {list(losses.shape)}."
             )
-        return self._sound.add(losses, by_name(output), batch)
+        return with_sound(losses, by_name(output), batch, self.spec, self.record)
+
+    def _check_role(self, role: str) -> None:
+        taken = role in {*self._added, *self.networks, OWN_ADAPTER}
+        if taken or role.startswith((PREDICTOR, "optimizer", "ema")) or not role.isidentifier():
+            raise UserError(f"recipe={self.config.recipe}: a network cannot have the role {role}.")
+
+    def _build_role(self, role: str, frozen: bool) -> Network:
+        if not self.config.lora:
+            return self._build(self._expert, f"{role}.", frozen)
+        shared = self.network.with_adapter(None if frozen else role)
+        for weight, first in zip(
+            shared.parameters.values(), self.network.parameters.values(), strict=False
+        ):
+            local(weight.detach()).copy_(local(first.detach()))
+        return shared
 
     def _first_weights(self, expert: Expert) -> Expert:
         return expert
@@ -189,4 +258,5 @@ class SoraRecipe(Recipe):
             frozen=frozen,
             weights=first.config,
             slots=slots,
+            adapters=self._roles.trained if prefix == expert.prefix else (),
         )

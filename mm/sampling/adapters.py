@@ -1,5 +1,6 @@
 """`--lora PATH[:STRENGTH][@high|@low]`."""
 
+import hashlib
 import logging
 import math
 import os
@@ -7,7 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from mm.common.errors import UserError
 from mm.common.paths import user_path
@@ -33,10 +35,17 @@ class Lora(NamedTuple):
     def merge_into(self, model: nn.Module, part: str) -> None:
         merge_updates(model, self.updates.get(part, ()), self.strength)
 
+    def digest(self) -> str:
+        digest = hashlib.sha256(repr(sorted(self.updates)).encode())
+        for leaf in tree_leaves(self):
+            is_tensor = isinstance(leaf, Tensor)
+            digest.update(leaf.float().numpy().tobytes() if is_tensor else repr(leaf).encode())
+        return digest.hexdigest()
+
 
 def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     user_path(os.fspath(source), "--lora")
-    spec, (name, requested, strength) = model.config.spec, _split(os.fspath(source))
+    spec, (name, requested, strength) = model.config.spec, split_source(os.fspath(source))
     found: dict[str, Path] | dict[str, Adapter]
     if is_run(Path(name)) or is_checkpoint(Path(name)):
         run = ModelSource.find(name, ()).run
@@ -68,7 +77,7 @@ def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Up
     return read(item, parts, expert.config, log.warning)
 
 
-def _split(text: str) -> tuple[str, str, float]:
+def split_source(text: str) -> tuple[str, str, float]:
     """The name, the expert and the strength. The last two may come in either order."""
     text, expert = locate.split_expert(text)
     name, colon, number = text.rpartition(":")

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
 from mm.conditioning.given import PICTURES
 from mm.config.conditions import Kinds
+from mm.data.loader import Loaded, with_latents, with_text
 from mm.device import DTYPES, current
 from mm.device.cpu import HOST
 from mm.distributed.world import World
@@ -24,7 +25,7 @@ from mm.encoders.frozen import Encoders
 from mm.loading.source import ModelSource
 from mm.media.audio import Sound
 from mm.media.inputs import Source
-from mm.nn.features import AUDIO, VIDEO, Tensors, by_name
+from mm.nn.features import AUDIO, VIDEO, Features, Tensors, by_name
 from mm.nn.predictor import Inputs, Predictor, Transformer
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
@@ -77,7 +78,7 @@ class Pipeline:
         self.spec.check_libraries()
         if source.config.train.stream_blocks and not self.spec.predictor.family.splittable:
             raise UserError("train.stream_blocks is for the video transformers only. Remove it.")
-        self._loras = [read_lora(lora, source) for lora in loras]
+        self.loras = [read_lora(lora, source) for lora in loras]
         self.device = device.select(source.config.train.device)
         self.config = source.config.for_device(self.device)
         stored_in = self.spec.predictor.dtype
@@ -169,7 +170,7 @@ class Pipeline:
 
     def _warn_of_missing_adapters(self, kinds: Kinds) -> None:
         needy = {kind for one in self.spec.conditioning.media for kind in one.needs_adapter}
-        for kind in () if self._loras else sorted((kinds & needy) - self.spec.chances.kinds):
+        for kind in () if self.loras else sorted((kinds & needy) - self.spec.chances.kinds):
             log.warning("--%s: this model follows it only with a LoRA trained for it.", kind)
 
     @torch.no_grad()
@@ -224,6 +225,38 @@ class Pipeline:
                 self.spec, forward, text, given, settings, generator, progress, start
             )
         return latents, generator
+
+    def encode(self, loaded: Loaded) -> Features:
+        """A clip and its caption, as training would encode them."""
+        assert isinstance(loaded.video, Tensor)
+        _, frames, height, width = loaded.video.shape
+        self._fit(Video((frames, height, width), 1, given=loaded.kinds | {VIDEO}), World())
+        with self._video.on_device():
+            loaded = with_latents(loaded, self.spec, self._video)
+        with self._text.on_device():
+            return with_text(loaded, self._text)
+
+    def encode_caption(self, caption: str) -> tuple[Tensor, ...]:
+        with self._text.on_device():
+            return self._text.encode_caption(caption)
+
+    @contextmanager
+    def predicting(self, expert: int) -> Iterator[Callable[[Inputs], Tensors]]:
+        """That expert's plain forward pass, in this process alone."""
+
+        def predict(inputs: Inputs) -> Tensors:
+            with current().autocast(self.precision):
+                return {name: own.float() for name, own in by_name(predictor(inputs)).items()}
+
+        with self._running(expert, SamplingMesh(self.config, 1, 1)) as predictor:
+            yield predict
+
+    def unload(self) -> None:
+        """Free the weights. They load again if they are needed."""
+        for name in ("_predictors", "_text", "_video"):
+            vars(self).pop(name, None)
+        self._slots = Slots()
+        device.free_unused()
 
     @property
     def _offload(self) -> bool:
@@ -298,7 +331,7 @@ class Pipeline:
         home = HOST if waits else self.device.torch_device
         for expert in self.spec.predictor.experts():
             predictor = self._source.predictor(expert, self.precision, home)
-            for lora in self._loras:
+            for lora in self.loras:
                 lora.merge_into(predictor, f"predictor{expert.suffix}")
             predictor.chunk_feed_forwards(self.config.train.feed_forward_chunks or 1)
             for block in predictor.own_blocks() if self.config.train.compile else ():
@@ -320,7 +353,7 @@ class Pipeline:
     def _encoders(self, video: bool) -> Encoders:
         encoders = self.spec.build_encoders(self.precision, video=video, text=not video)
         for index, encoder in enumerate(encoders.text):
-            for lora in self._loras:
+            for lora in self.loras:
                 lora.merge_into(encoder.model, f"text_encoder.{index}")
         if self._offload:
             encoders.offload()

@@ -56,7 +56,7 @@ def base_of(config: Mapping[str, Any], training: bool) -> str | None:
     predictor, distill = config.get("predictor") or {}, config.get("distill") or {}
     partial = config.get("lora") or predictor.get("expert", "both") != "both"
     name = distill.get("teacher") or predictor.get("from_pretrained")
-    return name if (partial or (distill and training)) else None
+    return name if (partial or (training and (distill or config.get("dpo")))) else None
 
 
 def keep(run: Path, config: Mapping[str, Any], fresh: bool) -> None:

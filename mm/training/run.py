@@ -18,7 +18,6 @@ from mm.common.files import write_json
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
 from mm.common.runs import CONFIG, names_checkpoint, split_ema
-from mm.config.registry import RECIPES
 from mm.config.sources import Tree
 from mm.data.base import Data
 from mm.data.splits import Clips
@@ -29,6 +28,7 @@ from mm.distributed.mesh import Mesh
 from mm.distributed.world import World, connect
 from mm.families.config import Config
 from mm.job import Job
+from mm.loading.recipe import recipe_of
 from mm.loading.resolve import ConfigSource, load_config
 from mm.optim.adamw import LOSS_SCALE
 from mm.optim.ema import Ema
@@ -67,8 +67,8 @@ def run_job(
     """`make_data` is called once the folder is known to be this job's."""
     config.data.require_path()
     require_wandb(config)
-    kind = RECIPES.load(config.recipe)
-    kind = kind if issubclass(kind, Recipe) else CustomRecipe
+    schema = recipe_of(config)
+    kind = schema if issubclass(schema, Recipe) else CustomRecipe
     kind.check(config)
     if config.logging.mirror:
         check_url(config.logging.mirror)

@@ -1,11 +1,14 @@
 """Giving a model's layers peft's adapters."""
 
+from collections.abc import Sequence
+from copy import deepcopy
+
 import torch
 from torch import nn
 
 from mm.config.schema import LoraConfig
 from mm.nn.lora import linear_layers, targets
-from mm.nn.model import Model
+from mm.nn.model import OWN_ADAPTER, Model
 
 
 def inject(
@@ -13,8 +16,12 @@ def inject(
     config: LoraConfig,
     base_dtype: torch.dtype,
     names: list[str] | None = None,
+    more: Sequence[str] = (),
 ) -> None:
-    """Freeze the model in `base_dtype`, and add fp32 adapters to `names` or the config's."""
+    """Freeze the model in `base_dtype`, and add fp32 adapters to `names` or the config's layers.
+
+    `more` names further adapters of the same size, which take turns with the model's own.
+    """
     import peft
 
     from mm.transforms.lora_layer import LoraLinear
@@ -41,3 +48,5 @@ def inject(
         layer = model.get_submodule(name)
         for factor in (layer.get_submodule("lora_A"), layer.get_submodule("lora_B")):
             factor.float().requires_grad_(True)
+            for other in more:
+                factor.add_module(other, deepcopy(factor.get_submodule(OWN_ADAPTER)))

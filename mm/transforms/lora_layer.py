@@ -6,6 +6,8 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from mm.nn.model import OWN_ADAPTER
+
 
 class LoraLinear(lora.Linear):
     """peft writes the update, scales it and adds it: three tensors as large as the output.
@@ -13,12 +15,16 @@ class LoraLinear(lora.Linear):
     Here the scale goes on the narrow middle, and the second product adds itself to the output.
     """
 
+    adapter: str | None = OWN_ADAPTER  # the model sets it
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        base, down, up = self.base_layer, self.lora_A["default"], self.lora_B["default"]
+        if self.adapter is None:
+            return self.base_layer(x)
+        base, down, up = self.base_layer, self.lora_A[self.adapter], self.lora_B[self.adapter]
         if not isinstance(base, nn.Linear):  # cut by tensor parallelism
-            return base(x) + up(down(x) * self.scaling["default"])
+            return base(x) + up(down(x) * self.scaling[OWN_ADAPTER])
         rows = x.flatten(0, -2)
-        middle, output = down(rows) * self.scaling["default"], base(rows)
+        middle, output = down(rows) * self.scaling[OWN_ADAPTER], base(rows)
         middle, factor = middle.to(output.dtype), up.weight.to(output.dtype).T
         # Selective recompute keeps the output of a layer that narrows, so that must stay as it is.
         if torch.compiler.is_compiling() or base.in_features > base.out_features:

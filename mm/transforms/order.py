@@ -38,6 +38,7 @@ class Build:
     sharded: bool = True
     weights: PredictorConfig | None = None  # where a predictor's come from, and in which format
     slots: Slots | None = None  # if it takes turns on the device with another network
+    adapters: Sequence[str] = ()  # beside its own, if it has a LoRA
     streams: list[Stream] = field(default_factory=list)  # `stream` leaves its own here
 
     @property
@@ -57,7 +58,7 @@ def freeze(model: Model, build: Build) -> None:
 
 def add_lora(model: Model, build: Build) -> None:
     if build.config.lora and not build.frozen:
-        inject(model, build.config.lora, build.config.dtype)
+        inject(model, build.config.lora, build.config.dtype, more=build.adapters)
 
 
 def pipeline_parallel(model: Model, build: Build) -> None:

@@ -29,7 +29,8 @@ def parallelize_block(
             pieces = [name]
             if not isinstance(layer, nn.Linear):  # of a LoRA's factors, the one on the cut side
                 factor = "lora_B" if style == "column" else "lora_A"
-                pieces = [f"{name}.base_layer", f"{name}.{factor}.default"]
+                adapters = (f"{name}.{factor}.{own}" for own in getattr(layer, factor))
+                pieces = [f"{name}.base_layer", *adapters]
             for piece in pieces:
                 block.set_submodule(
                     piece, _Linear(block.get_submodule(piece), mesh, style == "column")

@@ -24,7 +24,7 @@ def test_the_target_is_a_teacher_step_and_then_the_students_own(job, saved, monk
     scheduler.set_timesteps(2)
     edges, empty = scheduler.sigmas.tolist(), pipeline.encode_prompt("", max_sequence_length=512)[0]
     assert len({noised.inputs.timesteps.item() for noised in seen}) > 4
-    for inputs, target, _ in seen:
+    for inputs, target, *_ in seen:
         start, states = inputs.timesteps.item() / 1000, inputs.text[0].states
         text = F.pad(states, (0, 0, 0, 512 - states.shape[1]))
         high, end = edges[:2] if start > edges[1] + 1e-5 else edges[1:]

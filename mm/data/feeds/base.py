@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mm.data.order import MicroBatch, Order, Sample, assign
+from mm.data.order import MicroBatch, Order, Sample, assign, clips_of
 from mm.job import Job
 
 T = TypeVar("T")
@@ -49,7 +49,8 @@ class Feed(ABC):
 
     def _assign(self, step: int) -> list[list[MicroBatch]]:
         micro = self.config.train.micro_batch_size
-        return assign(self.order.samples(step), self.mesh.layout.dp_size, micro)
+        shares = assign(self.order.samples(step), self.mesh.layout.dp_size, micro)
+        return [[clips_of(batch, self.order.stride) for batch in share] for share in shares]
 
     def _remaining(self) -> Iterator[MicroBatch]:
         steps = range(self.job.done + 1, self.config.train.steps + 1)

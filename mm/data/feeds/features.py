@@ -15,16 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm.common.seeding import derive
-from mm.conditioning.given import PICTURES
 from mm.data.dataset import Dataset
 from mm.data.feeds.base import Feed
-from mm.data.loader import Loaded, SampleReader, prefetch
-from mm.data.order import MicroBatch, Sample, order_of
+from mm.data.loader import Loaded, SampleReader, held_out_draws, prefetch, with_latents, with_text
+from mm.data.order import MicroBatch, Sample, clips_of, order_of
 from mm.data.splits import Clips
 from mm.data.store import Store, stored_parts
 from mm.device import current
-from mm.device.cpu import HOST
 from mm.distributed.packing import CARRIER, pack, unpack
 from mm.families.config import Config
 from mm.job import Job
@@ -82,7 +79,7 @@ class FeatureFeed(Feed):
         """Start copying the next samples while the device is busy with this step."""
         if self._encodes and current().accelerator:
             count = max(0, self._ahead - len(self._uploaded))
-            self._uploaded.extend(map(_on_device, islice(self._loaded, count)))
+            self._uploaded.extend(map(Loaded.on_device, islice(self._loaded, count)))
 
     def held_out(self) -> list[list[Features]]:
         return [self._to_stages([s.each(current().upload) for s in b]) for b in self._held_out]
@@ -121,13 +118,7 @@ class FeatureFeed(Feed):
         return SampleReader(dataset, seed, store, self.spec)
 
     def _encode(self, loaded: Loaded) -> Features:
-        """Whatever was not read from the store."""
-        video, text = (loaded := _on_device(loaded)).video, loaded.text
-        if not isinstance(video, Latents):
-            video = self.spec.encode(video, self.encoders, [loaded.kinds], loaded.files)
-            video = self.spec.conditioning.select(video, loaded.kinds)
-        text = text or self.encoders.encode_caption(loaded.caption, video.get(PICTURES))
-        return Features(video, text, loaded.seed, loaded.weight)
+        return with_text(with_latents(loaded, self.spec, self.encoders), self.encoders)
 
     def _encode_held_out(self, reader: SampleReader) -> list[list[Features]]:
         """Once, and kept on the host. Later stages get empty batches."""
@@ -135,17 +126,18 @@ class FeatureFeed(Feed):
         samples, draws = self.data.held_out_samples, self.config.validation.draws
         mine, failures = self._share(samples), []
         batches: list[list[Features]] = [] if self._first else [[]]
-        for loaded in map(reader, mine or samples[:1]) if self._first else ():
-            failures += loaded.failures
-            sample = self._encode(loaded).each(lambda tensor: tensor.to(HOST))
-            sample.weight = float(bool(mine) and not loaded.failures)  # no stand-ins here
-            batches += [[replace(sample, seed=derive(sample.seed, n))] for n in range(draws)]
+        for sample in mine or samples[:1] if self._first else ():
+            clips = list(map(reader, clips_of([sample], self.order.stride)))
+            failures += [error for loaded in clips for error in loaded.failures]
+            drawn = (held_out_draws(loaded, self._encode(loaded), draws) for loaded in clips)
+            for batch in zip(*drawn, strict=True):
+                batches.append([replace(own, weight=own.weight * bool(mine)) for own in batch])
         self.data.note_failures(failures, reader.dataset)
         return self._with_fillers(batches, self._largest_share(len(samples)) * draws)
 
     def _with_fillers(self, batches: list[list[Features]], most: int) -> list[list[Features]]:
         """Every rank must run as many forward passes as the busiest one."""
-        filler = [replace(sample, weight=0.0) for sample in batches[-1][:1]]
+        filler = [replace(sample, weight=0.0) for sample in batches[-1][: self.order.stride]]
         return batches + [filler] * (self.mesh.layout.forward_count(most) - len(batches))
 
     def _to_encode(self) -> Iterator[MicroBatch]:
@@ -184,12 +176,6 @@ class FeatureFeed(Feed):
         received = torch.empty(sum(incoming), dtype=CARRIER, device=device)
         dist.all_to_all_single(received, packed.repeat(receivers), incoming, outgoing, group)
         return [_from_tree(unpack(part) if len(part) else ()) for part in received.split(incoming)]
-
-
-def _on_device(loaded: Loaded) -> Loaded:
-    upload, video = current().upload, loaded.video
-    video = video.each(upload) if isinstance(video, Latents) else upload(video)
-    return replace(loaded, video=video, text=loaded.text and tuple(map(upload, loaded.text)))
 
 
 def _as_tree(batch: list[Features]) -> list[Any]:

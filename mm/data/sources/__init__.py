@@ -29,6 +29,8 @@ MAX_SHARDS = 1_000_000
 
 def read_entries(dataset: DatasetConfig, files: Files | None = None) -> Iterator[Entry]:
     path, files = Path(dataset.path), files or Files()
+    if dataset.pairs:
+        return _read_pairs(path, dataset, files)
     if path.is_dir():
         return _read_folder(path, dataset, files)
     return _read_files(expand(path), dataset, files)
@@ -50,6 +52,21 @@ def expand(path: Path) -> list[Path]:
         near = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         raise UserError(f"data.path: {path} does not exist.{did_you_mean(path.name, near[:1000])}")
     return [Path(name) for name in names]
+
+
+def _read_pairs(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
+    """Only a manifest can say which of two clips is preferred."""
+    paths, refused = expand(path), list[UserError]()
+    if path.is_dir():
+        files.depend_on(path)
+        tables = [name for name in contents(path)[1] if suffix_of(name) in READERS]
+        paths = _manifest_among(path, tables, dataset, files, refused)
+    if not paths or any(suffix_of(own.name) not in READERS for own in paths):
+        raise next(iter(refused), None) or UserError(
+            f"data.path: {path} has no pairs. They need a manifest with the columns chosen, "
+            "rejected and caption."
+        )
+    return _read_files(paths, dataset, files)
 
 
 def _read_files(paths: Sequence[Path], dataset: DatasetConfig, files: Files) -> Iterator[Entry]:

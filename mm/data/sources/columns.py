@@ -15,6 +15,7 @@ PATHS = (
     *("file_name", "path", "video", "video_path", "image_path", "media_path"),
     *("filename", "file", "file_path", "image"),
 )
+CHOSEN, REJECTED = ((w, f"{w}_path", f"{w}_video") for w in ("chosen", "rejected"))
 CAPTIONS = ("text", "caption", "prompt", "cap", "captions")
 # Not the bare words, which often hold text. Nor video_mask: trainers differ on what white means.
 CONDITION_COLUMNS = {
@@ -63,7 +64,9 @@ class Columns:
 
     def __init__(self, names: Sequence[str], dataset: DatasetConfig) -> None:
         self.names, self.dataset = names, dataset
-        self.paths = self._find([dataset.path_column] if dataset.path_column else PATHS)
+        usual_paths = CHOSEN if dataset.pairs else PATHS
+        self.paths = self._find([dataset.path_column] if dataset.path_column else usual_paths)
+        self.rejected = self._find(REJECTED) if dataset.pairs else []
         self.captions = self._find([dataset.caption_column] if dataset.caption_column else CAPTIONS)
         self._sizes = {key: found[0] for key, n in _SIZES.items() if (found := self._find(n))}
         self.held_out = self._find([HELD_OUT])
@@ -85,9 +88,8 @@ class Columns:
     def complete(self) -> bool:
         """A default caption stands in only where no column could be the caption's."""
         defaulted = self.dataset.default_caption is not None and not self.dataset.caption_column
-        return bool(
-            self.paths and (self.captions or (defaulted and len(self.used) == len(self.names)))
-        )
+        files = self.paths and (self.rejected or not self.dataset.pairs)
+        return bool(files and (self.captions or (defaulted and len(self.used) == len(self.names))))
 
     @property
     def has_unused_tags(self) -> bool:
@@ -95,7 +97,7 @@ class Columns:
 
     @property
     def used(self) -> list[int]:
-        own = {*self.paths, *self.captions, *self._sizes.values(), *self.held_out}
+        own = {*self.paths, *self.rejected, *self.captions, *self._sizes.values(), *self.held_out}
         return sorted(own.union(self._spans.used, *self.conditions.values()))
 
     def explain(self, manifest: object) -> NoManifest:
@@ -103,6 +105,10 @@ class Columns:
         asked = getattr(self.dataset, f"{kind}_column")
         expected = f"named {asked}" if asked else f"for the {kind} ({', '.join(usual)})"
         has = ", ".join(str(name)[:40] for name in self.names[:20])
+        if self.dataset.pairs and not (self.paths and self.rejected):
+            return NoManifest(
+                f"{manifest} needs the columns chosen, rejected and caption. It has: {has}."
+            )
         return NoManifest(
             f"{manifest} has no column {expected}. Its columns are: {has}."
             f"{did_you_mean(asked, self.names) if asked else ''} Name one with data.{kind}_column."

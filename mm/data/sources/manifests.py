@@ -66,11 +66,25 @@ def _listed(rows: Iterator[Row], path: Path, dataset: DatasetConfig) -> Iterator
         raise columns_of(first[0][0]).explain(path)
     delimited = is_delimited(path)
     for number, (names, values, problem) in enumerate(chain(first, rows), 1):
-        listed = read_row(columns_of(names), values, path, delimited)
-        if listed.name:
+        listed = read_row(columns := columns_of(names), values, path, delimited)
+        if dataset.pairs:
+            other = _as_name(columns.pick("path", columns.rejected, values, path), path)
+            listed = listed._replace(problem=problem or listed.problem)
+            yield from _pair(listed, other, f"{path.name}, row {number}")
+        elif listed.name:
             yield listed._replace(problem=problem) if problem else listed
         elif any(caption.strip() for caption in listed.captions):
             yield Listed(f"{path.name}, row {number}", [], None, "no file: the row names none")
+
+
+def _pair(chosen: Listed, rejected: str, place: str) -> Iterator[Listed]:
+    """Always two rows, or none for an empty one. A stated size may be of either file."""
+    if not (chosen.name or rejected or any(caption.strip() for caption in chosen.captions)):
+        return
+    same = chosen.name == rejected and "bad row: chosen and rejected are the same file"
+    for column, name in (("chosen", chosen.name), ("rejected", rejected)):
+        problem = (chosen.problem or same or None) if name else f"no file: {column} is empty"
+        yield chosen._replace(name=name or place, stated=None, problem=problem)
 
 
 def read_row(columns: Columns, row: Any, manifest: Path, delimited: bool) -> Listed:
@@ -168,6 +182,7 @@ def locate(
         if (
             held
             and held.media == media
+            and not dataset.pairs
             and not (problem or held.problem)
             and in_use(held.named) == in_use(named)
         ):

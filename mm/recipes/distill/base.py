@@ -1,14 +1,7 @@
-"""The `distill` recipe: multistep consistency distillation, with the teacher's guidance built in.
-
-The student's few Euler steps cut the path from noise to data into segments. From anywhere in a
-segment, it learns the velocity that reaches the segment's end in one step. Its target is one short
-step of the teacher, followed by its own answer from there.
-"""
+"""What every method of distillation shares: the teacher, the student's steps and previews."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
@@ -19,19 +12,17 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import EMA_MARK, split_ema
-from mm.common.seeding import derive
 from mm.config.recipes import DistillConfig
+from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
-from mm.device import current
 from mm.families.base import Expert
 from mm.families.config import NO_TEACHER, Config
 from mm.loading import parent
-from mm.loading.recipe import MODEL_SECTIONS
+from mm.loading.recipe import MODEL_SECTIONS, RecipeSchema, Roles
 from mm.nn.features import Features
 from mm.nn.predictor import Inputs
 from mm.objectives.flow import FlowMatching
 from mm.parts.location import PIPELINE_INDEX, Location
-from mm.recipes.noising import NoisedBatch
 from mm.recipes.sora import SoraRecipe
 from mm.sampling.previews import Panel, Variant
 from mm.storage.format import read_manifest
@@ -60,6 +51,9 @@ class DistillRecipe(SoraRecipe):
         base["predictor"] |= {"from_pretrained": None}
         base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
         base["data"].pop("on_change", None)  # consent to that is for one run
+        if base["data"].pop("pairs", None):
+            pairs_path = not (isinstance(own := tree.get("data"), dict) and own.get("path"))
+            base["data"]["path_column"] = "chosen" if pairs_path else None
         if isinstance(data := tree.get("data"), dict) and {"frames", "height", "width"} & set(data):
             base["data"]["buckets"] = None
         return merge(base, tree | {"distill": section | {"teacher": found.name}})
@@ -83,6 +77,10 @@ class DistillRecipe(SoraRecipe):
         assert not isinstance(guidance, tuple), "there is one expert"
         distill.teacher_steps = distill.teacher_steps or steps
         distill.guidance = guidance if distill.guidance is None else distill.guidance
+        if distill.method == "dmd2":
+            distill.critic_steps = distill.critic_steps or 5
+        elif distill.critic_steps or distill.critic_lr:
+            raise UserError("distill.critic_steps and critic_lr need distill.method=dmd2.")
         diffusion.sampler = "euler"
         diffusion.sample_steps = distill.steps
         diffusion.sample_guidance = 1
@@ -92,8 +90,28 @@ class DistillRecipe(SoraRecipe):
         diffusion.noise_range = (0.0, 1.0)
 
     @classmethod
+    def variant(cls, config: Config) -> type[RecipeSchema]:
+        return DISTILLATIONS[(config.distill or DistillConfig()).method]
+
+    @classmethod
+    def roles(cls, config: Config) -> Roles:
+        return Roles(frozen=("teacher",))
+
+    @classmethod
+    def teacher_passes(cls, config: Config) -> int:
+        """Two if its guidance needs the negative prompt."""
+        assert config.distill
+        return 1 + (
+            (config.distill.guidance or 0) > 1 and not config.spec.predictor.embeds_guidance
+        )
+
+    @classmethod
+    def _keeps_guidance(cls, config: Config) -> bool:
+        return False  # the targets come from the teacher
+
+    @classmethod
     def digests(cls, config: Config, resuming: bool) -> dict[str, str]:
-        digests = super().digests(config, resuming=False)
+        digests = super().digests(config, resuming)
         if config.distill and (run := config.distill.teacher):
             digests["distill.teacher"] = digest_of(read_manifest(Path(run)).files)
         return digests
@@ -108,55 +126,27 @@ class DistillRecipe(SoraRecipe):
         return self.config.distill
 
     def setup(self) -> None:
-        self.teacher = self.add_network("teacher", frozen=True)
-        embedded = self.spec.predictor.embeds_guidance
-        self._guided = (self.settings.guidance or 0) > 1 and not embedded
-        self._stops = cache(self._grid)
+        self.teacher, self._levels = self.networks["teacher"], cache(self._schedule)
         (self._negative,) = self.feed.encode_captions([self.spec.negative_prompt()])
 
     def _first_weights(self, expert: Expert) -> Expert:
         run, ema = self.settings.teacher, self.settings.teacher_ema
         return expert.starting_from(run + EMA_MARK * ema) if run else expert
 
-    @property
-    def passes(self) -> int:
-        return super().passes + 2 + self._guided
+    def levels(self, batch: Sequence[Features]) -> list[float]:
+        """The noise level before each of the student's steps on these clips, and then zero."""
+        return self._levels(self.spec.latent_tokens(batch[0].video["mean"].shape[1:]))
 
-    def _grid(self, tokens: int) -> list[tuple[float, float, float]]:
-        """The noise levels where each teacher step starts and ends, and where its segment ends."""
-        diffusion, steps = self.spec.diffusion, self.settings.steps
-        times = diffusion.start_sampling(steps, tokens, torch.Generator()).timesteps
-        edges = [*(times / diffusion.num_train_timesteps).tolist(), 0.0]
-        parts = max(1, round((self.settings.teacher_steps or steps) / steps))
-        return [
-            (start, stop, low)
-            for high, low in pairwise(edges)
-            for start, stop in pairwise(np.linspace(high, low, parts + 1).tolist())
-        ]
+    def _schedule(self, tokens: int) -> list[float]:
+        diffusion = self.spec.diffusion
+        times = diffusion.start_sampling(self.settings.steps, tokens, torch.Generator()).timesteps
+        return [*(times / diffusion.num_train_timesteps).tolist(), 0.0]
 
-    def add_noise(self, batch: Sequence[Features]) -> NoisedBatch:
-        grid = self._stops(self.spec.latent_tokens(batch[0].video["mean"].shape[1:]))
-        chosen = [grid[derive(sample.seed, "stop") % len(grid)] for sample in batch]
-        at_level = [replace(s, noise=(c[0], c[0])) for s, c in zip(batch, chosen, strict=True)]
-        noised = super().add_noise(at_level)
-        inputs, (start, stop, end) = noised.inputs, current().upload(torch.tensor(chosen)).unbind(1)
-
-        velocity = self._teach(inputs)
-        # Frames that are given clean have timestep zero, and so do not move.
-        before = inputs.timesteps.reshape(len(batch), -1)
-        after = before * (stop / start)[:, None]
-        moved = ((after - before) / self.spec.diffusion.num_train_timesteps)[:, None, :, None, None]
-        later = inputs._replace(
-            latents=inputs.latents + moved * velocity, timesteps=after.view_as(inputs.timesteps)
-        )
-        taught = ((start - stop) / (start - end)).view(-1, 1, 1, 1, 1)
-        target = self.network(later).lerp(velocity, taught)
-        return noised._replace(target=noised.target._replace(values=target))
-
-    def _teach(self, inputs: Inputs) -> Tensor:
+    def teach(self, inputs: Inputs) -> Tensor:
+        """The teacher's guided velocity."""
         guidance = self.settings.guidance or 0
         positive = self.teacher(inputs._replace(guidance=guidance))
-        if not self._guided:
+        if self.teacher_passes(self.config) == 1:
             return positive
         negative = self.spec.stack_text([self._negative] * len(positive))
         return self.teacher(inputs._replace(text=negative)).lerp(positive, guidance)

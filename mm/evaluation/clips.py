@@ -1,0 +1,156 @@
+"""The real clips of an evaluation: the held-out ones with their prompts, and those that trained."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mm.common.errors import UserError, first_line, some
+from mm.common.memo import digest_of
+from mm.common.progress import Progress
+from mm.config.data import DataConfig
+from mm.config.validation import validate
+from mm.data.dataset import Dataset, bucketed, scan
+from mm.data.order import shuffled
+from mm.data.overlap import shared_clips
+from mm.distributed.world import World
+from mm.evaluation.models import Model
+from mm.evaluation.options import MAX_PROMPTS, MAX_VIDEOS, Options
+from mm.media.base import Framing, Media
+from mm.sampling.files import read_prompts
+
+log = logging.getLogger(__name__)
+
+_USUAL_PROMPTS = 32
+_SIDE = 256  # the shorter one, at which clips are measured
+_SEEDS_APART = 1_000_000  # between two samples of a prompt
+
+
+class Prompt(NamedTuple):
+    text: str
+    seeds: list[int]
+    clip: int  # the held-out one that gives its conditions
+    group: int  # that clip's, if the text is its caption; else one of its own
+
+
+def common_framing(models: Sequence[Model]) -> Framing:
+    """The first model's proportions and rate, for as long as the shortest video lasts."""
+    sizes = [(own.pipeline.config.data.shapes[0], own.pipeline.fps) for own in models]
+    (_, height, width), fps = sizes[0]
+    seconds = min((frames - 1) / rate for (frames, _, _), rate in sizes)
+    scale = min(1, _SIDE / min(height, width))
+    return Framing(
+        1 + math.floor(seconds * fps + 1e-6), round(height * scale), round(width * scale), fps
+    )
+
+
+class Scanner:
+    """Collective. Each dataset is listed once."""
+
+    def __init__(self, index: Path, world: World, progress: Progress) -> None:
+        self._index, self._world, self._progress = index, world, progress
+        self._held_out: dict[str, Dataset] = {}
+
+    def _scan(self, data: DataConfig, **options: object) -> Dataset:
+        return scan(data, self._world, self._progress, index=self._index, **options)  # type: ignore[arg-type]
+
+    def held_out(self, model: Model) -> Dataset:
+        """The rows that are marked so, or else all, as training's validation reads them."""
+        data, kinds = model.config.held_out, model.config.file_kinds
+        assert data
+        if (
+            key := digest_of(data.model_dump(mode="json"), data.multiples, kinds)
+        ) not in self._held_out:
+            try:
+                found = self._scan(data, validating=True, condition_kinds=kinds)
+                if (marked := found.listing.held_out).any():
+                    lenient = data.model_copy(update={"max_skipped": 1.0})
+                    found = bucketed(lenient, found.listing, marked)
+                found.announce("Held out")
+            except UserError as error:
+                raise UserError(str(error).replace("data.path:", "--data:")) from None
+            self._held_out[key] = found
+        return self._held_out[key]
+
+    def training(
+        self, models: Sequence[Model], held: Dataset, framing: Framing, options: Options
+    ) -> tuple[list[Dataset], list[str]]:
+        """What the models trained on, as far as is known, and notes on what is missing."""
+        named = [DataConfig(path=str(options.train_data))] if options.train_data else []
+        if not named:
+            named = [held.config] * bool(held.listing.held_out.any())
+            trees = (model.trained_with["data"] for model in models if model.run)
+            named += [validate(DataConfig, tree, "data") for tree in trees]
+        size = dict[str, object](zip(("frames", "height", "width", "fps"), framing, strict=False))
+        size |= {"buckets": None, "index_dir": None}
+        by_path = {digest_of(own.model_dump(mode="json")["path"]): own for own in named}
+        found, notes = [], []
+        for data in by_path.values() if options.train_clips else ():
+            try:
+                found.append(self._scan(data.model_copy(update=size), needs_captions=False))
+            except UserError as error:
+                if options.train_data:
+                    raise UserError(str(error).replace("data.path:", "--train-data:")) from None
+                notes.append(f"Some training data is not searched for copies: {first_line(error)}")
+        return found, notes
+
+
+def real_clips(held: Dataset, framing: Framing, most: int) -> list[int]:
+    """In a fixed random order, so that asking for more only adds to them."""
+    order = shuffled(len(held), "fixed")
+    clips = order[_lasting(held, framing)[order]][:most].tolist()
+    if not clips:
+        raise UserError(
+            f"--data: no held-out clip lasts the {framing.frames} frames that the models make. "
+            "Set data.frames."
+        )
+    return clips
+
+
+def _lasting(dataset: Dataset, framing: Framing) -> np.ndarray:
+    return (dataset.seconds > (framing.frames - 1) / framing.fps) | (framing.frames == 1)
+
+
+def prompts_for(held: Dataset, clips: Sequence[int], options: Options) -> list[Prompt]:
+    """Sample 0 of prompt i has the seed that `mm sample --prompts` gives line i."""
+    if options.prompts:
+        texts = read_prompts(options.prompts)[: options.max_prompts]
+    else:
+        texts = [held[clip].captions[0] for clip in clips[: options.max_prompts or _USUAL_PROMPTS]]
+    if len(texts) > MAX_PROMPTS or len(texts) * options.samples > MAX_VIDEOS:
+        raise UserError(
+            f"{len(texts)} prompts with --samples {options.samples} are above the limits of "
+            f"{MAX_PROMPTS} prompts and {MAX_VIDEOS} videos. Lower --max-prompts."
+        )
+    return [
+        Prompt(
+            text,
+            [options.seed + index + _SEEDS_APART * n for n in range(options.samples)],
+            clip := clips[index % len(clips)],
+            len(held) + index if options.prompts else clip,
+        )
+        for index, text in enumerate(texts)
+    ]
+
+
+def training_clips(
+    datasets: Sequence[Dataset], held: Sequence[Media], framing: Framing, most: int
+) -> tuple[list[Media], list[str]]:
+    """Those that are searched for copies, and notes."""
+    places = [(own, c) for own in datasets for c in np.flatnonzero(_lasting(own, framing)).tolist()]
+    chosen = (places[index] for index in np.sort(shuffled(len(places), "copies")[:most]))
+    clips, notes = list(dict.fromkeys(own[clip].media for own, clip in chosen)), []
+    if len(places) > most:
+        notes.append(
+            f"Only {most} of {len(places)} training clips are searched for copies. "
+            "--train-clips raises that."
+        )
+    if shared := sorted({name for own in datasets for name in shared_clips(held, own)}):
+        notes.append(
+            f"{len(shared)} held-out clip(s) are in the training data too, so the figures flatter "
+            f"the models: {some([Path(name).name for name in shared], 3)}."
+        )
+    return clips, notes

@@ -1,0 +1,107 @@
+"""`val_loss`, from the samples, noise and code of training's own validation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mm.common.memo import digest_of
+from mm.common.seeding import derive
+from mm.data.dataset import Dataset
+from mm.data.loader import SampleReader, held_out_draws
+from mm.data.order import Sample, fixed_samples
+from mm.device import current
+from mm.evaluation.models import Model
+from mm.evaluation.samples import version_of
+from mm.evaluation.statistics import Estimate, mean
+from mm.evaluation.workspace import Workspace
+from mm.families.base import Expert
+from mm.nn.features import VIDEO, Features, Tensors
+from mm.nn.predictor import Inputs
+from mm.objectives.base import Span
+from mm.recipes.guidance import keep_guidance
+from mm.recipes.noising import add_noise
+from mm.recipes.sound import with_sound
+
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95)
+_WIDTH = 0.001  # of a level, so that it holds one of a discrete objective's timesteps
+
+
+class Losses(NamedTuple):
+    overall: Estimate | None
+    by_noise: dict[float, Estimate]
+
+
+def validation_losses(model: Model, identity: str, held: Dataset, space: Workspace) -> Losses:
+    """Collective."""
+    config, spec = model.config, model.config.spec
+    assert config.validation
+    samples, draws = fixed_samples(held, config.validation.max_clips), config.validation.draws
+    task = space.world.on_main(
+        lambda: digest_of(
+            [[*version_of(held[own.clip].media), held[own.clip].captions, own] for own in samples],
+            [[version_of(m) for m in held.condition_files(own.clip).values()] for own in samples],
+            [draws, config.data.rate, config.chances.model_dump(), LEVELS],
+        )
+    )
+    if not (found := space.world.on_main(lambda: space.recall([identity, task]))):
+        measured = _measure(model, held, samples, space)
+        found = space.world.on_main(lambda: space.keep([identity, task], measured))
+    # A loss says nothing about another that has other latents, noise or targets.
+    trained = [expert.noise for expert in spec.predictor.experts() if expert.chosen]
+    parts = [spec.ae.identity(), spec.ae.from_pretrained and spec.ae.weights_digest()]
+    basis = digest_of(task, parts, spec.diffusion.identity(), trained)
+
+    def estimate(losses: Tensor) -> Estimate | None:
+        return mean(losses.double().numpy(), np.arange(len(losses)), basis)
+
+    by_noise = {level: estimate(found[str(level)]) for level in LEVELS if str(level) in found}
+    return Losses(estimate(found["all"]), {level: own for level, own in by_noise.items() if own})
+
+
+def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Workspace) -> Tensors:
+    """Each readable clip's loss: over all noise as in training, and at each level."""
+    config, spec, pipeline = model.config, model.config.spec, model.pipeline
+    reader, encoded = SampleReader(held, 0, None, spec), dict[Sample, list[Features]]()
+
+    def encode(sample: Sample) -> bool:
+        assert config.validation
+        if not (loaded := reader(sample)).failures:
+            features = pipeline.encode(loaded)
+            encoded[sample] = held_out_draws(loaded, features, config.validation.draws)
+        return not loaded.failures
+
+    readable = space.share("encode", encode, samples)
+    empty = pipeline.encode_caption("") if spec.diffusion.keeps_guidance else None
+
+    def loss(predict: Callable[[Inputs], Tensors], features: Features, span: Span) -> float:
+        batch = add_noise([features.each(current().upload)], config, spec, span)
+        batch = keep_guidance(batch, spec, predict, empty) if empty else batch
+        output = predict(batch.inputs)
+        return with_sound(batch.target.squared_error(output[VIDEO]), output, batch, spec).item()
+
+    def losses(
+        predict: Callable[[Inputs], Tensors], expert: Expert, sample: Sample
+    ) -> dict[str, float]:
+        if not (draws := encoded.get(sample)):
+            return {}
+        found, (low, high) = {}, spec.diffusion.within(expert.noise)
+        if expert.chosen:
+            found["all"] = float(np.mean([loss(predict, own, expert.noise) for own in draws]))
+        for level in (level for level in LEVELS if low <= level < high):
+            fresh = replace(draws[0], seed=derive(draws[0].seed, str(level)))
+            found[str(level)] = loss(predict, fresh, (level, level + _WIDTH))
+        return found
+
+    columns = dict[str, list[list[float]]]()
+    for number, expert in enumerate(spec.predictor.experts()):
+        with pipeline.predicting(number) as predict:
+            rows = space.share("val_loss", partial(losses, predict, expert), samples)
+        rows = [row for row, fine in zip(rows, readable, strict=True) if fine]
+        for name in rows[0] if rows else ["all"]:
+            columns.setdefault(name, []).append([row[name] for row in rows])
+    return {name: torch.tensor(own, dtype=torch.float64).mean(0) for name, own in columns.items()}

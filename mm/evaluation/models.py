@@ -1,0 +1,169 @@
+"""The models that are compared: what each name means, and how it reads the data."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mm import __version__
+from mm.common.errors import UserError
+from mm.common.memo import digest_of
+from mm.common.runs import names_run, split_ema
+from mm.config.data import DataConfig
+from mm.config.schema import ValidationConfig
+from mm.config.sources import Tree
+from mm.config.validation import validate
+from mm.evaluation.options import MAX_MODELS, Options
+from mm.families.config import Config
+from mm.loading.parent import PARTS
+from mm.loading.source import ModelSource
+from mm.loading.trained import Trained
+from mm.media.inputs import Source
+from mm.sampling.adapters import split_source
+from mm.sampling.pipeline import Pipeline, Request
+
+_SIZE = ("frames", "height", "width", "fps")
+_CAPTIONS = ("trigger", "default_caption", "caption_lines", "spans", "window")
+_OF_ITS_FILES = ("path_column", "caption_column", "media_root", "encoding")
+
+
+class Candidate(NamedTuple):
+    name: str
+    model: str
+    loras: tuple[str, ...]
+    steps: int | None
+    guidance: float | None
+
+
+def candidates(names: Sequence[str], options: Options) -> list[Candidate]:
+    """A LoRA goes on the last whole model before it."""
+    if not 0 < len(names) <= MAX_MODELS:
+        raise UserError(f"mm eval takes 1 to {MAX_MODELS} models, and got {len(names)}.")
+    found, base = [], None
+    for name in names:
+        if not (lora := _is_lora(name)):
+            base = name
+        if base is None:
+            raise UserError(f"{name} is taken for a LoRA. Give its base model before it.")
+        loras = (*options.lora, *[name] * lora)
+        found.append(Candidate(name, base, loras, options.steps, options.guidance))
+    return found
+
+
+def _is_lora(name: str) -> bool:
+    path, expert, strength = split_source(name)
+    if expert or path != name or strength != 1 or path.lower().endswith(".safetensors"):
+        return True
+    folder = Path(path)
+    return not any(folder.glob("*model_index.json")) and any(folder.glob("*.safetensors"))
+
+
+@dataclass
+class Model:
+    candidate: Candidate
+    options: Options
+    pipeline: Pipeline
+    run: Trained | None
+    config: Config  # the pipeline's, with the data and validation sections of training
+
+    @property
+    def name(self) -> str:
+        return self.candidate.name
+
+    @property
+    def trained_with(self) -> Tree:
+        return self.run.manifest.config if self.run else {}
+
+    def request(self, given: Mapping[str, Source], seed: int) -> Request:
+        steps, guidance = self.candidate.steps, self.candidate.guidance
+        negative = self.options.negative_prompt
+        return self.pipeline.request(negative, given, [None] * 3, None, steps, guidance, seed, 1)
+
+    def identity(self) -> str:
+        """All that decides its videos, bar the request. It reads each weight file once."""
+        tree, run = self.pipeline.config.as_tree(), self.run
+        parts = self.config.spec.weighted_parts.items()
+        weights = {k: p.weights_digest() for k, p in parts if not (run and "predictor" in k)}
+        return digest_of(
+            __version__,
+            [tree[key] for key in ("task", "lora", "sampling", *PARTS)],
+            [tree["train"][key] for key in ("precision", "seed")],
+            weights,
+            run and [run.manifest.files, run.manifest.weights, run.ema],
+            [lora.digest() for lora in self.pipeline.loras],
+        )
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """So that an error says which of the models it is about."""
+    try:
+        yield
+    except UserError as error:
+        raise error if name in str(error) else UserError(f"{name}: {error}") from None
+
+
+def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
+    """No weights load yet. A published model follows the first run's data settings."""
+    any_run = any(names_run(candidate.model) for candidate in chosen)
+    sources = []
+    for name, model, *_ in chosen:
+        folder, ema = split_ema(model)
+        ema |= options.ema and (names_run(model) or not any_run)
+        with about(name):
+            sources.append(ModelSource.find(folder if ema else model, options.overrides, ema))
+    lead = next((source for source in sources if source.run), None)
+    models = []
+    for candidate, source in zip(chosen, sources, strict=True):
+        run = (source if source.run or not lead else lead).run
+        alike = bool(lead and _family(lead) == _family(source))
+        if lead and alike and not source.run:
+            source = _at_size_of(lead, source)
+        with about(candidate.name):
+            pipeline = Pipeline(source, candidate.loras, None)
+            config = _with_data(
+                pipeline.config,
+                run.manifest.config if run else {},
+                bool(source.run) or alike,
+                options,
+            )
+        models.append(Model(candidate, options, pipeline, source.run, config))
+    return models
+
+
+def _family(source: ModelSource) -> list[object]:
+    spec = source.config.spec
+    return [spec.predictor.model_id, spec.ae.model_id, spec.multiples]
+
+
+def _at_size_of(lead: ModelSource, source: ModelSource) -> ModelSource:
+    """So that a base and its fine-tune make videos of one size."""
+    size = {f"data.{key}": getattr(lead.config.data, key) for key in _SIZE}
+    return replace(source, config=source.config.with_values(size))
+
+
+def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Config:
+    """The user's own keys, over those that the run trained with."""
+    path, stated, values = options.data.absolute(), config.stated_keys(), dict[str, Any]()
+    validation = ValidationConfig()
+    if saved:
+        data = validate(DataConfig, saved["data"], "data")
+        validation = validate(ValidationConfig, saved.get("validation") or {}, "validation")
+        resized = stated & {f"data.{key}" for key in (*_SIZE, "buckets")}
+        known = any(_is_same(path, own) for own in (data.path, validation.path))
+        keys = [*_CAPTIONS, *(*_SIZE, "buckets") * (sized and not resized), *_OF_ITS_FILES * known]
+        values = {f"data.{key}": getattr(data, key) for key in keys}
+        if data.pairs and known:
+            values["data.path_column"] = data.path_column or "chosen"
+    own = config.validation.model_dump(exclude_unset=True) if config.validation else {}
+    values = {key: value for key, value in values.items() if key not in stated}
+    values["validation"] = validation.model_copy(update=own | {"path": None, "ema": False})
+    return config.with_values(values | {"data.path": str(path)})
+
+
+def _is_same(path: Path, other: object) -> bool:
+    with suppress(OSError):
+        return isinstance(other, str) and (str(path) == other or os.path.samefile(path, other))  # noqa: PTH121
+    return False

@@ -1,0 +1,42 @@
+"""The flags of `mm eval`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mm.common.errors import UserError
+
+FEATURES = "facebook/dinov2-small"
+MAX_MODELS = 100
+MAX_PROMPTS, MAX_SAMPLES, MAX_TRAIN_CLIPS = 2000, 100, 20_000
+MAX_VIDEOS = 10_000  # of one model: distances are kept for every pair of them
+
+
+@dataclass(frozen=True)
+class Options:
+    data: Path
+    output: Path
+    overrides: Sequence[str] = ()
+    prompts: Path | None = None
+    max_prompts: int | None = None  # 32 captions, or the whole of a file
+    samples: int = 2  # of each prompt
+    seed: int = 0
+    steps: int | None = None
+    guidance: float | None = None
+    negative_prompt: str | None = None
+    ema: bool = False
+    lora: Sequence[str] = ()
+    features: str = FEATURES
+    text_model: str | None = None
+    train_data: Path | None = None
+    train_clips: int = 1000
+
+    def __post_init__(self) -> None:
+        for flag, value, least, most in (
+            ("--max-prompts", self.max_prompts, 1, MAX_PROMPTS),
+            ("--samples", self.samples, 1, MAX_SAMPLES),
+            ("--train-clips", self.train_clips, 0, MAX_TRAIN_CLIPS),
+            ("--seed", self.seed, -(2**62), 2**62),
+        ):
+            if value is not None and not least <= value <= most:
+                raise UserError(f"{flag} {value} must be between {least} and {most}.")

@@ -1,0 +1,127 @@
+"""A model's videos for the prompts, and their copies under the names that VBench reads."""
+
+import logging
+import re
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from mm.common.files import write_json
+from mm.common.memo import settled_stamp
+from mm.common.outputs import Ledger, remove_files
+from mm.config.conditions import Kinds
+from mm.data.dataset import Dataset
+from mm.data.loader import read_sample
+from mm.evaluation.clips import Prompt
+from mm.evaluation.models import Model
+from mm.evaluation.workspace import Workspace
+from mm.media.base import Framing, Media
+from mm.media.writing import write_video
+from mm.nn.features import VIDEO
+from mm.sampling.pipeline import Request
+
+log = logging.getLogger(__name__)
+
+VIDEOS = "videos"
+_NAME_BYTES = 230  # of the 255 that file systems allow
+_UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^[.\-]')
+
+
+def given_kinds(model: Model, held: Dataset, clip: int) -> Kinds:
+    """What it cannot do without, and the clip's own files of the kinds that it follows."""
+    conditioning, starts = model.config.spec.conditioning, model.config.task == "i2v"
+    named = conditioning.followed & set(held.condition_files(clip))
+    return conditioning.required | named | Kinds(["first_frame"] * starts)
+
+
+def request_for(model: Model, held: Dataset, clip: int, seed: int) -> Request:
+    if not (kinds := given_kinds(model, held, clip)):
+        return model.request({}, seed)
+    framing = Framing(*model.pipeline.config.data.shapes[0], model.pipeline.fps)
+    pixels, files = read_sample(held, clip, framing, kinds, model.config.spec)
+    given = {kind: files[kind] for kind in kinds & files.keys()}
+    ends = {"first_frame": ("image", pixels[:, :1]), "last_frame": ("last_image", pixels[:, -1:])}
+    given |= dict(ends[kind] for kind in kinds & ends.keys())
+    given |= {VIDEO: pixels} if "mask" in kinds else {}
+    return model.request({name: _as_array(own) for name, own in given.items()}, seed)
+
+
+def _as_array(pixels: Tensor) -> np.ndarray:
+    return pixels.permute(1, 2, 3, 0).numpy()
+
+
+def version_of(media: Media) -> list[object]:
+    return [media.name, settled_stamp(media.path)]
+
+
+def generate(
+    model: Model, identity: str, prompts: Sequence[Prompt], held: Dataset, space: Workspace
+) -> list[Path]:
+    """Collective. Each prompt's videos in turn. Those that are there already stay."""
+    pipeline, request = model.pipeline, request_for(model, held, prompts[0].clip, 0)
+    jobs = [(prompt, seed) for prompt in prompts for seed in prompt.seeds]
+
+    def path_of(prompt: Prompt, seed: int) -> Path:
+        sources = [held[prompt.clip].media, *held.condition_files(prompt.clip).values()]
+        given = given_kinds(model, held, prompt.clip) and list(map(version_of, sources))
+        settings = [request.settings, request.negative_prompt]
+        return space.video(identity, settings, prompt.text, seed, given or None)
+
+    def make(place: int) -> None:
+        prompt, seed = jobs[place]
+        latents, generator = pipeline.latents(
+            prompt.text, request_for(model, held, prompt.clip, seed)
+        )
+        frames, sound = pipeline.decode(latents[VIDEO], generator), pipeline.decode_sound(latents)
+        write_video(paths[place], frames, pipeline.fps, sound=sound)
+
+    paths = space.world.on_main(lambda: [path_of(*job) for job in jobs])
+    missing = space.world.on_main(lambda: [n for n, path in enumerate(paths) if not path.exists()])
+    log.info(
+        "%s: %d video(s) to make, %d reused.", model.name, len(missing), len(jobs) - len(missing)
+    )
+    space.share("sample", make, missing)
+    return paths
+
+
+def safe_name(text: str, most: int = _NAME_BYTES) -> str:
+    """The text itself, wherever every system allows that as a file's name."""
+    return _UNSAFE.sub("_", text).encode()[:most].decode(errors="ignore")
+
+
+def vbench_names(prompts: Sequence[Prompt]) -> dict[str, str]:
+    """`PROMPT-N.mp4` for each video, with its prompt."""
+    counts, names = Counter[str](), {}
+    for prompt in prompts:
+        for _ in prompt.seeds:
+            stem = safe_name(prompt.text)
+            names[f"{stem}-{counts[stem.casefold()]}.mp4"] = prompt.text
+            counts[stem.casefold()] += 1  # some file systems ignore case
+    return names
+
+
+def lay_out(
+    folders: Mapping[str, Sequence[Path]], prompts: Sequence[Prompt], ledger: Ledger
+) -> None:
+    """One folder a model, with nothing but this evaluation's videos. Earlier copies go."""
+    names, root = vbench_names(prompts), ledger.folder / VIDEOS
+    wanted = {
+        root / folder / name: source
+        for folder, sources in folders.items()
+        for name, source in zip(names, sources, strict=True)
+    }
+    ledger.check(*wanted)
+    stale = [path for path in root.glob("*/*.mp4") if path not in wanted and ledger.wrote(path)]
+    remove_files(stale)
+    for folder in {path.parent for path in stale}:
+        with suppress(OSError):
+            folder.rmdir()
+    for path, source in wanted.items():
+        with ledger.replacing(path) as scratch:
+            shutil.copyfile(source, scratch)
+    write_json(root / "prompts.json", names, ledger.replacing)

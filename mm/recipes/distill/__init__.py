@@ -1,0 +1,1 @@
+"""The `distill` recipe: a student that samples in a few steps, with its guidance built in."""
