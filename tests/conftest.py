@@ -102,6 +102,11 @@ def held_out(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def features(tmp_path_factory):
+    return pipelines.save_vision_model(tmp_path_factory.mktemp("features"))
+
+
 @pytest.fixture
 def job(wan, clips, tmp_path):
     """Overrides for a short run in tmp_path/run."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mm import __version__
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import names_run, split_ema
@@ -87,7 +86,6 @@ class Model:
         parts = self.config.spec.weighted_parts.items()
         weights = {k: p.weights_digest() for k, p in parts if not (run and "predictor" in k)}
         return digest_of(
-            __version__,
             [tree[key] for key in ("task", "lora", "sampling", *PARTS)],
             [tree["train"][key] for key in ("precision", "seed")],
             weights,

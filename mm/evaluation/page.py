@@ -12,18 +12,18 @@ from mm.evaluation.metrics import METRICS
 from mm.evaluation.plots import Point, Series
 from mm.evaluation.wording import Report
 
-_SHOWN = 2  # of a prompt's videos, for each model
+_COLUMNS = 8  # of videos. If there is room, each model shows two seeds
 _STYLE = """
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .4rem .6rem; border-bottom: 1px solid #8884; text-align: left;
   vertical-align: top; }
-th { min-width: 6.5rem; overflow-wrap: break-word; }
+th { overflow-wrap: break-word; }
 th small { font-weight: normal; }
-td { white-space: nowrap; }
+td { font-size: .93em; white-space: nowrap; }
 tr > :first-child { position: sticky; left: 0; z-index: 1; background: Canvas;
-  overflow-wrap: anywhere; }
-.videos tr > :first-child { width: 14rem; min-width: min(14rem, 30vw); font-weight: normal; }
+  min-width: min(11rem, 30vw); overflow-wrap: anywhere; }
+.videos tr > :first-child { width: 14rem; font-weight: normal; }
 .videos th div { max-height: 12rem; overflow-y: auto; white-space: pre-wrap; }
 .clear { opacity: 1; font-weight: 600; }
 .note { padding: .4rem .7rem; border-left: 4px solid #e8730c; background: #e8730c1a; }
@@ -155,12 +155,13 @@ def _video(source: str | None) -> str:
 def _videos(report: Report) -> Iterator[str]:
     """One row a prompt, however many clips have it as their caption."""
     first = {row["prompt"]: row for row in reversed(report["prompts"])}
+    seeds = 1 + (2 * len(report["models"]) < _COLUMNS)
     has_real = any(row["real"] for row in first.values())
     rows = [
         [
             f'<div dir="auto">{escape(prompt)}</div>',
             *[_video(first[prompt]["real"])] * has_real,
-            *("".join(map(_video, own[:_SHOWN])) for own in first[prompt]["videos"]),
+            *("".join(map(_video, own[:seeds])) for own in first[prompt]["videos"]),
         ]
         for prompt in dict.fromkeys(row["prompt"] for row in report["prompts"])
     ]

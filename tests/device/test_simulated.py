@@ -1,5 +1,7 @@
 """Every family, recipe and command, with its tensors on a device that is not the host."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +17,7 @@ FP32 = "train.precision=fp32"
 
 
 @pytest.fixture(scope="module")
-def jobs(saved, clips, held_out, tmp_path_factory):
+def jobs(saved, clips, held_out, features, tmp_path_factory):
     root = tmp_path_factory.mktemp("simulated")
     jobs = Jobs(saved, clips, held_out, root)
     settings, train, sample = jobs.settings, jobs.train, jobs.sample
@@ -37,6 +39,10 @@ def jobs(saved, clips, held_out, tmp_path_factory):
         "export": card("export", lora, "--merge", "--output", root / "exported"),
         "adapter": card(
             *sample("wan-t2v", "adapter", "--lora", lora, "--lora", foreign, "--step-cache", 2)
+        ),
+        "eval": card(
+            *("eval", lora, root / "card/wan-i2v-i2v", "--data", held_out, "--steps", 1, FP32),
+            *("--features", features, "--output", root / "eval"),
         ),
         "check": card("check", *settings("wan-t2v"), "--sheet", root / "sheet.png"),
         "plan": card("plan", *settings("wan-t2v"), "--devices", 1, "--memory-gb", 1),
@@ -108,3 +114,9 @@ def test_predictions_come_back_to_the_host(jobs):
 def test_a_planted_host_tensor_fails(jobs, name):
     assert jobs.outcomes[name]["status"] == 1
     assert "on the same device" in jobs.outcomes[name]["said"]
+
+
+def test_an_evaluation_on_the_device_finds_trainings_losses(jobs):
+    succeeded(jobs, "eval")
+    lora, _ = json.loads((jobs.root / "eval/report.json").read_text())["models"]
+    assert lora["val_loss"] == pytest.approx(runs.val_losses(jobs.root / "card/lora")[-1], 1e-4)

@@ -1,5 +1,6 @@
 """Every recipe, with validation, EMA and previews, gives the run of one process."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from PIL import Image
 
 import mm
-from tests.support import pipelines, recipes, runs
+from mm.cli import main
+from tests.support import media, pipelines, recipes, runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("every-recipe")]
 
@@ -23,6 +25,10 @@ LAYOUTS = {
         "replicate": [REPLICATE],
     },
     "distill": {"shard": [], "pp": [PP], "cp": ["parallel.cp=2"]},
+    "dmd2": {"shard": []},
+    "dmd2-lora": {"shard": ["train.recompute=full"], "pp": [PP], "tp": ["parallel.tp=2"]},
+    "dpo": {"shard": [], "pp": [PP, "enable_encoder_dp=true"]},
+    "dpo-lora": {"shard": ["encode_once=true"]},
     "vae": {"fsdp2": [], "megatron": [MEGATRON]},
     "own": {"shard": [], "replicate": [REPLICATE], "megatron": [MEGATRON]},
     "sd": {"shard": [], "megatron": [MEGATRON, REPLICATE]},
@@ -30,6 +36,7 @@ LAYOUTS = {
 }
 RUNS = [f"{recipe}/{layout}" for recipe, layouts in LAYOUTS.items() for layout in layouts]
 AVERAGED = {
+    **dict.fromkeys(["dmd2-lora", "dpo-lora"], "predictor.blocks.1.ffn.net.2.lora_B.weight"),
     "vae": "vae.decoder.conv_out.weight",
     "own": "module.layers.0.weight",
     "sd": "predictor.conv_in.weight",
@@ -38,7 +45,7 @@ AVERAGED = {
 
 
 @pytest.fixture(scope="module")
-def jobs(wan, saved, clips, held_out, tmp_path_factory):
+def jobs(wan, saved, clips, held_out, features, tmp_path_factory):
     root = tmp_path_factory.mktemp("recipes")
     watched = [
         *pipelines.SMALL_JOB,
@@ -48,7 +55,15 @@ def jobs(wan, saved, clips, held_out, tmp_path_factory):
     ]
     prompts = ['preview.prompts=["a", "a cat", "a dog"]', "preview.steps=2", "preview.ema=true"]
     sd = [*watched, *prompts, f"from_pretrained={saved('sd')}", "data.frames=1"]
+    dmd2 = [*watched, *pipelines.DMD2, f"distill.teacher={saved('wan')}"]
+    pairs = media.write_pairs(root / "pairs.csv", clips)
+    dpo = [*watched, *pipelines.DPO, f"from_pretrained={wan}", "preview.steps=1"]
+    dpo += [f"data.path={pairs}", f"validation.path={pairs}", "validation.max_clips=3"]
     bases = {
+        "dmd2": dmd2,
+        "dmd2-lora": [*dmd2, "lora.rank=2"],
+        "dpo": dpo,
+        "dpo-lora": [*dpo, "lora.rank=2"],
         "sora": [*watched, *prompts, f"from_pretrained={wan}"],
         "distill": [
             *(*watched, "recipe=distill", f"distill.teacher={saved('wan')}"),
@@ -77,8 +92,11 @@ def jobs(wan, saved, clips, held_out, tmp_path_factory):
             f"train.precision={precision}",
         ]
     commands["predict"] = ["predict", root / "own/shard", root / "held.pt", root / "predicted"]
+    evaluate = ["eval", wan, root / "sora/shard", "--data", held_out, "--features", features]
+    evaluate = [*map(str, evaluate), "--steps", "2", "--samples", "3", "--output"]
+    commands["eval"] = [*evaluate, root / "eval"]
     outcomes = runs.launch_many(2, root / "launch", commands)
-    return SimpleNamespace(root=root, settings=settings, outcomes=outcomes)
+    return SimpleNamespace(root=root, settings=settings, outcomes=outcomes, evaluate=evaluate)
 
 
 def finished(jobs, name):
@@ -93,6 +111,9 @@ def test_losses_averages_and_previews_match_one_process(jobs, name):
     assert "Resuming from" in jobs.outcomes[name][0]["said"]
     runs.assert_same_curve(run, reference)
     assert runs.val_losses(run) == pytest.approx(runs.val_losses(reference), 1e-4)
+    for name in ("critic_loss", "margin", "chosen_loss"):
+        got, expected = ([line.get(name, 0) for line in runs.metrics(r)] for r in (run, reference))
+        assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
     averaged = "ema." + AVERAGED.get(recipe, "predictor.blocks.1.ffn.net.2.weight")
     torch.testing.assert_close(
         *(runs.stored(r, averaged) for r in (run, reference)), atol=2e-5, rtol=0
@@ -122,3 +143,13 @@ def test_every_rank_gets_all_predictions_in_order(jobs, rank):
     expected = mm.predict(jobs.root / "own/shard", jobs.root / "held.pt")
     assert got["name"] == expected["name"]
     torch.testing.assert_close(got["y"], expected["y"])
+
+
+def test_an_evaluation_on_two_ranks_is_that_of_one(jobs, tmp_path):
+    assert main([*jobs.evaluate, str(tmp_path)]) == 0
+    folders = (finished(jobs, "eval"), tmp_path)
+    got, expected = (json.loads((folder / "report.json").read_text()) for folder in folders)
+    assert got["prompts"] == expected["prompts"]
+    for ours, theirs in zip(got["models"], expected["models"], strict=True):
+        for name in theirs["intervals"]:
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name

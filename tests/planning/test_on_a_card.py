@@ -9,7 +9,7 @@ from PIL import Image
 
 import mm
 from mm.common.files import GIB, MIB
-from tests.support import pipelines, runs
+from tests.support import media, pipelines, runs
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("on-a-card")]
 
@@ -59,6 +59,17 @@ def jobs(wan, saved, clips, tmp_path_factory):
         name: card(*train(name, FP32, "train.steps=6", *own), reported=GIB)
         for name, own in STORES.items()
     }
+    start, pairs = root / "start", media.write_pairs(root / "pairs.csv", clips)
+    mm.train(train("start", *DEEP, "lora=null", "train.steps=1")[1:])
+    deep = [*DEEP[:3], f"from_pretrained={start}", "train.steps=1"]
+    recipes = {
+        "dpo": [*deep, *pipelines.DPO, f"data.path={pairs}", "lora.rank=4"],
+        "dmd2": [*deep, *pipelines.DMD2, "distill.critic_steps=1", "distill.guidance=1"],
+    }
+    commands |= {
+        name: card(*train(name, *own), reported=60 * MIB, capacity=60 * MIB)
+        for name, own in recipes.items()
+    }
     commands |= {
         "wrapped": card(
             *train("wrapped", *DEEP, f"from_pretrained={saved('vace')}", *VACE),
@@ -102,8 +113,9 @@ def test_a_job_fits_its_card_as_estimated_and_keeps_its_curve(jobs, name):
     runs.assert_same_curve(jobs.root / name, jobs.root / "none", 0)
 
 
-def test_a_wrapped_family_fits_as_estimated(jobs):
-    outcome = succeeded(jobs, "wrapped")
+@pytest.mark.parametrize("name", ["wrapped", "dpo", "dmd2"])
+def test_a_wrapped_family_and_other_recipes_fit_as_estimated(jobs, name):
+    outcome = succeeded(jobs, name)
     assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
     assert "train.recompute=none" not in outcome.said
 

@@ -199,3 +199,22 @@ def test_the_data_decides_the_sizes_and_whether_to_store(planned, job):
     assert planned(*job)["memory_gb"] < 0.1 < planned(*job, "data.path=elsewhere")["memory_gb"]
     assert "encode_once=true" in planned(*job)["settings"]
     assert "encode_once=true" not in planned(*job, "train.steps=3")["settings"]
+
+
+@pytest.mark.slow
+def test_every_network_and_pass_of_a_recipe_counts(planned):
+    """In bytes a weight: 4 if it trains, 8 more for its moments, and about 2 if it is frozen."""
+    fixed = ["data.frames=17", "train.global_batch_size=1", "train.recompute=none", "preview=null"]
+    plain, dmd2, dpo, lora, shared = (
+        planned(SMALL, *own, *fixed, gib=500)
+        for own in ([], ["dmd2"], ["dpo"], [LORA], ["dmd2", LORA])
+    )
+    parts = (row["breakdown"] for row in (plain, dmd2, dpo))
+    each = [(own["weights"] + own["optimizer"]) * GIB / 1.42e9 for own in parts]
+    assert each == pytest.approx([12, 26, 14], rel=0.01)
+    assert shared["breakdown"]["weights"] < 1.1 * lora["breakdown"]["weights"]
+    assert shared["breakdown"]["optimizer"] == pytest.approx(2 * lora["breakdown"]["optimizer"])
+    assert dpo["breakdown"]["activations"] > 1.7 * plain["breakdown"]["activations"]
+    # In forward passes: six updates, two trajectories and three judgements; two clips, twice.
+    times = [3 * row["step_seconds"] / plain["step_seconds"] for row in (dmd2, dpo)]
+    assert times == pytest.approx([6 * 3 + 2 * 4 + 3, 2 * (3 + 1)])

@@ -9,17 +9,20 @@ from mm.distributed.mesh import Mesh
 from mm.distributed.world import World
 from mm.job import Job
 from tests.support import families, media, pipelines, recipes
+from tests.support.pipelines import DMD2, DPO
 
 CASES = {str(case): case for case in families.CASES}
 CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
+OTHERS += ["dmd2", "dpo"]
 
 
 class Jobs:
     def __init__(self, saved, clips, held_out, root):
         self.saved, self.clips, self.held_out, self.root = saved, clips, held_out, root
         Image.fromarray(media.scene(1, 32, 32)).save(root / "first.png")
+        self.pairs = media.write_pairs(root / "pairs.csv", clips)
 
     def settings(self, name):
         small = [*pipelines.SMALL_JOB, f"data.path={self.clips}", "data.workers=0", "train.steps=2"]
@@ -45,6 +48,8 @@ class Jobs:
                 *("train.feed_forward_chunks=2", "train.optimizer=adamw8bit"),
             ],
             "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
+            "dmd2": [*DMD2, "lora.rank=2", "train.stream_blocks=2", "train.recompute=full"],
+            "dpo": [*DPO, *(f"{key}.path={self.pairs}" for key in ("data", "validation"))],
         }
         model = {"parked": "wan-i2v", "streamed": "a14b-t2v"}.get(name, "wan-t2v")
         return [*self.settings(model), *watched, *more[name]]

@@ -89,6 +89,12 @@ def write_dataset(folder, count):
     return folder
 
 
+def write_pairs(path, clips, pairs=((0, 1), (2, 3), (4, 5), (0, 3), (5, 1))):
+    rows = (f"{clips}/clip{a}.mp4,{clips}/clip{b}.mp4,pair {a}{' and' * b}\n" for a, b in pairs)
+    path.write_text("chosen,rejected,caption\n" + "".join(rows))
+    return path
+
+
 def damage(path):
     """Overwrite the later frames. The header and the first frame still look fine."""
     with av.open(str(path)) as container:

@@ -1,8 +1,11 @@
 """Tiny random diffusers pipelines: the oracle for our predictors and samplers."""
 
+import json
 import string
 
 import torch
+
+from tests.support import runs
 
 SMALL_JOB = [
     "data.frames=5",
@@ -20,8 +23,15 @@ VAE_JOB = [
     *("data.height=16", "data.width=16"),
     "train.eps=1e-5",  # else Adam turns the rounding noise of zero gradients into whole steps
 ]
+DMD2 = [
+    *("recipe=distill", "distill.method=dmd2", "distill.steps=2", "distill.critic_steps=2"),
+    *("distill.teacher_steps=2", "distill.guidance=3"),
+]
+DPO = ["recipe=dpo", "dpo.beta=20"]
 # Any narrower, and its norms over so few channels blow rounding up within a few steps.
 TINY_VAE = ['vae.architecture={"base_dim":8,"z_dim":4,"dim_mult":[1,1,2],"num_res_blocks":1}']
+LAYERS = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION = LAYERS | {"image_size": 32, "patch_size": 8}
 WAN = {
     "num_layers": 4,
     "num_attention_heads": 4,
@@ -59,6 +69,18 @@ def text_encoder(kind="umt5", width=16, seed=0):
         vocab_size=80, d_model=width, d_kv=8, d_ff=32, num_layers=2, num_heads=2
     )
     return getattr(transformers, f"{prefix}EncoderModel")(config).eval()
+
+
+def save_vision_model(folder, kind="Dinov2", **sizes):
+    """A tiny random one, with the file that its image processor would have."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{kind}Config")(**sizes or VISION)
+    getattr(transformers, f"{kind}Model")(config).save_pretrained(folder)
+    settings = {"image_mean": [0.4] * 3, "image_std": [0.3] * 3, "size": {"shortest_edge": 32}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return str(folder)
 
 
 def wan_vae(seed=0):
@@ -108,3 +130,24 @@ def reference_frames(folder, prompt, seed=0, **settings):
     pipeline.set_progress_bar_config(disable=True)
     generator = torch.Generator("cpu").manual_seed(seed)
     return pipeline(prompt=prompt, generator=generator, output_type="np", **settings).frames[0]
+
+
+def trained_wan(folder, run, role, step):
+    """diffusers' transformer, with the weights that one of a run's networks had at that step."""
+    from diffusers import WanTransformer3DModel
+
+    model = WanTransformer3DModel.from_pretrained(folder, subfolder="transformer")
+    names = list(model.state_dict())
+    stored = runs.stored_many(run, [f"{role}.{name}" for name in names], step)
+    model.load_state_dict({name: stored[f"{role}.{name}"] for name in names})
+    return model
+
+
+def velocity(model, inputs, latents=None, timesteps=None, text=None):
+    """What diffusers' Wan makes of our inputs, or of those with other parts."""
+    states = inputs.text[0].states
+    text = (
+        torch.nn.functional.pad(states, (0, 0, 0, 512 - states.shape[1])) if text is None else text
+    )
+    latents = inputs.latents if latents is None else latents
+    return model(latents, inputs.timesteps if timesteps is None else timesteps, text).sample
