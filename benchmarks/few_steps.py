@@ -1,69 +1,56 @@
-"""Sample quality of the demo model: its student, its teacher's few steps, and the step cache.
+"""DMD2 and consistency distillation on the demo's model, from three seeds, judged by `mm eval`.
 
-Closeness to the data is the energy distance between 8 samples of a caption and that caption's
-training clips, with the root mean square of the pixel differences as the distance, averaged over
-the 16 captions. Lower is closer. Unlike the error to the nearest clip, it punishes both blur and
-a loss of variety.
+A guided step is two forward passes, so the teacher has two ways to spend a student's four.
 
     mm demo --output runs/demo
-    mm train distill-demo distill.teacher=runs/demo
-    python benchmarks/few_steps.py runs/demo runs/student
+    python benchmarks/few_steps.py runs/demo --output runs/few-steps
 """
 
 import argparse
-import time
 from pathlib import Path
 
-import numpy as np
-import torch
+import demo_clips
 
 import mm
-from mm.demo import balls
+from mm.evaluation import wording
+from mm.evaluation.models import Candidate
+from mm.evaluation.options import Options
+from mm.evaluation.run import evaluate
 
-SAMPLES = 8
-
-
-def mean_distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    distances = torch.cdist(first.double(), second.double()) / first.shape[1] ** 0.5
-    pairs = distances.numel() - (len(first) if first is second else 0)
-    return distances.sum().item() / pairs
+PRESETS = {"dmd2": "dmd2-demo", "consistency": "distill-demo"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("teacher", type=Path)
-    parser.add_argument("student", type=Path)
-    arguments = parser.parse_args()
-    teacher, student = mm.load(arguments.teacher), mm.load(arguments.student)
-    (frames, height, width), data = teacher.config.data.shapes[0], {}
-    for case in balls.CASES:
-        paths = sorted(arguments.teacher.glob(f"clips/{'-'.join(case)}-*.mp4"))
-        size = {"frames": frames, "height": height, "width": width, "fps": teacher.fps}
-        clips = torch.stack([mm.data.read_clip(path, **size) for path in paths])
-        data[case] = (clips.permute(0, 2, 3, 4, 1).flatten(1) + 1) / 2
-
-    contenders = {
-        "teacher, 20 guided steps": (teacher, {}),
-        **{f"  with step cache {n}": (teacher, {"step_cache": n}) for n in (2, 3)},
-        "teacher, 4 steps": (teacher, {"steps": 4, "guidance": 1}),
-        "student, 4 steps": (student, {}),
-    }
-    print(f"{'':28}{'right':>7}{'energy distance':>17}{'PSNR to first':>15}{'ms a video':>12}")
-    first = None
-    for name, (model, options) in contenders.items():
-        model.generate("warm up", **options)
-        jobs = list(enumerate(case for case in balls.CASES for _ in range(SAMPLES)))
-        start = time.perf_counter()
-        videos = np.stack([model.generate(balls.caption(*c), seed=s, **options) for s, c in jobs])
-        seconds = (time.perf_counter() - start) / len(jobs)
-        right = np.mean([balls.judge(v) == c for v, (_, c) in zip(videos, jobs, strict=True)])
-        groups = zip(torch.from_numpy(videos).flatten(1).split(SAMPLES), data.values(), strict=True)
-        energy = np.mean(
-            [2 * mean_distance(a, b) - mean_distance(a, a) - mean_distance(b, b) for a, b in groups]
-        )
-        psnr = "" if first is None else f"{-10 * np.log10(np.mean((videos - first) ** 2)):.1f}"
-        first = videos if first is None else first
-        print(f"{name:28}{right:7.0%}{energy:17.4f}{psnr:>15}{seconds * 1e3:12.0f}")
+    parser.add_argument("demo", type=Path)
+    parser.add_argument("--output", type=Path, required=True)
+    a = parser.parse_args()
+    models = [
+        Candidate(f"teacher, {steps} steps at {guidance}", str(a.demo), (), steps, guidance)
+        for steps, guidance in ((4, 1), (2, 1.5), (20, 1.5))
+    ]
+    for method, preset in PRESETS.items():
+        for seed in range(3):
+            train = {"seed": seed, "output_dir": a.output / f"{method}-{seed}"}
+            run = mm.train(
+                preset, {"distill": {"teacher": a.demo}, "train": train, "preview": None}
+            )
+            models.append(Candidate(run.name, str(run), (), None, None))
+    held, folder = demo_clips.write_held_out(a.output / "held-out"), a.output / "eval"
+    report = evaluate(models, Options(held, folder, max_prompts=64, train_clips=0))
+    paired = wording.differences(report)
+    print("| Model | Right | Distance | Less row 1 | Less row 2 | Diversity | Pixel distance |")
+    for number, model in enumerate(report["models"]):
+        samples = demo_clips.samples_in(report, folder, number)
+        less = (paired.get((number, teacher, "distance"), {}) for teacher in (0, 1))
+        cells = [
+            *(model["name"], demo_clips.right(samples), wording.figure(model, "distance")),
+            *(wording.with_margin(d.get("difference"), d.get("interval"), "+") for d in less),
+            wording.figure(model, "diversity"),
+            f"{demo_clips.pixel_distance(samples, a.demo):.4f}",
+        ]
+        print(f"| {' | '.join(cells)} |")
+    print("Diversity of the real clips:", wording.figure(report["real"], "diversity"))
 
 
 if __name__ == "__main__":

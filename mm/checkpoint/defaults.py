@@ -24,7 +24,7 @@ _KEPT: dict[str, tuple[str, ...] | None] = {
     "predictor": ("boundary_ratio", "expand_timesteps", "expert", "causal_stride"),
     "text_encoder": ("max_length", "padding"),
     "data": ("frames", "height", "width", "fps"),
-    "distill": ("teacher_steps", "guidance"),
+    "distill": ("teacher_steps", "guidance", "critic_steps", "critic_shift"),
 }
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from mm.config.values import Amount, Number, PathOrHubId, Positive, Rate, Section
+from mm.config.values import Amount, Number, PathOrHubId, Positive, Rate, Section, Shift
 
 
 class VaeConfig(Section):
@@ -32,6 +32,7 @@ class DistillConfig(Section):
     steps: Annotated[int, Field(gt=0, le=64), Number] = 4
     critic_steps: Annotated[int, Field(gt=0, le=100), Number] | None = None  # for each student step
     critic_lr: Rate | None = None  # `train.lr` when left out
+    critic_shift: Shift | None = None  # of the levels that it judges at; else `diffusion.shift`
 
 
 class DpoConfig(Section):

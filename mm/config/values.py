@@ -50,6 +50,7 @@ Size = Annotated[int, Field(gt=0, le=1 << 20), Number]  # of a model: a width, o
 Depth = Annotated[int, Field(gt=0, le=1024), Number]
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT), Number]
 Rate = Annotated[float, Field(gt=0, le=MAX_AMOUNT), Number]
+Shift = Annotated[Rate, Field(ge=1e-6, le=1e6)]
 Seconds = Annotated[float, Field(ge=0, le=1e9), Number]
 Share = Annotated[float, Field(ge=0, le=1), Number]
 Beta = Annotated[float, Field(ge=0, lt=1), Number]

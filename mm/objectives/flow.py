@@ -3,14 +3,13 @@
 import math
 from functools import lru_cache
 from statistics import NormalDist
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
-from mm.config.values import Rate
+from mm.config.values import Rate, Shift
 from mm.device import current
 from mm.nn.features import normal_like
 from mm.objectives.base import Noised, Objective, Sampler, Span
@@ -18,7 +17,6 @@ from mm.objectives.base import Noised, Objective, Sampler, Span
 _EULER, _UNIPC = "FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"
 _EDGE = 1e-9  # keeps logits and quantiles finite
 _LTX_SHIFTS = (1024, 0.95), (4096, 2.05)  # tokens, and the mean logit that they train at
-Shift = Annotated[Rate, Field(ge=1e-6, le=1e6)]
 
 
 def shifted(level: float, shift: float) -> float:

@@ -7,9 +7,10 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
+from mm.config.values import Shift
 from mm.device import current
 from mm.objectives.base import SCHEDULER_CONFIG, Noised, Sampler
-from mm.objectives.flow import FlowMatching, Shift, shifted
+from mm.objectives.flow import FlowMatching, shifted
 
 _SCHEDULER = "MiniMaxH3Scheduler"
 _FIXED = {"num_train_timesteps": 1000, "even_sigmas": False, "linear_quadratic": False}

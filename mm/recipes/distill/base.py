@@ -79,8 +79,9 @@ class DistillRecipe(SoraRecipe):
         distill.guidance = guidance if distill.guidance is None else distill.guidance
         if distill.method == "dmd2":
             distill.critic_steps = distill.critic_steps or 5
-        elif distill.critic_steps or distill.critic_lr:
-            raise UserError("distill.critic_steps and critic_lr need distill.method=dmd2.")
+            distill.critic_shift = distill.critic_shift or diffusion.shift
+        elif distill.critic_steps or distill.critic_lr or distill.critic_shift:
+            raise UserError("The critic's keys in distill need distill.method=dmd2.")
         diffusion.sampler = "euler"
         diffusion.sample_steps = distill.steps
         diffusion.sample_guidance = 1

@@ -18,7 +18,7 @@ from mm.device import current
 from mm.families.config import Config
 from mm.loading.recipe import Passes, Roles
 from mm.nn.features import Features, normal_like
-from mm.objectives.flow import FlowMatching, shifted
+from mm.objectives.flow import shifted
 from mm.optim.adamw import Update
 from mm.recipes.distill.base import DistillRecipe
 from mm.recipes.distill.trajectory import Point, per_sample
@@ -126,12 +126,11 @@ class Dmd2Recipe(DistillRecipe):
         self, point: Point, clips: Tensor, seeds: Sequence[int], turn: int
     ) -> tuple[Point, Tensor]:
         """The clips with fresh noise, and that noise."""
-        diffusion, levels, noises = self.spec.diffusion, [], []
-        assert isinstance(diffusion, FlowMatching)
+        shift, levels, noises = self.settings.critic_shift or 1, [], []
         for clip, seed in zip(clips, seeds, strict=True):
             generator = torch.Generator().manual_seed(derive(seed, "noise", turn))
             share = torch.rand((), generator=generator).item() * (1 - _EDGE)
-            levels.append(max(_EDGE, shifted(share, diffusion.shift)))
+            levels.append(max(_EDGE, shifted(share, shift)))
             noises.append(normal_like(clip, generator))
         level, noise = current().upload(torch.tensor(levels)), torch.stack(noises)
         return point._replace(latents=clips.lerp(noise, per_sample(level)), level=level), noise
