@@ -12,7 +12,6 @@ from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.config.data import DataConfig
-from mm.config.validation import validate
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.order import shuffled
 from mm.data.overlap import shared_clips
@@ -82,8 +81,7 @@ class Scanner:
         named = [DataConfig(path=str(options.train_data))] if options.train_data else []
         if not named:
             named = [held.config] * bool(held.listing.held_out.any())
-            trees = (model.trained_with["data"] for model in models if model.run)
-            named += [validate(DataConfig, tree, "data") for tree in trees]
+            named += [data for model in models for data in model.data]
         size = dict[str, object](zip(("frames", "height", "width", "fps"), framing, strict=False))
         size |= {"buckets": None, "index_dir": None}
         by_path = {digest_of(own.model_dump(mode="json")["path"]): own for own in named}

@@ -38,10 +38,10 @@ class FeatureModel(VisionModel):
 
     @torch.no_grad()
     def forward(self, clip: np.ndarray) -> dict[str, Tensor]:
-        """`looks` and `movement` are vectors. `subject_consistency` needs several frames."""
+        """`looks` and `movement` are vectors. A still has only the first."""
         whole, cells = self.to(current().torch_device)._frames(clip)
         whole, cells = F.normalize(whole, dim=-1), F.normalize(cells, dim=-1)
-        found = {"looks": whole.mean(0), "movement": cells.new_zeros(1)}
+        found = {"looks": whole.mean(0)}
         if len(whole) < 2 or len(clip) < 2:
             return found
         # The drift of each cell shows which way things go. The sizes of the changes show how

@@ -1,5 +1,6 @@
 """`val_loss`, from the samples, noise and code of training's own validation."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -75,6 +76,7 @@ def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Work
             encoded[sample] = held_out_draws(loaded, features, config.validation.draws)
         return not loaded.failures
 
+    pipeline.make_room(max((sample.shape for sample in samples), key=math.prod))
     readable = space.share("encode", encode, samples)
     empty = pipeline.encode_caption("") if spec.diffusion.keeps_guidance else None
 

@@ -54,14 +54,16 @@ class Measured(NamedTuple):
         return torch.stack([clip[name] for clip in self.clips]).double()
 
     def distances(self, other: "Measured", parts: Sequence[str] = _PARTS) -> np.ndarray:
-        each = [torch.cdist(self.stacked(part), other.stacked(part)) for part in parts]
+        held = (part for part in parts if part in self.clips[0])  # stills have no movement
+        each = [torch.cdist(self.stacked(part), other.stacked(part)) for part in held]
         return torch.stack(each).sum(0).numpy()
 
 
 def figures_of(own: Measured, real: Measured | None, train: Measured | None) -> Figures:
     found: dict[str, Estimate | None] = {}
     if real:
-        for name, parts in {"distance": _PARTS, **{f"distance_{p}": [p] for p in _PARTS}}.items():
+        apart = {f"distance_{part}": [part] for part in _PARTS if "movement" in own.clips[0]}
+        for name, parts in {"distance": _PARTS, **apart}.items():
             within = own.distances(own, parts), real.distances(real, parts)
             found[name] = energy_distance(
                 own.distances(real, parts), within, (own.groups, real.groups)

@@ -75,6 +75,11 @@ class Model:
     def trained_with(self) -> Tree:
         return self.run.manifest.config if self.run else {}
 
+    @property
+    def data(self) -> list[DataConfig]:
+        """What it trained on, if that is known."""
+        return [validate(DataConfig, self.trained_with["data"], "data")] if self.run else []
+
     def request(self, given: Mapping[str, Source], seed: int) -> Request:
         steps, guidance = self.candidate.steps, self.candidate.guidance
         negative = self.options.negative_prompt

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +38,20 @@ def evaluate(
     first = models[0].pipeline
     with connect(first.device, first.config.parallel.timeout_seconds) as world:
         space = Workspace(options.output, world, progress if world.is_main else silent)
-        world.on_main(lambda: _check_output(options, ledger))
+        world.on_main(lambda: _check_output(models, options, ledger))
         evaluation = Evaluation(models, options, space)
         results = [evaluation.result_of(model) for model in models]
         whole = world.on_main(lambda: evaluation.publish(results, ledger))
     return whole if world.is_main else None
 
 
-def _check_output(options: Options, ledger: Ledger) -> None:
-    for flag, path in (("--data", options.data), ("--train-data", options.train_data)):
-        if path and options.output.resolve().is_relative_to(path.resolve()):
+def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> None:
+    trained_on = (own.path for model in models for data in model.data for own in data.datasets)
+    for path in filter(None, (options.data, options.train_data, *trained_on)):
+        if options.output.resolve().is_relative_to(Path(path).resolve()):
             raise UserError(
-                f"--output: {options.output} is inside {flag}, where its videos would count as "
-                "clips. Choose another folder."
+                f"--output: {options.output} is inside the dataset {path}, where its videos would "
+                "count as clips. Choose another folder."
             )
     ledger.check(
         *(options.output / own for own in (REPORT, PAGE, f"{samples.VIDEOS}/prompts.json"))
@@ -69,7 +71,7 @@ class Evaluation:
         chosen = clips.real_clips(held, self.framing, most)
         prompts = clips.prompts_for(held, chosen, options)
         for model in models:
-            with about(model.name):
+            with about(model.name), suppress(ClipError):  # such a clip is left out below
                 self.scanner.held_out(model)
                 samples.request_for(model, held, prompts[0].clip, 0)
         self.measure = Measurer(options, self.framing, space)

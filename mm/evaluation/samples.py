@@ -43,6 +43,7 @@ def request_for(model: Model, held: Dataset, clip: int, seed: int) -> Request:
     if not (kinds := given_kinds(model, held, clip)):
         return model.request({}, seed)
     framing = Framing(*model.pipeline.config.data.shapes[0], model.pipeline.fps)
+    framing = framing._replace(frames=1) if kinds == {"first_frame"} else framing
     pixels, files = read_sample(held, clip, framing, kinds, model.config.spec)
     given = {kind: files[kind] for kind in kinds & files.keys()}
     ends = {"first_frame": ("image", pixels[:, :1]), "last_frame": ("last_image", pixels[:, -1:])}

@@ -183,10 +183,8 @@ class SoraRecipe(Recipe):
     def train_step(self, step: int, lr: float) -> StepResult:
         # Experts take turns, a whole step each.
         turn = (step - 1) % len(self._trained)
-        (self._expert, self.network), self._by_role[PREDICTOR] = (
-            self._trained[turn],
-            self._own[turn],
-        )
+        self._expert, self.network = self._trained[turn]
+        self._by_role[PREDICTOR] = self._own[turn]
         self._start_means()
         update = self.step(self.feed.take(step), lr)
         flops = sum(self.spec.flops(sample.shape) for sample in self.feed.order.samples(step))

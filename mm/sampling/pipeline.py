@@ -17,6 +17,7 @@ from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
 from mm.conditioning.given import PICTURES
 from mm.config.conditions import Kinds
+from mm.config.values import Shape
 from mm.data.loader import Loaded, with_latents, with_text
 from mm.device import DTYPES, current
 from mm.device.cpu import HOST
@@ -226,11 +227,13 @@ class Pipeline:
             )
         return latents, generator
 
+    def make_room(self, shape: Shape) -> None:
+        """For `encode` and `predicting`, on clips of up to this size."""
+        kinds = max(self.spec.conditioning.choices(shape[0]), key=len)
+        self._fit(Video(shape, 1, given=kinds | {VIDEO}), World())
+
     def encode(self, loaded: Loaded) -> Features:
         """A clip and its caption, as training would encode them."""
-        assert isinstance(loaded.video, Tensor)
-        _, frames, height, width = loaded.video.shape
-        self._fit(Video((frames, height, width), 1, given=loaded.kinds | {VIDEO}), World())
         with self._video.on_device():
             loaded = with_latents(loaded, self.spec, self._video)
         with self._text.on_device():

@@ -102,9 +102,9 @@ def test_val_loss_is_trainings_with_sound_and_conditions(
 
 
 @slow
-def test_stills_have_no_motion(job, saved, evaluate):
+def test_stills_have_no_motion(saved, evaluate):
     (model,) = evaluate(saved("sd"), "data.height=32", "data.width=32")["models"]
-    assert model["distance"] > 0 and model["motion"] is model["subject_consistency"] is None
+    assert model["distance"] > 0 and model["motion"] is model["distance_movement"] is None
 
 
 @slow
@@ -176,7 +176,7 @@ def test_a_broken_clip_is_left_out(job, evaluate, tmp_path):
         (["{wan}", "--ema"], "has no EMA weights"),
         (["{wan}", "--steps", "0"], "steps=0 must be between"),
         (["{wan}", "--data", "{tmp}/absent"], "--data: .*absent does not exist"),
-        (["{wan}", "--data", "{tmp}"], "is inside --data"),
+        (["{wan}", "--data", "{tmp}"], "is inside the dataset"),
         (["{wan}", "--features", "{wan}/text_encoder"], "is not a transformers vision model"),
         (["{wan}", "--text-model", "{features}"], "reads no text"),
         (["{wan}", "--output", "{tmp}"], "cannot tell that it wrote .*index.html"),

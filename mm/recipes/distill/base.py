@@ -52,8 +52,8 @@ class DistillRecipe(SoraRecipe):
         base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
         base["data"].pop("on_change", None)  # consent to that is for one run
         if base["data"].pop("pairs", None):
-            pairs_path = not (isinstance(own := tree.get("data"), dict) and own.get("path"))
-            base["data"]["path_column"] = "chosen" if pairs_path else None
+            other = isinstance(data := tree.get("data"), dict) and data.get("path")
+            base["data"]["path_column"] = None if other else "chosen"
         if isinstance(data := tree.get("data"), dict) and {"frames", "height", "width"} & set(data):
             base["data"]["buckets"] = None
         return merge(base, tree | {"distill": section | {"teacher": found.name}})
@@ -102,9 +102,8 @@ class DistillRecipe(SoraRecipe):
     def teacher_passes(cls, config: Config) -> int:
         """Two if its guidance needs the negative prompt."""
         assert config.distill
-        return 1 + (
-            (config.distill.guidance or 0) > 1 and not config.spec.predictor.embeds_guidance
-        )
+        guided = (config.distill.guidance or 0) > 1
+        return 1 + (guided and not config.spec.predictor.embeds_guidance)
 
     @classmethod
     def _keeps_guidance(cls, config: Config) -> bool:
