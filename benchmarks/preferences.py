@@ -10,16 +10,19 @@ the track, in pixels. Each model samples the same 64 prompts and seeds.
 
 import argparse
 import csv
-import json
 from pathlib import Path
 
+import demo_clips
+import harness
 import numpy as np
 
 import mm
 from mm.demo import balls
+from mm.evaluation import wording
+from mm.evaluation.models import candidates
+from mm.evaluation.options import Options
+from mm.evaluation.run import evaluate
 from mm.evaluation.statistics import mean
-
-CASES = balls.CASES * 4
 
 
 def offset(video: np.ndarray, direction: str) -> float:
@@ -32,7 +35,7 @@ def write_pairs(demo: Path, path: Path) -> None:
     rows, offsets = [], []
     for colour, direction in balls.CASES:
         files = sorted(demo.resolve().glob(f"clips/{colour}-{direction}-*.mp4"))
-        drawn = (balls.draw(colour, direction, (6, 64, 64), n) for n in range(len(files)))
+        drawn = (balls.draw(colour, direction, demo_clips.SHAPE, n) for n in range(len(files)))
         ranked = sorted(zip((offset(clip, direction) for clip in drawn), files, strict=True))
         half = len(ranked) // 2
         for chosen, rejected in zip(ranked[:half], ranked[half:], strict=True):
@@ -43,37 +46,36 @@ def write_pairs(demo: Path, path: Path) -> None:
     print("{} pairs: chosen {:+.2f}, rejected {:+.2f}".format(len(rows), *np.mean(offsets, 0)))
 
 
-def sample(run: Path) -> tuple[int, np.ndarray]:
-    model = mm.load(run)
-    videos = [model.generate(balls.caption(*case), seed=seed) for seed, case in enumerate(CASES)]
-    right = sum(balls.judge(video) == case for video, case in zip(videos, CASES, strict=True))
-    return right, np.array([offset(v, case[1]) for v, case in zip(videos, CASES, strict=True)])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("demo", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=3)
     a = parser.parse_intermixed_args()
     a.output.mkdir(parents=True, exist_ok=True)
     write_pairs(a.demo, pairs := a.output / "pairs.csv")
-    right, before = sample(a.demo)
-    print(f"base: {right} of {len(CASES)} right, offset {before.mean():+.2f}", flush=True)
-    for seed in range(a.seeds):
+    runs = [a.demo]
+    for seed in range(3):
         train = {"seed": seed, "output_dir": a.output / f"seed-{seed}"}
         own = {"from_pretrained": a.demo, "data": {"path": pairs}, "train": train}
-        run = mm.train("dpo-demo", own, a.overrides)
-        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-        right, after = sample(run)
-        shift = mean(after - before, np.arange(len(CASES)))
-        print(
-            f"seed {seed}: first loss {lines[0]['loss']:.6f}, accuracy over the last 20 steps "
-            f"{np.mean([line['accuracy'] for line in lines[-20:]]):.2f}, {right} right, "
-            f"offset {after.mean():+.2f}, shift {shift.value:+.2f} ± {shift.margin:.2f}",
-            flush=True,
-        )
+        runs.append(mm.train("dpo-demo", own, a.overrides))
+        first, *_, last = harness.metrics(runs[-1])
+        print(f"seed {seed}: first loss {first['loss']:.6f}, last accuracy {last['accuracy']:.2f}")
+    held = demo_clips.write_held_out(a.output / "held-out")
+    options = Options(held, a.output / "eval", max_prompts=64, samples=1, train_clips=0)
+    report, offsets = evaluate(candidates(list(map(str, runs)), options), options), []
+    print("| Model | Right | Offset | Less the base's | Distance |")
+    for number, model in enumerate(report["models"]):
+        samples = demo_clips.samples_in(report, options.output, number)
+        own = np.array([offset(video, direction) for (_, direction), video in samples])
+        offsets.append(mean(own, np.arange(len(own))))
+        shown = (offsets[-1], offsets[-1].minus(offsets[0]))
+        cells = [
+            *(model["label"], demo_clips.right(samples)),
+            *(wording.with_margin(figure.value, figure.interval, "+") for figure in shown),
+            wording.figure(model, "distance"),
+        ]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -36,11 +36,12 @@ def check(report: "Report", as_json: bool) -> str:
         for shape in dataset.shapes
         if shape in counts or (shape in dataset.config.shapes and dataset.config.buckets != "auto")
     ]
+    pairs = f", of {dataset.samples} pair(s)" * bool(dataset.config.pairs)
     lines = [
         f"{len(dataset) - len(report.failed)} usable clip(s), {len(report.skipped)} skipped; "
         f"{report.decoded} decoded in full, at {dataset.config.rate:g} fps.",
         table([("bucket", "clips"), *shown]),
-        f"{report.steps_per_epoch} step(s) per epoch.",
+        f"{report.steps_per_epoch} step(s) per epoch{pairs}.",
         *filter(None, [dataset.describe_coverage()]),
         *(
             f"{count} clip(s) name a {kind} file"
@@ -151,4 +152,5 @@ def evaluation(report: dict[str, Any]) -> str:
         [*wording.names(report), "real clips"], [*report["models"], report["real"]], strict=True
     )
     rows = [(name, *(wording.figure(own, metric) for metric in shown)) for name, own in holders]
-    return "\n".join([table([("model", *shown), *rows]), *wording.verdicts(report)])
+    figures = table([("model", *shown), *([c.replace("±", "+-") for c in row] for row in rows)])
+    return "\n".join([figures, *wording.verdicts(report)])

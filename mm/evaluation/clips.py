@@ -138,14 +138,16 @@ def training_clips(
     datasets: Sequence[Dataset], held: Sequence[Media], framing: Framing, most: int
 ) -> tuple[list[Media], list[str]]:
     """Those that are searched for copies, and notes."""
-    places = [(own, c) for own in datasets for c in np.flatnonzero(_lasting(own, framing)).tolist()]
-    chosen = (places[index] for index in np.sort(shuffled(len(places), "copies")[:most]))
-    clips, notes = list(dict.fromkeys(own[clip].media for own, clip in chosen)), []
-    if len(places) > most:
-        notes.append(
-            f"Only {most} of {len(places)} training clips are searched for copies. "
-            "--train-clips raises that."
-        )
+    found, notes, whole = dict[Media, None](), [], True
+    for own in datasets:  # they may list the same files
+        order = shuffled(len(own), "copies")
+        order = order[_lasting(own, framing)[order]]
+        found |= dict.fromkeys(own[clip].media for clip in order[:most].tolist())
+        whole &= len(order) <= most
+    every = list(found)
+    clips = [every[index] for index in shuffled(len(every), "copies")[:most]]
+    if len(every) > most or not whole:
+        notes.append(f"Only {most} training clips are searched for copies. Raise --train-clips.")
     if shared := sorted({name for own in datasets for name in shared_clips(held, own)}):
         notes.append(
             f"{len(shared)} held-out clip(s) are in the training data too, so the figures flatter "

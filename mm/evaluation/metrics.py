@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mm.evaluation.statistics import Estimate, energy_distance, mean
 
-LOWER, HIGHER, AS_REAL = "lower is better", "higher is better", "best as real"
+LOWER, HIGHER, AS_REAL = "lower is better", "higher is better", "compare to real"
 _PARTS = ("looks", "movement")
 
 

@@ -55,14 +55,14 @@ def _body(report: Report) -> Iterator[str]:
         f"{settings['real_clips']} real clips of {settings['data']}. The features are those of "
         f"{settings['features']}, on clips of {size['frames']}x{size['height']}x{size['width']}."
     )
-    yield f"<p>{escape(summary)}</p>"
+    yield f"<p>{escape(summary)} <a href='#videos'>To the videos</a></p>"
     yield from (f"<p><b>{escape(line)}</b></p>" for line in wording.verdicts(report))
     yield from (f'<p class="note">{escape(note)}</p>' for note in report["notes"])
     yield "<h2>Figures</h2><p>Each has its 95% interval. Beneath it is its difference from model"
     yield "1, paired by prompt. The intervals cover other prompts and seeds, not other runs.</p>"
     yield from _figures(report, metrics)
     yield from _plots(report, metrics)
-    yield f'<div class="{"wide" * (size["width"] > size["height"])}"><h2>Videos</h2>'
+    yield f'<div class="{"wide" * (size["width"] > size["height"])}"><h2 id="videos">Videos</h2>'
     yield from _videos(report)
     yield from _copies(report)
     yield "</div><h2>What the figures mean</h2><dl>"

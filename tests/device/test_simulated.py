@@ -41,7 +41,7 @@ def jobs(saved, clips, held_out, features, tmp_path_factory):
             *sample("wan-t2v", "adapter", "--lora", lora, "--lora", foreign, "--step-cache", 2)
         ),
         "eval": card(
-            *("eval", lora, root / "card/wan-i2v-i2v", "--data", held_out, "--steps", 1, FP32),
+            *("eval", lora, root / "card/wan-i2v", "--data", held_out, "--steps", 1, FP32),
             *("--features", features, "--output", root / "eval"),
         ),
         "check": card("check", *settings("wan-t2v"), "--sheet", root / "sheet.png"),

@@ -134,7 +134,9 @@ def test_only_what_is_missing_is_made_and_prompts_stay_text(job, evaluate, tmp_p
     assert (new, none) == (2, 0) and first == again
     page = Page(tmp_path / "eval/index.html")
     assert set(HOSTILE) <= set(page.texts) and not page.tags & {"script", "img", "link"}
-    assert len(page.links) > 6 and all((tmp_path / "eval" / link).is_file() for link in page.links)
+    assert len(page.links) > 6 and all(
+        (tmp_path / "eval" / link).is_file() for link in page.links - {"#videos"}
+    )
     folder = tmp_path / "eval" / first["models"][0]["videos"]
     named = json.loads((folder.parent / "prompts.json").read_text())
     assert {path.name for path in folder.iterdir()} == set(named) > {"a fox, in snow-1.mp4"}

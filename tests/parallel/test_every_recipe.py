@@ -28,7 +28,7 @@ LAYOUTS = {
     "dmd2": {"shard": []},
     "dmd2-lora": {"shard": ["train.recompute=full"], "pp": [PP], "tp": ["parallel.tp=2"]},
     "dpo": {"shard": [], "pp": [PP, "enable_encoder_dp=true"]},
-    "dpo-lora": {"shard": ["encode_once=true"]},
+    "dpo-lora": {"shard": []},
     "vae": {"fsdp2": [], "megatron": [MEGATRON]},
     "own": {"shard": [], "replicate": [REPLICATE], "megatron": [MEGATRON]},
     "sd": {"shard": [], "megatron": [MEGATRON, REPLICATE]},
@@ -63,7 +63,7 @@ def jobs(wan, saved, clips, held_out, features, tmp_path_factory):
         "dmd2": dmd2,
         "dmd2-lora": [*dmd2, "lora.rank=2"],
         "dpo": dpo,
-        "dpo-lora": [*dpo, "lora.rank=2"],
+        "dpo-lora": [*dpo, "lora.rank=2", "encode_once=true"],
         "sora": [*watched, *prompts, f"from_pretrained={wan}"],
         "distill": [
             *(*watched, "recipe=distill", f"distill.teacher={saved('wan')}"),

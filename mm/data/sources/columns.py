@@ -109,9 +109,11 @@ class Columns:
             return NoManifest(
                 f"{manifest} needs the columns chosen, rejected and caption. It has: {has}."
             )
+        pairs = " For pairs, set recipe=dpo." * bool(not self.paths and self._find(REJECTED))
         return NoManifest(
             f"{manifest} has no column {expected}. Its columns are: {has}."
             f"{did_you_mean(asked, self.names) if asked else ''} Name one with data.{kind}_column."
+            f"{pairs}"
         )
 
     def pick(self, kind: str, indices: list[int], row: Sequence[Any], manifest: object) -> Any:
