@@ -44,7 +44,7 @@ def verdicts(report: Report) -> list[str]:
         title, (best, *others) = METRICS[metric].title, [number for _, number in ranked]
         against = {n: paired.get((max(n, best), min(n, best), metric)) for n in sorted(others)}
         if not all(against.values()):
-            said.append(f"{title} does not compare these models: their latents or noise differ.")
+            said.append(f"{title} does not compare these models: their data or noise differ.")
         elif close := [labels[n] for n, own in against.items() if own and own["within_noise"]]:
             said.append(
                 f"{title} is lowest for {labels[best]}, but within noise of {', '.join(close)}."

@@ -115,7 +115,7 @@ class Network:
         """The module's output, on every rank. It has gradients where there is no pipeline."""
         if self._adapter != self.stages[0].adapter and torch.is_grad_enabled():
             # Recompute would rebuild the pass that is under way with the wrong adapter.
-            raise UserError("A network that shares its base can only be called from add_noise.")
+            raise UserError("A network that shares its base can only be called without gradients.")
         if self.layout.pp_size == 1:
             output = self._run(0, inputs)
         else:

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 import mm
 from mm.cli import main
-from mm.sampling.adapters import _split
+from mm.sampling.adapters import split_source
 from tests.support import adapters, families
 
 PROMPT, WEIGHTS = "a dog runs", "pytorch_lora_weights.safetensors"
@@ -195,4 +195,4 @@ def test_a_cached_adapter_loads_offline(saved, files, hub, name):
 )
 def test_a_name_a_strength_and_an_expert_come_apart(name, strength, expert):
     text = name + f":{strength}" * (strength is not None) + f"@{expert}" * bool(expert)
-    assert _split(text) == (name, expert, 1.0 if strength is None else strength)
+    assert split_source(text) == (name, expert, 1.0 if strength is None else strength)

@@ -43,7 +43,7 @@ def theirs(saved):
         # Enough tokens to a frame that a sum over them would show.
         size = (96, 80) if "1.5" in name else (192, 256)  # the most that diffusers' table has
         clip = torch.rand(3, 5, *size, generator=torch.manual_seed(0)) * 2 - 1
-        inputs, target, _ = model.add_noise([model.encode(clip, "a dog runs far", 1)])
+        inputs, target, *_ = model.add_noise([model.encode(clip, "a dog runs far", 1)])
         pipeline, grads = families.open_pipeline(saved(case.model), case.task), {}
         slope = (
             families.run_theirs(pipeline, inputs).detach() - target.values

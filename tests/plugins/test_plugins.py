@@ -145,7 +145,7 @@ def test_a_conditioner_enters_the_batch_and_the_mask(job):
     clip = torch.rand(3, 5, 32, 48, generator=torch.manual_seed(0)) * 2 - 1
     plain = mm.SoRAModel(mm.load_config(job))
     hinted = mm.SoRAModel(mm.load_config(job, HINT, "conditioner.strength=2"))
-    (before, _, _), (after, target, _) = (
+    (before, *_), (after, target, *_) = (
         model.add_noise([model.encode(clip, "a", seed) for seed in range(8)])
         for model in (plain, hinted)
     )
