@@ -265,7 +265,9 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
     bucket = buckets.assign(shapes, height, width, seconds, config.rate)
     shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
     if config.pairs:
-        bucket, seconds, unlike = preferences.aligned(rows, listing.facts, shapes, config.rate)
+        bucket, seconds, unlike = preferences.aligned(
+            rows, bucket, listing.facts, shapes, config.rate
+        )
         errors |= unlike
     usable = bucket != buckets.NONE
     for row in rows[~usable].tolist():

@@ -10,12 +10,12 @@ from mm.data.listing import Listing
 
 
 def aligned(
-    rows: np.ndarray, facts: np.ndarray, shapes: Sequence[Shape], rate: float
+    rows: np.ndarray, alone: np.ndarray, facts: np.ndarray, shapes: Sequence[Shape], rate: float
 ) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
     """Each row's bucket and length, which both of a pair share, and the rows that cannot.
 
-    The bucket is for the chosen clip's proportions and the shorter length. A row that is fine by
-    itself gets one even if its partner is not, so that the message is about the right file.
+    The bucket is for the chosen clip's proportions and the shorter length. Where there is none, a
+    row keeps the one that it has `alone`, so that the message is about the right file.
     """
     own, other = facts[rows, 2], facts[rows ^ 1, 2]
     both, seconds = np.isin(rows ^ 1, rows), np.minimum(own, other)
@@ -23,8 +23,6 @@ def aligned(
     height, width = facts[rows & ~1, :2].T
     shared = buckets.NONE * np.ones(len(rows), int)
     shared[both] = buckets.assign(shapes, height[both], width[both], seconds[both], rate)
-    height, width = facts[rows, :2].T
-    alone = buckets.assign(shapes, height, width, own, rate)
     errors = dict.fromkeys(rows[unlike].tolist(), "bad pair: it has a still and a video")
     return np.where(shared == buckets.NONE, alone, shared), seconds, errors
 

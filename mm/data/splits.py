@@ -10,12 +10,14 @@ from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
+from mm.config.data import DataConfig
 from mm.config.schema import ValidationConfig
 from mm.data import changes
 from mm.data.base import Data
 from mm.data.changes import Changes
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.index import drop_unused
+from mm.data.listing import Listing
 from mm.data.order import Sample, fixed_samples
 from mm.data.overlap import shared_clips
 from mm.distributed.world import World
@@ -34,12 +36,16 @@ def with_validation(config: Config, train: Dataset) -> Config:
     return config.with_values({"validation": ValidationConfig()})
 
 
+def marked_rows(data: DataConfig, listing: Listing) -> Dataset:
+    """Those held out. However few they are, what is left of them is worth more than a stop."""
+    return bucketed(data.model_copy(update={"max_skipped": 1.0}), listing, listing.held_out)
+
+
 def held_out_of(config: Config, train: Dataset, read: Callable[..., Dataset] = scan) -> Dataset:
     data = config.held_out
     assert config.validation and data
-    if data.path == config.data.path and (marked := train.listing.held_out).any():
-        # However few they are, what is left of them is worth more than a stop.
-        return bucketed(data.model_copy(update={"max_skipped": 1.0}), train.listing, marked)
+    if data.path == config.data.path and train.listing.held_out.any():
+        return marked_rows(data, train.listing)
     if not config.validation.path:
         raise UserError("validation.path is missing, and data.path has no held-out rows.")
     with _about_validation():

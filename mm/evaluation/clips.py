@@ -1,6 +1,5 @@
 """The real clips of an evaluation: the held-out ones with their prompts, and those that trained."""
 
-import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,16 +11,15 @@ from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.config.data import DataConfig
-from mm.data.dataset import Dataset, bucketed, scan
+from mm.data.dataset import Dataset, scan
 from mm.data.order import shuffled
 from mm.data.overlap import shared_clips
+from mm.data.splits import marked_rows
 from mm.distributed.world import World
 from mm.evaluation.models import Model
 from mm.evaluation.options import MAX_PROMPTS, MAX_VIDEOS, Options
 from mm.media.base import Framing, Media
 from mm.sampling.files import read_prompts
-
-log = logging.getLogger(__name__)
 
 _USUAL_PROMPTS = 32
 _SIDE = 256  # the shorter one, at which clips are measured
@@ -65,9 +63,8 @@ class Scanner:
         ) not in self._held_out:
             try:
                 found = self._scan(data, validating=True, condition_kinds=kinds)
-                if (marked := found.listing.held_out).any():
-                    lenient = data.model_copy(update={"max_skipped": 1.0})
-                    found = bucketed(lenient, found.listing, marked)
+                if found.listing.held_out.any():
+                    found = marked_rows(data, found.listing)
                 found.announce("Held out")
             except UserError as error:
                 raise UserError(str(error).replace("data.path:", "--data:")) from None

@@ -1,6 +1,5 @@
 """Reading clips alike, whoever made them, and measuring each once."""
 
-import logging
 from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -18,8 +17,6 @@ from mm.evaluation.workspace import Workspace
 from mm.media.base import ClipError, Framing, Media
 from mm.media.clips import read_frames
 from mm.media.writing import write_video
-
-log = logging.getLogger(__name__)
 
 Measures = dict[str, Tensor]
 

@@ -149,6 +149,22 @@ def test_only_what_is_missing_is_made_and_prompts_stay_text(job, evaluate, tmp_p
 
 
 @slow
+def test_the_other_flags_reach_the_videos_and_the_report(job, wan, clips, evaluate, tmp_path):
+    run = mm.train(job, "lora.rank=2", "train.lr=2e-2", "train.steps=1")
+    text = pipelines.LAYERS | {"vocab_size": 80, "eos_token_id": 1}
+    sizes = {"text_config": text, "vision_config": pipelines.VISION}
+    judge = pipelines.save_vision_model(tmp_path / "clip", "CLIP", **sizes)
+    pipelines.letter_tokenizer().save_pretrained(judge)
+    shared = [*pipelines.SMALL_JOB[:4], "--lora", run, "--seed", 7, "--negative-prompt", "dull"]
+    report = evaluate(wan, *shared, "--samples", 1, "--text-model", judge, "--train-data", clips)
+    (model,), row, own = report["models"], report["prompts"][0], tmp_path / "own.mp4"
+    assert -1 < model["text_alignment"] < 1 and report["settings"]["training_clips"] == 6
+    words = [wan, *shared, "--prompt", row["prompt"], "--steps", 2, "--output", own]
+    assert main(["sample", *map(str, words)]) == 0
+    assert own.read_bytes() == (tmp_path / "eval" / row["videos"][0][0]).read_bytes()
+
+
+@slow
 def test_losses_on_other_noise_are_not_compared(job, evaluate, tmp_path, capsys):
     shifts = (
         ["train.steps=1", f"diffusion.shift={n}", f"train.output_dir={tmp_path}/{n}"] for n in "13"
