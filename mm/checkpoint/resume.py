@@ -25,6 +25,7 @@ _FREE = {
     "steps",
     "epochs",
     "micro_batch_size",
+    "pack_tokens",
     "device",
     "compile",
     "memory_gb",
@@ -126,12 +127,13 @@ def _tuning(config: Config) -> dict[str, Any]:
     names = ("train", "data", "vae", "distill", "dpo", "ema")
     sections = {name: getattr(config, name) for name in names}
     weights = [dataset.weight for dataset in config.data.datasets]
-    quantize = getattr(config.predictor, "quantize", None)
+    keys = ("quantize", "sparsity", "sparse_tile")
+    predictor = {f"predictor.{key}": getattr(config.predictor, key, None) for key in keys}
     chances = {
         f"conditions.{key}": 1.0 if key in FILE_KINDS and value is None else value
         for key, value in config.chances
     }
-    return {"the weights in data.path": weights, "predictor.quantize": quantize, **chances} | {
+    return {"the weights in data.path": weights, **predictor, **chances} | {
         f"{name}.{key}": value
         for name, section in sections.items()
         if section

@@ -58,13 +58,16 @@ class TrainConfig(Section):
     epochs: Annotated[float, Field(gt=0, le=100_000), Number] | None = None  # in place of `steps`
     global_batch_size: Annotated[int, Field(gt=0, le=MAX_BATCH), Number] = 4
     micro_batch_size: Positive = 1
+    pack_tokens: Positive | None = None  # in place of `micro_batch_size`
+    token_routing: Beta = 0.0
+    sparsity_warmup_steps: Count = 0
     seed: Annotated[int, Number] = 0
     lr: Amount = 1e-4
     warmup_steps: Count = 0
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     decay_steps: Positive | None = None
     min_lr: Amount = 0.0
-    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
+    optimizer: Literal["adamw", "adamw8bit", "muon"] = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Rate = 1e-8
     weight_decay: Amount = 0.01
@@ -85,7 +88,7 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         total, micro = self.global_batch_size, self.micro_batch_size
-        if total % micro:
+        if total % micro and not self.pack_tokens:
             fitting = max(size for size in range(1, min(micro, total) + 1) if total % size == 0)
             raise ValueError(
                 f"train.global_batch_size={total} is not a multiple of "

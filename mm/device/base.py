@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.config.schema import TrainConfig
+from mm.device import tiled
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OWN_ATTENTION = ("mm.tile_attention", "mm.ring_attention", "flex_attention")
 
 
 class Device(ABC):
@@ -115,12 +117,47 @@ class Device(ABC):
         that are true for the keys to attend to, or numbers to add to the scores."""
         q, k = q.to(v.dtype), k.to(v.dtype)
         mask = mask.to(v.dtype) if mask is not None and mask.is_floating_point() else mask
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        q, k, v = heads_first(q, k, v)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
+
+    def attention_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`attention` without autograd, and the scores' log-sum-exp, [B, L, heads] in fp32. By
+        that, results over different keys can be merged. This one holds all of the scores."""
+        with self.autocast(torch.float32):
+            scores = _scores(q, k, visible)
+            out = torch.einsum("bqhk,bkhd->bqhd", scores.softmax(3), v.float())
+        return out.to(q.dtype), scores.logsumexp(3)
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visible: Tensor | None = None,
+    ) -> Sequence[Tensor]:
+        """The gradients of q, k and v through these keys. `out` and `lse` may cover more keys."""
+        with self.autocast(torch.float32):
+            grad, weights = grad.float(), (_scores(q, k, visible) - lse[..., None]).exp()
+            slopes = torch.einsum("bqhd,bkhd->bqhk", grad, v.float())
+            slopes = weights * (slopes - (grad * out).sum(3, keepdim=True)) * q.shape[3] ** -0.5
+            dq = torch.einsum("bqhk,bkhd->bqhd", slopes, k.float())
+            dk = torch.einsum("bqhk,bqhd->bkhd", slopes, q.float())
+            return [x.to(q.dtype) for x in (dq, dk, torch.einsum("bqhk,bqhd->bkhd", weights, grad))]
+
+    def tile_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None
+    ) -> Tensor:
+        """Attention to the chosen tiles alone. mm/device/tiled.py has the shapes."""
+        return tiled.gathered(q, k, v, chosen, visible)[0]
 
     def is_attention(self, operator: Any) -> bool:
         """Whether a dispatched operator is a fused attention kernel."""
-        return "_scaled_dot_product_" in str(operator)
+        return "_scaled_dot_product_" in str(operator) or str(operator).startswith(_OWN_ATTENTION)
 
     def bias_is_faster(self, query: Sequence[int], keys: int, all_keys: int) -> bool:
         """Whether attention over `keys` with a bias beats `all_keys` without one."""
@@ -141,6 +178,21 @@ class Device(ABC):
     def adamw_kernel(self) -> Callable[..., Any] | None:
         """An update of one weight, to use in place of torch's fused one."""
         return None
+
+
+def as_bias(visible: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """What hides keys when it is added to the scores."""
+    return None if visible is None else torch.where(visible, 0.0, -torch.inf).to(dtype)
+
+
+def heads_first(*tensors: Tensor) -> list[Tensor]:
+    """Between our [B, L, heads, ...] and the kernels' [B, heads, L, ...], either way."""
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _scores(q: Tensor, k: Tensor, visible: Tensor | None) -> Tensor:
+    scores = torch.einsum("bqhd,bkhd->bqhk", q.float(), k.float()) * q.shape[3] ** -0.5
+    return scores if visible is None else scores.masked_fill(~visible, -torch.inf)
 
 
 class _Redirected:

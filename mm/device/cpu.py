@@ -5,6 +5,7 @@ import math
 import re
 import resource
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mm.config.schema import TrainConfig
-from mm.device.base import Device
+from mm.device.base import Device, as_bias, heads_first
 from mm.device.launch import launched_size
 
 HOST = torch.device("cpu")
@@ -58,6 +59,27 @@ class Cpu(Device):
         q = F.pad(q, (0, 0, 0, 0, 0, pieces * rows - length)).reshape(pieces, rows, heads, -1)
         k, v = (x.expand(pieces, -1, -1, -1) for x in (k, v))
         return super().attention(q, k, v).flatten(0, 1)[None, :length]
+
+    def attention_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, lse = kernel(*heads_first(q, k, v), attn_mask=as_bias(visible, q.dtype))
+        return out.transpose(1, 2), lse.transpose(1, 2)
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visible: Tensor | None = None,
+    ) -> Sequence[Tensor]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        tensors = heads_first(grad, q, k, v, out, lse)
+        return heads_first(*kernel(*tensors, 0.0, False, attn_mask=as_bias(visible, q.dtype)))
 
     def gelu(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():

@@ -8,14 +8,17 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mm.config.schema import TrainConfig
-from mm.device.base import Device
+from mm.device import tiled
+from mm.device.base import Device, as_bias, heads_first
 from mm.device.launch import local_index
 
 _KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+_FLEX_BLOCK, _FLEX_WIDTHS = 128, (16, 32, 64, 128, 256)
 _kernel_order = ExitStack()  # torch's setting is for the whole process
 
 
@@ -102,6 +105,50 @@ class Cuda(Device):
         graphed: Any = torch.cuda.make_graphed_callables(module, examples, allow_unused_input=True)
         return graphed
 
+    def attention_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        aten, tensors = torch.ops.aten, heads_first(q, k, v)
+        if self._has_flash(q, visible):
+            out, lse, *_ = aten._scaled_dot_product_flash_attention(*tensors)
+        else:
+            bias = _aligned_bias(visible, q)
+            out, lse, *_ = aten._scaled_dot_product_efficient_attention(*tensors, bias, True)
+        return out.transpose(1, 2), lse[..., : q.shape[1]].transpose(1, 2)
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visible: Tensor | None = None,
+    ) -> Sequence[Tensor]:
+        aten, tensors = torch.ops.aten, heads_first(grad.contiguous(), q, k, v, out.contiguous())
+        lse, seed = lse.transpose(1, 2).contiguous(), torch.zeros((), dtype=torch.int64)
+        if self._has_flash(q, visible):
+            rest = (None, None, q.shape[1], k.shape[1], 0.0, False, seed, seed)
+            grads = aten._scaled_dot_product_flash_attention_backward(*tensors, lse, *rest)
+        else:  # this kernel reads the log-sum-exp in rows of a multiple of 32
+            lse, wanted = F.pad(lse, (0, -q.shape[1] % 32)), [True, True, True, False]
+            grads = aten._scaled_dot_product_efficient_attention_backward(
+                *tensors[:4], _aligned_bias(visible, q), tensors[4], lse, seed, seed, 0.0, wanted
+            )
+        return heads_first(*grads[:3])
+
+    def _has_flash(self, q: Tensor, visible: Tensor | None) -> bool:
+        recent = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
+        return recent and visible is None and q.dtype != torch.float32
+
+    def tile_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None
+    ) -> Tensor:
+        if q.shape[2] and q.shape[3] % _FLEX_BLOCK == 0 and q.shape[4] in _FLEX_WIDTHS:
+            return tiled.block_sparse(q, k, v, chosen, visible)
+        return super().tile_attention(q, k, v, chosen, visible)
+
     def choose_attention(self, query: Sequence[int], dtype: torch.dtype) -> str:
         seconds = {}
         _kernel_order.close()
@@ -151,3 +198,11 @@ class Cuda(Device):
             self.synchronize()
             seconds.append(time.perf_counter() - start)
         return min(seconds)
+
+
+def _aligned_bias(visible: Tensor | None, q: Tensor) -> Tensor | None:
+    """The memory-efficient kernel takes [B, heads, L, keys], with rows that start aligned."""
+    if (bias := as_bias(visible, q.dtype)) is None:
+        return None
+    keys = bias.shape[3]
+    return F.pad(bias, (0, -keys % 16))[..., :keys].expand(len(q), q.shape[2], q.shape[1], -1)

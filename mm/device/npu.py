@@ -1,6 +1,6 @@
 """Ascend NPUs, through torch-npu. Tested against a double only: it has never run on hardware."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar
@@ -59,12 +59,40 @@ class Npu(Device):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is not None and mask.is_floating_point():
             return super().attention(q, k, v, mask)
-        batch, queries, heads, width = q.shape
-        # Ascend's mask is true for the keys to hide, the opposite of torch's, and has every row.
-        hide = None if mask is None else (~mask).expand(batch, 1, queries, -1).contiguous()
+        return self._fused(q.to(v.dtype), k.to(v.dtype), v, mask)[0]
+
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Any:
         return self._operators.npu_fusion_attention(
-            q.to(v.dtype), k.to(v.dtype), v, heads, "BSND", atten_mask=hide, scale=width**-0.5
-        )[0]
+            q, k, v, q.shape[2], "BSND", atten_mask=_hidden(visible, q), scale=q.shape[3] ** -0.5
+        )
+
+    def attention_forward(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        # The scores' maximum and their sum of exponentials are [B, heads, L, 8 repeats].
+        out, largest, total, *_ = self._fused(q, k, v, visible)
+        return out, (largest[..., 0] + total[..., 0].log()).transpose(1, 2)
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visible: Tensor | None = None,
+    ) -> Sequence[Tensor]:
+        # With the log-sum-exp in the maximum's place, the exponentials add up to 1.
+        largest = lse.transpose(1, 2)[..., None].repeat(1, 1, 1, 8)
+        return self._operators.npu_fusion_attention_grad(
+            *(q, k, v, grad, q.shape[2], "BSND"),
+            atten_mask=_hidden(visible, q),
+            softmax_max=largest,
+            softmax_sum=torch.ones_like(largest),
+            attention_in=out,
+            scale_value=q.shape[3] ** -0.5,
+        )[:3]
 
     def is_attention(self, operator: Any) -> bool:
         return "npu_fusion_attention" in str(operator) or super().is_attention(operator)
@@ -76,11 +104,16 @@ class Npu(Device):
         return self._operators.npu_rms_norm(x, weight.to(x.dtype), eps)[0]
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        # The kernel limits samples times heads, and takes one table for all heads.
-        if x.shape[0] * x.shape[2] >= 1000 or cos.shape[1] > 1:
+        # The kernel limits samples times heads, and takes one table for all of them.
+        if x.shape[0] * x.shape[2] >= 1000 or cos.ndim > 3 or cos.shape[1] > 1:
             return super().rotary(x, cos, sin)
         cos, sin = (torch.stack([t, t], dim=-1).flatten(-2)[None] for t in (cos, sin))
         return self._operators.npu_rotary_mul(x.float(), cos, sin, "interleave").to(x.dtype)
 
     def adamw_kernel(self) -> Callable[..., Any]:
         return self._operators.npu_apply_adam_w
+
+
+def _hidden(visible: Tensor | None, q: Tensor) -> Tensor | None:
+    """Ascend's mask is true for the keys to hide, the opposite of torch's, and has every row."""
+    return None if visible is None else (~visible).expand(len(q), 1, q.shape[1], -1).contiguous()

@@ -1,5 +1,6 @@
 """How many ranks do what. No process is needed."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -69,6 +70,11 @@ class Layout:
         return (
             ", ".join(f"{k} {size}" for k, size in self.sizes.items() if size > 1) or "one process"
         )
+
+
+def ulysses_and_ring(heads: int, cp: int) -> tuple[int, int]:
+    """As many ranks as can trade tokens for heads, which moves less; a ring for the rest."""
+    return (ulysses := math.gcd(heads, cp)), cp // ulysses
 
 
 def divisors(number: int) -> list[int]:

@@ -16,7 +16,7 @@ from mm.config.validation import validate
 from mm.export.single_file import write_single_files
 from mm.export.vae import write_vae
 from mm.export.weights import write_weights
-from mm.families.base import Expert
+from mm.families.base import Expert, PredictorConfig
 from mm.families.spec import ModelSpec
 from mm.loading.lora import locate, writing
 from mm.loading.resolve import resolve
@@ -50,13 +50,27 @@ def export(
         if manifest.config.get("vae"):
             config = resolve(combine([manifest.config, *overrides]), read_published=False)
             write_vae(config, checkpoint, scratch, ema)
-        elif adapters_only:
-            _write_adapters(ModelSource.of(*found, overrides, ema), scratch, comfyui, manifest.step)
-        elif comfyui:
-            write_single_files(ModelSource.of(*found, overrides, ema), scratch)
         else:
-            _write_pipeline(ModelSource.of(*found, overrides, ema), scratch, output)
+            source = ModelSource.of(*found, overrides, ema)
+            if adapters_only:
+                _write_adapters(source, scratch, comfyui, manifest.step)
+            elif comfyui:
+                write_single_files(source, scratch)
+            else:
+                _write_pipeline(source, scratch, output)
+            _announce_attention(source.config.spec.predictor)
     log.info("Exported %s to %s.", checkpoint, output)
+
+
+def _announce_attention(predictor: PredictorConfig) -> None:
+    if predictor.sparsity:
+        log.warning(
+            "This export needs sparse sampling: %s. diffusers and ComfyUI attend densely, and will "
+            "give other videos. For those, end the run with some steps at predictor.sparsity=0.",
+            predictor.sparse_overrides,
+        )
+    else:
+        log.info("It samples with ordinary dense attention.")
 
 
 def _base_name(expert: Expert, run: Trained) -> str | None:
@@ -86,6 +100,7 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
             "step": step,
             "expert": expert.name,
             **expert.config.adapter_metadata,
+            **expert.config.sparse_metadata(),
             # The second is the name that LoRA browsers look for.
             **dict.fromkeys(("trigger", "modelspec.trigger_phrase"), _triggers(source.run)),
         }
@@ -146,7 +161,9 @@ def _write_pipeline(source: ModelSource, folder: Path, output: Path) -> None:
     for expert in spec.predictor.experts():
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
-        write_json(target / "config.json", expert.config.to_published())
+        write_json(
+            target / "config.json", expert.config.to_published() | expert.config.sparse_entry()
+        )
         write_weights(target, expert.config.tensor_shapes(), source.weights(expert))
     if "_blocks_class_name" in index:
         write_json(folder / MODULAR_INDEX, _modular(index, output))

@@ -27,7 +27,8 @@ def write_single_files(source: ModelSource, folder: Path) -> None:
         renamed = _Renamed(source.weights(expert), naming, shapes)
         stem = f"{expert.name}_noise_model" if expert.name else "diffusion_model"
         path = folder / f"{stem}.safetensors"
-        write_file(path, renamed.shapes, renamed, "BF16", file_spec.metadata(settings))
+        metadata = file_spec.metadata(settings) | expert.config.sparse_metadata()
+        write_file(path, renamed.shapes, renamed, "BF16", metadata)
 
 
 class _Renamed(WeightSource):

@@ -17,11 +17,12 @@ from mm.common.text import read_json
 from mm.conditioning.base import Conditioner
 from mm.config.conditions import FRAME_KINDS
 from mm.config.values import Depth, Quantize, Shape, Size
+from mm.families.sparsity import SparseConfig
 from mm.nn.features import VIDEO, Tensors
-from mm.nn.predictor import Predictor
-from mm.parts.config import WeightedConfig
+from mm.nn.predictor import Predictor, Transformer
 from mm.parts.location import PIPELINE_INDEX, Location
 from mm.parts.naming import Settings, Shapes
+from mm.parts.stored import open_stored
 from mm.storage.parents import read_parent
 
 # From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
@@ -43,6 +44,7 @@ class Family:
     component: str = "transformer"  # the predictor's name in its pipeline
     stills_only: bool = False
     splittable: bool = True  # it is a row of blocks, which can be planned, streamed and cut
+    any_tokens: bool = False  # its blocks take tokens that are packed, routed or in tiles
     kohya_keys: bool = False  # ComfyUI reads its adapters under kohya's names
     embedded_guidance: bool = False  # guidance is an input, and there is no negative prompt
     frames_first: bool = False  # its pipeline draws noise as [T, C, H, W]
@@ -92,13 +94,13 @@ class Expert(NamedTuple):
         return self._replace(config=self.config.read_from(checkpoint, self.config.subfolder))
 
 
-class PredictorConfig(WeightedConfig, ABC):
+class PredictorConfig(SparseConfig, ABC):
     """A predictor's settings, under the names that they have in the diffusers config."""
 
     family: ClassVar[Family]
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
     ours: ClassVar[frozenset[str]] = frozenset()  # settings that diffusers' model does not have
-    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"quantize"}
+    neutral: ClassVar[frozenset[str]] = SparseConfig.neutral | {"quantize"}
 
     quantize: Quantize | None = None
     _absence: str = PrivateAttr("")
@@ -149,7 +151,10 @@ class PredictorConfig(WeightedConfig, ABC):
         if self.from_pretrained and self.subfolder == self.family.component:
             index = Location(self.from_pretrained).file(PIPELINE_INDEX)
             self.check_pipeline(read_json(index) if index else {})
-        return super().fetch(key)
+        paths = super().fetch(key)
+        if self.is_single_file:
+            self.warn_if_denser(self.location, open_stored(paths).metadata)
+        return paths
 
     def is_cached(self) -> bool:
         if names_checkpoint(self.from_pretrained):
@@ -334,6 +339,8 @@ class PredictorConfig(WeightedConfig, ABC):
             predictor = self.create()
         if buffers := [name for name, _ in predictor.named_buffers()]:  # nothing would fill them
             raise UserError(f"{self.model_id} has the buffer {buffers[0]}. Compute it in forward.")
+        if isinstance(predictor, Transformer):
+            predictor.sparsity = self.sparse
         return predictor
 
 

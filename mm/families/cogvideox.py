@@ -38,6 +38,7 @@ class CogVideoXConfig(TransformerConfig):
         "norm_elementwise_affine": True,
     }
     family: ClassVar = Family(
+        any_tokens=True,
         pipelines={"t2v": "CogVideoXPipeline", "i2v": "CogVideoXImageToVideoPipeline"},
         shape=(49, 480, 720),
         fps=8,
@@ -201,8 +202,10 @@ class _AdaptiveNorm(nn.Module):
         self.linear = nn.Linear(config.time_embed_dim, count * config.width)
         self.norm, self.count = layers.LayerNorm(config.width, config.norm_eps), count
 
-    def modulations(self, time: Tensor) -> Sequence[Tensor]:
-        return self.linear(F.silu(time)).float().chunk(self.count, dim=-1)
+    def modulations(self, time: Tensor, context: Context) -> Sequence[Tensor]:
+        """Shift, scale and gate for the video, then the same for the text."""
+        parts = self.linear(F.silu(time)).float().chunk(self.count, dim=-1)
+        return [*context.for_video(parts[:3]), *context.for_text(parts[3:])]
 
     def forward(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
         return torch.addcmul(shift, self.norm(x.float()), 1 + scale).to(x.dtype)
@@ -222,12 +225,11 @@ class CogVideoXBlock(Block):
     def forward(
         self, video: Tensor, text: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
-        # Shift, scale and gate for the video, then the same for the text.
-        m = self.norm1.modulations(time)
+        m = self.norm1.modulations(time, context)
         updates = self.attn1(self.norm1(video, *m[:2]), self.norm1(text, *m[3:5]), context)
         video = layers.add_gated(video, updates[0], m[2])
         text = layers.add_gated(text, updates[1], m[5])
-        m = self.norm2.modulations(time)
+        m = self.norm2.modulations(time, context)
         video = layers.add_gated(video, self.ff(self.norm2(video, *m[:2])), m[2])
         return video, layers.add_gated(text, self.ff(self.norm2(text, *m[3:5])), m[5])
 
@@ -310,7 +312,7 @@ class CogVideoX(Transformer):
 
     def head(self, hidden: Hidden, context: Context) -> Tensor:
         normed = self.norm_out(
-            self.norm_final(hidden.video), *self.norm_out.modulations(hidden.time)
+            self.norm_final(hidden.video), *self.norm_out.modulations(hidden.time, context)
         )
         return layers.channels_last(self.proj_out(normed), self.config.out_channels)
 

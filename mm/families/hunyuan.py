@@ -39,6 +39,7 @@ class HunyuanConfig(TransformerConfig):
     ours: ClassVar = frozenset({"train_guidance", "true_cfg_scale"})
     neutral: ClassVar = TransformerConfig.neutral | {"true_cfg_scale"}
     family: ClassVar = Family(
+        any_tokens=True,
         pipelines={"t2v": "HunyuanVideoPipeline", "i2v": "HunyuanVideoImageToVideoPipeline"},
         shape=(129, 720, 1280),
         fps=24,

@@ -46,9 +46,9 @@ def _by_frame(
     Whatever a rank holds of that frame is among its first tokens, so only a frame's worth needs a
     row for each token. A row for every one would take several times the states' memory.
     """
-    if context.frames is None:
-        return function(*states, *modulations)
-    rows = context.frames[: context.grid[1] * context.grid[2]].clamp(max=1)
+    if context.frames is None or context.frames.ndim == 2:  # routed or packed, so in any order
+        return function(*states, *context.for_video(modulations))
+    rows = context.frames[: context.grid[1] * context.grid[2]]
     sizes = [len(rows), states[0].shape[1] - len(rows)]
     first, rest = zip(*(x.split(sizes, dim=1) for x in states), strict=True)
     pieces = [
@@ -56,6 +56,15 @@ def _by_frame(
         function(*rest, *(own[:, 1:] for own in modulations)),
     ]
     return torch.cat(pieces, dim=1)
+
+
+def _with_text_rows(context: Context, text: Tensor, time: Tensor) -> Context:
+    """For `_by_frame` on the video and the text end to end."""
+    if context.frames is None or context.frames.ndim == 1:
+        return context
+    last = context.frames.new_full(text.shape[:2], time.shape[1] - 1)
+    rows = last if context.text_frames is None else context.text_frames
+    return context._replace(frames=torch.cat([context.frames, rows], dim=1))
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -82,7 +91,7 @@ class TwoStreamBlock(Block):
         self, video: Tensor, text: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
         # Shift, scale and gate for attention, then the same for the feed-forward.
-        v, t = self.norm1(time), self.norm1_context(time[:, -1:])
+        v, t = self.norm1(time), context.for_text(self.norm1_context(time))
         normed = _by_frame(_modulate, [video], v[:2], context)
         updates = self.attn(normed, _modulate(text, t[0], t[1]), context)
         video = _by_frame(layers.add_gated, [video, updates[0]], v[2:3], context)
@@ -117,10 +126,11 @@ class OneStreamBlock(Block, layers.TokenWise):
     ) -> tuple[Tensor, Tensor]:
         shift, scale, gate = self.norm(time)
         both, lengths = torch.cat([video, text], dim=1), [video.shape[1], text.shape[1]]
-        normed = _by_frame(_modulate, [both], [shift, scale], context)
+        wider = _with_text_rows(context, text, time)
+        normed = _by_frame(_modulate, [both], [shift, scale], wider)
         attended = torch.cat(self.attn(*normed.split(lengths, dim=1), context), dim=1)
         update = self.in_chunks(self._update, normed, attended)
-        both = _by_frame(layers.add_gated, [both, update], [gate], context)
+        both = _by_frame(layers.add_gated, [both, update], [gate], wider)
         video, text = both.split(lengths, dim=1)
         return video, text
 

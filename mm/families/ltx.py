@@ -37,6 +37,7 @@ class LtxConfig(TransformerConfig):
     }
     ours: ClassVar = frozenset({"causal_stride"})
     family: ClassVar = Family(
+        any_tokens=True,
         pipelines={"t2v": "LTXPipeline", "i2v": "LTXImageToVideoPipeline"},
         shape=(161, 512, 704),
         fps=25,

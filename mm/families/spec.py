@@ -17,6 +17,7 @@ from mm.config.conditions import FRAME_KINDS, ConditionsConfig, Kinds
 from mm.config.shapes import check_model_size, check_multiples
 from mm.config.values import Shape
 from mm.device import current
+from mm.distributed.layout import ulysses_and_ring
 from mm.encoders.autoencoders.audio import AudioAutoencoderConfig
 from mm.encoders.autoencoders.base import AutoencoderConfig, DecodeNoise
 from mm.encoders.frozen import IMAGE_TOKENS, Encoders, ShapesOnly, as_floats
@@ -24,6 +25,8 @@ from mm.encoders.image import ClipVisionConfig
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import PredictorConfig
 from mm.nn.features import AUDIO, NOTHING, Latents, Tensors, Text
+from mm.nn.routing import kept_tokens, routed_blocks
+from mm.nn.tiles import DENSE, Sparsity
 from mm.objectives.base import Guidance, Objective
 from mm.parts.config import PartConfig, WeightedConfig
 
@@ -199,22 +202,43 @@ class ModelSpec:
             (frames + self.lead_frames(frames)) * height * width // math.prod(self.predictor.patch)
         )
 
-    def attention_shape(self, shape: Shape, batch: int, sharers: int = 1) -> tuple[int, ...]:
-        """[B, L, heads, D] on a rank that shares the heads with others."""
+    def attention_shape(
+        self, shape: Shape, batch: int, tp: int = 1, cp: int = 1
+    ) -> tuple[int, ...]:
+        """[B, L, heads, D] on one of the ranks that share a sample."""
         _, heads, width, _ = self.predictor.dimensions
-        return batch, self.tokens(shape), heads // sharers, width // heads
+        ulysses, ring = ulysses_and_ring(heads // tp, cp)
+        return batch, -(-self.tokens(shape) // ring), heads // tp // ulysses, width // heads
 
-    def flops(self, shape: Shape) -> int:
-        """The FLOPs of one sample's forward pass."""
-        text_tokens = self.text_encoders[0].max_states
-        tokens = self.tokens(shape)
-        if any(one.as_tokens for one in self.conditioning.in_use):
-            tokens += self.condition_tokens(self.stored_shapes(shape))
-        flops = self.predictor.flops(tokens, text_tokens)
+    def sequence_length(self, shape: Shape) -> int:
+        """A sample's tokens, with the most that its conditions add."""
+        lengthened = any(one.as_tokens for one in self.conditioning.in_use)
+        return self.tokens(shape) + (
+            lengthened and self.condition_tokens(self.stored_shapes(shape))
+        )
+
+    def flops(self, shape: Shape, routing: float = 0.0, sparsity: Sparsity | None = None) -> float:
+        """The FLOPs of one sample's forward pass, less what is skipped."""
+        text_tokens, tokens = self.text_encoders[0].max_states, self.sequence_length(shape)
+        blocks = self.predictor.dimensions.blocks
+        routed = len(routed_blocks(blocks)) / blocks
+        flops = self._flops(tokens, sparsity)
+        if routing:
+            flops += routed * (self._flops(kept_tokens(tokens, routing), sparsity) - flops)
         if self.audio_ae and shape[0] > 1:
             audio = self.audio_ae.latent_shape(shape[0] / self.fps)
             flops += self.predictor.audio_flops(audio, tokens, text_tokens)
         return flops
+
+    def attention_flops(self, tokens: int, sparsity: Sparsity | None = None) -> float:
+        """Of one block's attention among the video tokens."""
+        kept, tiles = (sparsity or self.predictor.sparse).counts(tokens)
+        return 4 * tokens**2 * self.predictor.dimensions.width * kept / tiles
+
+    def _flops(self, tokens: int, sparsity: Sparsity | None) -> float:
+        skipped = self.attention_flops(tokens, DENSE) - self.attention_flops(tokens, sparsity)
+        dense = self.predictor.flops(tokens, self.text_encoders[0].max_states)
+        return dense - self.predictor.dimensions.blocks * skipped
 
     def condition_tokens(self, shapes: Mapping[str, Sequence[int]]) -> int:
         return sum(map(self.latent_tokens, self.conditioning.token_shapes(shapes)))

@@ -46,6 +46,7 @@ class WanConfig(TransformerConfig):
         "low_noise_from_pretrained",
     }
     family: ClassVar = Family(
+        any_tokens=True,
         pipelines={"t2v": "WanPipeline", "i2v": "WanImageToVideoPipeline"},
         shape=(81, 480, 832),
         fps=16,

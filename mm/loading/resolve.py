@@ -25,6 +25,7 @@ from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, refuse_unused, schema_of
 from mm.loading.sections import KINDS, PART_KEYS, PartReader, conditioner
 from mm.loading.single_files import check_files
+from mm.loading.skipping import check_model
 from mm.nn.lora import targets
 from mm.parts.location import Location
 
@@ -108,6 +109,7 @@ def _complete_model(
             _complete_expert(spec, stated)
             check_files(config, predictor)
         complete_conditions(config)
+        check_model(config)
         _check_ranges(spec)
         _complete_decoding(config, spec)
         if config.lora:

@@ -131,6 +131,8 @@ class PartReader(NamedTuple):
         settings = {key: value for key, value in defaults.items() if key in schema.model_fields}
         if template and published and schema.recognises(published):
             settings |= schema.read_published(published)
+            if location and issubclass(schema, PredictorConfig):
+                settings |= schema.read_sparse_entry(published)
             if issubclass(schema, Objective):
                 settings |= schema.read_pipeline(partial(self.files.beside, template))
         settings |= own | {"model_id": model_id}

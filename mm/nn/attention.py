@@ -8,16 +8,21 @@ from torch import Tensor, nn
 from mm.device import current
 from mm.nn.layers import RMSNorm, Rotary
 from mm.nn.predictor import Context, ParallelStyle, TextKeys
+from mm.nn.sparse import sparse_attention
+
+Rows = Sequence[Tensor]  # each is [B, tokens, heads, D]
 
 
 class VideoAttention(nn.Module):
-    """Attention among all video tokens. This one is dense, and a transform may swap it."""
+    """Attention among all video tokens. This one is for one device, and a transform may swap it."""
 
     def forward(
         self, qkv: Sequence[Tensor], context: Context, text: int = 0, visible: Tensor | None = None
     ) -> Tensor:
         """Each is [B, L + text, heads, D]: this rank's share of the tokens of `context.grid`, then
         all the text's. Each sample has its own row, and `visible` is false past its end."""
+        if context.tiles is not None:
+            return sparse_attention(qkv, context.tiles, text, visible)
         q, k, v = qkv
         return current().attention(q, k, v, visible)
 
@@ -28,6 +33,15 @@ def visible_keys(lengths: Sequence[int], rows: int, before: int = 0) -> Tensor |
         return None
     mask = torch.arange(before + rows) < before + torch.tensor(lengths)[:, None]
     return current().upload(mask[:, None, None])
+
+
+def _apart(
+    attend: Callable[[Rows, Rows, Context], Rows], video: Rows, text: Rows, context: Context
+) -> Rows:
+    """Keeps the samples of a pack from attending to each other."""
+    if context.segments is None:
+        return attend(video, text, context)
+    return context.segments.each(attend, video, text)
 
 
 class _WideNormed(nn.Module):
@@ -54,7 +68,11 @@ class SelfAttention(_WideNormed):
         if context.rotary is not None:
             cos, sin = self.my_heads(context.rotary.cos), self.my_heads(context.rotary.sin)
             q, k = current().rotary(q, cos, sin), current().rotary(k, cos, sin)
-        return self.to_out(self.attend((q, k, v), context).flatten(2))
+        (attended,) = _apart(self._attend, (q, k, v), (), context)
+        return self.to_out(attended.flatten(2))
+
+    def _attend(self, qkv: Rows, _: Rows, context: Context) -> Rows:
+        return [self.attend(qkv, context)]
 
 
 class CrossAttention(_WideNormed):
@@ -69,20 +87,28 @@ class CrossAttention(_WideNormed):
 
     def keys(self, text: Tensor, context: Context) -> TextKeys:
         keys = self.by_head(self.norm_k(self.to_k(text)), self.to_v(text))
-        if (image := context.conditions.get("image")) is not None:
-            keys += self.by_head(self.norm_added_k(self.add_k_proj(image)), self.add_v_proj(image))
-        return tuple(keys)
+        return (*keys, *self._image_keys(context))
+
+    def _image_keys(self, context: Context) -> Rows:
+        if (image := context.conditions.get("image")) is None:
+            return []
+        return self.by_head(self.norm_added_k(self.add_k_proj(image)), self.add_v_proj(image))
 
     def forward(self, x: Tensor, text: Tensor | TextKeys, context: Context) -> Tensor:
-        (q,) = self.by_head(self.norm_q(self.to_q(x)))
-        k, v, *image = text if isinstance(text, tuple) else self.keys(text, context)
+        query = self.by_head(self.norm_q(self.to_q(x)))
+        keys = text if isinstance(text, tuple) else self.keys(text, context)
+        (attended,) = _apart(self._attend, query, keys, context)
+        return self.to_out(attended.flatten(2))
+
+    def _attend(self, query: Rows, keys: Rows, context: Context) -> Rows:
+        (q,), (k, v, *image) = query, keys
         if context.padding is not None:
             attended = context.padding.attend(q, k, v)
         else:
             attended = current().attention(q, k, v, context.visible)
-        if image:
-            attended = attended + current().attention(q, *image)
-        return self.to_out(attended.flatten(2))
+        if own := image or self._image_keys(context):  # in a pack, only segments have an image
+            attended = attended + current().attention(q, *own)
+        return [attended]
 
 
 SELF_AND_CROSS_PLAN: Mapping[str, ParallelStyle] = {
@@ -127,13 +153,14 @@ class JointAttention(nn.Module):
         if self.text_weights:
             projections = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
             own = (*projections, self.norm_added_q, self.norm_added_k)
-        pairs = zip(
-            self._qkv(video, shared, context.rotary), self._qkv(text, own, None), strict=True
-        )
-        qkv = [torch.cat(pair, dim=1) for pair in pairs]
-        attended = self.attend(qkv, context, text.shape[1], context.visible).flatten(2)
-        video, text = attended.split([video.shape[1], text.shape[1]], dim=1)
+        qkv = self._qkv(video, shared, context.rotary), self._qkv(text, own, None)
+        video, text = _apart(self._attend, *qkv, context)
         return self.to_out(video), (self.to_add_out if self.text_weights else self.to_out)(text)
+
+    def _attend(self, video: Rows, text: Rows, context: Context) -> Rows:
+        qkv = [torch.cat(pair, dim=1) for pair in zip(video, text, strict=True)]
+        lengths = [video[0].shape[1], text[0].shape[1]]
+        return self.attend(qkv, context, lengths[1], context.visible).flatten(2).split(lengths, 1)
 
     def _qkv(self, x: Tensor, layers: Sequence[nn.Module], rotary: Rotary | None) -> list[Tensor]:
         q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers[:3])

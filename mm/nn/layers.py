@@ -18,7 +18,7 @@ from mm.device import current
 
 
 class Rotary(NamedTuple):
-    """[L, 1 or heads, head width / 2] each, fp32."""
+    """[L, 1 or heads, head width / 2] each, fp32. Routed tokens have a batch in front."""
 
     cos: Tensor
     sin: Tensor
@@ -124,9 +124,16 @@ class Padding(NamedTuple):
 
 
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """x[:, rows] in fp32. The backward pass adds a repeated row's gradients one at a time, and in
-    half precision a sum of hundreds stops growing."""
-    return x.float().index_select(1, rows)
+    """x[:, rows] in fp32; `rows` is [L], or [B, L] for each sample's own.
+
+    The backward pass adds a repeated row's gradients one at a time, and in half precision a sum of
+    hundreds stops growing.
+    """
+    if rows.ndim == 1:
+        return x.float().index_select(1, rows)
+    starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+    picked = x.float().flatten(0, 1).index_select(0, (starts + rows).flatten())
+    return picked.unflatten(0, rows.shape)
 
 
 class Norm(nn.Module):

@@ -14,9 +14,13 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mm.config.values import Shape
+from mm.nn import routing
 from mm.nn.features import Tensors, Text
 from mm.nn.layers import Padding, Rotary, gather_rows
 from mm.nn.model import Model
+from mm.nn.routing import Routing
+from mm.nn.segments import Segments
+from mm.nn.tiles import DENSE, Tiles, tile_order
 
 
 # Named tuples, because FSDP2, recompute and the compiler all look inside them for tensors.
@@ -28,6 +32,7 @@ class Inputs(NamedTuple):
     guidance: float | None = None  # when sampling
     latent_stride: tuple[float, float] = (1.0, 1.0)  # the seconds and pixels that one latent spans
     fps: float = 1.0
+    routing: Routing | None = None  # for a pass that trains
 
 
 class Hidden(NamedTuple):
@@ -41,6 +46,17 @@ class Hidden(NamedTuple):
     text_lengths: tuple[int, ...] = ()  # for families that mask padding
     conditions: Tensors = {}  # embedded, for the blocks
     latent_stride: tuple[float, float] = (1.0, 1.0)
+    kept: Tensor | None = None  # [B, fewer]: with routing, the tokens that go through every block
+    bypass: Tensor | None = None  # all tokens' states, while `video` holds only those
+
+
+class Pack(tuple[Any, ...]):
+    """The `Inputs`, `Hidden` or predictions of several batches that share a forward pass."""
+
+
+def hidden_from(tree: Sequence[Any]) -> Hidden | Pack:
+    """What a stage returned, from the plain tuples that the next one receives."""
+    return Hidden(*tree) if isinstance(tree[0], Tensor) else Pack(Hidden(*own) for own in tree)
 
 
 class Context(NamedTuple):
@@ -53,18 +69,32 @@ class Context(NamedTuple):
     # `Transformer.forward` fills these in.
     grid: Shape = (1, 1, 1)
     conditions: Tensors = {}
-    frames: Tensor | None = None  # [L]: each token's frame, if frames differ in timestep
+    # Each token's row of the time states, if they differ: [L], or [B, L] if routed or packed.
+    frames: Tensor | None = None
+    text_frames: Tensor | None = None  # the same for the text of a pack
+    tiles: Tiles | None = None  # if attention is sparse
+    segments: Segments | None = None  # of a pack. They have the masks, grids and tiles.
 
     def per_token(self, modulation: Tensor) -> Sequence[Tensor]:
         """From [B, 1 or T, N, D] to N tensors that broadcast to the video states."""
-        parts = modulation.unbind(2)
+        return self.for_video(modulation.unbind(2))
+
+    def for_video(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From [B, 1 or T, D] each, to what broadcasts to the video states."""
         return parts if self.frames is None else [gather_rows(p, self.frames) for p in parts]
 
-    def lengths(self) -> list[tuple[Tensor | None, int]]:
+    def for_text(self, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The same for the text, which has the last frame's timestep."""
+        rows = self.text_frames
+        return [part[:, -1:] if rows is None else gather_rows(part, rows) for part in parts]
+
+    def lengths(self) -> list[tuple[Tensor, int]]:
         """Its tensors' dimensions that follow the clip's size or the caption's length."""
-        tables = [(table, 0) for table in self.rotary or ()]
-        bias = self.padding and self.padding.bias
-        return [*tables, (self.frames, 0), (self.visible, 3), (bias, 3)]
+        tables = [(table, -3) for table in self.rotary or ()]
+        tiles = [(self.tiles.order, -2), (self.tiles.places, -1)] if self.tiles else []
+        last = (self.frames, self.text_frames, self.visible, self.padding and self.padding.bias)
+        found = [*tables, *tiles, *((x, -1) for x in last if x is not None)]
+        return [(tensor, tensor.ndim + dim) for tensor, dim in found]
 
 
 # Cross-attention's keys and values, [B, S, heads, D]: the text's, then those of an image.
@@ -95,6 +125,9 @@ class TokenSplit:
         return tensor
 
     def whole(self, tokens: Tensor, total: int) -> Tensor:
+        return tokens
+
+    def gather(self, tokens: Tensor, total: int) -> Tensor:
         return tokens
 
 
@@ -154,6 +187,8 @@ class Transformer(BlockPredictor, ABC):
         self.patch = patch
         self.split = TokenSplit()
         self.runner: BlockRunner = run_blocks
+        self.sparsity = DENSE
+        self._before = self._after = 0  # blocks on other stages
 
     @abstractmethod
     def embed(self, inputs: Inputs) -> Hidden: ...
@@ -189,24 +224,53 @@ class Transformer(BlockPredictor, ABC):
         """Drop what other pipeline stages own. The rest keeps its global names."""
         names = list(self.named_blocks())
         self.pre_process, self.post_process = blocks.start == 0, blocks.stop == len(names)
+        self._before, self._after = blocks.start, len(names) - blocks.stop
         self.drop_blocks(names[: blocks.start] + names[blocks.stop :])
         for name in {name.partition(".")[0] for name, _ in self.named_parameters()}:
             needed = self.post_process if name in self.head_names else self.pre_process
             if not needed and name not in self.block_lists:
                 delattr(self, name)
 
-    def forward(
-        self, inputs: Inputs | Hidden, runner: BlockRunner | None = None
-    ) -> Tensor | Hidden:
-        if isinstance(inputs, Inputs):
-            hidden = self.embed(inputs)
-            hidden = hidden._replace(video=self.split.mine(hidden.video, 1))
-        else:
-            hidden = inputs
+    def forward(self, inputs: Inputs | Hidden | Pack, runner: BlockRunner | None = None) -> Any:
+        """For a `Pack`, it returns a `Pack` of what it would return for each batch."""
+        given = inputs if isinstance(inputs, Pack) else [inputs]
+        batches = [self._start(own) if isinstance(own, Inputs) else own for own in given]
+        blocks, run = self.own_blocks(), runner or self.runner
+        if batches[0].kept is not None:
+            route = routing.routed_blocks(self._before + len(blocks) + self._after)
+            start, stop = (max(0, end - self._before) for end in (route.start, route.stop))
+            batches = self._through(run, blocks[:start], batches)
+            if blocks[start:stop] and batches[0].bypass is None:
+                batches = [routing.leave(own, self.split) for own in batches]
+            batches = self._through(run, blocks[start:stop], batches)
+            if blocks := blocks[stop:]:
+                batches = [routing.rejoin(own, self.split) for own in batches]
+        batches = self._through(run, blocks, batches)
+        outputs = [self._finish(own) for own in batches] if self.post_process else batches
+        return Pack(outputs) if isinstance(inputs, Pack) else outputs[0]
+
+    def _start(self, inputs: Inputs) -> Hidden:
+        hidden, kept = self.embed(inputs), None
+        if inputs.routing and self.training and torch.is_grad_enabled():
+            order = torch.arange(math.prod(hidden.grid))
+            if self.sparsity.share:  # so that runs of the kept tokens are tiles again
+                order = torch.from_numpy(tile_order(hidden.grid, self.sparsity.tile))
+            kept = inputs.routing.choose(order)
+        return hidden._replace(video=self.split.mine(hidden.video, 1), kept=kept)
+
+    def _through(
+        self, run: BlockRunner, blocks: Sequence[Block], batches: list[Hidden]
+    ) -> list[Hidden]:
+        if not blocks:
+            return batches
+        contexts = list(map(self._my_context, batches))
+        if len(batches) == 1:
+            return [run(blocks, batches[0], contexts[0])]
+        segments = Segments(batches, contexts)
+        return segments.split(run(blocks, *segments.join(batches)), batches)
+
+    def _finish(self, hidden: Hidden) -> Tensor:
         context = self._my_context(hidden)
-        hidden = (runner or self.runner)(self.own_blocks(), hidden, context)
-        if not self.post_process:
-            return hidden
         tokens = self.split.whole(self.head(hidden, context), context.tokens)
         sizes = zip(("t", "h", "w", "pt", "ph", "pw"), (*hidden.grid, *self.patch), strict=True)
         return rearrange(
@@ -214,11 +278,22 @@ class Transformer(BlockPredictor, ABC):
         )
 
     def _my_context(self, hidden: Hidden) -> Context:
-        context, mine = self.context(hidden), self.split.mine
+        context, mine, device = self.context(hidden), self.split.mine, hidden.video.device
         context = context._replace(grid=hidden.grid, conditions=hidden.conditions)
+        if (kept := None if hidden.bypass is None else hidden.kept) is not None:
+            context = context._replace(tokens=kept.shape[1])
+            if context.visible is not None:  # the video's keys, if it has any, come first
+                keys = context.tokens + hidden.text.shape[1]
+                context = context._replace(visible=context.visible[..., -keys:].contiguous())
+
+        def own_rows(table: Tensor) -> Tensor:
+            return mine(table, 0) if kept is None else table[mine(kept, 1)]
+
         if context.rotary:
-            context = context._replace(rotary=Rotary(*(mine(table, 0) for table in context.rotary)))
-        if hidden.time.shape[1] > 1:
-            tokens = torch.arange(context.tokens, device=hidden.video.device)
-            context = context._replace(frames=mine(tokens // (hidden.grid[1] * hidden.grid[2]), 0))
-        return context
+            context = context._replace(rotary=Rotary(*map(own_rows, context.rotary)))
+        if (rows := hidden.time.shape[1]) > 1:
+            tokens = torch.arange(math.prod(hidden.grid), device=device)
+            frames = (tokens // math.prod(hidden.grid[1:])).clamp(max=rows - 1)
+            context = context._replace(frames=own_rows(frames))
+        grid = hidden.grid if kept is None else None
+        return context._replace(tiles=self.sparsity.tiles(context.tokens, grid, device))

@@ -1,15 +1,21 @@
-"""AdamW over this rank's shards, with clipping and the guard against non-finite values."""
+"""AdamW over this rank's shards, with clipping and the guard against non-finite values.
+
+With `train.optimizer=muon`, it leaves the blocks' matrices to Muon.
+"""
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mm.common.errors import UserError
 from mm.config.schema import TrainConfig
 from mm.device import current
 from mm.optim.eight_bit import MOMENTS, AdamW8bit, empty_state, group_size
+from mm.optim.muon import Muon
 from mm.parallel.network import Network, Totals
 from mm.storage.shards import Shard
 
@@ -39,7 +45,17 @@ class AdamW:
         self.networks, self.config, self.suffix = networks, config, suffix
         groups = [{n: Shard.of(w) for n, w in network.parameters.items()} for network in networks]
         self.shards = {name: shard for group in groups for name, shard in group.items()}
-        self._torch, self._steps = create([list(group.values()) for group in groups], config)
+        muon = config.optimizer == "muon"
+        self._muons = [Muon(network, config.weight_decay) for network in networks if muon]
+        self._momentum = {name: m for own in self._muons for name, m in own.momentum.items()}
+        if muon and not self._momentum:
+            raise UserError(
+                "train.optimizer=muon is for the linear layers of a transformer's blocks, and "
+                "this run trains none. Use adamw."
+            )
+        self._names = [[name for name in own if name not in self._momentum] for own in groups]
+        rest = [[self.shards[name] for name in names] for names in self._names]
+        self._torch, self._steps = create(rest, config)
         self.updates = torch.zeros((), device=current().torch_device)
         self._scales = config.precision == "fp16"  # whose small gradients would round to zero
         self.loss_scale = self.updates + (_FIRST_LOSS_SCALE if self._scales else 1)
@@ -54,7 +70,9 @@ class AdamW:
         if self._scales:
             state[f"{LOSS_SCALE}{self.suffix}"] = Shard.of(self.loss_scale)
         for name, shard in self.shards.items():
-            for kind, tensor in self._torch.state[shard.local].items():
+            if name in self._momentum:
+                state[f"optimizer.momentum.{name}"] = shard.like(self._momentum[name])
+            for kind, tensor in self._torch.state.get(shard.local, {}).items():
                 if kind in MOMENTS:
                     state[f"optimizer.{kind}.{name}"] = shard.like(tensor)
                 elif kind != "step":  # scales, a few for each row
@@ -70,15 +88,18 @@ class AdamW:
         grad_norm = torch.stack(squares).sum().sqrt() / scaled_by
         skip = (~(loss + grad_norm).isfinite()).float()
         excess = (grad_norm / (self.config.max_grad_norm or math.inf)).clamp(min=1)
-        for group, own in zip(self._torch.param_groups, grads, strict=True):
+        named = dict(zip(self.shards, chain(*grads), strict=True))
+        for group, names in zip(self._torch.param_groups, self._names, strict=True):
             group["lr"] = lr
-            for weight, grad in zip(group["params"], own, strict=True):
-                weight.grad = grad
+            for weight, name in zip(group["params"], names, strict=True):
+                weight.grad = named[name]
         # As GradScaler sets them: the kernel divides by the first, and skips on the second.
         self._torch.grad_scale, self._torch.found_inf = excess * scaled_by, skip
         self._steps.copy_(self.updates)  # torch counts for each weight, and a checkpoint once
         self._torch.step()
         self._torch.zero_grad()
+        for muon in self._muons if self._muons and not skip else ():
+            muon.step(named, self._torch.grad_scale, lr)
         for weight in (w for network in self.networks for w in network.parameters.values()):
             weight.grad = None
         self.updates += 1 - skip
@@ -99,7 +120,7 @@ def create(groups: Sequence[Sequence[Shard]], config: TrainConfig) -> tuple[Any,
     if small := config.optimizer == "adamw8bit":
         optimizer = AdamW8bit(tensors, settings)
     else:
-        kind = _KernelAdamW if current().adamw_kernel() else torch.optim.AdamW
+        kind = _KernelAdamW if current().adamw_kernel() and any(groups) else torch.optim.AdamW
         optimizer = kind(tensors, **settings, fused=True)
     shards = [shard for group in groups for shard in group]
     steps = torch.zeros(len(shards), device=current().torch_device)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.distributed.layout import Layout, divisors
+from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.families.config import Config
 from mm.nn.predictor import Transformer
@@ -15,7 +15,7 @@ from mm.transforms.context_parallel import split_tokens
 class SamplingMesh:
     def __init__(self, config: Config, ranks: int, prompts: int) -> None:
         """Guidance is split first, since that needs one exchange a step and not two a block."""
-        heads, asked = config.spec.predictor.dimensions.heads, config.parallel.cp
+        asked = config.parallel.cp
         self.halves = 2 if prompts == 2 and ranks % 2 == 0 and asked != ranks else 1
         self.cp_size = cp = ranks // self.halves
         if cp > 1 and "cp" not in (predictor := config.spec.predictor).layouts:
@@ -23,11 +23,9 @@ class SamplingMesh:
                 f"predictor.model_id={predictor.model_id} does not work with parallel.cp={cp}, so "
                 f"{ranks} processes cannot share this video. Launch {prompts}, and leave cp out."
             )
-        if heads % cp or asked not in (1, cp):
-            valid = sorted({size * halves for size in divisors(heads) for halves in (1, prompts)})
+        if asked not in (1, cp):
             raise UserError(
-                f"{ranks} process(es) cannot share this video with parallel.cp={asked}: "
-                f"{cp} would split its {heads} heads. Launch one of {valid}, and leave cp out."
+                f"{ranks} process(es) cannot share this video with parallel.cp={asked}. Remove it."
             )
         self.mesh = Mesh(Layout(replicate=self.halves, cp_size=cp), config.parallel.timeout_seconds)
         self._pair = self.mesh.group_along("replicate") if self.halves == 2 else None

@@ -8,6 +8,7 @@ from mm.config.values import Shape
 from mm.distributed.layout import Layout, divisors
 from mm.families.config import Config
 from mm.loading.recipe import recipe_of
+from mm.nn.routing import kept_tokens
 
 _SUGGESTIONS = 8
 
@@ -37,7 +38,13 @@ def layout_for(config: Config, ranks: int) -> Layout:
 def refusal(layout: Layout, config: Config) -> str | None:
     """Why this config cannot run on this layout, if it cannot."""
     train, stages = config.train, layout.pp_size * layout.vpp_size
-    if train.global_batch_size % (step := layout.dp_size * train.micro_batch_size):
+    step = layout.dp_size * train.micro_batch_size
+    if train.pack_tokens and train.global_batch_size < layout.dp_size:
+        return (
+            f"train.global_batch_size={train.global_batch_size} leaves some of the "
+            f"{layout.dp_size} data-parallel ranks without a sample."
+        )
+    if not train.pack_tokens and train.global_batch_size % step:
         return (
             f"train.global_batch_size={train.global_batch_size} is not a multiple of "
             f"{layout.dp_size} data-parallel ranks times train.micro_batch_size="
@@ -70,8 +77,8 @@ def refusal(layout: Layout, config: Config) -> str | None:
     if train.stream_blocks and not can_stream(layout):
         return "train.stream_blocks does not work with parallel.pp or parallel.tp."
     size = spec.predictor.dimensions
-    if size.heads % (sharers := layout.tp_size * layout.cp_size):
-        return f"parallel.tp * cp is {sharers}, and must divide {size.heads} heads."
+    if size.heads % layout.tp_size:
+        return f"parallel.tp={layout.tp_size} must divide {size.heads} heads."
     if size.ffn_width % layout.tp_size:
         width = size.ffn_width
         return f"parallel.tp={layout.tp_size} must divide the feed-forward width, {width}."
@@ -83,8 +90,12 @@ def refusal(layout: Layout, config: Config) -> str | None:
             f"that add up to {size.blocks} blocks."
         )
     stills: list[Shape] = [(1, height, width) for _, height, width in config.data.shapes]
-    if layout.cp_size > (tokens := max(1, min(spec.tokens(shape) for shape in stills))):
-        return f"parallel.cp={layout.cp_size} is more than the {tokens} tokens of one frame."
+    tokens = kept_tokens(min(spec.tokens(shape) for shape in stills), train.token_routing)
+    if layout.cp_size > tokens:
+        routed = " that are not routed" * bool(train.token_routing)
+        return (
+            f"parallel.cp={layout.cp_size} is more than the {tokens} tokens of one frame{routed}."
+        )
     return None
 
 
@@ -95,7 +106,7 @@ def can_stream(layout: Layout) -> bool:
 def _needs_whole_rows(config: Config) -> str | None:
     """Scales follow a matrix's rows, which tensor parallelism cuts."""
     for key in ("predictor.quantize", "train.optimizer"):
-        if (value := config.given(key)) not in (None, "adamw"):
+        if (value := config.given(key)) not in (None, "adamw", "muon"):
             return f"{key}={value}"
     experts = config.spec.predictor.experts()
     has_base = config.lora or recipe_of(config).roles(config).frozen

@@ -16,7 +16,8 @@ from mm.distributed.packing import pack, unpack
 from mm.families.base import PredictorConfig
 from mm.job import Job
 from mm.nn.model import OWN_ADAPTER, Model
-from mm.nn.predictor import BlockPredictor, Hidden
+from mm.nn.predictor import BlockPredictor, Pack, Transformer, hidden_from
+from mm.nn.tiles import Sparsity
 from mm.parallel.schedule import StageForward, schedule_for
 from mm.storage.shards import is_distributed, local
 from mm.transforms.order import TRANSFORMS, Build
@@ -44,6 +45,7 @@ LossFn = Callable[[Any, Any], Tensor]
 
 class Network:
     _in_pipeline: ClassVar[list["Network"]] = []  # while its schedule runs
+    _refusals: ClassVar[list[str]] = []
 
     def __init__(
         self,
@@ -65,6 +67,7 @@ class Network:
         self.mesh, self.layout, self.dtype = job.mesh, job.mesh.layout, job.config.dtype
         self.frozen, self.sharded = frozen, sharded
         self._adapter: str | None = OWN_ADAPTER
+        self.sparsity: Sparsity | None = weights.sparse if weights else None
         self.stages: list[Model] = []
         device, model = current().torch_device, create()
         modes = iter(self._recompute_modes(job, model))
@@ -113,6 +116,8 @@ class Network:
 
     def __call__(self, inputs: Any) -> Any:
         """The module's output, on every rank. It has gradients where there is no pipeline."""
+        if self._refusals:
+            raise UserError(self._refusals[-1])
         if self._adapter != self.stages[0].adapter and torch.is_grad_enabled():
             # Recompute would rebuild the pass that is under way with the wrong adapter.
             raise UserError("A network that shares its base can only be called without gradients.")
@@ -125,6 +130,16 @@ class Network:
         if not torch.is_grad_enabled() or self.layout.pp_size > 1:
             self._reshard()
         return output
+
+    @classmethod
+    @contextmanager
+    def calls_refused(cls, why: str) -> Iterator[None]:
+        """For code that the ranks do not run equally often."""
+        cls._refusals.append(why)
+        try:
+            yield
+        finally:
+            cls._refusals.pop()
 
     def require_no_pipeline(self, what: str) -> None:
         if (size := self.layout.pp_size) > 1:
@@ -216,12 +231,16 @@ class Network:
     def _run(self, index: int, inputs: Any, received: Tensor | None = None) -> Any:
         """Stages pass on one packed tensor, since Megatron back-propagates through only one."""
         (stage := self.stages[index]).use_adapter(self._adapter)
+        if self.sparsity and isinstance(stage, Transformer):
+            stage.sparsity = self.sparsity
         with current().autocast(self.dtype):
-            output = stage(inputs if received is None else Hidden(*unpack(received)))
+            output = stage(inputs if received is None else hidden_from(unpack(received)))
         if not stage.post_process:
             return pack(output)
         if isinstance(stage, BlockPredictor) and isinstance(output, dict):
             return {name: tensor.float() for name, tensor in output.items()}
+        if isinstance(output, Pack):
+            return Pack(own.float() for own in output)
         return output.float() if isinstance(output, Tensor) else output
 
     @torch.no_grad()

@@ -7,7 +7,8 @@ from functools import cached_property
 from mm.common.files import GIB
 from mm.config.values import Recompute
 from mm.device.transfer import host_bytes
-from mm.distributed.layout import Layout
+from mm.distributed.layout import Layout, ulysses_and_ring
+from mm.nn.routing import routed_blocks
 from mm.planning.predictor import PredictorMemory
 from mm.planning.settings import Settings
 from mm.transforms.recompute import uniform, waiting
@@ -22,8 +23,11 @@ class Activations:
         train, size = model.config.train, model.spec.predictor.dimensions
         self.model, self.layout = model, layout
         self.blocks = layout.blocks_on(rank, size.blocks)
-        samples = train.global_batch_size // layout.dp_size
-        self.micro_batches = layout.forward_count(samples // train.micro_batch_size)
+        clips = -(-train.global_batch_size // layout.dp_size) * model.config.data.clips_per_sample
+        passes = -(-clips // model.clips_per_pass(model.shape))
+        self.clips_per_pass = clips / passes  # of the largest shape
+        self.micro_batches = layout.forward_count(passes)
+        self._routed = routed_blocks(size.blocks) if train.token_routing else range(0)
         in_flight = (
             layout.pp_size - rank + (layout.pp_size - 1) / layout.vpp_size * (layout.vpp_size > 1)
         )
@@ -41,15 +45,24 @@ class Activations:
         copies = cast * model.precision.itemsize * model.block_weights(1)[block].matrices
         mine = copies / layout.tp_size * (not layout.uses_fsdp)
 
+        tokens = 1 - model.config.train.token_routing * (block in self._routed)
+        # Under a ring, sparse attention keeps the queries, keys, values and output of all tokens.
+        _, heads, width, _ = model.spec.predictor.dimensions
+        ring = ulysses_and_ring(heads // layout.tp_size, layout.cp_size)[1]
+        states = self.clips_per_pass * model.spec.tokens(model.shape) * width * tokens
+        states *= model.precision.itemsize / layout.tp_size / layout.cp_size
+        others = (ring - 1) * states * bool(model.spec.predictor.sparsity)
+
         def share(cut: float) -> float:
-            return (1 - cut + cut / layout.tp_size) / layout.cp_size
+            return tokens * (1 - cut + cut / layout.tp_size) / layout.cp_size
 
         scaled = {}
         for mode, (kept, cut, _, work) in traced.items():
             whole, work_share = mode == "none", share(traced["none"].cut)
             kept = (kept - copies * whole) * share(cut) + mine * whole
             work = work * work_share if whole else max(0, work - copies) * work_share + mine
-            scaled[mode] = (kept, kept, work)
+            kept += others * {"none": 4, "selective": 1, "full": 0}[mode]
+            scaled[mode] = (kept, kept, work + 8 * others)  # with their gradients
         if not model.config.train.compile:  # torch then holds the chosen outputs out of our reach
             kept, _, work = scaled["selective"]
             scaled["selective"] = (kept, scaled["full"][0], work)

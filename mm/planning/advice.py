@@ -72,6 +72,8 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
 
     same = {key: free for key, free in _OPEN.items() if config.given(key) not in (None, free)}
     same = {key: free for key, free in same.items() if not (key in FLAGS and config.given(key))}
+    if config.train.pack_tokens:
+        same["train.pack_tokens"] = None
     if config.train.micro_batch_size > 1:
         same["train.micro_batch_size"] = 1
     for values in [{key: value} for key, value in same.items()] + [same] * (len(same) > 1):

@@ -51,7 +51,9 @@ class TrainingMemory:
         self.config, self.workload, self.on_host = config, workload, on_host
         self.spec = config.spec
         self.precision = config.dtype
-        self.predictor = PredictorMemory(config, self.precision, workload.largest)
+        self.predictor = PredictorMemory(
+            config, self.precision, workload.largest, smallest=workload.smallest
+        )
         self.encoders = EncoderMemory(self.spec, self.precision, on_host)
         self._activations = cache(partial(Activations, self.predictor))
         experts = self.spec.predictor.experts()

@@ -11,6 +11,7 @@ from mm.data.splits import held_out_of, with_validation
 from mm.device import planned_kind
 from mm.families.config import Config
 from mm.loading.conditions import with_named_files
+from mm.loading.skipping import check_recipe
 from mm.parallel.layouts import valid_layouts
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster
@@ -38,6 +39,7 @@ def plan(config: Config, cluster: Cluster) -> Plan:
         raise UserError(f"--devices {cluster.devices} is above the limit of {MAX_DEVICES}.")
     if not (predictor := config.spec.predictor).family.splittable:
         raise UserError(f"mm plan has no cost model for {predictor.model_id}.")
+    check_recipe(config)
     if not (layouts := list(valid_layouts(config, cluster.devices, vpps=(1, 2, 4)))):
         even = cluster.devices * config.train.micro_batch_size
         raise UserError(

@@ -19,8 +19,9 @@ from mm.families.wrapped import WrappedConfig
 from mm.loading.quantized import formats_of
 from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, Text, by_name
 from mm.nn.lora import linear_layers, targets
-from mm.nn.predictor import BlockPredictor, Inputs, ParallelStyle, Predictor, Transformer
+from mm.nn.predictor import BlockPredictor, Inputs, Pack, ParallelStyle, Predictor, Transformer
 from mm.nn.quantized import quantize
+from mm.optim import muon
 from mm.optim.eight_bit import state_bytes
 from mm.planning.tracing import LiveBytes, shapes_only
 from mm.transforms.lora import inject
@@ -56,11 +57,17 @@ class PredictorMemory:
     """Blocks are traced one of each kind, as they run without compiling, which only saves."""
 
     def __init__(
-        self, config: Config, precision: torch.dtype, shape: Shape, from_files: bool = True
+        self,
+        config: Config,
+        precision: torch.dtype,
+        shape: Shape,
+        from_files: bool = True,
+        smallest: Shape | None = None,
     ) -> None:
         """Without `from_files`, the weights are a run's own, whatever it started from."""
         self.config, self.spec = config, config.spec
         self.precision, self.shape = precision, shape
+        self._smallest = smallest or shape
         self._whole = self.spec.predictor.build()
         expert = next(expert for expert in self.spec.predictor.experts() if expert.chosen)
         self._formats = formats_of(self._whole, expert.config, from_files)
@@ -72,7 +79,7 @@ class PredictorMemory:
         """By parameter name. An adapter counts with its layer's weight."""
         layers, lora = linear_layers(self._whole), self.config.lora
         adapted = set(targets(self._whole, lora.target_modules)) if lora else set()
-        small = self.config.train.optimizer == "adamw8bit"
+        small, one_moment = (self.config.train.optimizer == name for name in ("adamw8bit", "muon"))
         inside, found = tuple(f"{name}." for name in self._whole.named_blocks()), {}
         for name, weight in self._whole.named_parameters():
             layer, count = name.rpartition(".")[0], weight.numel()
@@ -83,9 +90,21 @@ class PredictorMemory:
                 frozen = len(weight) * format.row_bytes(weight.shape[1])
             trained: list[tuple[int, ...]] = [] if lora else [weight.shape]
             trained += [(rank, weight.shape[1]), (len(weight), rank)] if rank else []
-            moments = sum(state_bytes(s) if small else 8 * math.prod(s) for s in trained)
+            each = (
+                4 if one_moment and name.startswith(inside) and muon.is_matrix(name, weight) else 8
+            )
+            moments = sum(state_bytes(s) if small else each * math.prod(s) for s in trained)
             found[name] = Weights(count, count * matrix, rank * sum(weight.shape), frozen, moments)
         return found
+
+    @cached_property
+    def muon_flops(self) -> int:
+        """A LoRA's factors take next to none."""
+        blocks = () if self.config.lora else self._whole.own_blocks()
+        named = (item for block in blocks for item in block.named_parameters())
+        return sum(
+            muon.flops(*weight.shape) for name, weight in named if muon.is_matrix(name, weight)
+        )
 
     @cached_property
     def decoded(self) -> float:
@@ -130,9 +149,33 @@ class PredictorMemory:
     def _kinds(self) -> dict[type, str]:
         return {type(block): name for name, block in self._whole.named_blocks().items()}
 
+    def clips_per_pass(self, shape: Shape) -> int:
+        train = self.config.train
+        if not train.pack_tokens:
+            return self.config.clips_per_pass
+        fitting = train.pack_tokens // self.spec.sequence_length(shape)
+        return max(1, min(fitting, train.global_batch_size))
+
+    def _fullest(self) -> list[list[tuple[Shape, int]]]:
+        """The passes that may take the most memory, as shapes and their counts. A pack of small
+        samples has more text than one of large samples."""
+        (large, small), most = (self.shape, self._smallest), self.config.train.pack_tokens
+        count = self.clips_per_pass(large)
+        if not most or small == large:
+            return [[(large, count)]]
+        left = (most - count * self.spec.sequence_length(large)) // self.spec.sequence_length(small)
+        more = min(left, self.config.train.global_batch_size - count)
+        # Samples in separate batches have a modulation for each token, as mixed shapes do.
+        mixed = [(large, count), (small, more)] if more > 0 else [(large, count - 1), (large, 1)]
+        return [[own for own in mixed if own[1]], [(small, self.clips_per_pass(small))]]
+
     def _blocks(self, chunks: int) -> list[Mapping[Recompute, Pass]]:
+        def fullest(name: str, mode: Recompute) -> Pass:
+            passes = (self._train(name, mode, chunks, batches) for batches in self._fullest())
+            return Pass(*map(max, zip(*passes, strict=True)))
+
         traced = {
-            kind: {mode: self._train(name, mode, chunks) for mode in get_args(Recompute)}
+            kind: {mode: fullest(name, mode) for mode in get_args(Recompute)}
             for kind, name in self._kinds.items()
         }
         return [traced[type(block)] for block in self._whole.own_blocks()]
@@ -163,7 +206,9 @@ class PredictorMemory:
             predictor.drop_blocks([name for name in predictor.named_blocks() if name not in blocks])
         return predictor
 
-    def _train(self, name: str, mode: Recompute, chunks: int) -> Pass:
+    def _train(
+        self, name: str, mode: Recompute, chunks: int, batches: Sequence[tuple[Shape, int]]
+    ) -> Pass:
         predictor, live = self._only([name]), LiveBytes()
         predictor.chunk_feed_forwards(chunks)
         if lora := self.config.lora:
@@ -179,16 +224,17 @@ class PredictorMemory:
         _label_cut_tensors(block, self._transformer.parallel_styles(block), live)
         for own in blocks:
             recompute_block(own, mode)
-        conditions = self._conditions(self.shape, None)
+        conditions = {shape: self._conditions(shape, None) for shape, _ in batches}
         with shapes_only():
             for weight in predictor.to_empty(device=HOST).parameters():
                 weight.grad = torch.empty_like(weight) if weight.requires_grad else None
             with live:
-                inputs = self._inputs(self.shape, self.config.clips_per_pass, conditions)
+                inputs = Pack(self._inputs(s, count, conditions[s]) for s, count in batches)
                 # So that the block's input takes a gradient, as it does in all but the first.
-                inputs.latents.requires_grad_()
+                inputs[0].latents.requires_grad_()
                 with current().autocast(self.precision):
-                    outputs = by_name(predictor(inputs)).values()
+                    output = predictor(inputs if len(inputs) > 1 else inputs[0])
+                outputs = output if isinstance(output, Pack) else by_name(output).values()
                 losses = [F.mse_loss(own.float(), torch.empty(own.shape)) for own in outputs]
                 kept, cut = live.now, live.by_label[_CUT]
                 each = {own: measured.kept() for own, measured in growth.items()}

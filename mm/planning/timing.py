@@ -2,7 +2,8 @@
 
 from statistics import fmean
 
-from mm.distributed.layout import Layout
+from mm.distributed.layout import Layout, ulysses_and_ring
+from mm.nn.routing import kept_tokens, routed_blocks
 from mm.planning.cluster import Cluster
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import Settings
@@ -18,6 +19,8 @@ def step_seconds(
     seconds = micro * slots + max(0.0, replicas - micro / 2)
     if (interval := settings.encoder_offload_interval) > 1:
         seconds += cluster.round_trip(job.online_weights(settings)) / interval
+    if job.config.train.optimizer == "muon":  # the ranks share the matrices out
+        seconds += job.predictor.muon_flops / layout.ranks / (cluster.tflops * 1e12)
     return seconds
 
 
@@ -28,9 +31,13 @@ def _micro_batch(
     config, size, shape = job.config, job.spec.predictor.dimensions, job.workload.largest
     activations = job.activations(layout, rank, settings.feed_forward_chunks)
     modes, blocks = activations.modes(settings), len(activations.blocks)
-    tokens = job.spec.tokens(shape) * config.clips_per_pass
-    flops = job.spec.flops(shape) * config.clips_per_pass / size.blocks
-    attention = 4 * tokens * job.spec.tokens(shape) * size.width
+    clips, routing = activations.clips_per_pass, config.train.token_routing
+    # Each is a mean over the blocks, some of which may see fewer tokens.
+    lengths = [job.spec.tokens(shape)] * size.blocks
+    for index in routed_blocks(size.blocks):
+        lengths[index] = kept_tokens(lengths[index], routing)
+    tokens, flops = clips * fmean(lengths), clips * job.spec.flops(shape, routing) / size.blocks
+    attention = clips * fmean(map(job.spec.attention_flops, lengths))
 
     trained, plain = job.passes
     passes = job.passes.work(bool(config.lora))
@@ -52,11 +59,15 @@ def _micro_batch(
     forwards = trained * (1 + fmean(mode != "none" for mode in modes)) + plain
     # A block all-reduces three times forward and five times backward; each is two rings.
     tp = 2 * (3 * forwards + 5 * trained) * cluster.seconds(states, layout.tp_size, 1)
-    cp = (
-        4
-        * (forwards + trained)
-        * cluster.seconds(states / layout.tp_size, layout.cp_size, layout.tp_size)
-    )
+    ulysses, ring = ulysses_and_ring(size.heads // layout.tp_size, layout.cp_size)
+    own, peers = states / layout.tp_size, ulysses
+    if job.spec.predictor.sparsity:  # every group of a ring gets all tokens
+        own, peers, ring = own * ring, layout.cp_size, 1
+    cp = 4 * (forwards + trained) * cluster.seconds(own, peers, layout.tp_size)
+    # Keys and values go round while attention runs; backward, so do their fp32 gradients.
+    turns = cluster.seconds(2 * own * ring, ring, ulysses * layout.tp_size)
+    behind = passes * attention / (layout.tp_size * layout.cp_size) / (cluster.tflops * 1e12)
+    cp += max(0.0, turns * (forwards + trained * (1 + 4 / value)) - behind)
     block = max(job.predictor.block_weights(layout.tp_size))
     gradient = 4 * (block.adapters if config.lora else block.total)
     rings = [value * block.total] * (2 * trained + plain) + [gradient] * trained

@@ -57,6 +57,10 @@ class Workload:
         return max(self.clips, key=math.prod)
 
     @property
+    def smallest(self) -> Shape:
+        return min(self.clips, key=math.prod)
+
+    @property
     def extremes(self) -> set[Shape]:
         """An autoencoder that takes a few frames at a time peaks on the largest frames."""
         return {self.largest, max(self.clips, key=lambda s: (s[0] > 1, s[1] * s[2], s[0]))}

@@ -15,6 +15,7 @@ from mm.families.config import Config
 from mm.families.spec import ModelSpec
 from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, NOTHING, VIDEO, Features, Tensors
 from mm.nn.predictor import Inputs
+from mm.nn.routing import Routing
 from mm.objectives.base import Noised, Span
 
 _AUDIO_TARGET = "audio_target"
@@ -64,6 +65,7 @@ def add_noise(
     """`span` holds the noise levels of the expert that is asked."""
     noised, given = zip(*(_noise_one(sample, spec, span) for sample in samples), strict=True)
     latents, upload = torch.stack([one.latents for one in given]), current().upload
+    share = config.train.token_routing
     inputs = Inputs(
         latents,
         upload(torch.stack(torch.broadcast_tensors(*(one.timesteps for one in given)))),
@@ -71,6 +73,7 @@ def add_noise(
         _stack_conditions([one.conditions for one in given]),
         latent_stride=spec.latent_stride(config.data.rate),
         fps=config.data.rate,
+        routing=Routing(share, tuple(sample.seed for sample in samples)) if share else None,
     )
     mask = None
     if any(one.mask is not None for one in given):

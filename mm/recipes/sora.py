@@ -1,5 +1,6 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -17,13 +18,15 @@ from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
 from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import VIDEO, Features, Tensors, by_name
 from mm.nn.model import OWN_ADAPTER, Model
+from mm.nn.tiles import Sparsity
 from mm.optim.adamw import AdamW, Update
-from mm.parallel.network import Network
+from mm.parallel.network import LossFn, Network
 from mm.planning.settings import storable
 from mm.recipes.base import Recipe, StepResult
 from mm.recipes.guidance import keep_guidance
 from mm.recipes.means import Means
 from mm.recipes.noising import NoisedBatch, add_noise
+from mm.recipes.packing import noise_pack, pack_losses
 from mm.recipes.sound import FIGURES, with_sound
 from mm.sampling.previews import Panel, Previewer, Variant
 from mm.storage.shards import Shard, local
@@ -170,9 +173,12 @@ class SoraRecipe(Recipe):
         """One step of that network's optimizer, unless a value is not finite."""
         network = self.network if role == PREDICTOR else self.networks[role]
         optimizer = self._by_role[role]
-        totals = network.forward_backward(
-            batches, partial(self._losses, loss), prepare=add_noise, scale=optimizer.scale
-        )
+        prepare: Callable[[Any], Any] = add_noise
+        losses: LossFn = partial(self._losses, loss)
+        if self.config.train.pack_tokens:
+            prepare = partial(noise_pack, add_noise, self.spec.one_at_a_time)
+            losses = partial(pack_losses, losses)
+        totals = network.forward_backward(batches, losses, prepare=prepare, scale=optimizer.scale)
         self.feed.upload_ahead()
         return optimizer.step(lr, totals)
 
@@ -186,8 +192,17 @@ class SoraRecipe(Recipe):
         self._expert, self.network = self._trained[turn]
         self._by_role[PREDICTOR] = self._own[turn]
         self._start_means()
+        train, full = self.config.train, self.spec.predictor.sparse
+        sparsity = full._replace(
+            share=full.share * min(1, step / (train.sparsity_warmup_steps or 1))
+        )
+        self._set_sparsity(sparsity)
         update = self.step(self.feed.take(step), lr)
-        flops = sum(self.spec.flops(sample.shape) for sample in self.feed.order.samples(step))
+        self._set_sparsity(full)  # validation and previews show what sampling would give
+        shapes = Counter(sample.shape for sample in self.feed.order.samples(step))
+        flops = sum(
+            n * self.spec.flops(s, train.token_routing, sparsity) for s, n in shapes.items()
+        )
         passes = self.passes(self.config).work(bool(self.config.lora))
         flops *= passes * self.config.data.clips_per_sample
         return StepResult(update, flops, self._means.figures(self.feed.sum))
@@ -204,6 +219,10 @@ class SoraRecipe(Recipe):
         assert self._previewer
         variant = Variant("sample", self._predictors, *self._previewer.usual)
         return self._previewer.panels(step, [variant])
+
+    def _set_sparsity(self, sparsity: Sparsity) -> None:
+        for network in (self.network, *self.networks.values(), *self._added.values()):
+            network.sparsity = sparsity
 
     def _start_means(self) -> None:
         self._means = Means([*self.figures, *FIGURES * bool(self.spec.audio_ae)])

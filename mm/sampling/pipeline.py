@@ -199,7 +199,9 @@ class Pipeline:
         with self._text.on_device():
             states = [self._text.encode_caption(prompts[index], pictures[index]) for index in mine]
         text = self.spec.stack_text(states)
-        query = self.spec.attention_shape(settings.shape, len(mine) if batched else 1, mesh.cp_size)
+        query = self.spec.attention_shape(
+            settings.shape, len(mine) if batched else 1, cp=mesh.cp_size
+        )
         if query != self._query:
             self._query = query
             self.device.choose_attention(query, self.precision)

@@ -52,7 +52,9 @@ class Fitter:
     def _is_large(self) -> bool:
         """Whether the job is worth a memory estimate, which takes seconds."""
         spec, shape = self._job.spec, self._job.workload.largest
-        values = max(math.prod(shape) * self.config.train.global_batch_size, spec.flops(shape) >> 8)
+        values = max(
+            math.prod(shape) * self.config.train.global_batch_size, int(spec.flops(shape)) >> 8
+        )
         return values > 1 << 28
 
     def _first_choice(self, cluster: Cluster) -> Estimate:
@@ -110,8 +112,10 @@ class Fitter:
             fill_store(
                 filling, self.data, job.digests, self.world, job.progress, resuming=job.done > 0
             )
-        sharers, micro = self.layout.tp_size * self.layout.cp_size, config.train.micro_batch_size
-        query = config.spec.attention_shape(self.data.shape, micro, sharers)
+        sharers = self.layout.tp_size, self.layout.cp_size
+        query = config.spec.attention_shape(
+            self.data.shape, config.train.micro_batch_size, *sharers
+        )
         if kernel := current().choose_attention(query, config.dtype):
             log.info("The fastest attention kernel here is %s.", kernel)
         return replace(job, config=config)

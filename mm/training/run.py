@@ -30,6 +30,7 @@ from mm.families.config import Config
 from mm.job import Job
 from mm.loading.recipe import recipe_of
 from mm.loading.resolve import ConfigSource, load_config
+from mm.loading.skipping import check_recipe
 from mm.optim.adamw import LOSS_SCALE
 from mm.optim.ema import Ema
 from mm.parallel.layouts import layout_for
@@ -70,6 +71,7 @@ def run_job(
     schema = recipe_of(config)
     kind = schema if issubclass(schema, Recipe) else CustomRecipe
     kind.check(config)
+    check_recipe(config)
     if config.logging.mirror:
         check_url(config.logging.mirror)
     for key in _PLANNED_KEYS:

@@ -26,7 +26,7 @@ def _with_dynamic_lengths(forward: Forward) -> Forward:
         video = video.contiguous()
         lengths = [(video, 1), *((t, 1) for t in (text if isinstance(text, tuple) else [text]))]
         for tensor, dim in (*lengths, (time, 1), *context.lengths()):
-            if tensor is not None and tensor.shape[dim] > 1:
+            if tensor.shape[dim] > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
         return forward(block, video, text, time, context)
 

@@ -1,4 +1,5 @@
-"""Ulysses context parallelism. Ranks hold different tokens, and trade them for heads to attend.
+"""Context parallelism. Ranks hold different tokens. To attend, neighbours trade tokens for heads
+(Ulysses), and where the ranks do not divide the heads, such groups form a ring.
 
 Shares may differ by one token, so nothing is padded or masked. A rank's weight gradients cover
 its own tokens; FSDP2's reduction adds them up.
@@ -16,9 +17,11 @@ from torch.distributed._functional_collectives import (
     all_to_all_single_autograd,
 )
 
-from mm.device import current
+from mm.distributed.layout import ulysses_and_ring
 from mm.nn.attention import VideoAttention
 from mm.nn.predictor import Context, TokenSplit, Transformer
+from mm.nn.sparse import sparse_attention
+from mm.transforms.ring import ring_attention
 
 
 def split_tokens(predictor: Transformer, group: dist.ProcessGroup | None) -> None:
@@ -27,7 +30,7 @@ def split_tokens(predictor: Transformer, group: dist.ProcessGroup | None) -> Non
     predictor.split = _Shares(shared) if shared else TokenSplit()
     for name, module in list(predictor.named_modules()):
         if isinstance(module, VideoAttention):
-            predictor.set_submodule(name, _Ulysses(shared) if shared else VideoAttention())
+            predictor.set_submodule(name, _Shared(shared) if shared else VideoAttention())
 
 
 def shares(tokens: int, ranks: int) -> list[int]:
@@ -40,7 +43,7 @@ def _all_to_all(x: Tensor, receive: list[int], send: list[int], group: Any) -> T
     return received.wait() if isinstance(received, AsyncCollectiveTensor) else received
 
 
-class _Ulysses(VideoAttention):
+class _Shared(VideoAttention):
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.group, self.ranks, self.rank = group.group_name, group.size(), group.rank()
@@ -48,22 +51,60 @@ class _Ulysses(VideoAttention):
     def forward(
         self, qkv: Sequence[Tensor], context: Context, text: int = 0, visible: Tensor | None = None
     ) -> Tensor:
-        tokens, ranks, own = context.tokens, self.ranks, qkv[0].shape[1] - text
-        theirs, mine = shares(tokens, ranks), [own] * ranks
-        joined = torch.stack([x.to(qkv[2].dtype) for x in qkv])  # one exchange instead of three
-        joined = rearrange(joined, "three b l (r h) d -> r l three b h d", r=ranks)
-        rows = _all_to_all(joined[:, :own].flatten(0, 1), theirs, mine, self.group)
-        if text:  # every rank has all of the text, and only needs to take its heads
-            rows = torch.cat([rows, joined[self.rank, own:]])
-        q, k, v = rows.permute(1, 2, 0, 3, 4).unbind()
-        rows = current().attention(q, k, v, visible).transpose(0, 1)
-        if text:  # and gets all of it back
-            pieces = rows[:tokens].split(theirs)
-            rows = torch.cat([part for piece in pieces for part in (piece, rows[tokens:])])
-        sizes = [own + text] * ranks, [share + text for share in theirs]
-        return rearrange(
-            _all_to_all(rows, *sizes, self.group), "(r l) b h d -> b l (r h) d", r=ranks
+        ulysses, ring = ulysses_and_ring(qkv[0].shape[2], self.ranks)
+        place, lengths = self.rank // ulysses, shares(context.tokens, self.ranks)
+        # A tile may choose any other, so sparse attention has no use for a ring. Each group takes
+        # all of the tokens instead, and answers its part of the tiles.
+        sparse = context.tiles is not None
+        peers = range(self.ranks) if sparse else range(place * ulysses, (place + 1) * ulysses)
+        qkv = [x.to(qkv[2].dtype) for x in qkv]
+        if len(peers) > 1:
+            qkv = self._by_heads(qkv, ulysses, peers, lengths)
+        if ring == 1:
+            attended = super().forward(qkv, context, text, visible)
+        elif context.tiles is not None:
+            attended = sparse_attention(qkv, context.tiles, text, visible, (place, ring))
+        else:
+            held = [sum(lengths[at : at + ulysses]) for at in range(0, self.ranks, ulysses)]
+            visible = None if visible is None else visible[..., -(held[place] + text) :]
+            attended = ring_attention(*qkv, visible, self.group, ulysses, held)[0]
+        return self._by_tokens(attended, ulysses, peers, lengths) if len(peers) > 1 else attended
+
+    def _by_heads(
+        self, qkv: Sequence[Tensor], ulysses: int, peers: range, lengths: list[int]
+    ) -> Sequence[Tensor]:
+        """From this rank's tokens with all heads, to its peers' tokens with its own heads."""
+        own = lengths[self.rank]
+        joined = torch.stack(list(qkv))  # one exchange instead of three
+        joined = rearrange(joined, "three b l (u h) d -> u l three b h d", u=ulysses)
+        sent = joined[:, :own].expand(len(peers) // ulysses, *[-1] * joined.ndim).flatten(0, 2)
+        rows = self._exchange(sent, peers, lengths, [own] * self.ranks)
+        if joined.shape[1] > own:  # every rank has all of the text, and only takes its heads
+            rows = torch.cat([rows, joined[self.rank % ulysses, own:]])
+        return rows.permute(1, 2, 0, 3, 4).unbind()
+
+    def _by_tokens(
+        self, attended: Tensor, ulysses: int, peers: range, lengths: list[int]
+    ) -> Tensor:
+        """The way back. Each peer gets all of the text, and the groups' parts add up."""
+        rows, theirs = attended.transpose(0, 1), lengths[peers.start : peers.stop]
+        if text := len(rows) - sum(theirs):
+            *pieces, last = rows.split([*theirs, text])
+            rows = torch.cat([part for piece in pieces for part in (piece, last)])
+        sizes = [length + text for length in lengths]
+        rows = self._exchange(rows, peers, [sizes[self.rank]] * self.ranks, sizes)
+        parts = rearrange(
+            rows, "(g u l) b h d -> g b l (u h) d", g=len(peers) // ulysses, u=ulysses
         )
+        return parts.sum(0).to(parts.dtype) if len(parts) > 1 else parts.squeeze(0)
+
+    def _exchange(self, rows: Tensor, peers: range, receive: list[int], send: list[int]) -> Tensor:
+        """With `peers` alone, but through the one process group."""
+        receive, send = (
+            [size if rank in peers else 0 for rank, size in enumerate(own)]
+            for own in (receive, send)
+        )
+        return _all_to_all(rows, receive, send, self.group)
 
 
 class _Shares(TokenSplit):
@@ -75,9 +116,12 @@ class _Shares(TokenSplit):
 
     def whole(self, tokens: Tensor, total: int) -> Tensor:
         """Every rank computes the same loss from this, and back-propagates into its own part."""
-        sizes = shares(total, self.ranks)
-        copies = tokens.detach().transpose(0, 1).repeat(self.ranks, 1, 1)
-        gathered = _all_to_all(copies, sizes, [sizes[self.rank]] * self.ranks, self.group)
-        parts = list(gathered.transpose(0, 1).split(sizes, 1))
+        parts = list(self.gather(tokens.detach(), total).split(shares(total, self.ranks), 1))
         parts[self.rank] = tokens
         return torch.cat(parts, dim=1)
+
+    def gather(self, tokens: Tensor, total: int) -> Tensor:
+        """For ranks that go on with different parts of it, so that their gradients add up."""
+        sizes, copies = shares(total, self.ranks), tokens.transpose(0, 1).repeat(self.ranks, 1, 1)
+        gathered = _all_to_all(copies, sizes, [sizes[self.rank]] * self.ranks, self.group)
+        return gathered.transpose(0, 1)

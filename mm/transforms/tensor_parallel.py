@@ -93,7 +93,7 @@ class _MyHeads(nn.Module):
         self.ranks, self.rank = mesh.size(), mesh.get_local_rank()
 
     def forward(self, table: Tensor) -> Tensor:
-        return table if table.shape[1] == 1 else table.chunk(self.ranks, 1)[self.rank]
+        return table if table.shape[-2] == 1 else table.chunk(self.ranks, -2)[self.rank]
 
 
 class _HeadNorm(nn.Module):

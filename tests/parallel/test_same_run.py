@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import mm
 from tests.support import ascend, media, pipelines, runs
@@ -86,9 +85,7 @@ def mixed_clips(folder):
     for index in range(7):
         media.write_clip(folder / f"{index}.mp4", index, size=(48, 48) if index < 4 else (64, 24))
     media.damage(folder / "3.mp4")
-    for index in range(2):
-        Image.fromarray(media.scene(index, 48, 48)).save(folder / f"still{index}.png")
-        (folder / f"still{index}.txt").write_text(f"still {index}")
+    media.write_stills(folder, 2)
     return folder
 
 

@@ -21,6 +21,11 @@ _SCHEMAS = [
     "int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, "
     'bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, '
     "int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+    "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, "
+    "str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
+    "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, "
+    "Tensor? attention_in=None, float scale_value=1., float keep_prob=1.) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "npu_rms_norm(Tensor input, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
     "npu_rotary_mul(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', "
     "Tensor? rotate=None) -> Tensor",
@@ -30,15 +35,33 @@ _SCHEMAS = [
 ]
 
 
-def npu_fusion_attention(q, k, v, heads, layout, pse=None, padding=None, hide=None, scale=1.0):
+def _scores(q, k, v, heads, layout, hide, scale):
     assert layout == "BSND" and q.shape[2] == heads and q.dtype == k.dtype == v.dtype
-    assert pse is None and padding is None
     scores = scale * torch.einsum("bqnd,bknd->bnqk", q.float(), k.float())
-    if hide is not None:
-        assert hide.dtype == torch.bool and hide.shape == (len(q), 1, q.shape[1], k.shape[1])
-        scores = scores.masked_fill(hide, -torch.inf)
+    if hide is None:
+        return scores
+    assert hide.dtype == torch.bool and hide.shape == (len(q), 1, q.shape[1], k.shape[1])
+    return scores.masked_fill(hide, -torch.inf)
+
+
+def npu_fusion_attention(q, k, v, heads, layout, pse=None, padding=None, hide=None, scale=1.0):
+    assert pse is None and padding is None
+    scores = _scores(q, k, v, heads, layout, hide, scale)
     out = torch.einsum("bnqk,bknd->bqnd", scores.softmax(-1), v.float()).to(q.dtype)
-    return out, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
+    largest = scores.detach().amax(-1, keepdim=True)
+    total = (scores.detach() - largest).exp().sum(-1, keepdim=True)
+    return out, largest.repeat(1, 1, 1, 8), total.repeat(1, 1, 1, 8), torch.empty(0), 0, 0, 0
+
+
+def npu_fusion_attention_grad(q, k, v, dy, heads, layout, *, atten_mask=None, **saved):
+    largest, total, scale = (saved[name] for name in ("softmax_max", "softmax_sum", "scale_value"))
+    assert largest.shape == total.shape == (len(q), heads, q.shape[1], 8)
+    scores = _scores(q, k, v, heads, layout, atten_mask, scale)
+    weights, dtype = (scores - largest[..., :1]).exp() / total[..., :1], q.dtype
+    q, k, v, dy, out = (x.float().transpose(1, 2) for x in (q, k, v, dy, saved["attention_in"]))
+    slopes = scale * weights * (dy @ v.mT - (dy * out).sum(-1, keepdim=True))
+    grads = (slopes @ k, slopes.mT @ q, weights.mT @ dy)
+    return *(x.transpose(1, 2).to(dtype) for x in grads), torch.empty(0), torch.empty(0)
 
 
 def npu_rms_norm(x, gamma, epsilon=1e-6):
@@ -63,8 +86,9 @@ def npu_apply_adam_w(power1, power2, lr, decay, b1, b2, eps, grad, most, amsgrad
     return weight, m, v
 
 
-OPERATORS = [_LIBRARY.define(schema) for schema in _SCHEMAS]
-for _name in OPERATORS:
+_DEFINED = [_LIBRARY.define(schema) for schema in _SCHEMAS]
+OPERATORS = [name for name in _DEFINED if not name.endswith("_grad")]  # that every job calls
+for _name in _DEFINED:
     _LIBRARY.impl(_name, globals()[_name], "CompositeImplicitAutograd")
 
 
@@ -90,7 +114,7 @@ def install(patch, calls):
     module = ModuleType("torch_npu")
     module.__spec__ = ModuleSpec("torch_npu", None)
     module.npu = SimpleNamespace(**{name: recorded(name, f) for name, f in runtime.items()})
-    for name in OPERATORS:
+    for name in _DEFINED:
         setattr(module, name, recorded(name, getattr(torch.ops.ascend_double, name)))
     construct = Npu.__init__
 

@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+from PIL import Image
 
 CORNERS = ((210, 50, 40), (40, 190, 60), (50, 60, 200))  # top left, top right, bottom left
 
@@ -81,6 +82,12 @@ def write_clip(path, seed, seconds=1.5, size=(48, 64), caption=None, **options):
     encode(path, times, rate=8, draw=lambda t: np.roll(picture, round(16 * t), 1), **options)
     path.with_suffix(".txt").write_text(caption or f"clip {seed}" + " drifts" * (seed % 4))
     return path
+
+
+def write_stills(folder, count):
+    for index in range(count):
+        Image.fromarray(scene(index, 48, 48)).save(folder / f"still{index}.png")
+        (folder / f"still{index}.txt").write_text(f"still {index}")
 
 
 def write_dataset(folder, count):

@@ -64,8 +64,9 @@ if __name__ == "__main__":
                 ascend.install(patch, calls)
             if "train.compile=true" in command:
                 torch.compiler.reset()
+                whole = not any(word.startswith("train.pack_tokens") for word in command)
                 patch.setattr(
-                    torch, "compile", partial(torch.compile, backend=backend, fullgraph=True)
+                    torch, "compile", partial(torch.compile, backend=backend, fullgraph=whole)
                 )
             status = predict(*command[1:]) if command[0] == "predict" else main(command)
         results[name] = {"status": status, "said": said.getvalue(), "calls": Counter(calls)}

@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mm.config.values import Shape
 from mm.data.dataset import Dataset
 from mm.data.feeds.base import Feed
 from mm.data.loader import Loaded, SampleReader, held_out_draws, prefetch, with_latents, with_text
 from mm.data.order import MicroBatch, Sample, clips_of, order_of
+from mm.data.packs import Size, assign_packs
 from mm.data.splits import Clips
 from mm.data.store import Store, stored_parts
 from mm.device import current
@@ -97,6 +99,16 @@ class FeatureFeed(Feed):
     ) -> list[States]:
         states = self._states(captions, pictures) if self._first else None
         return list(self.mesh.from_stage(0, states))
+
+    def _assign(self, step: int) -> list[list[MicroBatch]]:
+        if not (most := self.config.train.pack_tokens):
+            return super()._assign(step)
+        samples, layout = self.order.samples(step), self.mesh.layout
+        return assign_packs(samples, layout.dp_size, most, self._size, layout.forward_count)
+
+    def _size(self, shape: Shape) -> Size:
+        flops = self.spec.flops(shape, self.config.train.token_routing)
+        return Size(flops, self.spec.sequence_length(shape))
 
     def _states(self, captions: Sequence[str], pictures: Tensor | None) -> list[States]:
         """From the encoders or the store. If neither has them, encoders are built just for this."""

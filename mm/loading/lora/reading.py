@@ -75,6 +75,7 @@ def read(
     groups: defaultdict[_Place, Tensors] = defaultdict(dict)
     with open_safetensors(path) as file:
         config.check_adapter(str(path), file.metadata() or {})
+        config.warn_if_denser(path, file.metadata() or {})
         parsed = {key: _parse(key) for key in file.keys()}  # noqa: SIM118
         homes = {found[0]: _find(found[0], parts) for found in parsed.values() if found}
         known = {key: found for key, found in parsed.items() if found and homes[found[0]]}

@@ -11,16 +11,20 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
-from mm.common.runs import EMA_MARK, split_ema
+from mm.common.runs import EMA_MARK, names_checkpoint, split_ema
 from mm.config.recipes import DistillConfig
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
+from mm.config.validation import validate
 from mm.families.base import Expert
 from mm.families.config import NO_TEACHER, Config
+from mm.families.sparsity import SparseConfig
 from mm.loading import parent
 from mm.loading.recipe import MODEL_SECTIONS, RecipeSchema, Roles
+from mm.loading.trained import Trained
 from mm.nn.features import Features
 from mm.nn.predictor import Inputs
+from mm.nn.tiles import Sparsity
 from mm.objectives.flow import FlowMatching
 from mm.parts.location import PIPELINE_INDEX, Location
 from mm.recipes.sora import SoraRecipe
@@ -128,6 +132,21 @@ class DistillRecipe(SoraRecipe):
     def setup(self) -> None:
         self.teacher, self._levels = self.networks["teacher"], cache(self._schedule)
         (self._negative,) = self.feed.encode_captions([self.spec.negative_prompt()])
+        self.teacher.sparsity = self._teacher_sparsity()
+
+    def _teacher_sparsity(self) -> Sparsity:
+        """As it was trained, whatever the student's is."""
+        predictor = self._first_weights(self._expert).config
+        if names_checkpoint(name := predictor.from_pretrained or ""):
+            return Trained.open(name).predictor.sparse
+        folder = not predictor.is_single_file and predictor.location
+        entry = predictor.read_sparse_entry(folder.json("config.json") if folder else {})
+        return validate(SparseConfig, {"model_id": predictor.model_id, **entry}, "predictor").sparse
+
+    def _set_sparsity(self, sparsity: Sparsity) -> None:
+        own = self.teacher.sparsity
+        super()._set_sparsity(sparsity)
+        self.teacher.sparsity = own
 
     def _first_weights(self, expert: Expert) -> Expert:
         run, ema = self.settings.teacher, self.settings.teacher_ema

@@ -1,0 +1,55 @@
+"""A predictor's settings for sparse attention, and how exported weights carry them."""
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from mm.common.errors import UserError
+from mm.config.values import Beta, Number
+from mm.nn.tiles import Sparsity
+from mm.parts.config import WeightedConfig
+
+log = logging.getLogger(__name__)
+
+_Side = Annotated[int, Field(gt=0, le=64), Number]
+_KEYS = {"sparsity", "sparse_tile"}
+_IN_CONFIG = "_sparse_attention"  # diffusers passes over keys with an underscore
+_IN_METADATA = "sparse_attention"
+
+
+class SparseConfig(WeightedConfig):
+    """The weights are the same with and without it, so it is not part of a model's identity."""
+
+    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | _KEYS
+
+    sparsity: Beta = 0.0
+    sparse_tile: tuple[_Side, _Side, _Side] = (4, 8, 8)  # in tokens
+
+    @property
+    def sparse(self) -> Sparsity:
+        return Sparsity(self.sparsity, self.sparse_tile)
+
+    @property
+    def sparse_overrides(self) -> str:
+        tile = ",".join(map(str, self.sparse_tile))
+        return f"predictor.sparsity={self.sparsity:g} predictor.sparse_tile=[{tile}]"
+
+    def sparse_entry(self) -> dict[str, Any]:
+        """For an exported config.json."""
+        return {_IN_CONFIG: self.model_dump(mode="json", include=_KEYS)} if self.sparsity else {}
+
+    @staticmethod
+    def read_sparse_entry(published: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(entry := published.get(_IN_CONFIG, {}), dict) or entry.keys() - _KEYS:
+            raise UserError(f"predictor: config.json's {_IN_CONFIG} should have {sorted(_KEYS)}.")
+        return entry
+
+    def sparse_metadata(self) -> dict[str, str]:
+        """For an exported file that has no config.json."""
+        return {_IN_METADATA: self.sparse_overrides} if self.sparsity else {}
+
+    def warn_if_denser(self, name: object, metadata: Mapping[str, Any]) -> None:
+        if (needed := metadata.get(_IN_METADATA)) and not self.sparsity:
+            log.warning("%s was trained with sparse attention. Add %.100s.", name, ascii(needed))

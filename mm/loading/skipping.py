@@ -1,0 +1,34 @@
+"""Packing, sparsity and routing, checked against what the model and the recipe can take."""
+
+from collections.abc import Iterable
+
+from mm.common.errors import UserError
+from mm.families.config import Config
+from mm.loading.recipe import Roles, recipe_of
+from mm.nn.routing import routed_blocks
+
+_OFF = {"predictor.sparsity": "0", "train.pack_tokens": "null", "train.token_routing": "0"}
+
+
+def check_model(config: Config) -> None:
+    train, predictor = config.train, config.spec.predictor
+    if not predictor.family.any_tokens:
+        _refuse(config, f"predictor.model_id={predictor.model_id}", _OFF)
+    if train.cuda_graph:
+        _refuse(config, "train.cuda_graph", _OFF)
+    if config.spec.diffusion.keeps_guidance:
+        _refuse(config, "diffusion.distilled_guidance", ["train.pack_tokens"])
+    if train.token_routing and not routed_blocks(blocks := predictor.dimensions.blocks):
+        _refuse(config, f"A model of {blocks} block(s)", ["train.token_routing"])
+
+
+def check_recipe(config: Config) -> None:
+    """Another network would have to see the same packs and routes."""
+    if not config.is_diffusion or recipe_of(config).roles(config) != Roles():
+        _refuse(config, f"recipe={config.recipe}", ["train.pack_tokens", "train.token_routing"])
+
+
+def _refuse(config: Config, what: str, keys: Iterable[str]) -> None:
+    if used := [key for key in keys if config.given(key)]:
+        off = " ".join(f"{key}={_OFF[key]}" for key in used)
+        raise UserError(f"{what} does not work with {' or '.join(used)}. Set {off}.")

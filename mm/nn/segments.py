@@ -1,0 +1,80 @@
+"""Packing: batches of different shapes as the segments of one sequence.
+
+All that treats tokens alone sees one sample. Attention takes the sequence apart again, so it needs
+no mask, and each segment can be dense, sparse or split over ranks as it would be alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from mm.nn.layers import Rotary
+
+if TYPE_CHECKING:
+    from mm.nn.predictor import Context, Hidden
+
+
+class Segments:
+    """Not a tuple, so that the compiler does not depend on how many there are."""
+
+    def __init__(self, batches: Sequence[Hidden], contexts: Sequence[Context]) -> None:
+        self._contexts = contexts
+        self._video = [own.video.shape[:2] for own in batches]
+        self._text = [own.text.shape[:2] for own in batches]
+
+    def join(self, batches: Sequence[Hidden]) -> tuple[Hidden, Context]:
+        """Each of the states becomes [1, all rows, ...]."""
+        names = ("video", "text", "time")
+        video, text, time = (_joined([getattr(own, name) for own in batches]) for name in names)
+        frames, text_frames, tables, start = [], [], [], 0
+        for own, context in zip(batches, self._contexts, strict=True):
+            (batch, rows), tokens = own.time.shape[:2], own.video.shape[1]
+            firsts = torch.arange(start, start + batch * rows, rows, device=video.device)[:, None]
+            inner = firsts if context.frames is None else firsts + context.frames
+            frames.append(inner.expand(-1, tokens))
+            text_frames.append((firsts + rows - 1).expand(-1, own.text.shape[1]))
+            tables.append([table.expand(batch, -1, -1, -1) for table in context.rotary or ()])
+            start += batch * rows
+        joined = [_joined(axis)[0] for axis in zip(*tables, strict=True)]
+        return batches[0]._replace(video=video, text=text, time=time), type(context)(
+            tokens=0,  # each segment has its own count
+            rotary=Rotary(*joined) if joined else None,
+            frames=_joined(frames),
+            text_frames=_joined(text_frames),
+            segments=self,
+        )
+
+    def split(self, hidden: Hidden, batches: Sequence[Hidden]) -> list[Hidden]:
+        states = _apart(hidden.video, self._video), _apart(hidden.text, self._text)
+        return [own._replace(video=v, text=t) for own, v, t in zip(batches, *states, strict=True)]
+
+    @torch.compiler.disable
+    def each(
+        self,
+        attend: Callable[[Sequence[Tensor], Sequence[Tensor], Context], Sequence[Tensor]],
+        video: Sequence[Tensor],
+        text: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """Calls `attend` on each segment's rows of these tensors, and joins what it returns."""
+        videos, texts = (
+            [_apart(x, self._video) for x in video],
+            [_apart(x, self._text) for x in text],
+        )
+        results = [
+            attend([x[index] for x in videos], [x[index] for x in texts], context)
+            for index, context in enumerate(self._contexts)
+        ]
+        return [_joined(pieces) for pieces in zip(*results, strict=True)]
+
+
+def _joined(batches: Sequence[Tensor]) -> Tensor:
+    return torch.cat([batch.flatten(0, 1) for batch in batches])[None]
+
+
+def _apart(rows: Tensor, sizes: Sequence[torch.Size]) -> list[Tensor]:
+    pieces = rows.squeeze(0).split([size.numel() for size in sizes])
+    return [piece.unflatten(0, size) for piece, size in zip(pieces, sizes, strict=True)]

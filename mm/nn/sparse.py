@@ -1,0 +1,68 @@
+"""Trainable sparse attention, after arXiv 2505.13389, without its gated coarse output.
+
+The tiles' mean queries and keys choose, for each head and tile, the tiles that it attends to. The
+choice has no gradient. Text is never skipped, as a query or as a key.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mm.device import current
+from mm.nn.tiles import Tiles
+
+
+def sparse_attention(
+    qkv: Sequence[Tensor],
+    tiles: Tiles,
+    text: int = 0,
+    visible: Tensor | None = None,
+    part: tuple[int, int] = (0, 1),
+) -> Tensor:
+    """Each is [B, L + text, heads, D]. With `part` (i, n), only the i-th of n shares of the tiles
+    is answered, and the text only in the first. The rest gets zeros, so that the parts add up."""
+    q, k, v = (x.to(qkv[2].dtype) for x in qkv)
+    (count, size), tokens = tiles.order.shape, len(tiles.places)
+    first, last = (count * index // part[1] for index in (part[0], part[0] + 1))
+    queries, keys, values = (_in_tiles(x, tiles.order) for x in (q, k, v))
+    real = (torch.arange(count * size, device=q.device) < tokens).view(count, size)
+    chosen = choose(queries, keys, real, tiles.kept)[:, :, first:last]
+    seen = real.expand(len(q), -1, -1)
+    if text:  # as further tiles, which all choose
+        more = -(-text // size)
+        rows = torch.arange(more * size, device=q.device).view(more, size)
+        order = tokens + rows.clamp(max=text - 1)
+        keys = torch.cat([keys, _in_tiles(k, order)], dim=2)
+        values = torch.cat([values, _in_tiles(v, order)], dim=2)
+        shown = (rows < text).expand(len(q), -1, -1)
+        shown = shown if visible is None else shown & visible[:, 0, 0, order]
+        seen = torch.cat([seen, shown], dim=1)
+        always = torch.arange(count, count + more, device=q.device)
+        chosen = torch.cat([chosen, always.expand(*chosen.shape[:3], -1)], dim=3)
+    padded = bool(text or tokens < count * size)
+    attended = current().tile_attention(
+        queries[:, :, first:last], keys, values, chosen, seen if padded else None
+    )
+    if part[1] > 1:
+        attended = F.pad(attended, (0, 0, 0, 0, first, count - last))
+    video = attended.flatten(2, 3).transpose(1, 2).index_select(1, tiles.places)
+    if not text:
+        return video
+    answered = current().attention(q[:, tokens:], k, v, visible)
+    return torch.cat([video, answered * (part[0] == 0)], dim=1)
+
+
+def choose(queries: Tensor, keys: Tensor, real: Tensor, kept: int) -> Tensor:
+    """[B, heads, tiles, kept], from [B, heads, tiles, size, D]. A tile always keeps itself."""
+    with current().autocast(torch.float32):
+        weights = (real / real.sum(1, keepdim=True))[..., None]
+        q, k = ((x.detach() * weights).sum(3) for x in (queries, keys))
+        own = torch.eye(len(real), dtype=torch.bool, device=real.device)
+        return (q @ k.mT).masked_fill(own, torch.inf).topk(kept).indices
+
+
+def _in_tiles(x: Tensor, order: Tensor) -> Tensor:
+    """From [B, L, heads, D] to [B, heads, tiles, size, D]."""
+    return x.transpose(1, 2).index_select(2, order.flatten()).unflatten(2, order.shape)

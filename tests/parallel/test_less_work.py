@@ -1,0 +1,132 @@
+"""Packing, the ring, sparsity, routing and Muon give the run of one process.
+
+Nothing divides: there are 3 heads, and 27, 18 and 9 tokens.
+"""
+
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import mm
+from tests.support import media, pipelines, runs
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("less-work")]
+
+PP, VPP, TP, CP = (f"parallel.{name}=2" for name in ("pp", "vpp", "tp", "cp"))
+PACK, MICRO, CP4 = "train.pack_tokens=64", "train.micro_batch_size=2", "parallel.cp=4"
+COMPILED = ["train.compile=true", "train.recompute=selective", "train.steps=1"]
+SPARSE = ["predictor.sparsity=0.6", "predictor.sparse_tile=[1,2,2]"]
+METHODS = {
+    "dense": [],
+    "sparse": [*SPARSE, "train.sparsity_warmup_steps=2"],
+    "routed": ["train.token_routing=0.4"],
+    "muon": ["train.optimizer=muon"],
+    "all": [*SPARSE, "train.token_routing=0.4", "train.optimizer=muon"],
+}
+MODELS = {
+    "three": ("wan", "predictor.num_attention_heads=3"),
+    "six": ("wan", "predictor.num_attention_heads=6"),
+    "joint": ("hunyuan-i2v", "predictor.num_attention_heads=3", "task=i2v"),  # padded text too
+    "joint-six": ("hunyuan", "predictor.num_attention_heads=6"),
+}
+CASES = {  # ranks, model, method, layout
+    "ring": (2, "three", "dense", [CP, MICRO]),
+    "ring-joint": (2, "joint", "dense", [CP, MICRO]),
+    "ring-ascend": (2, "three", "dense", [CP, "train.device=npu", "train.precision=fp32"]),
+    "ring-compiled": (2, "three", "routed", [CP, *COMPILED]),
+    "packed-shard": (2, "three", "dense", [PACK]),
+    "packed-pp": (2, "three", "dense", [PACK, PP]),
+    "sparse-shard": (2, "three", "sparse", []),
+    "sparse-ring": (2, "three", "sparse", [CP, MICRO]),
+    "routed-pp": (2, "three", "routed", [PP, MICRO]),
+    "muon-shard": (2, "three", "muon", ["checkpoint.every=1", "checkpoint.keep=0"]),
+    "all-vpp": (2, "three", "all", [PACK, PP, VPP, "train.recompute=full"]),
+    "all-joint": (2, "joint", "all", [PACK, CP, "train.recompute=selective"]),
+    "all-tp": (2, "six", "all", [PACK, TP]),
+    "all-compiled": (2, "three", "all", [PACK, *COMPILED]),
+    "ring-of-four": (4, "three", "dense", [CP4, PACK]),
+    "ulysses-in-ring": (4, "joint-six", "dense", [CP4, MICRO]),
+    "sparse-ulysses-in-ring": (4, "joint-six", "all", [CP4, MICRO]),
+    "all-tp-ring": (4, "six", "all", [TP, CP, MICRO]),
+}
+SAMPLE = ["--prompt", "a cat", "--steps", 2, "--guidance", 1]
+
+
+@pytest.fixture(scope="module")
+def jobs(saved, tmp_path_factory):
+    root = tmp_path_factory.mktemp("less-work")
+    (clips := root / "clips").mkdir()
+    for index in range(6):
+        media.write_clip(clips / f"{index}.mp4", index, size=(48, 48) if index < 3 else (72, 48))
+    media.write_stills(clips, 2)
+
+    def settings(name, model, method, *more):
+        folder, *own = MODELS[model]
+        return [
+            *(*pipelines.SMALL_JOB, f"from_pretrained={saved(folder)}", *own, *METHODS[method]),
+            *(
+                "predictor.from_pretrained=null",
+                "predictor.num_layers=2" if "joint" in model else "predictor.num_layers=4",
+            ),
+            *(f"data.path={clips}", "data.buckets=[[9,48,48],[9,32,48]]", "data.workers=0"),
+            *(f"data.cache_dir={root}/store", "encode_once=true"),
+            *(
+                "train.steps=3",
+                "train.global_batch_size=8",
+                f"train.output_dir={root / name}",
+                *more,
+            ),
+        ]
+
+    for model, method in {case[1:3] for case in CASES.values()}:
+        mm.train(settings(f"{model}-{method}", model, method))
+    commands = {2: {}, 4: {}}
+    for name, (ranks, model, method, layout) in CASES.items():
+        commands[ranks][name] = ["train", *settings(name, model, method, *layout)]
+    for method in ("dense", "sparse"):
+        output = ["--output", root / f"{method}.npy", "train.device=cpu"]
+        commands[2][f"sample-{method}"] = ["sample", root / f"three-{method}", *SAMPLE, *output]
+    outcomes = runs.launch_many(2, root / "two", commands[2])
+    later = shutil.ignore_patterns("step-00000[23]")
+    shutil.copytree(root / "muon-shard", root / "relay", ignore=later)
+    commands[4]["relay"] = [
+        "train",
+        *settings("relay", "three", "muon", PP, "parallel.replicate=2", "train.steps=2"),
+    ]
+    outcomes |= runs.launch_many(4, root / "four", commands[4])
+    return SimpleNamespace(root=root, outcomes=outcomes, settings=settings)
+
+
+def succeeded(jobs, name):
+    assert all(rank["status"] == 0 for rank in jobs.outcomes[name]), jobs.outcomes[name]
+    return jobs.root / name
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_loss_and_gradient_norm_match_one_process(jobs, name):
+    _, model, method, layout = CASES[name]
+    expected = runs.curve(jobs.root / f"{model}-{method}")[: 1 if COMPILED[0] in layout else 3]
+    np.testing.assert_allclose(runs.curve(succeeded(jobs, name)), expected, rtol=1e-4)
+
+
+def test_each_method_changes_the_curve(jobs):
+    last = sorted(runs.curve(jobs.root / f"three-{method}")[-1, 2] for method in METHODS)
+    assert (np.diff(last) > 1e-3 * last[0]).all()
+
+
+def test_muon_resumes_on_other_layouts(jobs):
+    assert "Resuming from" in jobs.outcomes["relay"][0]["said"] and succeeded(jobs, "relay")
+    run = mm.train(jobs.settings("relay", "three", "muon", PACK))
+    runs.assert_same_curve(run, jobs.root / "three-muon")
+    name = "optimizer.momentum.predictor.blocks.1.ffn.net.2.weight"
+    got, expected = (runs.stored(own, name) for own in (run, jobs.root / "three-muon"))
+    assert (got - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("method", ["dense", "sparse"])
+def test_a_ring_samples_the_one_process_video(jobs, method):
+    succeeded(jobs, f"sample-{method}")
+    expected = mm.load(jobs.root / f"three-{method}").generate("a cat", steps=2, guidance=1)
+    np.testing.assert_allclose(np.load(jobs.root / f"{method}.npy"), expected, atol=2e-4, rtol=0)
