@@ -1,15 +1,16 @@
 """mm beside its peers: training steps and denoising, on the same weights, shapes and precision.
 
 Each contender has its own process with the same threads. They take turns, so a noisy machine
-slows all of them. Their first results must agree. A training step is forward, backward, clipping
-and AdamW. MFU counts the published model's FLOPs for everyone, without recompute, against the
-device's measured matmul rate. Added memory is a step's tensors above those at rest. Peak memory is
-all that the process holds during a step: on a CPU its resident size without mapped files, which
-needs Linux.
+slows all of them. Their first results must agree, unless they skip work. A training step is
+forward, backward, clipping and the optimizer. MFU counts the published model's FLOPs less those
+that are skipped, without recompute, against the device's measured matmul rate. Added memory is a
+step's tensors above those at rest. Peak memory is all that the process holds during a step: on a
+CPU its resident size without mapped files, which needs Linux.
 
     python benchmarks/step.py                                  # Wan at width 384, every case
     python benchmarks/step.py --families cogvideox hunyuan ltx --cases full
     python benchmarks/step.py --sizes 1.3b-1280 --cases lora lora-lean --set train.precision=bf16
+    python benchmarks/step.py --sizes 13312 --cases full --contenders mm-sparse diffusers-eager
     python benchmarks/step.py --sizes 1.3b --cases recompute denoise    # for a GPU
 """
 
@@ -26,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from trials import CASES, FAMILIES, SIZES, Trial
+from trials import CASES, FAMILIES, SIZES, SKIPPING, Trial
 
 import mm
 from mm import device
@@ -35,6 +36,7 @@ CONTENDERS = {
     "mm": "ours",  # compiled
     "mm-eager": "ours",
     "mm-unfolded": "ours",  # compiled, and attending to all of Wan's padding
+    **dict.fromkeys(SKIPPING, "ours"),  # compiled
     "diffusers-eager": "with_diffusers",
     "diffusers-compiled": "with_diffusers",
     "diffsynth-eager": "with_diffsynth",
@@ -52,6 +54,8 @@ class Contender:
     def enters(self, trial: Trial) -> bool:
         if "diffsynth" in self.name:
             return trial.family == "wan" and "lora" not in trial.case
+        if self.name == "mm-routed" and trial.size.startswith("wide"):  # it has no middle block
+            return False
         return trial.family == "wan" or "unfolded" not in self.name
 
     def ask(self, *command: str) -> Any:
@@ -76,23 +80,22 @@ def matmul_rate(dtype: torch.dtype) -> float:
 
 
 def race(
-    field: list[Contender], folder: Path, rounds: int, dtype: torch.dtype
+    field: list[Contender], folder: Path, rounds: int, dtype: torch.dtype, memory: bool
 ) -> tuple[dict[str, dict[str, Any]], float]:
     """The ratio is each round's time over the first contender's, so drift cancels out.
 
     Also returns the best matmul rate that was seen between the rounds.
     """
     results: dict[str, dict[str, Any]] = {}
-    slack = 1e-4 if dtype == torch.float32 else 5e-2
+    slack, expected = 1e-4 if dtype == torch.float32 else 5e-2, None
     for contender in field:
         contender.ask("load", str(folder), contender.name)
         first = torch.tensor(contender.ask("time")["values"])
-        if not results:
-            expected = first
-        error = (first - expected).norm() / expected.norm()
-        if not error <= slack:
-            sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
-        results[contender.name] = contender.ask("memory")
+        if contender.name not in SKIPPING:
+            expected = first if expected is None else expected
+            if not (error := (first - expected).norm() / expected.norm()) <= slack:
+                sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
+        results[contender.name] = contender.ask("memory") if memory else {}
     times, rate = [], 0.0
     for _ in range(rounds):
         times.append([contender.ask("time")["seconds"] for contender in field])
@@ -115,6 +118,7 @@ def parse() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--diffsynth", metavar="PYTHON", default=sys.executable, help="the one that has DiffSynth")
     add("--rounds", type=int, default=9)
+    add("--no-memory", dest="memory", action="store_false", help="spares each contender two steps")
     add("--profile", action="store_true", help="also the time in each kind of kernel")
     add("--json", type=Path, metavar="FILE")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as train.device=cpu")
@@ -138,17 +142,18 @@ def main() -> None:
         for trial in map(Trial._make, product(a.families, a.sizes, a.cases)):
             if trial.family != "wan" and trial.case == "denoise":
                 continue
-            flops = trial.write(folder := root / f"{trial.family}-{trial.size}", a.set)
+            trial.write(folder := root / f"{trial.family}-{trial.size}", a.set)
             here.release_memory()
             field = [contender for contender in everyone if contender.enters(trial)]
-            results, rate = race(field, folder, a.rounds, device.DTYPES[precision])
+            results, rate = race(field, folder, a.rounds, device.DTYPES[precision], a.memory)
             print(
                 f"\n{' '.join(trial):24} median s   min s   max s  ratio   MFU  added MiB  peak MiB"
             )
             for name, r in results.items():
+                flops = trial.flops(folder, name)
                 r["mfu"], r["tflops"] = flops / r["median"] / rate, flops / r["median"] / 1e12
                 figures = "{median:9.3f}{min:8.3f}{max:8.3f}{ratio:7.2f}{mfu:6.0%}"
-                figures += "{added_mib:11.0f}{peak_mib:10.0f}"
+                figures += "{added_mib:11.0f}{peak_mib:10.0f}" * a.memory
                 print(f"{name:24}{figures.format(**r)}", flush=True)
             for contender in field if a.profile else ():
                 profile = results[contender.name]["profile"] = contender.ask("profile")

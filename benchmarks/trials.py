@@ -23,9 +23,13 @@ SIZES = {
     "tiny": (2, 2, 2),
     "1280": (5, 16, 16),
     "4608": (8, 24, 24),
+    "13312": (13, 32, 32),
+    "32760": (21, 30, 52),
+    "wide-13312": (13, 32, 32),
+    "wide-32760": (21, 30, 52),
     "1.3b": (21, 30, 52),
     "1.3b-1280": (5, 16, 16),
-}  # tokens; the last two are at the real width and depth
+}  # tokens. The wide ones are two blocks of the real width, and the last two the real model.
 FAMILIES = {
     "wan": "wan2.1-t2v-1.3b",
     "cogvideox": "cogvideox-5b",
@@ -37,6 +41,12 @@ AS_DIFFUSERS = {
     "wan": ["diffusion.sample_shift=null"],
     "cogvideox": ["diffusion.sampler=null", "diffusion.dynamic_guidance=false"],
     "ltx": ["text_encoder.max_length=128"],
+}
+# Contenders of ours that do less work, and so give another loss.
+SKIPPING = {
+    "mm-sparse": ["predictor.sparsity=0.875"],
+    "mm-routed": ["predictor.sparsity=0.875", "train.token_routing=0.5"],
+    "mm-fast": ["fast"],
 }
 CAPTION_TOKENS, GUIDANCE, LR = 60, 5.0, 1e-5
 
@@ -52,6 +62,8 @@ class Trial(NamedTuple):
         return 2 if self.size in ("tiny", "1.3b") else 4
 
     def architecture(self) -> dict[str, Any]:
+        if self.size.startswith("wide"):
+            return {"num_layers": 2}
         layers, width = (2, 128) if self.size == "tiny" else (4, 384)
         heads = width // (128 if self.family in ("wan", "hunyuan") else 64)  # their real widths
         own = {
@@ -62,8 +74,16 @@ class Trial(NamedTuple):
         small = {"num_layers": layers, "num_attention_heads": heads}
         return {} if self.size.startswith("1.3b") else small | own.get(self.family, {})
 
-    def write(self, folder: Path, overrides: list[str]) -> float:
-        """Returns the FLOPs of the published model for one step of this trial."""
+    def flops(self, folder: Path, contender: str) -> float:
+        """Of one step: the published model's, less what that contender skips."""
+        stored = json.loads((folder / "trial.json").read_text())["config"]
+        config = mm.load_config(stored, SKIPPING.get(contender, []))
+        if self.case == "denoise":
+            return config.spec.flops(config.data.shapes[0]) * 2 * self.steps
+        passes = 2 if config.lora else 3
+        return config.spec.flops(config.data.shapes[0], config.train.token_routing) * passes
+
+    def write(self, folder: Path, overrides: list[str]) -> None:
         sources = [
             FAMILIES[self.family],
             {"predictor": self.architecture()},
@@ -121,5 +141,3 @@ class Trial(NamedTuple):
             "lr": LR,
         }
         (folder / "trial.json").write_text(json.dumps(settings))
-        passes = 2 * self.steps if self.case == "denoise" else 2 if config.lora else 3
-        return spec.flops(shape) * passes

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from trials import SKIPPING
 
 import mm
 from contenders.common import Trial, Work, serve
@@ -25,7 +26,7 @@ from mm.transforms.compile import compile_block
 
 
 def build(trial: Trial, variant: str) -> Work:
-    settings = [f"train.compile={'eager' not in variant}"]
+    settings = [f"train.compile={'eager' not in variant}", *SKIPPING.get(variant, [])]
     if "unfolded" in variant:
         settings.append("predictor.fold_text_padding=false")
     config, here = mm.load_config(trial.config, settings), device.select(trial.device)

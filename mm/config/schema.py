@@ -69,6 +69,7 @@ class TrainConfig(Section):
     min_lr: Amount = 0.0
     optimizer: Literal["adamw", "adamw8bit", "muon"] = "adamw"
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    muon_momentum: Beta = 0.95
     eps: Rate = 1e-8
     weight_decay: Amount = 0.01
     max_grad_norm: Amount = 1.0

@@ -15,7 +15,7 @@ import mm.device
 
 # Values of the keys that are gathered at a time: what a processor's cache holds, or what keeps
 # an accelerator busy.
-_CHUNK = {False: 1 << 21, True: 1 << 26}
+_CHUNK = {False: 1 << 21, True: 1 << 24}
 
 
 def _chunks(
@@ -91,12 +91,22 @@ gathered.register_autograd(
 )
 
 
+def _flags(chosen: Tensor, visible: Tensor | None, count: int, size: int) -> tuple[Tensor, Tensor]:
+    """For each tile of queries, which of `count` tiles it chose; and the visible keys."""
+    picked = chosen.new_zeros(*chosen.shape[:3], count, dtype=torch.bool).scatter(3, chosen, True)
+    seen = picked.new_ones(len(picked), count, size)
+    return picked, seen if visible is None else seen.copy_(visible)
+
+
+# An operator, since flex_attention's mask can only read tensors that the compiler has not fused.
+_stored_flags = torch.library.custom_op("mm::tile_flags", _flags, mutates_args=())
+_stored_flags.register_fake(_flags)
+
+
 def block_mask(chosen: Tensor, visible: Tensor | None, count: int, size: int) -> Any:
-    """For flex_attention, over `count` tiles of keys."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    picked = chosen.new_zeros(*chosen.shape[:3], count, dtype=torch.bool).scatter(3, chosen, True)
-    seen = picked.new_ones(len(picked), count, size) if visible is None else visible
+    picked, seen = _stored_flags(chosen, visible, count, size)
 
     def lists(tiles: Tensor) -> tuple[Tensor, Tensor]:
         flags = tiles.int()
@@ -113,15 +123,17 @@ def block_mask(chosen: Tensor, visible: Tensor | None, count: int, size: int) ->
 
 def block_sparse(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None) -> Tensor:
     """By flex_attention, which reads the chosen tiles where they are."""
-    return (_flex if torch.compiler.is_compiling() else _compiled_flex())(q, k, v, chosen, visible)
+    flex = _flex if torch.compiler.is_compiling() else _compiled_flex()
+    out = flex(*(x.flatten(2, 3) for x in (q, k, v)), chosen, visible, q.shape[3])
+    return out.unflatten(2, q.shape[2:4])
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None) -> Tensor:
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None, size: int
+) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    mask = block_mask(chosen, visible, *k.shape[2:4])
-    out: Any = flex_attention(q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3), block_mask=mask)
-    return out.unflatten(2, q.shape[2:4])
+    return flex_attention(q, k, v, block_mask=block_mask(chosen, visible, k.shape[2] // size, size))
 
 
 @cache

@@ -44,7 +44,6 @@ class Family:
     component: str = "transformer"  # the predictor's name in its pipeline
     stills_only: bool = False
     splittable: bool = True  # it is a row of blocks, which can be planned, streamed and cut
-    any_tokens: bool = False  # its blocks take tokens that are packed, routed or in tiles
     kohya_keys: bool = False  # ComfyUI reads its adapters under kohya's names
     embedded_guidance: bool = False  # guidance is an input, and there is no negative prompt
     frames_first: bool = False  # its pipeline draws noise as [T, C, H, W]
@@ -98,6 +97,7 @@ class PredictorConfig(SparseConfig, ABC):
     """A predictor's settings, under the names that they have in the diffusers config."""
 
     family: ClassVar[Family]
+    any_tokens: ClassVar[bool] = False  # its blocks take tokens that are packed, routed or in tiles
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
     ours: ClassVar[frozenset[str]] = frozenset()  # settings that diffusers' model does not have
     neutral: ClassVar[frozenset[str]] = SparseConfig.neutral | {"quantize"}

@@ -37,8 +37,8 @@ class CogVideoXConfig(TransformerConfig):
         "timestep_activation_fn": "silu",
         "norm_elementwise_affine": True,
     }
+    any_tokens: ClassVar = True
     family: ClassVar = Family(
-        any_tokens=True,
         pipelines={"t2v": "CogVideoXPipeline", "i2v": "CogVideoXImageToVideoPipeline"},
         shape=(49, 480, 720),
         fps=8,

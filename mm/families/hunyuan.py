@@ -38,8 +38,8 @@ class HunyuanConfig(TransformerConfig):
     fixed: ClassVar = {"qk_norm": "rms_norm"}
     ours: ClassVar = frozenset({"train_guidance", "true_cfg_scale"})
     neutral: ClassVar = TransformerConfig.neutral | {"true_cfg_scale"}
+    any_tokens: ClassVar = True
     family: ClassVar = Family(
-        any_tokens=True,
         pipelines={"t2v": "HunyuanVideoPipeline", "i2v": "HunyuanVideoImageToVideoPipeline"},
         shape=(129, 720, 1280),
         fps=24,

@@ -36,8 +36,8 @@ class LtxConfig(TransformerConfig):
         "attention_out_bias": True,
     }
     ours: ClassVar = frozenset({"causal_stride"})
+    any_tokens: ClassVar = True
     family: ClassVar = Family(
-        any_tokens=True,
         pipelines={"t2v": "LTXPipeline", "i2v": "LTXImageToVideoPipeline"},
         shape=(161, 512, 704),
         fps=25,

@@ -45,8 +45,8 @@ class WanConfig(TransformerConfig):
         "fold_text_padding",
         "low_noise_from_pretrained",
     }
+    any_tokens: ClassVar = True
     family: ClassVar = Family(
-        any_tokens=True,
         pipelines={"t2v": "WanPipeline", "i2v": "WanImageToVideoPipeline"},
         shape=(81, 480, 832),
         fps=16,

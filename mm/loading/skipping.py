@@ -12,7 +12,7 @@ _OFF = {"predictor.sparsity": "0", "train.pack_tokens": "null", "train.token_rou
 
 def check_model(config: Config) -> None:
     train, predictor = config.train, config.spec.predictor
-    if not predictor.family.any_tokens:
+    if not predictor.any_tokens:
         _refuse(config, f"predictor.model_id={predictor.model_id}", _OFF)
     if train.cuda_graph:
         _refuse(config, "train.cuda_graph", _OFF)

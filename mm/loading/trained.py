@@ -81,6 +81,7 @@ class Trained:
         fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
         if not (adapters and fits and theirs.dimensions == config.dimensions):
             raise UserError(f"{what} is not a LoRA run of this architecture.")
+        config.warn_if_denser(what, theirs.sparse_metadata())
         return adapters
 
     def read(self, shards: Mapping[str, Shard]) -> None:

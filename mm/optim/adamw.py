@@ -46,7 +46,7 @@ class AdamW:
         groups = [{n: Shard.of(w) for n, w in network.parameters.items()} for network in networks]
         self.shards = {name: shard for group in groups for name, shard in group.items()}
         muon = config.optimizer == "muon"
-        self._muons = [Muon(network, config.weight_decay) for network in networks if muon]
+        self._muons = [Muon(network, config) for network in networks if muon]
         self._momentum = {name: m for own in self._muons for name, m in own.momentum.items()}
         if muon and not self._momentum:
             raise UserError(

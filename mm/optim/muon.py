@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mm.config.schema import TrainConfig
 from mm.parallel.network import Network
 from mm.storage.shards import Shard, is_distributed
 
-MOMENTUM = 0.95
 _QUINTIC = (3.4445, -4.775, 2.0315)  # Keller Jordan's, as in torch.optim.Muon
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2  # of a typical AdamW update. Matching it lets one learning rate serve both.
-STACK_VALUES = 1 << 24  # small matrices of one shape go through the iteration together
+_STACK_VALUES = 1 << 24  # small matrices of one shape go through the iteration together
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -48,13 +48,13 @@ def is_matrix(name: str, weight: Tensor) -> bool:
 class Muon:
     """For one network. Every method is collective."""
 
-    def __init__(self, network: Network, weight_decay: float) -> None:
+    def __init__(self, network: Network, config: TrainConfig) -> None:
         inside = {id(w) for s in network.stages for b in s.own_blocks() for w in b.parameters()}
         named = network.parameters.items()
         self._weights = {n: w for n, w in named if id(w) in inside and is_matrix(n, w)}
         self.shards = {name: Shard.of(weight) for name, weight in self._weights.items()}
         self.momentum = {name: torch.zeros_like(s.local) for name, s in self.shards.items()}
-        self._decay, layout = weight_decay, network.layout
+        self._beta, self._decay, layout = config.muon_momentum, config.weight_decay, network.layout
         self._dtype = torch.bfloat16 if network.dtype == torch.bfloat16 else torch.float32
         self._ranks = layout.ranks // layout.pp_size  # that hold these matrices
         if self._ranks > 1:
@@ -79,12 +79,13 @@ class Muon:
         for name, shard in self.shards.items():
             by_shape[shard.shape].append(name)
         for shape, names in by_shape.items():
-            size = max(1, STACK_VALUES // math.prod(shape))
+            size = max(1, _STACK_VALUES // math.prod(shape))
             yield from (names[start : start + size] for start in range(0, len(names), size))
 
     def _direction(self, name: str, grad: Tensor) -> Tensor:
         """Moves the momentum on, and returns the whole matrix of the step that it suggests."""
-        piece = grad.lerp_(self.momentum[name].lerp_(grad, 1 - MOMENTUM), MOMENTUM).to(self._dtype)
+        momentum = self.momentum[name].lerp_(grad, 1 - self._beta)
+        piece = grad.lerp_(momentum, self._beta).to(self._dtype)
         weight: Any = self._weights[name]
         if not is_distributed(weight):
             return piece

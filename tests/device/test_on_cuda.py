@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
 import mm
+from mm import device
 from mm.cli import main
+from mm.config.schema import TrainConfig
 from tests.support import models, runs
 from tests.support.jobs import MODELS, OTHERS, Jobs
+from tests.support.sparse import assert_matches_dense
 
 pytestmark = pytest.mark.cuda
 
@@ -58,3 +62,12 @@ def test_conditions_and_sound_follow_fp32(name, saved, conditioned, tmp_path):
     job = [*models.every()[name].job(saved(name), conditioned), "train.steps=2", "lora.rank=2"]
     run = mm.train(job, CUDA, f"train.output_dir={tmp_path}/card")
     runs.assert_same_curve(run, mm.train(job, f"train.output_dir={tmp_path}/host"), 0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("text", [0, 21])
+@pytest.mark.parametrize("tile", [(4, 8, 8), (2, 5, 5)], ids=["flex", "gathered"])
+def test_sparse_attention_is_dense_attention_under_its_mask(tile, text, dtype):
+    """The second tile goes through the kernels that a ring uses too."""
+    device.select("cuda").configure(TrainConfig(precision="fp32"))
+    assert_matches_dense((5, 15, 18), tile, text, dtype, width=128)

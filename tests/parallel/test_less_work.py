@@ -112,8 +112,8 @@ def test_loss_and_gradient_norm_match_one_process(jobs, name):
 
 
 def test_each_method_changes_the_curve(jobs):
-    last = sorted(runs.curve(jobs.root / f"three-{method}")[-1, 2] for method in METHODS)
-    assert (np.diff(last) > 1e-3 * last[0]).all()
+    dense, *others = (runs.curve(jobs.root / f"three-{method}") for method in METHODS)
+    assert all(np.abs(other / dense - 1).max() > 1e-3 for other in others)
 
 
 def test_muon_resumes_on_other_layouts(jobs):

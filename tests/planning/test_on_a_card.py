@@ -1,6 +1,7 @@
 """Jobs with no memory settings, on a simulated card that counts its bytes and can run out."""
 
 import re
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,7 +63,15 @@ def jobs(wan, saved, clips, tmp_path_factory):
     start, pairs = root / "start", media.write_pairs(root / "pairs.csv", clips)
     mm.train(train("start", *DEEP, "lora=null", "train.steps=1")[1:])
     deep = [*DEEP[:3], f"from_pretrained={start}", "train.steps=1"]
+    media.write_stills(shutil.copytree(clips, root / "mixed-shapes"), 2)
+    packed = [
+        f"data.path={root}/mixed-shapes",
+        "train.global_batch_size=8",
+        "train.pack_tokens=4864",
+    ]
     recipes = {
+        "packed": [*deep, *packed, "train.optimizer=muon"],
+        "routed": [*deep, "train.token_routing=0.5", "train.micro_batch_size=2"],
         "dpo": [*deep, *pipelines.DPO, f"data.path={pairs}", "lora.rank=4"],
         "dmd2": [*deep, *pipelines.DMD2, "distill.critic_steps=1", "distill.guidance=1"],
     }
@@ -113,7 +122,7 @@ def test_a_job_fits_its_card_as_estimated_and_keeps_its_curve(jobs, name):
     runs.assert_same_curve(jobs.root / name, jobs.root / "none", 0)
 
 
-@pytest.mark.parametrize("name", ["wrapped", "dpo", "dmd2"])
+@pytest.mark.parametrize("name", ["wrapped", "dpo", "dmd2", "packed", "routed"])
 def test_a_wrapped_family_and_other_recipes_fit_as_estimated(jobs, name):
     outcome = succeeded(jobs, name)
     assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]

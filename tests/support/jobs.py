@@ -15,7 +15,7 @@ CASES = {str(case): case for case in families.CASES}
 CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
-OTHERS += ["dmd2", "dpo"]
+OTHERS += ["dmd2", "dpo", "less-work"]
 
 
 class Jobs:
@@ -46,6 +46,15 @@ class Jobs:
             "streamed": [
                 *("lora.rank=2", "predictor.quantize=fp8", "train.stream_blocks=2"),
                 *("train.feed_forward_chunks=2", "train.optimizer=adamw8bit"),
+            ],
+            "less-work": [
+                *(
+                    "predictor.sparsity=0.5",
+                    "predictor.sparse_tile=[1,2,2]",
+                    "train.optimizer=muon",
+                ),
+                *("train.token_routing=0.4", "train.pack_tokens=64", "predictor.num_layers=3"),
+                *("predictor.from_pretrained=null", "data.buckets=[[5,48,48],[9,32,48]]"),
             ],
             "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
             "dmd2": [*DMD2, "lora.rank=2", "train.stream_blocks=2", "train.recompute=full"],
