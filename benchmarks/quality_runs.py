@@ -60,7 +60,7 @@ class Run(NamedTuple):
     seed: int = 0
 
     def folder(self, root: Path) -> Path:
-        words = [word.rpartition(".")[2] if "/" in word else word for word in self.settings]
+        words = ["adapted" if "/" in word else word for word in self.settings]
         name = " ".join([*words, f"steps={self.steps} lr={self.lr} seed={self.seed}"])
         return root / self.data / "runs" / name
 

@@ -36,7 +36,7 @@ CONTENDERS = {
     "mm": "ours",  # compiled
     "mm-eager": "ours",
     "mm-unfolded": "ours",  # compiled, and attending to all of Wan's padding
-    **dict.fromkeys(SKIPPING, "ours"),  # compiled
+    **dict.fromkeys(SKIPPING, "ours"),
     "diffusers-eager": "with_diffusers",
     "diffusers-compiled": "with_diffusers",
     "diffsynth-eager": "with_diffsynth",

@@ -16,7 +16,7 @@ cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-.venv/bin/python}
 parts=${PARTS:-tests one-card benchmark}
 export HF_HUB_OFFLINE=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
-rm -f "$out"/{tests.xml,one_card.json,eager.json,compiled.json,report.json}
+rm -f "$out"/{tests.xml,one_card.json,eager.json,fast.json,compiled.json,report.json}
 # A part that is stopped cannot remove its own files, which are tens of GB.
 TMPDIR=$(mktemp -d) && export TMPDIR || exit 2
 
@@ -34,12 +34,14 @@ run() { # within what is left of nine minutes
 if $dry; then
     tests=(tests/device/test_tuned_path.py -m "not cuda and not slow")
     card=(--dry-run)
-    race=(benchmarks/step.py --sizes tiny --rounds 1 --set train.device=cpu --contenders mm-eager)
+    race=(benchmarks/step.py --sizes tiny --rounds 1 --set train.device=cpu --contenders)
+    ours=mm-eager
 else
     "$python" -m mm doctor train.device=cuda || exit 1
     tests=(tests/device -m cuda --numprocesses 10 --tb short --show-capture no)
     card=()
-    race=(benchmarks/step.py --sizes 1.3b --rounds 2 --set train.device=cuda --contenders mm)
+    race=(benchmarks/step.py --sizes 1.3b --rounds 2 --set train.device=cuda --contenders)
+    ours=mm
 fi
 # The tests' models are tiny, so they can share the card while the full-size one is being written.
 if [[ $parts == *tests* ]]; then
@@ -53,8 +55,9 @@ fi
 if [[ $parts == *tests* ]]; then wait "$testing" || status=1; fi
 if [[ $parts == *benchmark* ]]; then
     # One peer at a time: three copies of the model and its optimizer would not fit the card.
-    run "${race[@]}" diffusers-eager --cases recompute denoise --profile --json "$out/eager.json" || status=1
-    $dry || run "${race[@]}" diffusers-compiled --cases recompute --json "$out/compiled.json" || status=1
+    run "${race[@]}" $ours diffusers-eager --cases recompute denoise --profile --json "$out/eager.json" || status=1
+    run "${race[@]}" ${ours/mm/mm-fast} diffusers-eager --cases recompute --no-memory --profile --json "$out/fast.json" || status=1
+    $dry || run "${race[@]}" $ours diffusers-compiled --cases recompute --json "$out/compiled.json" || status=1
 fi
 
 kill $reporter

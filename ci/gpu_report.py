@@ -11,6 +11,8 @@ from xml.etree import ElementTree
 
 from mm.common.files import write_json
 
+GOALS = {"dense_speedup": 1.4, "dense_mfu": 0.45, "fast_speedup": 2.5}  # on one H100
+
 folder, seconds = Path(sys.argv[1]), int(sys.argv[2])
 report: dict[str, Any] = {"seconds": seconds, "tests": None, "one_card": None, "benchmark": None}
 if (folder / "tests.xml").exists():
@@ -18,9 +20,17 @@ if (folder / "tests.xml").exists():
     report["tests"] = {key: int(suite[key]) for key in ("tests", "failures", "errors", "skipped")}
 if (folder / "one_card.json").exists():
     report["one_card"] = json.loads((folder / "one_card.json").read_text())
-paths = [folder / name for name in ("eager.json", "compiled.json")]
+paths = [folder / name for name in ("eager.json", "fast.json", "compiled.json")]
 if parts := [json.loads(path.read_text()) for path in paths if path.exists()]:
     report["benchmark"] = parts[0] | {
         "trials": [trial for part in parts for trial in part["trials"]]
     }
+report["targets"] = {name: {"goal": goal, "measured": None} for name, goal in GOALS.items()}
+for trial in report["benchmark"]["trials"] if parts else ():
+    (name, ours), (peer, theirs) = trial["contenders"].items()
+    if trial["case"] == "recompute" and peer == "diffusers-eager":
+        kind = "fast" if "fast" in name else "dense"
+        report["targets"][f"{kind}_speedup"]["measured"] = theirs["ratio"]
+        if kind == "dense":
+            report["targets"]["dense_mfu"]["measured"] = ours["mfu"]
 write_json(folder / "report.json", report)

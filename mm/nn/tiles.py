@@ -22,9 +22,10 @@ class Sparsity(NamedTuple):
     tile: Shape
 
     def counts(self, tokens: int) -> tuple[int, int]:
-        """How many tiles are kept, and how many there are."""
+        """How many tiles are kept, and how many there are. With itself alone, a tile would learn
+        nothing of the rest in any block."""
         count = -(-tokens // math.prod(self.tile))
-        return max(1, math.ceil(round((1 - self.share) * count, 6))), count
+        return min(count, max(2, math.ceil(round((1 - self.share) * count, 6)))), count
 
     def tiles(self, tokens: int, grid: Shape | None, device: torch.device) -> Tiles | None:
         """None if nothing is skipped. Without a grid, the tokens are in `tile_order` already."""

@@ -94,12 +94,13 @@ def recompute_and_compile(model: Model, build: Build) -> None:
         # torch 2.13 fails on a compiled graph that both has DTensor weights and repeats attention.
         # So there, selective keeps all attention, and full recomputes around the graph.
         restricted = bool(train.compile) and any(map(is_distributed, block.parameters()))
-        # A pack's attention breaks the graph, and under recompute nothing would then be compiled.
-        around = (restricted and mode == "full") or bool(train.compile and train.pack_tokens)
-        recompute_block(block, "none" if around else mode, keep_attention=restricted)
+        around = restricted and mode == "full"
+        # A pack's attention breaks the graph, so its recompute goes around the pieces.
+        packs = bool(train.compile and train.pack_tokens) and not around
+        recompute_block(block, "none" if around else mode, restricted, False if packs else None)
         if train.compile:
             compile_block(block, any_length=not train.cuda_graph)
-        recompute_block(block, mode if around else "none")
+        recompute_block(block, mode if around or packs else "none", packs=packs or None)
 
 
 def offload_activations(model: Model, build: Build) -> None:

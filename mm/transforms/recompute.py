@@ -32,19 +32,26 @@ def uniform(mode: Recompute, blocks: int, layout: Layout) -> list[Recompute]:
     return [mode if index < waiting(blocks, layout) else "none" for index in range(blocks)]
 
 
-def recompute_block(block: nn.Module, mode: Recompute, keep_attention: bool = False) -> None:
-    """With `keep_attention`, `selective` also keeps attention over few keys."""
+def recompute_block(
+    block: nn.Module, mode: Recompute, keep_attention: bool = False, packs: bool | None = None
+) -> None:
+    """With `keep_attention`, `selective` also keeps attention over few keys. `packs` limits it to
+    the passes that are packs, or to the others."""
     if mode != "none":
-        wrap_forward(block, _recomputed, mode, keep_attention, not isinstance(block, Block))
+        wrap_forward(block, _recomputed, mode, keep_attention, not isinstance(block, Block), packs)
 
 
-def _recomputed(forward: Forward, mode: Recompute, keep_attention: bool, random: bool) -> Forward:
+def _recomputed(
+    forward: Forward, mode: Recompute, keep_attention: bool, random: bool, packs: bool | None
+) -> Forward:
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": random}
     if mode == "selective":
         policy = partial(_save_expensive_outputs, keep_attention)
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
 
     def recomputed(*inputs: Any, **named: Any) -> Any:
+        if packs is not None and packs == (inputs[-1].segments is None):
+            return forward(*inputs, **named)
         return checkpoint(forward, *inputs, **options, **named)
 
     return recomputed

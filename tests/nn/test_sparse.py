@@ -44,7 +44,7 @@ def test_tiles_of_a_real_clip_and_of_a_still_are_compact():
 def test_the_share_that_is_kept_is_rounded_up():
     assert Sparsity(0.875, (4, 8, 8)).counts(32760) == (16, 128)
     assert Sparsity(0.7, (1, 1, 1)).counts(10) == (3, 10)
-    assert Sparsity(0.99, (4, 8, 8)).counts(257) == (1, 2)
+    assert Sparsity(0.99, (4, 8, 8)).counts(513) == (2, 3)
     assert Sparsity(0.875, (4, 8, 8)).tiles(256, (4, 8, 8), HOST) is None
     assert Sparsity(0.0, (1, 1, 1)).tiles(256, (4, 8, 8), HOST) is None
 
