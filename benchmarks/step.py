@@ -54,8 +54,6 @@ class Contender:
     def enters(self, trial: Trial) -> bool:
         if "diffsynth" in self.name:
             return trial.family == "wan" and "lora" not in trial.case
-        if self.name == "mm-routed" and trial.size.startswith("wide"):  # it has no middle block
-            return False
         return trial.family == "wan" or "unfolded" not in self.name
 
     def ask(self, *command: str) -> Any:

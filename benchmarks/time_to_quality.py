@@ -39,9 +39,9 @@ class Study(NamedTuple):
 
 
 STUDIES = {
-    "demo": Study("demo", 1100, (330, 550), (0.004, 0.008, 0.016), (), "[1,2,2]"),
+    "demo": Study("demo", 1100, (330, 550), (0.008, 0.016, 0.032), (), "[1,2,2]"),
     "footage": Study(
-        *("footage", 600, (300, 600), (0.002, 0.004, 0.008)),
+        *("footage", 600, (300, 600), (0.004, 0.008, 0.016)),
         *(("predictor.sparse_tile=[2,4,4]",), "[2,4,4]"),
     ),
 }
@@ -64,14 +64,14 @@ def step_seconds(runs: list[Run], root: Path) -> dict[tuple[str, ...], float]:
 
 
 def speed(study: Study, usual: Run, fast: Run, root: Path) -> None:
-    """The methods apart have one seed, and the rate of the side whose optimizer they use."""
+    """The methods apart have one seed. Muon has the lowest of `fast`'s rates there."""
     seeded = [usual, *(fast._replace(steps=steps) for steps in study.fast_steps)]
     rows = [[run._replace(seed=seed) for seed in SEEDS] for run in seeded]
     sparse = (*SPARSITY, *study.tile)
     apart = [(), MUON, MUON + ROUTING]
     apart += [MUON + sparse, ROUTING + sparse, MUON + ROUTING + sparse] * bool(study.tile)
     for settings in apart:
-        run = fast if MUON[0] in settings else usual
+        run = fast._replace(lr=study.fast_rates[0]) if MUON[0] in settings else usual
         rows.append([run._replace(settings=settings, steps=400)])
     losses = [[run.train(root) for run in row] for row in rows]
     seconds = step_seconds([row[0] for row in rows], root)
@@ -88,7 +88,7 @@ def samples(study: Study, usual: Run, fast: Run, root: Path) -> None:
     runs = [usual, fast._replace(steps=study.fast_steps[-1])]
     folders = [run._replace(seed=seed).folder(root) for run in runs for seed in SEEDS]
     models = [Candidate(folder.name, str(folder), (), None, None) for folder in folders]
-    home, each = root / study.data, 2 if study.data == "demo" else 1
+    home, each = root / study.data, 2 if study.data == "demo" else 8
     options = Options(home / "held-out", home / "eval", samples=each, max_prompts=16, train_clips=0)
     report = evaluate(models, options)
     for number, model in enumerate(report["models"]):

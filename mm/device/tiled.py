@@ -47,7 +47,7 @@ def gathered(
     q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """By the fused kernel, on copies of the chosen tiles. Also returns the log-sum-exp."""
-    out, lse = _results(q)
+    out, lse = empty_results(q)
     queries, here = _as_samples(q), mm.device.current()
     for rows, _, keys in _chunks(k, v, chosen, visible):
         _as_samples(out)[rows], _as_samples(lse)[rows] = here.attention_forward(
@@ -57,7 +57,8 @@ def gathered(
 
 
 @gathered.register_fake
-def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """For attention's output and log-sum-exp."""
     return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 

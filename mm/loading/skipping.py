@@ -18,8 +18,8 @@ def check_model(config: Config) -> None:
         _refuse(config, "train.cuda_graph", _OFF)
     if config.spec.diffusion.keeps_guidance:
         _refuse(config, "diffusion.distilled_guidance", ["train.pack_tokens"])
-    if train.token_routing and not routed_blocks(blocks := predictor.dimensions.blocks):
-        _refuse(config, f"A model of {blocks} block(s)", ["train.token_routing"])
+    if train.token_routing and not routed_blocks(predictor.dimensions.blocks):
+        _refuse(config, "A model of one block", ["train.token_routing"])
 
 
 def check_recipe(config: Config) -> None:

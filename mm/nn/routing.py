@@ -35,7 +35,8 @@ def kept_tokens(tokens: int, share: float) -> int:
 
 def routed_blocks(blocks: int) -> range:
     """The paper's route leaves after two blocks and returns about four before the end."""
-    return range(min(2, math.ceil(blocks / 8)), blocks - min(4, math.ceil(blocks / 4)))
+    first = min(2, math.ceil(blocks / 8)) if blocks > 2 else 0
+    return range(first, blocks - min(4, math.ceil(blocks / 4)))
 
 
 def leave(hidden: Hidden, split: TokenSplit) -> Hidden:

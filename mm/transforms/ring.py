@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from mm.device import current
+from mm.device.tiled import empty_results
 
 
 class _Ring:
@@ -65,8 +66,8 @@ def ring_attention(
     lengths: list[int],
 ) -> tuple[Tensor, Tensor]:
     """Also returns the log-sum-exp. `visible` is for this rank's keys."""
-    total, lse = _results(q.float())
-    total.zero_(), lse.fill_(-torch.inf)
+    total = q.new_zeros(q.shape, dtype=torch.float32)
+    lse = total.new_full(q.shape[:-1], -torch.inf)
     for keys in _Ring(group, stride, lengths).blocks(k, v, visible):
         out, own = current().attention_forward(q, *keys)
         total.lerp_(out.float(), torch.sigmoid(own - lse)[..., None])
@@ -74,9 +75,7 @@ def ring_attention(
     return total.to(q.dtype), lse
 
 
-@ring_attention.register_fake
-def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+ring_attention.register_fake(empty_results)
 
 
 @torch.library.custom_op("mm::ring_gradients", mutates_args=())

@@ -5,14 +5,12 @@ import torch
 
 import mm
 from mm.nn.predictor import Pack
-from mm.nn.routing import Routing
+from mm.nn.routing import Routing, routed_blocks
 from tests.support import families
 
 pytestmark = pytest.mark.slow
 
-DEEPER = ["predictor.from_pretrained=null", "predictor.num_layers=3"]  # to have a middle block
 SKIPPING = [
-    *DEEPER,
     "predictor.sparsity=0.5",
     "predictor.sparse_tile=[1,2,2]",
     "train.token_routing=0.4",
@@ -95,3 +93,8 @@ def test_each_sample_routes_other_tokens_and_every_token_has_the_same_chance():
     assert (kept.flatten().bincount() - 500).abs().max() < 4 * (2000 * 0.25 * 0.75) ** 0.5
     backwards = Routing(0.75, (3,)).choose(torch.arange(40).flip(0))
     assert backwards.flip(1).equal(kept[3:4])
+
+
+def test_the_route_spares_both_ends_of_a_model_that_has_a_middle():
+    routes = [routed_blocks(blocks) for blocks in (1, 2, 3, 12, 30)]
+    assert routes == [range(0), range(1), range(1, 2), range(2, 9), range(2, 26)]

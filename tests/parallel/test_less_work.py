@@ -37,7 +37,7 @@ CASES = {  # ranks, model, method, layout
     "ring-ascend": (2, "three", "dense", [CP, "train.device=npu", "train.precision=fp32"]),
     "ring-compiled": (2, "three", "routed", [CP, *COMPILED]),
     "packed-shard": (2, "three", "dense", [PACK]),
-    "packed-pp": (2, "three", "dense", [PACK, PP]),
+    "packed-pp": (2, "three", "dense", [PACK, PP, "enable_encoder_dp=true"]),
     "sparse-shard": (2, "three", "sparse", []),
     "sparse-ring": (2, "three", "sparse", [CP, MICRO]),
     "routed-pp": (2, "three", "routed", [PP, MICRO]),

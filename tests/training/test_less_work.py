@@ -124,8 +124,8 @@ def test_twelve_heads_go_on_eight_cards(capsys):
         ("recipe=dpo train.pack_tokens=99", "recipe=dpo .* Set train.pack_tokens=null"),
         ("recipe=distill train.token_routing=0.5", "recipe=distill .* Set train.token_routing=0"),
         (
-            "predictor.from_pretrained=null predictor.num_layers=2 train.token_routing=0.5",
-            "2 block",
+            "predictor.from_pretrained=null predictor.num_layers=1 train.token_routing=0.5",
+            "one block",
         ),
         ("train.cuda_graph=true predictor.sparsity=0.5", "cuda_graph does not work with predictor"),
         ("predictor.sparsity=1", "predictor.sparsity=1: should be less than 1"),
