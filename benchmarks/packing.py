@@ -22,7 +22,10 @@ from mm.media.writing import write_video
 
 AREAS = [(128, 128), (112, 144), (144, 112), (96, 160), (160, 96), (80, 208)]
 FRAMES, FPS = (1, 2, 4, 6), 6
-MODEL = {"num_layers": 4, "num_attention_heads": 3, "attention_head_dim": 128, "ffn_dim": 2240}
+MODELS = {
+    128: {},  # the demo's
+    384: {"num_layers": 4, "num_attention_heads": 3, "attention_head_dim": 128, "ffn_dim": 2240},
+}
 
 
 def write_data(folder: Path, each: int) -> list[tuple[int, int, int]]:
@@ -47,14 +50,15 @@ def write_data(folder: Path, each: int) -> list[tuple[int, int, int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--micro", type=int, nargs="+", default=[1, 4], help="sizes to compare at")
+    parser.add_argument("--width", type=int, choices=MODELS, default=128)
     parser.add_argument("--each", type=int, default=2, help="clips of each shape")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     a = parser.parse_args()
     with tempfile.TemporaryDirectory() as root:
         shapes = write_data(Path(root, "clips"), a.each)
         data = {"path": f"{root}/clips", "buckets": shapes, "cache_dir": f"{root}/store"}
-        job = [*harness.BASE, {"predictor": MODEL, "data": data}, "encode_once=true"]
+        job = [*harness.BASE, {"predictor": MODELS[a.width], "data": data}, "encode_once=true"]
         job += ["train.steps=6", "checkpoint.every=0", *a.settings]
         largest = max(map(mm.load_config(job).spec.tokens, shapes))
         keys = {"micro_batch_size": 1, "pack_tokens": largest}

@@ -86,15 +86,18 @@ def race(
     """
     results: dict[str, dict[str, Any]] = {}
     slack, expected = 1e-4 if dtype == torch.float32 else 5e-2, None
+    firsts = []
     for contender in field:
         contender.ask("load", str(folder), contender.name)
-        first = torch.tensor(contender.ask("time")["values"])
+        answer = contender.ask("time")
+        first = torch.tensor(answer["values"])
+        firsts.append(answer["seconds"])
         if contender.name not in SKIPPING:
             expected = first if expected is None else expected
             if not (error := (first - expected).norm() / expected.norm()) <= slack:
                 sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
         results[contender.name] = contender.ask("memory") if memory else {}
-    times, rate = [], 0.0
+    times, rate = [] if rounds else [firsts], matmul_rate(dtype)
     for _ in range(rounds):
         times.append([contender.ask("time")["seconds"] for contender in field])
         rate = max(rate, matmul_rate(dtype))
@@ -115,7 +118,7 @@ def parse() -> argparse.Namespace:
     add("--cases", nargs="+", choices=CASES, default=[c for c in CASES if c != "lora-lean"])
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--diffsynth", metavar="PYTHON", default=sys.executable, help="the one that has DiffSynth")
-    add("--rounds", type=int, default=9)
+    add("--rounds", type=int, default=9, help="0 times the first step, so do not compile")
     add("--no-memory", dest="memory", action="store_false", help="spares each contender two steps")
     add("--profile", action="store_true", help="also the time in each kind of kernel")
     add("--json", type=Path, metavar="FILE")

@@ -88,8 +88,8 @@ def samples(study: Study, usual: Run, fast: Run, root: Path) -> None:
     runs = [usual, fast._replace(steps=study.fast_steps[-1])]
     folders = [run._replace(seed=seed).folder(root) for run in runs for seed in SEEDS]
     models = [Candidate(folder.name, str(folder), (), None, None) for folder in folders]
-    home, each = root / study.data, 2 if study.data == "demo" else 8
-    options = Options(home / "held-out", home / "eval", samples=each, max_prompts=16, train_clips=0)
+    home = root / study.data
+    options = Options(home / "held-out", home / "eval", max_prompts=16, train_clips=0)
     report = evaluate(models, options)
     for number, model in enumerate(report["models"]):
         cells = [wording.figure(model, name) for name in ("distance", "flicker", "motion")]

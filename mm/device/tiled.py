@@ -124,7 +124,7 @@ def block_mask(chosen: Tensor, visible: Tensor | None, count: int, size: int) ->
 
 def block_sparse(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None) -> Tensor:
     """By flex_attention, which reads the chosen tiles where they are."""
-    flex = _flex if torch.compiler.is_compiling() else _compiled_flex()
+    flex: Any = _flex if torch.compiler.is_compiling() else _compiled_flex()
     out = flex(*(x.flatten(2, 3) for x in (q, k, v)), chosen, visible, q.shape[3])
     return out.unflatten(2, q.shape[2:4])
 
