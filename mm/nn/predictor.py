@@ -156,6 +156,17 @@ def run_blocks(blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hid
     return hidden
 
 
+def _run_together(
+    run: BlockRunner, blocks: Sequence[Block], batches: list[Hidden], contexts: Sequence[Context]
+) -> list[Hidden]:
+    if not blocks:
+        return batches
+    if len(batches) == 1:
+        return [run(blocks, batches[0], contexts[0])]
+    segments = Segments(batches, contexts)
+    return segments.split(run(blocks, *segments.join(batches)), batches)
+
+
 class Predictor(Model, ABC):
     """Parameters carry their diffusers names."""
 
@@ -235,18 +246,13 @@ class Transformer(BlockPredictor, ABC):
         """For a `Pack`, it returns a `Pack` of what it would return for each batch."""
         given = inputs if isinstance(inputs, Pack) else [inputs]
         batches = [self._start(own) if isinstance(own, Inputs) else own for own in given]
-        blocks, run = self.own_blocks(), runner or self.runner
+        blocks: Sequence[Block] = self.own_blocks()
+        run = runner or self.runner
         if batches[0].kept is not None:
-            route = routing.routed_blocks(self._before + len(blocks) + self._after)
-            start, stop = (max(0, end - self._before) for end in (route.start, route.stop))
-            batches = self._through(run, blocks[:start], batches)
-            if blocks[start:stop] and batches[0].bypass is None:
-                batches = [routing.leave(own, self.split) for own in batches]
-            batches = self._through(run, blocks[start:stop], batches)
-            if blocks := blocks[stop:]:
-                batches = [routing.rejoin(own, self.split) for own in batches]
-        batches = self._through(run, blocks, batches)
-        outputs = [self._finish(own) for own in batches] if self.post_process else batches
+            batches, blocks = self._route(run, blocks, batches)
+        contexts = list(map(self._my_context, batches))
+        batches = _run_together(run, blocks, batches, contexts)
+        outputs = list(map(self._finish, batches, contexts)) if self.post_process else batches
         return Pack(outputs) if isinstance(inputs, Pack) else outputs[0]
 
     def _start(self, inputs: Inputs) -> Hidden:
@@ -258,19 +264,23 @@ class Transformer(BlockPredictor, ABC):
             kept = inputs.routing.choose(order)
         return hidden._replace(video=self.split.mine(hidden.video, 1), kept=kept)
 
-    def _through(
+    def _route(
         self, run: BlockRunner, blocks: Sequence[Block], batches: list[Hidden]
-    ) -> list[Hidden]:
-        if not blocks:
-            return batches
-        contexts = list(map(self._my_context, batches))
-        if len(batches) == 1:
-            return [run(blocks, batches[0], contexts[0])]
-        segments = Segments(batches, contexts)
-        return segments.split(run(blocks, *segments.join(batches)), batches)
+    ) -> tuple[list[Hidden], Sequence[Block]]:
+        """Runs this stage's blocks up to the end of the route. Also returns those that are left."""
+        route = routing.routed_blocks(self._before + len(blocks) + self._after)
+        start, stop = (max(0, end - self._before) for end in (route.start, route.stop))
+        if before := blocks[:start]:
+            batches = _run_together(run, before, batches, list(map(self._my_context, batches)))
+        if within := blocks[start:stop]:
+            if batches[0].bypass is None:
+                batches = [routing.leave(own, self.split) for own in batches]
+            batches = _run_together(run, within, batches, list(map(self._my_context, batches)))
+        if after := blocks[stop:]:
+            batches = [routing.rejoin(own, self.split) for own in batches]
+        return batches, after
 
-    def _finish(self, hidden: Hidden) -> Tensor:
-        context = self._my_context(hidden)
+    def _finish(self, hidden: Hidden, context: Context) -> Tensor:
         tokens = self.split.whole(self.head(hidden, context), context.tokens)
         sizes = zip(("t", "h", "w", "pt", "ph", "pw"), (*hidden.grid, *self.patch), strict=True)
         return rearrange(

@@ -91,16 +91,20 @@ def chunk_feed_forwards(model: Model, build: Build) -> None:
 def recompute_and_compile(model: Model, build: Build) -> None:
     train = build.config.train
     for block, mode in zip(model.own_blocks(), build.recompute, strict=True):
+        if not train.compile:
+            recompute_block(block, mode)
+            continue
         # torch 2.13 fails on a compiled graph that both has DTensor weights and repeats attention.
         # So there, selective keeps all attention, and full recomputes around the graph.
-        restricted = bool(train.compile) and any(map(is_distributed, block.parameters()))
-        around = restricted and mode == "full"
-        # A pack's attention breaks the graph, so its recompute goes around the pieces.
-        packs = bool(train.compile and train.pack_tokens) and not around
-        recompute_block(block, "none" if around else mode, restricted, False if packs else None)
-        if train.compile:
+        sharded = any(map(is_distributed, block.parameters()))
+        if sharded and mode == "full":
             compile_block(block, any_length=not train.cuda_graph)
-        recompute_block(block, mode if around or packs else "none", packs=packs or None)
+            recompute_block(block, mode)
+            continue
+        recompute_block(block, mode, sharded, "unpacked" if train.pack_tokens else "all")
+        compile_block(block, any_length=not train.cuda_graph)
+        if train.pack_tokens:  # a pack's attention breaks the graph, so this goes around the pieces
+            recompute_block(block, mode, passes="packed")
 
 
 def offload_activations(model: Model, build: Build) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ from mm.nn.predictor import Block
 from mm.nn.quantized import OPERATOR
 from mm.nn.wrapping import Forward, wrap_forward
 
+Passes = Literal["all", "packed", "unpacked"]
+
 _FEW_KEYS = 8  # queries for each key, from which attention is cheap to repeat, as it is to text
 
 
@@ -33,16 +35,15 @@ def uniform(mode: Recompute, blocks: int, layout: Layout) -> list[Recompute]:
 
 
 def recompute_block(
-    block: nn.Module, mode: Recompute, keep_attention: bool = False, packs: bool | None = None
+    block: nn.Module, mode: Recompute, keep_attention: bool = False, passes: Passes = "all"
 ) -> None:
-    """With `keep_attention`, `selective` also keeps attention over few keys. `packs` limits it to
-    the passes that are packs, or to the others."""
+    """With `keep_attention`, `selective` also keeps attention over few keys."""
     if mode != "none":
-        wrap_forward(block, _recomputed, mode, keep_attention, not isinstance(block, Block), packs)
+        wrap_forward(block, _recomputed, mode, keep_attention, not isinstance(block, Block), passes)
 
 
 def _recomputed(
-    forward: Forward, mode: Recompute, keep_attention: bool, random: bool, packs: bool | None
+    forward: Forward, mode: Recompute, keep_attention: bool, random: bool, passes: Passes
 ) -> Forward:
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": random}
     if mode == "selective":
@@ -50,9 +51,9 @@ def _recomputed(
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
 
     def recomputed(*inputs: Any, **named: Any) -> Any:
-        if packs is not None and packs == (inputs[-1].segments is None):
-            return forward(*inputs, **named)
-        return checkpoint(forward, *inputs, **options, **named)
+        if passes == "all" or passes == ("unpacked" if inputs[-1].segments is None else "packed"):
+            return checkpoint(forward, *inputs, **options, **named)
+        return forward(*inputs, **named)
 
     return recomputed
 
