@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mm.training.predict import predict
     from mm.training.run import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SoRAModel",
     "TrainableModule",

@@ -30,6 +30,7 @@ def assert_released_video(model, name):
 
 
 @pytest.mark.parametrize("name", [name for name in CURVES if name not in released.RUNS])
+@pytest.mark.slow
 def test_a_job_gives_its_released_curve(name, tmp_path):
     job = released.jobs(ROOT, tmp_path)[name]
     if name.startswith("ltx"):  # its default was a wrong result
