@@ -6,6 +6,8 @@ from pydantic import Field
 
 from mm.config.values import Amount, Number, PathOrHubId, Positive, Rate, Section, Shift
 
+LPIPS_VGG = "timm/vgg16.tv_in1k"  # torchvision's weights, as safetensors
+
 
 class VaeConfig(Section):
     """`model_id` and `architecture` start from those of `from_pretrained`."""
@@ -15,6 +17,7 @@ class VaeConfig(Section):
     from_pretrained: PathOrHubId | None = None
     kl_weight: Amount = 1e-6
     perceptual: PathOrHubId | None = None  # "lpips", or a transformers vision model
+    lpips_vgg: PathOrHubId = LPIPS_VGG
     perceptual_weight: Amount = 1.0
     gan_start: Positive | None = None  # the discriminator's first step
     gan_weight: Amount = 0.5

@@ -1,7 +1,5 @@
 import json
 import shutil
-import sys
-import types
 from functools import partial
 
 import diffusers
@@ -25,6 +23,7 @@ from mm.recipes.vae.networks import Reconstructor
 from mm.recipes.vae.quality import psnr, ssim
 from mm.transforms import offload
 from tests.support import jobs, pipelines, runs
+from tests.support.subsets import exhaustive
 
 IMAGE = [
     "vae.model_id=kl_vae",
@@ -104,6 +103,7 @@ def test_it_resumes_exactly_across_the_discriminators_start(
 
 
 @pytest.mark.parametrize("architecture", [[], IMAGE], ids=["video", "image"])
+@pytest.mark.slow
 def test_the_result_serves_a_model_with_normalised_latents(
     vae_job, job, clips, tmp_path, architecture
 ):
@@ -146,6 +146,7 @@ def test_clips_need_no_captions(vae_job, clips, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ResNet", "ViT"])
+@pytest.mark.slow
 def test_a_vision_models_features_give_a_perceptual_loss(vae_job, tmp_path, kind):
     sizes = {
         "ResNet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
@@ -166,19 +167,6 @@ def test_a_vision_models_features_give_a_perceptual_loss(vae_job, tmp_path, kind
     assert line["loss"] == pytest.approx(line["l1"] + line["perceptual"], abs=1e-5)
 
 
-def test_lpips_is_asked_for_frame_by_frame_or_named_as_missing(monkeypatch):
-    class Distance(torch.nn.Module):
-        def forward(self, ours, theirs):
-            return (ours - theirs).mean((1, 2, 3), keepdim=True)
-
-    monkeypatch.setitem(sys.modules, "lpips", None)
-    with pytest.raises(mm.UserError, match="lpips extra"):
-        Perceptual("lpips")
-    monkeypatch.setitem(sys.modules, "lpips", types.SimpleNamespace(LPIPS=lambda **_: Distance()))
-    clips = torch.randn(2, 3, 4, 8, 8)
-    torch.testing.assert_close(Perceptual("lpips")(clips, 0 * clips), clips.flatten(1).mean(1))
-
-
 def test_psnr_and_ssim_follow_their_closed_forms():
     flat = torch.zeros(1, 3, 2, 16, 16)
     assert psnr(flat + 0.2, flat) == pytest.approx(20)
@@ -188,6 +176,7 @@ def test_psnr_and_ssim_follow_their_closed_forms():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_search_respects_the_ratio_and_both_budgets(capsys):
     size = ["vae", "data.frames=17", "data.height=32", "data.width=32"]
     command = ["search", *size, "--compression", "96", "--max-parameters", "1e6"]
@@ -219,6 +208,7 @@ def test_mistakes_are_named(vae_job, setting, message):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_small_vae_learns_real_footage(footage, tmp_path):
     short = ["train.steps=60", "train.decay_steps=60", "data.width=32", "data.workers=0"]
     folder = shutil.copytree(footage, tmp_path / "clips", ignore=shutil.ignore_patterns("bi*"))
@@ -228,11 +218,23 @@ def test_a_small_vae_learns_real_footage(footage, tmp_path):
 
 
 LEAN = ["train.recompute=full", "train.recompute=selective", "train.offload_activations=true"]
-COMPILED = pytest.param("train.compile=true train.recompute=full", marks=pytest.mark.slow)
+COMPILED = "train.compile=true train.recompute=full"
 
 
-@pytest.mark.parametrize("settings", [*LEAN, COMPILED])
-@pytest.mark.parametrize("architecture", [(), IMAGE], ids=["wan", "kl"])
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ((), LEAN[0]),
+        exhaustive((), LEAN[1]),
+        ((), LEAN[2]),
+        exhaustive((), COMPILED),
+        exhaustive(IMAGE, LEAN[0]),
+        (IMAGE, LEAN[1]),
+        exhaustive(IMAGE, LEAN[2]),
+        (IMAGE, COMPILED),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "kl" if value else "wan",
+)
 @pytest.mark.slow
 def test_transforms_leave_the_curve_and_the_names(
     vae_job, tmp_path, monkeypatch, architecture, settings

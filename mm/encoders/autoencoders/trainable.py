@@ -53,11 +53,26 @@ class Architecture(ABC):
     def candidates(self) -> Iterator[dict[str, Any]]:
         """What a search chooses from."""
 
+    def warm_start(self, vae: Any, source: Any) -> list[str]:
+        """Fill `vae` from another of its class, and return the names of the copied weights."""
+        return copy_matching(vae, source.state_dict())
+
     def create(self, settings: VaeSettings) -> Any:
         try:
             return self.kind(**{**settings, **self.implied(settings)})
         except (ValueError, IndexError, TypeError, RuntimeError) as error:
             raise UserError(f"vae.architecture cannot be built: {first_line(error)}") from None
+
+
+@torch.no_grad()
+def copy_matching(vae: Any, weights: Mapping[str, Tensor]) -> list[str]:
+    """Copy every weight whose name and shape agree, and return their names."""
+    taken = []
+    for name, weight in vae.named_parameters():
+        if name in weights and weights[name].shape == weight.shape:
+            weight.copy_(weights[name])
+            taken.append(name)
+    return taken
 
 
 def source_of(config: VaeConfig) -> Location | None:
@@ -124,16 +139,13 @@ class TrainedVae(Model):
             result = rearrange(result, "(b t) c h w -> b c t h w", b=len(like))
         return result.float()
 
-    @torch.no_grad()
     def take_from(self, source: Location) -> list[str]:
-        """Copy every weight whose name and shape agree, and return their names."""
+        """Start from another VAE, and return the names of the weights that were copied."""
         kind, folder = TRAINABLE_VAES[_recognise(source)]().kind, source.weight_files()[0].parent
-        theirs, taken = load_frozen(kind, folder, torch.float32, HOST).state_dict(), []
-        for name, weight in self.vae.named_parameters():
-            if name in theirs and theirs[name].shape == weight.shape:
-                weight.copy_(theirs[name])
-                taken.append(name)
-        return taken
+        theirs = load_frozen(kind, folder, torch.float32, HOST)
+        if kind is self.architecture.kind:
+            return self.architecture.warm_start(self.vae, theirs)
+        return copy_matching(self.vae, theirs.state_dict())
 
 
 def as_frames(clips: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mm.common.errors import UserError
+from mm.config.recipes import LPIPS_VGG
 from mm.device import current
 from mm.encoders.autoencoders.trainable import as_frames
 from mm.encoders.vision import VisionModel
 from mm.nn.model import Model
+from mm.recipes.vae.lpips import Lpips
 
 
 class PatchGan(Model):
@@ -54,10 +55,10 @@ def adaptive_weights(output: Tensor, fit: Tensor, gan: Tensor, last_weight: Tens
 class Perceptual(nn.Module):
     """LPIPS; or the distance between a vision model's features, each scaled to unit length."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lpips_vgg: str = LPIPS_VGG) -> None:
         super().__init__()
         self.is_lpips = name.lower() == "lpips"
-        self.model: Any = _lpips() if self.is_lpips else VisionModel(name, "vae.perceptual")
+        self.model: Any = Lpips(lpips_vgg) if self.is_lpips else VisionModel(name, "vae.perceptual")
         self.to(current().torch_device).eval().requires_grad_(False)
 
     def _features(self, frames: Tensor) -> list[Tensor]:
@@ -75,14 +76,3 @@ class Perceptual(nn.Module):
             pairs = zip(self._features(ours), self._features(theirs), strict=True)
             distance = torch.stack([(a - b).square().sum(1).mean(1) for a, b in pairs]).mean(0)
         return distance.reshape(len(clips), -1).mean(1)
-
-
-def _lpips() -> nn.Module:
-    try:
-        import lpips
-    except (ImportError, RuntimeError) as error:  # torchvision may not match this torch
-        raise UserError(
-            f"vae.perceptual=lpips needs the lpips extra ({error}). "
-            "vae.perceptual=microsoft/resnet-50 needs nothing more."
-        ) from None
-    return lpips.LPIPS(net="vgg", verbose=False)

@@ -31,6 +31,7 @@ from mm.optim.adamw import AdamW
 from mm.parallel.network import Network, Totals
 from mm.planning.flops import FlopMeter
 from mm.recipes.base import Recipe, StepResult
+from mm.recipes.vae import lpips
 from mm.recipes.vae.losses import PatchGan, Perceptual, adaptive_weights, hinge
 from mm.recipes.vae.networks import Reconstructor
 from mm.recipes.vae.quality import psnr, ssim
@@ -73,6 +74,11 @@ class VaeRecipe(Recipe):
         data.set_multiples((temporal, spatial, spatial))
         for shape in data.shapes:
             check_multiples(shape, shape_keys(config, shape), data.multiples)
+            if str(vae.perceptual).lower() == "lpips" and min(shape[1:]) < lpips.SMALLEST_SIDE:
+                raise UserError(
+                    f"vae.perceptual=lpips needs a data.height and data.width of at least "
+                    f"{lpips.SMALLEST_SIDE}, and not {shape[1]} and {shape[2]}."
+                )
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -102,8 +108,10 @@ class VaeRecipe(Recipe):
         self.network = Network(job, lambda: Reconstructor(self.model), sharded=False)
         self.critic = Network(job, lambda: critic, prefix="discriminator.", sharded=False)
         self.optimizers = [AdamW([self.network], train), AdamW([self.critic], train, "_gan")]
-        self.perceptual = Perceptual(self.settings.perceptual) if self.settings.perceptual else None
-        if not self.perceptual:
+        self.perceptual: Perceptual | None = None
+        if self.settings.perceptual:
+            self.perceptual = Perceptual(self.settings.perceptual, self.settings.lpips_vgg)
+        else:
             log.warning("vae.perceptual is not set, so this run has no perceptual loss.")
         self.feed: PixelFeed = PixelFeed(job, data)
         self._meter = FlopMeter(job)
