@@ -82,10 +82,12 @@ def search(found: Sequence["Candidate"]) -> str:
 
 def doctor(device: Device, findings: Sequence[Finding]) -> str:
     failed = sum(not finding.passed for finding in findings)
+    obstacle = device.compile_obstacle()
     return "\n".join(
         [
             f"mm {__version__}, torch {torch.__version__}",
             f"Device: {device.describe()}; collectives: {device.backend}",
+            f"Jobs run uncompiled, since {obstacle}." if obstacle else "Jobs can be compiled.",
             *(f"{'ok' if f.passed else 'FAILED':7}{f.name:30}{f.detail}" for f in findings),
             f"{failed} check(s) failed: do not train here." if failed else "All checks passed.",
         ]

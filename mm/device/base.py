@@ -1,22 +1,35 @@
 """What a device offers. The operators here are torch's own; a device may replace them."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.config.schema import TrainConfig
 from mm.device import tiled
 
+log = logging.getLogger(__name__)
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OWN_ATTENTION = ("mm.tile_attention", "mm.ring_attention", "flex_attention")
+
+
+class Recorder(Protocol):
+    """Records work on the device, to be repeated with one launch."""
+
+    def warm_up(self, work: Callable[[], Any]) -> None:
+        """Do the work as `record` would see it."""
+
+    def record(self, work: Callable[[], Any]) -> Callable[[], None]:
+        """The result does the work, on the tensors that it used here."""
 
 
 class Device(ABC):
@@ -71,16 +84,24 @@ class Device(ABC):
 
     def configure(self, train: TrainConfig) -> TrainConfig:
         """Fill in the defaults, and set the process-wide switches that follow from them."""
-        if train.cuda_graph and type(self).capture is Device.capture:
+        if train.cuda_graph and type(self).recorder is Device.recorder:
             raise UserError(f"train.cuda_graph needs a CUDA device, and this is {self.describe()}.")
-        return self.with_defaults(train)
+        train = self.with_defaults(train)
+        if train.compile and (obstacle := self.compile_obstacle()):
+            log.warning("Going on uncompiled, which is slower, since %s.", obstacle)
+            return train.model_copy(update={"compile": False})
+        return train
 
-    def choose_attention(self, query: Sequence[int], dtype: torch.dtype) -> str:
-        """Of several kernels, use the fastest for this [B, L, heads, D], and name it."""
+    def compile_obstacle(self) -> str | None:
+        """Why `train.compile` cannot work on this machine, if it is known that it cannot."""
+        return None
+
+    def choose_attention(self, query: Sequence[int], dtype: torch.dtype, calls: float = 1) -> str:
+        """Of several kernels, use the fastest for this [B, L, heads, D], and name it. Each length
+        of queries and keys is expected to come up in this many `calls`."""
         return ""
 
-    def capture(self, module: nn.Module, examples: tuple[Tensor, ...]) -> Callable[..., Any]:
-        """Warm up, then record the forward and backward passes for inputs of these shapes."""
+    def recorder(self) -> Recorder:
         raise UserError("train.cuda_graph needs a CUDA device.")
 
     def autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:

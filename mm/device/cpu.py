@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mm.config.schema import TrainConfig
+from mm.device import compilers
 from mm.device.base import Device, as_bias, heads_first
 from mm.device.launch import launched_size
 
@@ -39,6 +40,9 @@ class Cpu(Device):
 
     def describe(self) -> str:
         return f"CPU, {torch.get_num_threads()} thread(s)"
+
+    def compile_obstacle(self) -> str | None:
+        return compilers.cpp_obstacle()
 
     def configure(self, train: TrainConfig) -> TrainConfig:
         if launched_size() > 1 or train.memory_gb:

@@ -1,68 +1,66 @@
-"""NVIDIA GPUs. This has never run on one: `ci/gpu.sh` checks it."""
+"""NVIDIA GPUs. This has run on a driver that computes nothing, and never on a card."""
 
+import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mm.config.schema import TrainConfig
-from mm.device import tiled
-from mm.device.base import Device, as_bias, heads_first
-from mm.device.launch import local_index
+from mm.device import compilers, cuda_attention, tiled
+from mm.device.accelerator import EXPANDABLE_SEGMENTS, Accelerator
+from mm.device.base import Recorder, as_bias
 
 _KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 _FLEX_BLOCK, _FLEX_WIDTHS = 128, (16, 32, 64, 128, 256)
+_FLEX_SHARED_BYTES = 131 * 1024  # What flex_attention's three stages need. An RTX card has 101 KB.
+_FLEX_NARROW_BYTES = 256  # On such a card, two stages fit for a head of up to this size.
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _kernel_order = ExitStack()  # torch's setting is for the whole process
 
 
-class Cuda(Device):
+class Cuda(Accelerator):
     type = "cuda"
     backend = "nccl"
     missing = "torch finds no CUDA device"
 
     def __init__(self) -> None:
-        self.torch_device = torch.device("cuda", local_index("CUDA", torch.cuda.device_count()))
-        torch.cuda.set_device(self.torch_device)
+        if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+            torch._C._accelerator_setAllocatorSettings(EXPANDABLE_SEGMENTS)
+        # NCCL then takes its buffers when a group starts, before the memory budget is read.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        super().__init__(torch.cuda, "CUDA")
+        card = torch.cuda.get_device_properties(self.torch_device)
+        self._is_ampere_or_later = card.major >= 8
+        self._too_old_for_triton = card.major < 7
+        shared_bytes = getattr(card, "shared_memory_per_block_optin", _FLEX_SHARED_BYTES)
+        self._little_shared_memory = shared_bytes < _FLEX_SHARED_BYTES
+        self._compiles = self.compile_obstacle() is None
+        # In recent versions of torch, some eager operators are Triton kernels too.
+        if not self._compiles and (native := getattr(torch.backends, "python_native", None)):
+            native.triton.enabled = False
         self._bias_wins: dict[tuple[int, ...], bool] = {}
-        self._copies, self._to_host, self._from_host = (
-            torch.cuda.Stream(self.torch_device) for _ in range(3)
-        )
 
     @staticmethod
     def available() -> bool:
         return torch.cuda.is_available()
 
-    def describe(self) -> str:
-        return torch.cuda.get_device_name(self.torch_device)
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize(self.torch_device)
+    def compile_obstacle(self) -> str | None:
+        if self._too_old_for_triton:
+            return "this card is too old for Triton"
+        return compilers.triton_obstacle()
 
     def total_memory(self) -> int:
-        """Less what other programs hold, and within any cap on torch's allocator."""
-        free, whole = torch.cuda.mem_get_info(self.torch_device)
+        """Within any cap on torch's allocator."""
+        _, whole = torch.cuda.mem_get_info(self.torch_device)
         cap = whole * torch.cuda.get_per_process_memory_fraction(self.torch_device)
-        return int(min(free + torch.cuda.memory_reserved(self.torch_device), cap))
-
-    def peak_memory(self) -> int:
-        return torch.cuda.max_memory_allocated(self.torch_device)
-
-    def reset_peak_memory(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self.torch_device)
-
-    def release_memory(self) -> None:
-        torch.cuda.empty_cache()
-
-    def seed(self, value: int) -> None:
-        super().seed(value)
-        torch.cuda.manual_seed(value)
+        return min(super().total_memory(), int(cap))
 
     def with_defaults(self, train: TrainConfig) -> TrainConfig:
         if train.precision is None and not torch.cuda.is_bf16_supported(including_emulation=False):
@@ -76,45 +74,32 @@ class Cuda(Device):
         torch.backends.cudnn.allow_tf32 = tf32
         return train
 
-    def upload(self, tensor: Tensor) -> Tensor:
-        """On a side stream, so the copy overlaps with the work that is already queued."""
-        if tensor.device == self.torch_device:
-            return tensor
-        main = torch.cuda.current_stream(self.torch_device)
-        with torch.cuda.stream(self._copies):
-            copy = tensor.pin_memory().to(self.torch_device, non_blocking=True)
-        main.wait_stream(self._copies)
-        copy.record_stream(main)
-        return copy
+    def recorder(self) -> Recorder:
+        return _GraphRecorder(self.torch_device)
 
-    def pinned_like(self, tensor: Tensor) -> Tensor:
-        return torch.empty_like(tensor, device="cpu", pin_memory=True)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The kernels want rows of the log-sum-exp and of the mask to start at multiples of 8, and
+        torch compiles one graph for lengths that give that and one for the others. So here there
+        is always some padding, which fuses into the operators around it."""
+        if not torch.compiler.is_compiling():
+            return super().attention(q, k, v, mask)
+        if mask is not None:
+            bias = mask.to(v.dtype) if mask.is_floating_point() else as_bias(mask, v.dtype)
+            assert bias is not None
+            mask = F.pad(bias, (0, _spare(k.shape[1])))[..., : k.shape[1]]
+        padded = F.pad(q, (0, 0, 0, 0, 0, _spare(q.shape[1])))
+        return super().attention(padded, k, v, mask)[:, : q.shape[1]]
 
-    def copy_aside(
-        self, targets: Sequence[Tensor], sources: Sequence[Tensor]
-    ) -> Callable[[], None]:
-        main = torch.cuda.current_stream(self.torch_device)
-        side = self._to_host if targets[0].is_cpu else self._from_host
-        side.wait_stream(main)
-        with torch.cuda.stream(side):
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source, non_blocking=True)
-        return partial(main.wait_event, side.record_event())
-
-    def capture(self, module: nn.Module, examples: tuple[Tensor, ...]) -> Callable[..., Any]:
-        graphed: Any = torch.cuda.make_graphed_callables(module, examples, allow_unused_input=True)
-        return graphed
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The kernel adds up in fp32 by itself. CUDA's autocast would also return fp32, which
+        doubles the states of a model that goes on in the type that it is given."""
+        with self.autocast(torch.float32):
+            return super().rms_norm(x, weight, eps)
 
     def attention_forward(
         self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        aten, tensors = torch.ops.aten, heads_first(q, k, v)
-        if self._has_flash(q, visible):
-            out, lse, *_ = aten._scaled_dot_product_flash_attention(*tensors)
-        else:
-            bias = _aligned_bias(visible, q)
-            out, lse, *_ = aten._scaled_dot_product_efficient_attention(*tensors, bias, True)
-        return out.transpose(1, 2), lse[..., : q.shape[1]].transpose(1, 2)
+        return cuda_attention.forward(q, k, v, visible, self._is_ampere_or_later)
 
     def attention_backward(
         self,
@@ -126,30 +111,24 @@ class Cuda(Device):
         v: Tensor,
         visible: Tensor | None = None,
     ) -> Sequence[Tensor]:
-        aten, tensors = torch.ops.aten, heads_first(grad.contiguous(), q, k, v, out.contiguous())
-        lse, seed = lse.transpose(1, 2).contiguous(), torch.zeros((), dtype=torch.int64)
-        if self._has_flash(q, visible):
-            rest = (None, None, q.shape[1], k.shape[1], 0.0, False, seed, seed)
-            grads = aten._scaled_dot_product_flash_attention_backward(*tensors, lse, *rest)
-        else:  # this kernel reads the log-sum-exp in rows of a multiple of 32
-            lse, wanted = F.pad(lse, (0, -q.shape[1] % 32)), [True, True, True, False]
-            grads = aten._scaled_dot_product_efficient_attention_backward(
-                *tensors[:4], _aligned_bias(visible, q), tensors[4], lse, seed, seed, 0.0, wanted
-            )
-        return heads_first(*grads[:3])
-
-    def _has_flash(self, q: Tensor, visible: Tensor | None) -> bool:
-        recent = torch.cuda.get_device_capability(self.torch_device) >= (8, 0)
-        return recent and visible is None and q.dtype != torch.float32
+        return cuda_attention.backward(grad, out, lse, (q, k, v), visible, self._is_ampere_or_later)
 
     def tile_attention(
         self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None
     ) -> Tensor:
-        if q.shape[2] and q.shape[3] % _FLEX_BLOCK == 0 and q.shape[4] in _FLEX_WIDTHS:
-            return tiled.block_sparse(q, k, v, chosen, visible)
-        return super().tile_attention(q, k, v, chosen, visible)
+        if not self._suits_flex(q):
+            return super().tile_attention(q, k, v, chosen, visible)
+        options = {"fwd_num_stages": 2} if self._little_shared_memory else {}
+        return tiled.block_sparse(q, k, v, chosen, visible, options)
 
-    def choose_attention(self, query: Sequence[int], dtype: torch.dtype) -> str:
+    def _suits_flex(self, q: Tensor) -> bool:
+        _, _, tiles, size, width = q.shape
+        if self._little_shared_memory and width * q.element_size() > _FLEX_NARROW_BYTES:
+            return False
+        has_kernels = self._compiles and self._is_ampere_or_later
+        return has_kernels and tiles > 0 and size % _FLEX_BLOCK == 0 and width in _FLEX_WIDTHS
+
+    def choose_attention(self, query: Sequence[int], dtype: torch.dtype, calls: float = 1) -> str:
         seconds = {}
         _kernel_order.close()
         for name, kernel in _KERNELS.items():
@@ -159,37 +138,50 @@ class Cuda(Device):
                 warnings.catch_warnings(action="ignore"),
                 sdpa_kernel(kernel),
             ):
-                seconds[name] = self._attention_seconds(query, query[1], dtype, biased=False)
-        if not seconds:
-            return ""
-        best = min(seconds, key=seconds.__getitem__)
+                seconds[name] = self._seconds_with_planning(query, dtype, calls)
+        best = min(seconds, key=seconds.__getitem__, default="flash")
         order = [_KERNELS[best], SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         kernels = list(dict.fromkeys([*order, SDPBackend.MATH]))
         _kernel_order.enter_context(sdpa_kernel(kernels, set_priority=True))
-        return best
+        return best if seconds else ""
+
+    def _seconds_with_planning(
+        self, query: Sequence[int], dtype: torch.dtype, calls: float
+    ) -> float:
+        """cuDNN builds a plan for each new length. The first one also loads the library, so it is
+        a second length that shows the cost."""
+        usual = min(self._attention_seconds(query, query[1], dtype))
+        (with_plan,) = self._attention_seconds(query, query[1] + 8, dtype, repeats=1)
+        return usual + max(0.0, with_plan - usual) / calls
 
     def bias_is_faster(self, query: Sequence[int], keys: int, all_keys: int) -> bool:
         """A bias rules out the flash kernel, so fewer keys do not always win.
 
-        Measuring waits for the device, so one answer serves all short captions, and one all long.
+        One answer, for a caption of usual length, serves every clip and caption. Measuring waits
+        for the device, and another answer would compile the blocks again.
         """
-        keys = all_keys // 4 if 2 * keys <= all_keys else all_keys
-        if (case := (*query, keys, all_keys)) not in self._bias_wins:
+        if (case := (*query[2:], all_keys)) not in self._bias_wins:
             mixed = torch.is_autocast_enabled("cuda")
             dtype = torch.get_autocast_dtype("cuda") if mixed else torch.float32
-            folded = self._attention_seconds(query, max(keys, 1), dtype, biased=True)
-            self._bias_wins[case] = folded < self._attention_seconds(query, all_keys, dtype, False)
+            folded = self._attention_seconds(query, max(all_keys // 4, 1), dtype, biased=True)
+            whole = self._attention_seconds(query, all_keys, dtype)
+            self._bias_wins[case] = min(folded) < min(whole)
         return self._bias_wins[case]
 
     def _attention_seconds(
-        self, query: Sequence[int], keys: int, dtype: torch.dtype, biased: bool
-    ) -> float:
+        self,
+        query: Sequence[int],
+        keys: int,
+        dtype: torch.dtype,
+        biased: bool = False,
+        repeats: int = 4,
+    ) -> list[float]:
         training = torch.is_grad_enabled()
         q = torch.ones(*query, dtype=dtype, device=self.torch_device, requires_grad=training)
         k = q.new_ones(query[0], keys, *query[2:], requires_grad=training)
         bias = q.new_zeros(1, 1, 1, keys) if biased else None
         seconds = []
-        for _ in range(4):
+        for _ in range(repeats):
             self.synchronize()
             start = time.perf_counter()
             out = self.attention(q, k, k, bias)
@@ -197,12 +189,29 @@ class Cuda(Device):
                 torch.autograd.grad(out, (q, k), out.detach())
             self.synchronize()
             seconds.append(time.perf_counter() - start)
-        return min(seconds)
+        return seconds
 
 
-def _aligned_bias(visible: Tensor | None, q: Tensor) -> Tensor | None:
-    """The memory-efficient kernel takes [B, heads, L, keys], with rows that start aligned."""
-    if (bias := as_bias(visible, q.dtype)) is None:
-        return None
-    keys = bias.shape[3]
-    return F.pad(bias, (0, -keys % 16))[..., :keys].expand(len(q), q.shape[2], q.shape[1], -1)
+def _spare(length: int) -> int:
+    return 8 * (length // 8 + 1) - length
+
+
+class _GraphRecorder:
+    """CUDA graphs that share one pool of memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def warm_up(self, work: Callable[[], Any]) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def record(self, work: Callable[[], Any]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Only this thread is held to the rules of a capture, since a checkpoint may be saving.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay

@@ -1,30 +1,33 @@
 """Ascend NPUs, through torch-npu. Tested against a double only: it has never run on hardware."""
 
+import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mm.device.base import Device
-from mm.device.launch import local_index
+from mm.device.accelerator import EXPANDABLE_SEGMENTS, Accelerator
+
+_SINK_CHANNELS = 16  # The kernel is fastest on widths that are multiples of this.
+_SINK = 56.0  # Over those channels it lowers a product by 50,176, which fp16 still holds.
 
 
-class Npu(Device):
+class Npu(Accelerator):
     type = "npu"
     backend = "hccl"
     missing = "torch-npu (the npu extra) is not installed or finds no Ascend device"
     # Compiling needs a separate Triton for Ascend, and the operators below are fused already.
-    defaults: ClassVar = Device.defaults | {"compile": False}
+    defaults: ClassVar = Accelerator.defaults | {"compile": False}
 
     def __init__(self) -> None:
+        if not os.environ.get("PYTORCH_ALLOC_CONF"):
+            os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", EXPANDABLE_SEGMENTS)
         self._operators = import_module("torch_npu")
-        self._runtime = self._operators.npu
-        index = local_index("Ascend", self._runtime.device_count())
-        self._runtime.set_device(index)
-        self.torch_device = torch.device(self.type, index)
+        super().__init__(self._operators.npu, "Ascend")
 
     @staticmethod
     def available() -> bool:
@@ -33,44 +36,23 @@ class Npu(Device):
         except (ImportError, OSError):  # installed, but without the CANN libraries
             return False
 
-    def describe(self) -> str:
-        return str(self._runtime.get_device_name(self.torch_device))
-
-    def synchronize(self) -> None:
-        self._runtime.synchronize(self.torch_device)
-
-    def total_memory(self) -> int:
-        free, _ = self._runtime.mem_get_info(self.torch_device)
-        return int(free + self._runtime.memory_reserved(self.torch_device))
-
-    def peak_memory(self) -> int:
-        return int(self._runtime.max_memory_allocated(self.torch_device))
-
-    def reset_peak_memory(self) -> None:
-        self._runtime.reset_peak_memory_stats(self.torch_device)
-
-    def release_memory(self) -> None:
-        self._runtime.empty_cache()
-
-    def seed(self, value: int) -> None:
-        super().seed(value)
-        self._runtime.manual_seed(value)
-
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is not None and mask.is_floating_point():
             return super().attention(q, k, v, mask)
         return self._fused(q.to(v.dtype), k.to(v.dtype), v, mask)[0]
 
-    def _fused(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Any:
-        return self._operators.npu_fusion_attention(
-            q, k, v, q.shape[2], "BSND", atten_mask=_hidden(visible, q), scale=q.shape[3] ** -0.5
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Sequence[Tensor]:
+        _, _, heads, width = q.shape
+        out, largest, total, *_ = self._operators.npu_fusion_attention(
+            *_hiding(visible, q, k, v), heads, "BSND", scale=width**-0.5
         )
+        return out[..., :width], largest, total
 
     def attention_forward(
         self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         # The scores' maximum and their sum of exponentials are [B, heads, L, 8 repeats].
-        out, largest, total, *_ = self._fused(q, k, v, visible)
+        out, largest, total = self._fused(q, k, v, visible)
         return out, (largest[..., 0] + total[..., 0].log()).transpose(1, 2)
 
     def attention_backward(
@@ -83,16 +65,18 @@ class Npu(Device):
         v: Tensor,
         visible: Tensor | None = None,
     ) -> Sequence[Tensor]:
+        _, _, heads, width = q.shape
+        *inputs, out = _hiding(visible, q, k, v, grad, out)
         # With the log-sum-exp in the maximum's place, the exponentials add up to 1.
         largest = lse.transpose(1, 2)[..., None].repeat(1, 1, 1, 8)
-        return self._operators.npu_fusion_attention_grad(
-            *(q, k, v, grad, q.shape[2], "BSND"),
-            atten_mask=_hidden(visible, q),
+        grads = self._operators.npu_fusion_attention_grad(
+            *(*inputs, heads, "BSND"),
             softmax_max=largest,
             softmax_sum=torch.ones_like(largest),
             attention_in=out,
-            scale_value=q.shape[3] ** -0.5,
-        )[:3]
+            scale_value=width**-0.5,
+        )
+        return [own[..., :width] for own in grads[:3]]
 
     def is_attention(self, operator: Any) -> bool:
         return "npu_fusion_attention" in str(operator) or super().is_attention(operator)
@@ -114,6 +98,16 @@ class Npu(Device):
         return self._operators.npu_apply_adam_w
 
 
-def _hidden(visible: Tensor | None, q: Tensor) -> Tensor | None:
-    """Ascend's mask is true for the keys to hide, the opposite of torch's, and has every row."""
-    return None if visible is None else (~visible).expand(len(q), 1, q.shape[1], -1).contiguous()
+def _hiding(visible: Tensor | None, q: Tensor, k: Tensor, *others: Tensor) -> list[Tensor]:
+    """The tensors with further channels, whose product sinks the scores of hidden keys.
+
+    The kernel's own mask has a row for each query: 13 GiB a sample at HunyuanVideo's size.
+    """
+    if visible is None:
+        return [q, k, *others]
+    hidden = torch.where(visible[:, 0, 0, :, None, None], 0.0, -_SINK).to(k.dtype)
+    return [
+        F.pad(q, (0, _SINK_CHANNELS), value=_SINK),
+        torch.cat([k, hidden.expand(*k.shape[:3], _SINK_CHANNELS)], dim=3),
+        *(F.pad(other, (0, _SINK_CHANNELS)) for other in others),
+    ]

@@ -27,6 +27,8 @@ def _chunks(
     starts = torch.arange(batch * heads, device=k.device).view(batch, heads, 1, 1) * count
     wanted = (chosen + starts).flatten(0, 2)
     k, v = k.flatten(0, 2), v.flatten(0, 2)
+    if visible is not None and visible.is_cpu and visible.all():  # A mask would only slow it down.
+        visible = None
     visible = None if visible is None else visible.repeat_interleave(heads, 0).flatten(0, 1)
     length = wanted.shape[1] * size
     step = max(torch.get_num_threads() * k.is_cpu, _CHUNK[not k.is_cpu] // (length * width), 1)
@@ -122,19 +124,27 @@ def block_mask(chosen: Tensor, visible: Tensor | None, count: int, size: int) ->
     return BlockMask.from_kv_blocks(*lists(picked & ~whole), *lists(picked & whole), size, attends)
 
 
-def block_sparse(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None) -> Tensor:
-    """By flex_attention, which reads the chosen tiles where they are."""
+def block_sparse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    chosen: Tensor,
+    visible: Tensor | None,
+    options: dict[str, int] | None = None,
+) -> Tensor:
+    """By flex_attention, which reads the chosen tiles where they are. `options` tune its kernel."""
     flex: Any = _flex if torch.compiler.is_compiling() else _compiled_flex()
-    out = flex(*(x.flatten(2, 3) for x in (q, k, v)), chosen, visible, q.shape[3])
+    out = flex(*(x.flatten(2, 3) for x in (q, k, v)), chosen, visible, q.shape[3], options)
     return out.unflatten(2, q.shape[2:4])
 
 
 def _flex(
-    q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None, size: int
+    q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None, size: int, options: Any
 ) -> Any:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return flex_attention(q, k, v, block_mask=block_mask(chosen, visible, k.shape[2] // size, size))
+    mask = block_mask(chosen, visible, k.shape[2] // size, size)
+    return flex_attention(q, k, v, block_mask=mask, kernel_options=options)
 
 
 @cache

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
+
+from mm.device import current
 
 # By default group, since destroying that one ends all the others.
 _made: WeakKeyDictionary[object, dict[object, dist.ProcessGroup]] = WeakKeyDictionary()
@@ -24,6 +27,19 @@ def my_group(
     if key not in groups:
         groups[key] = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]
     return groups[key]
+
+
+def take_buffers(group: dist.ProcessGroup | None, pairwise: bool = False) -> None:
+    """Collective. An accelerator's group allocates outside torch when it is first used, so a memory
+    budget is only right after that."""
+    here, size = current(), dist.get_world_size(group)
+    if not here.accelerator or size == 1:
+        return
+    values = torch.zeros(size, device=here.torch_device)
+    dist.all_reduce(values, group=group)
+    if pairwise:
+        dist.all_to_all_single(torch.empty_like(values), values, group=group)
+    here.synchronize()
 
 
 def disconnect() -> None:

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mm.device import current
-from mm.distributed.groups import my_group
+from mm.distributed.groups import my_group, take_buffers
 from mm.distributed.layout import Layout
 from mm.distributed.packing import CARRIER, pack, unpack
 
 _AXES = ("pp", "replicate", "shard", "cp", "tp")  # from slowest to fastest changing
+_SAMPLE_AXES = ("pp", "cp", "tp")
 
 
 class Mesh:
@@ -32,6 +33,8 @@ class Mesh:
             return
         if not dist.is_initialized():  # Megatron wants groups even for one process
             dist.init_process_group(current().backend, store=dist.HashStore(), rank=0, world_size=1)
+        if layout.ranks > 1:
+            take_buffers(dist.group.WORLD)
         axes = (("pp",), ("replicate",), ("shard", "cp"), ("tp",))
         self.devices = DeviceMesh.from_group(
             [self.group_along(*names) for names in axes],
@@ -46,7 +49,14 @@ class Mesh:
         dims = [_AXES.index(name) for name in names]
         others = [dim for dim in range(len(_AXES)) if dim not in dims]
         members = self._ranks.permute(*others, *dims).flatten(len(others)).flatten(0, -2)
-        return my_group("-".join(names), members.tolist(), self._timeout)
+        group = my_group("-".join(names), members.tolist(), self._timeout)
+        # These ranks also send to each other directly, through buffers for each pair.
+        take_buffers(group, pairwise=names in (("pp",), ("cp",), _SAMPLE_AXES))
+        return group
+
+    def sample_group(self) -> dist.ProcessGroup:
+        """Collective. The ranks that work on the same samples as this one."""
+        return self.group_along(*_SAMPLE_AXES)
 
     def sum(self, values: Tensor) -> Tensor:
         """Collective, over all ranks, and in place."""

@@ -35,8 +35,9 @@ class Encoders:
     ) -> None:
         self.ae, self.text, self.image, self.audio = ae, text, image, audio
         # Small datasets repeat their captions, and dropout repeats the empty one.
+        # A caption's states may be a view of its padded ones, and then keep all of those.
         self._recent = LRUCache[str, tuple[Tensor, ...]](
-            TEXT_CACHE_BYTES, lambda states: sum(tensor.nbytes for tensor in states)
+            TEXT_CACHE_BYTES, lambda states: sum(x.untyped_storage().nbytes() for x in states)
         )
         self._offloaded = False
 

@@ -18,6 +18,7 @@ from mm.conditioning.in_context import InContext
 from mm.config.values import Depth, Shape, Size
 from mm.device import current
 from mm.device.cpu import HOST
+from mm.device.doubles import doubles_on_host
 from mm.encoders.frozen import as_bytes, as_floats
 from mm.families.base import Family, ReadJson
 from mm.families.ltx import LtxVaeConfig
@@ -25,6 +26,7 @@ from mm.families.wrapped import WrappedConfig
 from mm.media.compression import as_h264
 from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, VIDEO, Tensors
 from mm.nn.predictor import Inputs
+from mm.nn.wrapping import wrap_forward
 from mm.objectives.ltx2 import DENOISED, ISOLATED, PERTURBED
 
 log = logging.getLogger(__name__)
@@ -124,6 +126,8 @@ class Ltx2Config(WrappedConfig):
         """Any version can then skip a block's self-attention, as the authors' STG does."""
         from diffusers.models.transformers.transformer_ltx2 import LTX2PerturbedAttnProcessor
 
+        for name in ("rope", "audio_rope", "cross_attn_rope", "cross_attn_audio_rope"):
+            wrap_forward(getattr(model, name), doubles_on_host)
         for block in model.transformer_blocks:
             block.perturbed_attn = True
             for attention in (block.attn1, block.audio_attn1):

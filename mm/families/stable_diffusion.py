@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
 from mm.config.values import Depth, Rate, Shape, Size
+from mm.encoders.autoencoders import kl_warm_start
 from mm.encoders.autoencoders.published import PublishedVaeConfig, geometry
 from mm.encoders.autoencoders.trainable import (
     SEARCHED_CHANNELS,
@@ -135,6 +136,9 @@ class UNet(Predictor):
             raise UserError(f"predictor: {first_line(error)}") from None
         # Its layers become ours, so that their names gain no prefix.
         self._modules, self.run = unet._modules, unet.forward
+        # Without dropout, recompute need not read the random state, which a CUDA graph forbids.
+        for block in self.own_blocks():
+            block.draws_nothing = True
 
     def named_blocks(self) -> Mapping[str, nn.Module]:
         kinds = ("ResnetBlock2D", "Transformer2DModel")
@@ -193,6 +197,9 @@ class KlVaeArchitecture(Architecture):
             "down_block_types": ["DownEncoderBlock2D"] * levels,
             "up_block_types": ["UpDecoderBlock2D"] * levels,
         }
+
+    def warm_start(self, vae: Any, source: Any) -> list[str]:
+        return kl_warm_start.warm_start(vae, source)
 
     def measured(self, mean: Tensor, std: Tensor) -> dict[str, Any]:
         """One factor and no shift, since that is all that Stable Diffusion's pipeline applies."""

@@ -91,7 +91,7 @@ class Context(NamedTuple):
     def lengths(self) -> list[tuple[Tensor, int]]:
         """Its tensors' dimensions that follow the clip's size or the caption's length."""
         tables = [(table, -3) for table in self.rotary or ()]
-        tiles = [(self.tiles.order, -2), (self.tiles.places, -1)] if self.tiles else []
+        tiles = [(table, -table.ndim) for table in self.tiles or ()]
         last = (self.frames, self.text_frames, self.visible, self.padding and self.padding.bias)
         found = [*tables, *tiles, *((x, -1) for x in last if x is not None)]
         return [(tensor, tensor.ndim + dim) for tensor, dim in found]

@@ -28,7 +28,7 @@ def sparse_attention(
     first, last = (count * index // part[1] for index in (part[0], part[0] + 1))
     queries, keys, values = (_in_tiles(x, tiles.order) for x in (q, k, v))
     real = (torch.arange(count * size, device=q.device) < tokens).view(count, size)
-    chosen = choose(queries, keys, real, tiles.kept)[:, :, first:last]
+    chosen = choose(queries, keys, real, len(tiles.slots))[:, :, first:last]
     seen = real.expand(len(q), -1, -1)
     if text:  # as further tiles, which all choose
         more = -(-text // size)
@@ -41,7 +41,8 @@ def sparse_attention(
         seen = torch.cat([seen, shown], dim=1)
         always = torch.arange(count, count + more, device=q.device)
         chosen = torch.cat([chosen, always.expand(*chosen.shape[:3], -1)], dim=3)
-    padded = bool(text or tokens < count * size)
+    # Compiled, the lengths are symbols, and asking would give the two answers a graph each.
+    padded = torch.compiler.is_compiling() or bool(text or tokens < count * size)
     attended = current().tile_attention(
         queries[:, :, first:last], keys, values, chosen, seen if padded else None
     )

@@ -14,7 +14,9 @@ from mm.nn.layers import cached_table, constant
 class Tiles(NamedTuple):
     order: Tensor  # [tiles, size]: each one's tokens. The last is filled up with repeats.
     places: Tensor  # [L]: where each token stands in that order
-    kept: int  # how many tiles each one attends to
+    # One for each tile that a tile attends to. A compiled block serves any length of a tensor,
+    # where it would be compiled again for each value of a number.
+    slots: Tensor
 
 
 class Sparsity(NamedTuple):
@@ -30,7 +32,9 @@ class Sparsity(NamedTuple):
     def tiles(self, tokens: int, grid: Shape | None, device: torch.device) -> Tiles | None:
         """None if nothing is skipped. Without a grid, the tokens are in `tile_order` already."""
         kept, count = self.counts(tokens)
-        return Tiles(*_tables(tokens, grid, self.tile, device), kept) if kept < count else None
+        if kept == count:
+            return None
+        return Tiles(*_tables(tokens, grid, self.tile, device), torch.empty(kept, device=device))
 
 
 DENSE = Sparsity(0.0, (1, 1, 1))

@@ -33,6 +33,7 @@ _PHASES = {
 }
 # Keys that narrow the choice when they are set, with the values that leave it open.
 _OPEN = dict.fromkeys((*KEYS.values(), *FLAGS)) | {"enable_encoder_dp": False}
+_LEAN_WHEN_TRUE = {*FLAGS, KEYS["tiled_decoding"]}
 _SAME_BLOCKS = {*_OPEN, "train.optimizer", "text_encoder.quantize", "ae.tiling", "preview"}
 
 
@@ -71,7 +72,8 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
         return estimate if (estimate := fit(changed, layout, cluster)).fits else None
 
     same = {key: free for key, free in _OPEN.items() if config.given(key) not in (None, free)}
-    same = {key: free for key, free in same.items() if not (key in FLAGS and config.given(key))}
+    already_lean = set(filter(config.given, _LEAN_WHEN_TRUE))
+    same = {key: free for key, free in same.items() if key not in already_lean}
     if config.train.pack_tokens:
         same["train.pack_tokens"] = None
     if config.train.micro_batch_size > 1:

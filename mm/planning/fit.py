@@ -22,6 +22,7 @@ from mm.planning.timing import step_seconds
 
 _SAMPLES_A_VISIT = 32  # that offloaded encoders encode each time they come to the device
 _CHUNKS = 4  # of the feed-forward, which then holds less than attention does
+_MORE_CHUNKS = 8  # for a block whose feed-forward runs beside its attention
 _RETRY_SHARE = 0.85  # of an estimate that turned out too low
 _NOTICEABLE = 0.98  # a smaller saving is not worth loading the weights again
 
@@ -120,10 +121,13 @@ def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
         return [own[field]] if field in own else [usual, lean] if possible else [usual]
 
     store = encodes_once(job)
+    chunk_counts = options("feed_forward_chunks", 1, _CHUNKS, True)
+    if "feed_forward_chunks" not in own:
+        chunk_counts.append(_MORE_CHUNKS)
     streams = moves and job.frozen_models and can_stream(layout) and not config.train.cuda_graph
     for tiled, chunks, stream, once in product(
         options("tiled_decoding", False, True, config.preview),
-        options("feed_forward_chunks", 1, _CHUNKS, True),
+        chunk_counts,
         options("stream_blocks", 0, True, streams),
         options("encode_once", store, True, not store and _may_store(job)),
     ):

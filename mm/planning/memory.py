@@ -147,6 +147,8 @@ class TrainingMemory:
                 "encoders": rest["encoders"] + arrives,
                 "encoder_activations": max(encoders.decoding(shape, tiled) for shape in shapes),
             }
+        if config.train.cuda_graph:
+            phases = self._with_graphs(phases, layout, settings)
         if self.on_host:
             return Memory(phases, max(sum(parts.values()) for parts in phases.values()))
 
@@ -157,6 +159,25 @@ class TrainingMemory:
         if settings.offload_activations:
             host += activations.on_host(activations.modes(settings))
         return Memory(phases, host, max([online, *(parts["encoders"] for parts in filling)]))
+
+    def _with_graphs(
+        self, phases: dict[str, Bytes], layout: Layout, settings: Settings
+    ) -> dict[str, Bytes]:
+        """Each trained network's graphs keep a step's activations and gradients from then on. Each
+        bucket also keeps the blocks' input and output, and the gradients of both."""
+        blocks, ends = self._held(layout, 0)
+        networks = self._training * (1 + len(self._roles.trained))
+        gradients = networks * self._trained(Weights.sum([*blocks, ends]))
+        tokens = sum(map(self.spec.tokens, self.workload.clips)) * self.config.clips_per_pass
+        fixed = 4 * tokens * self.spec.predictor.dimensions.width * self.precision.itemsize
+        activations = self.activations(layout, 0, settings.feed_forward_chunks)
+        pool = max(activations.during_backward(activations.modes(settings), offload=False))
+        held = {}
+        for name, parts in phases.items():
+            work = activations.around if name == "step" else parts.get("activations", 0)
+            graphs = {"gradients": gradients, "activations": work + networks * (pool + fixed)}
+            held[name] = parts if name == "store" else parts | graphs
+        return held
 
     def _encoding(self, video: bool, text: bool) -> Bytes:
         encoders = self.encoders

@@ -23,7 +23,6 @@ class Fitter:
     ) -> None:
         self._config, self._precision, self._offload = config, precision, offload
         self._from_files = from_files
-        self._memory_gb = current().budget_gb(config.train)
         self.video: Video | None = None
         own, streamed = config.sampling, config.train.stream_blocks or 0
         self._given = self.settings = SamplingSettings(
@@ -40,8 +39,9 @@ class Fitter:
         )
 
     def fit(self, video: Video, world: World) -> None:
-        """Collective."""
-        if video != self.video and (memory_gb := world.smallest(self._memory_gb)):
+        """Collective. The ranks' groups must exist already, since their buffers take memory."""
+        budget = current().budget_gb(self._config.train)
+        if video != self.video and (memory_gb := world.smallest(budget)):
             offload = self.settings.offload or self._offload
             self.settings = world.on_main(lambda: self._choose(video, offload, memory_gb))
         self.video = video

@@ -204,7 +204,8 @@ class Pipeline:
         )
         if query != self._query:
             self._query = query
-            self.device.choose_attention(query, self.precision)
+            calls = self.spec.predictor.dimensions.blocks * settings.steps
+            self.device.choose_attention(query, self.precision, calls)
 
         with ExitStack() as stack:
             running: dict[int, Predictor] = {}

@@ -5,14 +5,18 @@ to a run's precision can round a scale.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 _SCALE_BYTES = 4  # fp32
 _NF4_GROUP = 64
@@ -111,6 +115,24 @@ class NormalFloat4(Format):
         )
 
 
+@cache
+def _constant(values: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, device=device, dtype=dtype)
+
+
+class _KeptConstants(TorchFunctionMode):
+    """diffusers' decoders upload their shifts and levels in each call, and each upload waits for
+    the device. Inside this, they get the same tensors again."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.tensor and kwargs and kwargs.keys() == {"device", "dtype"}:
+            return _constant(tuple(args[0]), **kwargs)
+        return function(*args, **(kwargs or {}))
+
+
 @dataclass(frozen=True)
 class Ggml(Format):
     """The blocks of a GGUF file as they are, which diffusers decodes on any device."""
@@ -130,7 +152,9 @@ class Ggml(Format):
 
         decode = dequantize_functions[GGMLQuantizationType[self.name]]
         blocks = packed.view(torch.uint8).reshape(-1, self.size)
-        return decode(blocks, self.values, self.size).reshape(len(packed), -1).to(dtype)
+        with nullcontext() if packed.is_cpu else _KeptConstants():
+            values = decode(blocks, self.values, self.size)
+        return values.reshape(len(packed), -1).to(dtype)
 
 
 FP8 = RowScaled("fp8", torch.float8_e4m3fn)

@@ -116,6 +116,14 @@ class Fitter:
         query = config.spec.attention_shape(
             self.data.shape, config.train.micro_batch_size, *sharers
         )
-        if kernel := current().choose_attention(query, config.dtype):
+        if kernel := current().choose_attention(query, config.dtype, self._calls_per_length(job)):
             log.info("The fastest attention kernel here is %s.", kernel)
         return replace(job, config=config)
+
+    def _calls_per_length(self, job: Job) -> float:
+        """How often a rank's attention sees the same lengths, if the captions have all lengths."""
+        train, spec, layout = self.config.train, self._job.spec, self.layout
+        samples = (train.steps - job.done) * train.global_batch_size / layout.dp_size
+        lengths = len(self._job.workload.clips) * spec.text_encoders[0].max_states
+        passes = max(1.0, samples / train.micro_batch_size / lengths)
+        return passes * spec.predictor.dimensions.blocks / layout.pp_size

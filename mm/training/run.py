@@ -48,13 +48,7 @@ from mm.training.watch import Watcher
 
 log = logging.getLogger(__name__)
 
-_PLANNED_KEYS = (
-    "cuda_graph",
-    "activation_budget_gb",
-    "memory_gb",
-    "stream_blocks",
-    "feed_forward_chunks",
-)
+_PLANNED_KEYS = ("activation_budget_gb", "memory_gb", "stream_blocks", "feed_forward_chunks")
 
 
 def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
@@ -77,6 +71,8 @@ def run_job(
     for key in _PLANNED_KEYS:
         if getattr(config.train, key) and not _is_planned(config):
             raise UserError(f"train.{key} is for the video transformers only. Remove it.")
+    if config.train.cuda_graph and not config.is_diffusion:
+        raise UserError(f"train.cuda_graph does not work with recipe={config.recipe}. Remove it.")
     layout = layout_for(config, launched_size())
     target = device.select(config.train.device)
     own = {key: value for key, value in kind.device_defaults.items() if config.given(key) is None}
@@ -145,6 +141,10 @@ def _start(
     done, fitter = saved.step if saved else 0, None
     finite = done if not saved or saved.last_finite is None else saved.last_finite
     record, used = _Record(config.as_tree(), finite, notes), _with_parents(config, world, not saved)
+    # The groups' buffers take the device's memory, so they come before the plan.
+    mesh = Mesh(layout, config.parallel.timeout_seconds)
+    if config.enable_encoder_dp:
+        mesh.sample_group()
     if isinstance(data, Clips) and config.is_diffusion:
         fitter = Fitter(used, layout, world, data, done)  # before any weights are downloaded
     digests = world.on_main(lambda: kind.digests(used, resuming=bool(saved)))
@@ -154,7 +154,6 @@ def _start(
     elif key := kind.missing_weights(config):
         log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
-    mesh = Mesh(layout, config.parallel.timeout_seconds)
     job = Job(used, world, mesh, progress, digests, done, stated=stated)
     while error := _attempt(kind, job, record, data, fitter, folder):
         device.free_unused()

@@ -68,7 +68,8 @@ def offloaded(forward: Forward) -> Forward:
         before, saved = _Blocks.latest, _Saved()
 
         def pack(tensor: Tensor) -> Tensor | _View:
-            if type(tensor) is not Tensor or tensor.nbytes < _SMALLEST:
+            # A small view, such as the text's part of a joint sequence, keeps all of its storage.
+            if type(tensor) is not Tensor or tensor.untyped_storage().nbytes() < _SMALLEST:
                 return tensor.detach()
             if (storage := StorageWeakRef(tensor.untyped_storage())) in weights:
                 return tensor.detach()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
@@ -19,7 +20,7 @@ from mm.nn.wrapping import wrap_forward
 from mm.storage.shards import is_distributed
 from mm.transforms.compile import compile_block
 from mm.transforms.context_parallel import split_tokens
-from mm.transforms.graphs import Graphs
+from mm.transforms.graphs import Graphs, graphed_blocks, graphed_whole
 from mm.transforms.lora import inject
 from mm.transforms.offload import offloaded
 from mm.transforms.recompute import recompute_block, waiting
@@ -116,8 +117,14 @@ def offload_activations(model: Model, build: Build) -> None:
 
 
 def capture_graphs(model: Model, build: Build) -> None:
-    if build.config.train.cuda_graph and isinstance(model, Transformer):
-        model.runner = Graphs()
+    if not build.config.train.cuda_graph or build.frozen:
+        return
+    if isinstance(model, Transformer):
+        graphs = Graphs(nn.ModuleList(model.own_blocks()).parameters)
+        model.runner = partial(graphed_blocks, graphs)
+    else:
+        model.graphs = Graphs(model.parameters)  # type: ignore[assignment]
+        wrap_forward(model, graphed_whole)
 
 
 def stream(model: Model, build: Build) -> None:

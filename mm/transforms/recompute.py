@@ -1,6 +1,8 @@
 """`train.recompute`: a block's activations are rebuilt in the backward pass."""
 
+import logging
 import math
+import warnings
 from functools import partial
 from typing import Any, Literal
 
@@ -18,6 +20,12 @@ from mm.distributed.layout import Layout
 from mm.nn.predictor import Block
 from mm.nn.quantized import OPERATOR
 from mm.nn.wrapping import Forward, wrap_forward
+
+# torch addresses both to the author of a selective policy, and neither is for a user to act on.
+warnings.filterwarnings("ignore", "A saved_tensors_hooks context", FutureWarning)
+logging.getLogger("torch._higher_order_ops.wrap").addFilter(
+    lambda record: "context_fn is passed" not in record.getMessage()
+)
 
 Passes = Literal["all", "packed", "unpacked"]
 
@@ -39,7 +47,8 @@ def recompute_block(
 ) -> None:
     """With `keep_attention`, `selective` also keeps attention over few keys."""
     if mode != "none":
-        wrap_forward(block, _recomputed, mode, keep_attention, not isinstance(block, Block), passes)
+        random = not isinstance(block, Block) and not getattr(block, "draws_nothing", False)
+        wrap_forward(block, _recomputed, mode, keep_attention, random, passes)
 
 
 def _recomputed(
@@ -52,10 +61,18 @@ def _recomputed(
 
     def recomputed(*inputs: Any, **named: Any) -> Any:
         if passes == "all" or passes == ("unpacked" if inputs[-1].segments is None else "packed"):
-            return checkpoint(forward, *inputs, **options, **named)
+            # torch keeps named inputs to itself, where offloading could not reach them.
+            by_place = partial(_with_names, forward, tuple(named)) if named else forward
+            return checkpoint(by_place, *inputs, *named.values(), **options)
         return forward(*inputs, **named)
 
     return recomputed
+
+
+def _with_names(forward: Forward, names: tuple[str, ...], *values: Any) -> Any:
+    """The last values go by these names."""
+    count = len(values) - len(names)
+    return forward(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
 
 def _save_expensive_outputs(

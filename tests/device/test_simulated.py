@@ -10,10 +10,15 @@ import mm
 from mm.cli import main
 from tests.support import adapters, runs
 from tests.support.jobs import MODELS, OTHERS, Jobs
+from tests.support.subsets import exhaustive, in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
 
 FP32 = "train.precision=fp32"
+# One model of each family. The streamed job has two experts.
+IN_BF16 = ["wan-i2v", "cogvideox-5b-t2v", "hunyuan-t2v", "ltx-i2v", "sd"]
+IN_CI = [*IN_BF16, "wan-t2v"]
+OTHERS_IN_CI = [name for name in OTHERS if name not in ("online", "distill")]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +64,11 @@ def jobs(saved, clips, held_out, features, tmp_path_factory):
         "stray-table": card(*train("wan-t2v", "table"), plant="table"),
         "stray-mask": card(*train("ltx-t2v", "mask"), plant="mask"),
     }
-    jobs.outcomes = runs.simulate(root / "launch", commands)
+    needs = {name: [f"{name}-start"] for name in (*MODELS, *OTHERS)}
+    needs |= {f"{name}-{use}": [name] for name in MODELS for use in ("sample", "bf16")}
+    needs |= {"export": ["lora"], "adapter": ["lora", "wan-t2v"], "eval": ["lora", "wan-i2v"]}
+    needs |= {"predict": ["own"]}
+    jobs.outcomes = runs.Outcomes(runs.on_simulated, commands, needs)
     return jobs
 
 
@@ -68,7 +77,7 @@ def succeeded(jobs, name):
     return jobs.outcomes[name]
 
 
-@pytest.mark.parametrize("name", [*MODELS, *OTHERS])
+@pytest.mark.parametrize("name", in_ci([*MODELS, *OTHERS], [*IN_CI, *OTHERS_IN_CI]))
 def test_a_resumed_run_on_the_device_is_the_hosts(jobs, name):
     succeeded(jobs, f"{name}-start")
     outcome, run = succeeded(jobs, name), jobs.root / "card" / name
@@ -78,7 +87,7 @@ def test_a_resumed_run_on_the_device_is_the_hosts(jobs, name):
     assert runs.val_losses(run)[-1:] == pytest.approx(runs.val_losses(reference)[-1:], 1e-4)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", in_ci(MODELS, IN_BF16))
 def test_the_default_precision_follows_fp32(jobs, name):
     succeeded(jobs, f"{name}-bf16")
     half, full = (runs.curve(jobs.root / place / name) for place in ("bf16", "card"))
@@ -86,7 +95,7 @@ def test_the_default_precision_follows_fp32(jobs, name):
     assert np.abs(half / full - 1).max() > 1e-5
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", in_ci(MODELS, IN_CI))
 def test_a_video_from_the_device_is_the_hosts(jobs, name):
     succeeded(jobs, f"{name}-sample")
     assert main([*jobs.sample(name, "host"), "train.device=cpu"]) == 0
@@ -94,12 +103,12 @@ def test_a_video_from_the_device_is_the_hosts(jobs, name):
     np.testing.assert_allclose(got, expected, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["fp16", "encode", "adapter", "doctor", "demo"])
+@pytest.mark.parametrize("name", ["fp16", "encode", "adapter", "doctor", exhaustive("demo")])
 def test_a_command_computes_on_the_device(jobs, name):
     assert succeeded(jobs, name)["peak"] > 0
 
 
-@pytest.mark.parametrize("name", ["export", "check", "plan", "search"])
+@pytest.mark.parametrize("name", ["export", "check", "plan", exhaustive("search")])
 def test_a_command_leaves_the_device_alone(jobs, name):
     assert succeeded(jobs, name)["peak"] == 0
 

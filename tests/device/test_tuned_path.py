@@ -44,7 +44,9 @@ def test_offloaded_activations_change_nothing(check, target, monkeypatch):
     check(target, "train.offload_activations=true", "train.recompute=selective")
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_a_streamed_and_quantised_base_follows_a_resident_one(
     job, check, target, compiled, monkeypatch
 ):
@@ -55,7 +57,10 @@ def test_a_streamed_and_quantised_base_follows_a_resident_one(
 
 
 @pytest.mark.parametrize("mode", ["fsdp2", "megatron"])
+@pytest.mark.slow
 def test_both_launch_modes_run_on_one_rank(check, target, mode, monkeypatch):
+    if mode == "megatron":
+        pytest.importorskip("megatron.core")
     monkeypatch.setattr(Layout, "uses_fsdp", True)
     try:
         check(target, f"parallel.mode={mode}", "train.steps=4")
@@ -65,8 +70,9 @@ def test_both_launch_modes_run_on_one_rank(check, target, mode, monkeypatch):
 
 @cuda
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "lora"])
-def test_graphs_follow_eager_launches(job, check, more):
-    job += more
+@pytest.mark.parametrize(("name", "frames"), [("wan", 5), ("sd", 1)])
+def test_graphs_follow_eager_launches(job, check, saved, name, frames, more):
+    job += [f"from_pretrained={saved(name)}", f"data.frames={frames}", *more]
     check("train.device=cuda", "train.cuda_graph=true")
 
 

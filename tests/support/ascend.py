@@ -5,6 +5,7 @@ call that the real operator would reject. The assertions are the wheel's documen
 """
 
 import sys
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
@@ -98,7 +99,24 @@ def install(patch, calls):
     def recorded(name, function):
         return lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs)
 
+    class Stream:
+        """Nothing runs beside anything else here, so it only notes what it is asked."""
+
+        def __init__(self, device=None):
+            self.wait_stream = recorded("wait_stream", lambda stream: None)
+            self.wait_event = recorded("wait_event", lambda event: None)
+            self.record_event = recorded("record_event", object)
+
+    def empty_like(*args, pin_memory=False, **kwargs):
+        if pin_memory:
+            calls.append("pin_memory")
+        return plain_empty_like(*args, **kwargs)
+
+    plain_empty_like = torch.empty_like
     runtime = {
+        "Stream": Stream,
+        "current_stream": Stream,
+        "stream": nullcontext,
         "is_available": lambda: True,
         "device_count": lambda: 8,
         "set_device": lambda device: None,
@@ -122,6 +140,7 @@ def install(patch, calls):
         construct(self)
         self.torch_device = torch.device("cpu")
 
+    patch.setattr(torch, "empty_like", empty_like)
     patch.setitem(sys.modules, "torch_npu", module)
     patch.setattr(Npu, "__init__", on_the_host)
     patch.setattr(Npu, "type", "cpu")

@@ -3,20 +3,17 @@
 Its tensors are torch's PrivateUse1 kind, over the host's memory, and each operator runs the CPU's
 kernel. So values are real, while `.numpy()` or a stray CPU tensor fails as it does on a GPU. It
 counts the bytes that it holds, and can run out. Importing this changes torch for the whole
-process: tests start it with `runs.simulate`.
+process: tests reach it through `runs.on_simulated`.
 """
 
 import contextlib
 import ctypes
 import io
-import json
 import math
-import sys
 import traceback
 import weakref
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -28,7 +25,7 @@ from mm.cli import main
 from mm.encoders.frozen import Encoders
 from mm.nn import attention, layers
 from mm.transforms import offload
-from tests.support import heap
+from tests.support import heap, pools, traces
 
 aten = torch.ops.aten
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -39,6 +36,10 @@ _MAY_MIX = {aten.copy_, aten._copy_from, aten.index, aten._index_put_impl_}
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"}
 _METADATA |= {"set_.source_Tensor", "set_.source_Storage_storage_offset", "is_set_to"}
 _DISPATCHED_BY_DEVICE = {"copy_", "convolution", "convolution_backward", "remainder.Scalar"}
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default}
+_PRODUCTS |= {aten.convolution_backward.default, _ATTENTION.default, _ATTENTION_BACKWARD.default}
 _AUTOCAST = ("linear", "addmm", "mm", "bmm", "matmul", "conv2d", "conv3d")
 
 
@@ -115,6 +116,26 @@ def _check_as_cuda_does(operator, args, leaves):
             assert len({(t.dtype, t.is_contiguous()) for t in group}) == 1, "layouts differ"
 
 
+def _compute(operator, args, kwargs):
+    """Products of half-precision tensors are summed in fp32 and then rounded, as on a GPU. Most
+    CPUs' own half-precision kernels are many times slower."""
+    if operator not in _PRODUCTS or (half := args[0].dtype) not in (torch.bfloat16, torch.float16):
+        return operator(*args, **kwargs)
+    # Attention's log-sum-exp is in fp32 at any precision.
+    operands = args[:5] if operator is _ATTENTION_BACKWARD.default else args
+    if any(torch.is_tensor(x) and x.dtype != half for x in (*operands, *kwargs.values())):
+        return operator(*args, **kwargs)  # the kernel decides whether these types may mix
+
+    def cast(dtype, x):
+        return x.to(dtype) if torch.is_tensor(x) else x
+
+    named = {name: cast(torch.float32, value) for name, value in kwargs.items()}
+    result = operator(*_map(partial(cast, torch.float32), args), **named)
+    if operator is _ATTENTION.default:
+        return result[0].to(half), result[1]
+    return _map(partial(cast, half), result)
+
+
 def _run(operator, *args, **kwargs):
     leaves, originals = [], {}
     _map(leaves.append, (*args, *kwargs.values()))
@@ -146,7 +167,7 @@ def _run(operator, *args, **kwargs):
 
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         named = {name: _map(to_host, value) for name, value in kwargs.items()}
-        return _map(to_device, operator(*_map(to_host, args), **named))
+        return _map(to_device, _compute(operator, _map(to_host, args), named))
 
 
 def _in_low_precision(operator, *args, **kwargs):
@@ -220,8 +241,7 @@ class Simulated(device.Device):
             mask = torch.zeros_like(mask, dtype=v.dtype).masked_fill(~mask, -math.inf)
         mask = None if mask is None else mask.to(v.dtype)
         q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
-        fused = aten._scaled_dot_product_flash_attention_for_cpu
-        return fused(q, k, v, attn_mask=mask)[0].transpose(1, 2)
+        return _ATTENTION(q, k, v, attn_mask=mask)[0].transpose(1, 2)
 
 
 # Mistakes that a CPU forgives.
@@ -245,6 +265,7 @@ def _perform(words, reported=None, capacity=math.inf, plant=None):
     Card.reported, Card.capacity, Card.peak = reported, before + capacity, before
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
         patch.setattr(offload, "_SMALLEST", 1024)
+        traces.share(patch)
         for name in ("encode_clip", "encode_caption"):
             _count_calls(patch, Encoders, name, calls)
         if plant:
@@ -277,7 +298,4 @@ def _fuse_diffusers_attention():
 if __name__ == "__main__":
     _fuse_diffusers_attention()
     device._KINDS["cuda"] = Simulated
-    listing = Path(sys.argv[1])
-    commands = json.loads(listing.read_text())
-    results = {name: _perform(**command) for name, command in commands.items()}
-    listing.with_name("outcomes.json").write_text(json.dumps(results))
+    pools.serve(_perform)

@@ -35,6 +35,7 @@ def rounded(wan, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_an_int8_run_resumes_samples_and_exports_as_one_on_rounded_weights(
     job, unbroken, rounded, tmp_path
 ):

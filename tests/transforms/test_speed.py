@@ -14,11 +14,14 @@ from mm.device.cpu import Cpu
 from mm.families.wan import WanBlock
 from mm.nn.attention import CrossAttention
 from mm.nn.features import Features, Latents
+from mm.nn.wrapping import wrap_forward
 from mm.optim.adamw import AdamW
 from mm.parallel.network import Network
 from mm.recipes.noising import add_noise
 from mm.transforms import offload
-from tests.support import families, jobs, runs
+from mm.transforms.recompute import recompute_block
+from tests.support import jobs
+from tests.support.subsets import in_ci
 
 FAMILIES = ["wan", "cogvideox-5b", "hunyuan", "ltx"]
 
@@ -49,7 +52,9 @@ def squared_error(prediction, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*FAMILIES, "wan lora.rank=2"])
+@pytest.mark.parametrize(
+    "name", in_ci([*FAMILIES, "wan lora.rank=2"], ["hunyuan", "wan lora.rank=2"])
+)
 def test_blocks_compile_whole_and_once_for_every_bucket_and_caption(saved, monkeypatch, name):
     name, *more = name.split()
     torch.compiler.reset()
@@ -86,50 +91,27 @@ def test_offload_moves_activations_and_leaves_weights(job, monkeypatch):
     assert 12 * 48 in moved and not {48 * 64, 48 * 48} & set(moved)
 
 
-class Replay(torch.autograd.Function):
-    """Like a captured graph, it returns its gradients in the same buffers every time."""
-
-    @staticmethod
-    def forward(ctx, module, buffers, count, *tensors):
-        with torch.enable_grad():
-            own = [t.detach().requires_grad_(t.requires_grad) for t in tensors[:count]]
-            ctx.saved = buffers, [*own, *tensors[count:]], module(*own)[0]
-        return ctx.saved[2].detach()
-
-    @staticmethod
-    def backward(ctx, grad):
-        buffers, inputs, output = ctx.saved
-        needed = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
-        grads = torch.autograd.grad(
-            output, [inputs[i] for i in needed], grad, materialize_grads=True
-        )
-        for index, fresh in zip(needed, grads, strict=True):
-            buffers.setdefault(index, torch.empty_like(fresh)).copy_(fresh)
-        return (
-            None,
-            None,
-            None,
-            *(buffers[i].detach() if i in needed else None for i in range(len(inputs))),
-        )
+def test_offload_moves_the_storage_under_a_small_view(monkeypatch):
+    moved, stash = [], Cpu.pinned_like
+    monkeypatch.setattr(Cpu, "pinned_like", lambda s, t: moved.append(t.numel()) or stash(s, t))
+    joint = torch.randn(1 << 17, requires_grad=True)
+    offload.offloaded(lambda _, x: (2 * x)[-3:].square())(
+        torch.nn.Identity(), joint
+    ).sum().backward()
+    assert moved == [len(joint)]
+    torch.testing.assert_close(joint.grad[-3:], 8 * joint.detach()[-3:])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_graphs_are_captured_once_and_accumulate_rightly(job, saved, tmp_path, monkeypatch, name):
-    job += [*families.Case(name, "t2v").settings(saved(name)), "train.steps=2"]
-    with pytest.raises(mm.UserError, match="needs a CUDA device"):
-        mm.train(job, "train.cuda_graph=true")
-    captured = []
-
-    def capture(self, module, examples):
-        captured.append(buffers := {})
-        return lambda *given: (
-            Replay.apply(module, buffers, len(given), *given, *module.parameters()),
-        )
-
-    monkeypatch.setattr(Cpu, "capture", capture)
-    graphed = mm.train(job, "train.cuda_graph=true", f"train.output_dir={tmp_path}/graphed")
-    runs.assert_same_curve(graphed, mm.train(job))
-    assert len(captured) == 1
+def test_offload_moves_a_recomputed_blocks_input_that_is_given_by_name(monkeypatch):
+    """diffusers calls LTX-2's blocks that way."""
+    moved, stash = [], Cpu.pinned_like
+    monkeypatch.setattr(Cpu, "pinned_like", lambda s, t: moved.append(t.numel()) or stash(s, t))
+    block, states = torch.nn.Tanh(), torch.randn(1 << 17, requires_grad=True)
+    recompute_block(block, "full")
+    wrap_forward(block, offload.offloaded)
+    block(input=2 * states).sum().backward()
+    assert moved == [len(states)]
+    torch.testing.assert_close(states.grad, 2 / (2 * states.detach()).cosh().square())
 
 
 def test_the_profiler_traces_the_chosen_step(job):

@@ -46,7 +46,7 @@ class FeatureFeed(Feed):
         self.data, self.spec, self._first = data, config.spec, self.mesh.pp_rank == 0
         readers = [self._reader(dataset) for dataset in data.datasets]
         shared = config.enable_encoder_dp and layout.ranks > layout.dp_size
-        self._group = self.mesh.group_along("pp", "cp", "tp") if shared else None
+        self._group = self.mesh.sample_group() if shared else None
         self.reader, self._encodes = readers[0], shared or self._first
         self.encoders = self.spec.build_encoders(
             config.dtype,

@@ -12,8 +12,10 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.config.values import Size
 from mm.device import current
+from mm.device.doubles import doubles_on_host
 from mm.encoders.beside import Beside
 from mm.encoders.text.base import TextEncoder, TextEncoderConfig
+from mm.nn.wrapping import wrap_forward
 from mm.parts.location import Location
 from mm.parts.naming import FileSpec, Settings
 
@@ -113,6 +115,8 @@ class ConnectedGemma(TextEncoder):
     def __init__(self, config: GemmaConfig, tokenizer: Any, model: Any, connectors: Any) -> None:
         super().__init__(config, tokenizer, model)
         self.connectors, own = connectors, connectors.config
+        for connector in (connectors.video_connector, connectors.audio_connector):
+            wrap_forward(connector.rope, doubles_on_host)
         self._taken = (own.caption_channels, own.text_proj_in_factor)
         if (given := (model.config.hidden_size, model.config.num_hidden_layers + 1)) != self._taken:
             raise UserError(
