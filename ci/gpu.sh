@@ -5,8 +5,9 @@
 #   ci/gpu.sh [--dry-run] [FOLDER]     keeps FOLDER/report.json up to date as it goes
 #
 # The dry run takes the same path on the CPU, at a tiny size and without compiling.
-# PYTHON names an interpreter that has mm's dependencies, pytest, pytest-xdist and hypothesis.
-# PARTS picks from "tests one-card benchmark", to give one of them all of the time.
+# PYTHON names an interpreter that has torch. What else it lacks comes from WHEELS, a folder that
+# ci/wheels.py fills, by default ci/wheels. Nothing is installed into that interpreter.
+# PARTS picks from "tests one-card benchmark more-tests", to give one of them all of the time.
 # CASES does the same within one-card, as in CASES="14b-lora-capped 14b-lora".
 set -uo pipefail
 dry=false
@@ -14,11 +15,23 @@ if [[ ${1:-} == --dry-run ]]; then dry=true && shift; fi
 mkdir -p "${1:-runs/gpu}" && out=$(cd "${1:-runs/gpu}" && pwd) || exit 2
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-.venv/bin/python}
-parts=${PARTS:-tests one-card benchmark}
-export HF_HUB_OFFLINE=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
-rm -f "$out"/{tests.xml,one_card.json,eager.json,fast.json,compiled.json,report.json}
+parts=${PARTS:-tests one-card benchmark more-tests}
+export HF_HUB_OFFLINE=1 PYTHONPATH
+rm -f "$out"/{tests.xml,more_tests.xml,one_card.json,eager.json,fast.json,compiled.json,report.json}
 # A part that is stopped cannot remove its own files, which are tens of GB.
 TMPDIR=$(mktemp -d) && export TMPDIR || exit 2
+trap 'rm -rf "$TMPDIR"' EXIT
+
+for wheel in "${WHEELS:-ci/wheels}"/*.whl; do
+    [[ ! -f $wheel ]] || "$python" -m zipfile --extract "$wheel" "$TMPDIR/site" || exit 2
+done
+# Compiled once here, since each process may be told to write no bytecode.
+[[ ! -d $TMPDIR/site ]] || "$python" -m compileall -qq -j 0 "$TMPDIR/site"
+PYTHONPATH="$PWD:$TMPDIR/site${PYTHONPATH:+:$PYTHONPATH}"
+if ! "$python" -c 'import av, diffusers, hypothesis, pydantic, transformers, xdist'; then
+    echo "$python lacks a package. Gather it with ci/wheels.py, where there is a network." >&2
+    exit 2
+fi
 
 report() { "$python" ci/gpu_report.py "$out" "$SECONDS"; }
 while sleep 5; do report; done >/dev/null 2>&1 &
@@ -26,38 +39,52 @@ reporter=$!
 trap 'kill $reporter 2>/dev/null; rm -rf "$TMPDIR"' EXIT
 
 status=0
-run() { # within what is left of nine minutes
-    local left=$((520 - SECONDS))
-    ((left > 0)) && timeout --kill-after 5 "$left" "$python" "$@"
+has() { [[ " $parts " == *" $1 "* ]]; }
+run_until() { # this many seconds after the script's start
+    local left=$(($1 - SECONDS))
+    ((left > 0)) || return 124
+    timeout --kill-after 5 "$left" "$python" "${@:2}"
 }
+run() { run_until 520 "$@"; }
 
 if $dry; then
-    tests=(tests/device/test_tuned_path.py -m "not cuda and not slow")
+    pytest=(-m pytest --quiet tests/device/test_tuned_path.py --junitxml)
+    first="not cuda and not slow"
     card=(--dry-run)
     race=(benchmarks/step.py --sizes tiny --rounds 1 --set train.device=cpu --contenders)
     ours=mm-eager
 else
-    "$python" -m mm doctor train.device=cuda || exit 1
-    tests=(tests/device -m cuda --numprocesses 10 --tb short --show-capture no)
+    # The tests' models are tiny, so many can share the card.
+    pytest=(-m pytest --quiet tests/device --numprocesses auto --maxprocesses 10)
+    pytest+=(--tb short --show-capture no --junitxml)
+    first="cuda and not exhaustive"
     card=()
     race=(benchmarks/step.py --sizes 1.3b --rounds 2 --set train.device=cuda --contenders)
     ours=mm
 fi
-# The tests' models are tiny, so they can share the card while the full-size one is being written.
-if [[ $parts == *tests* ]]; then
-    run -m pytest --quiet --junitxml "$out/tests.xml" "${tests[@]}" &
-    testing=$!
+if has tests; then
+    # It ends by 230 s, whatever the machine.
+    $dry || run_until 230 -m mm doctor train.device=cuda || status=1
+    ((status)) || run_until 230 "${pytest[@]}" "$out/tests.xml" -m "$first" || status=$?
+    case $status in
+    0) echo "First part: nothing is wrong, after $SECONDS s." ;;
+    124 | 137) echo "First part: IT DID NOT FINISH in time. Look above for failures so far." ;;
+    *) echo "First part: SOMETHING IS WRONG. The cause is above." ;;
+    esac
+    if ((status)); then report; exit 1; fi
 fi
-if [[ $parts == *one-card* ]]; then
+if has one-card; then
     read -ra cases <<<"${CASES:+--cases $CASES}"
     run benchmarks/one_card.py "${card[@]}" "${cases[@]}" --json "$out/one_card.json" || status=1
 fi
-if [[ $parts == *tests* ]]; then wait "$testing" || status=1; fi
-if [[ $parts == *benchmark* ]]; then
+if has benchmark; then
     # One peer at a time: three copies of the model and its optimizer would not fit the card.
     run "${race[@]}" $ours diffusers-eager --cases recompute denoise --profile --json "$out/eager.json" || status=1
     run "${race[@]}" ${ours/mm/mm-fast} diffusers-eager --cases recompute --no-memory --profile --json "$out/fast.json" || status=1
     $dry || run "${race[@]}" $ours diffusers-compiled --cases recompute --json "$out/compiled.json" || status=1
+fi
+if has more-tests && ! $dry; then
+    run "${pytest[@]}" "$out/more_tests.xml" -m "cuda and exhaustive" || status=1
 fi
 
 kill $reporter

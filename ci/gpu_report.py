@@ -14,10 +14,12 @@ from mm.common.files import write_json
 GOALS = {"dense_speedup": 1.4, "dense_mfu": 0.45, "fast_speedup": 2.5}  # on one H100
 
 folder, seconds = Path(sys.argv[1]), int(sys.argv[2])
-report: dict[str, Any] = {"seconds": seconds, "tests": None, "one_card": None, "benchmark": None}
-if (folder / "tests.xml").exists():
-    suite = ElementTree.parse(folder / "tests.xml").getroot()[0].attrib
-    report["tests"] = {key: int(suite[key]) for key in ("tests", "failures", "errors", "skipped")}
+report: dict[str, Any] = {"seconds": seconds}
+report |= dict.fromkeys(("tests", "one_card", "benchmark", "more_tests"))
+for part in ("tests", "more_tests"):
+    if (folder / f"{part}.xml").exists():
+        suite = ElementTree.parse(folder / f"{part}.xml").getroot()[0].attrib
+        report[part] = {key: int(suite[key]) for key in ("tests", "failures", "errors", "skipped")}
 if (folder / "one_card.json").exists():
     report["one_card"] = json.loads((folder / "one_card.json").read_text())
 paths = [folder / name for name in ("eager.json", "fast.json", "compiled.json")]
