@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test quick lint format
+.PHONY: install demo test test-all test-cuda quick lint format
 
 install: .venv/installed
 
@@ -14,14 +14,29 @@ install: .venv/installed
 	@$(BIN)/python -m compileall -qq -j 0 .venv/lib 2>/dev/null || true
 	touch $@
 
+# The newest torch's CUDA build. Every other package comes from .venv, through a .pth file.
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-cuda/installed: ci/constraints-cuda.txt | .venv/installed
+	$(BIN)/python -m venv --clear .venv-cuda
+	.venv-cuda/bin/pip install --quiet --no-compile --constraint ci/constraints-cuda.txt torch
+	@.venv-cuda/bin/python -m compileall -qq -j 0 .venv-cuda/lib 2>/dev/null || true
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$(.venv-cuda/bin/python $(PACKAGES))/others.pth"
+	touch $@
+
 demo: install
 	$(BIN)/mm demo --output runs/demo
 
 test: install
+	ci/test.sh -m 'not exhaustive'
+
+test-all: install
 	ci/test.sh
 
+test-cuda: install
+	ci/cuda.sh $(ARGS)
+
 quick: install
-	ci/test.sh -m 'not slow'
+	ci/test.sh -m 'not slow and not exhaustive'
 
 lint: install
 	ci/lint.sh

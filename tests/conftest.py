@@ -24,7 +24,18 @@ from packaging.version import Version
 
 import mm
 from mm import device
-from tests.support import downloads, families, heap, hubs, media, models, pipelines
+from tests.support import (
+    downloads,
+    families,
+    heap,
+    hubs,
+    media,
+    models,
+    pipelines,
+    pools,
+    runs,
+    traces,
+)
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,6 +48,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(1500))
     if "PYTEST_XDIST_WORKER" in os.environ:  # quick tests last, so that the workers end together
         items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+def pytest_sessionfinish():
+    pools.close_all()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -66,6 +81,11 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
+def shared_traces(monkeypatch):
+    traces.share(monkeypatch)
+
+
+@pytest.fixture
 def hub(tmp_path, monkeypatch):
     """An empty hub cache, with the hub offline. Call it with an id and a folder to add a model."""
     return hubs.offline(tmp_path / "hub", monkeypatch)
@@ -92,6 +112,15 @@ def conditioned(tmp_path_factory):
 @pytest.fixture(scope="session")
 def footage(tmp_path_factory):
     return downloads.footage(tmp_path_factory.mktemp("footage"))
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A folder with the wheel installed. Its tests share the xdist group `installed`, so that
+    only one worker builds it."""
+    root = tmp_path_factory.mktemp("wheel")
+    runs.install(root, root / "site")
+    return root / "site"
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,7 @@ def test_the_best_stay_when_neither_they_nor_validation_are_mentioned(job, held_
 
 
 @pytest.mark.parametrize("total", [4, 20], ids=["ends on a bad step", "stops"])
+@pytest.mark.slow
 def test_a_diverging_run_keeps_the_last_good_checkpoint(job, unbroken, total):
     job += ["checkpoint.every=1", "checkpoint.keep=1"]
     run = mm.train(job, "train.steps=2")

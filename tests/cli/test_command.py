@@ -34,9 +34,8 @@ def test_the_two_scripts_train_on_real_footage_and_write_a_video(job, footage, t
 
 
 @pytest.mark.slow
-def test_the_wheel_works_outside_the_checkout(clips, tmp_path):
-    runs.install(tmp_path, site := tmp_path / "site")
-
+@pytest.mark.xdist_group("installed")
+def test_the_wheel_works_outside_the_checkout(site, clips, tmp_path):
     def outside(*command):
         return runs.finish(command, cwd=tmp_path, env=runs.importing_from(site))
 
@@ -48,6 +47,7 @@ def test_the_wheel_works_outside_the_checkout(clips, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gpu_script_has_a_dry_run(tmp_path):
     runs.finish(["ci/gpu.sh", "--dry-run", tmp_path], env={"PYTHON": sys.executable})
     report = json.loads((tmp_path / "report.json").read_text())

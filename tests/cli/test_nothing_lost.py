@@ -15,6 +15,7 @@ from mm.cli import main
 from mm.common.files import SCRATCH
 from mm.demo import run as demo
 from tests.support import audit, media, pipelines, runs
+from tests.support.subsets import exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -55,11 +56,12 @@ def commands(job, wan, held_out, tmp_path, monkeypatch):
     short += [f"train.output_dir={out}", "data.workers=0"]
     watched = [f"validation.path={held_out}", "validation.max_clips=1", "validation.draws=1"]
     watched += ["checkpoint.keep_best=1", "preview.batch=1", "preview.steps=1", "encode_once=true"]
-    watched += ["logging.profile_step=2", "logging.tensorboard=true"]
+    watched += ["logging.tensorboard=true"]
     (prompts := tmp_path / "prompts.txt").write_text("a\nb\n")
     own = [word for word in job if not word.startswith("from_pretrained")]
     return {
         "train": lambda: ["train", *job, *short, *watched],
+        "profiled": lambda: ["train", *job, *short, *watched, "logging.profile_step=2"],
         "vae": lambda: ["train", *own, *short, *pipelines.VAE_JOB, *pipelines.TINY_VAE],
         "lora": lambda: ["train", *job, *short, "lora.rank=2", f"from_pretrained={mm.train(job)}"],
         "mirror": lambda: ["train", *job, "train.steps=1", f"logging.mirror={out}"],
@@ -78,7 +80,18 @@ def commands(job, wan, held_out, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["train", "vae", "lora", "mirror", "encode", "check", "sample", "export", "demo"]
+    "name",
+    [
+        "train",
+        "vae",
+        "lora",
+        "mirror",
+        "encode",
+        "check",
+        "sample",
+        "export",
+        *map(exhaustive, ["profiled", "demo"]),
+    ],
 )
 def test_a_file_planted_at_every_path_that_a_command_touches_survives(commands, tmp_path, name):
     words, out = commands[name](), tmp_path / "out"
@@ -96,7 +109,7 @@ def test_a_file_planted_at_every_path_that_a_command_touches_survives(commands, 
 
 
 def test_a_run_that_goes_on_leaves_the_users_files_in_each_of_its_folders(commands, tmp_path):
-    words, out = commands["train"](), tmp_path / "out"
+    words, out = commands["profiled"](), tmp_path / "out"
     assert run(*words) == 0
     planted = [folder / "notes.json" for folder in [out, *filter(Path.is_dir, out.rglob("*"))]]
     planted += [next(out.glob("previews/step-000002*.png")), out / "previews/step-000004-batch.mp4"]

@@ -18,6 +18,7 @@ def test_every_key_and_preset_is_in_the_manual():
 def test_every_link_leads_to_a_file_and_its_heading():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.M)
+            text = (page.parent / target).read_text(errors="replace")  # it may be a picture
+            headings = re.findall(r"^#+ (.*)", text, re.M)
             anchors = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
             assert not anchor or anchor in anchors, (page.name, target, anchor)

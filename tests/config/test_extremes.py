@@ -29,7 +29,9 @@ def keys(job, held_out, hub, tmp_path, monkeypatch):
     return {key: words for words, tree in [*zip(jobs, trees, strict=True)][::-1] for key in tree}
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [40, pytest.param(500, marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_extreme_values_of_the_schemas_keys(keys, tmp_path, capsys, count):
     rng = random.Random(count)
     for index in range(count):

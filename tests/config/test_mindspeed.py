@@ -119,8 +119,9 @@ def example(name):
     return tree
 
 
-@pytest.mark.parametrize("by", ["hub id", pytest.param("folder", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("by", ["hub id", "folder"])
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_each_example_trains_the_weights_that_it_means(
     load, job, saved, hub, tmp_path, monkeypatch, name, by
 ):

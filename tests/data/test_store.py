@@ -39,6 +39,7 @@ def encode(job, capsys):
 
 
 @pytest.mark.parametrize("flags", [[VIDEO], [TEXT], [VIDEO, TEXT]], ids=["video", "text", "both"])
+@pytest.mark.slow
 def test_stored_features_give_the_online_losses(job, encode, tmp_path, monkeypatch, flags):
     rows = [{"path": f"clip{i}.mp4", "cap": [f"one {i}", f"another {i}"]} for i in range(6)]
     (tmp_path / "clips/data.json").write_text(json.dumps(rows))

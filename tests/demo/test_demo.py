@@ -27,6 +27,7 @@ def test_the_judge_rejects_what_is_not_a_moving_ball():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_demo_learns_and_its_checkpoints_rank_as_its_judge_ranks_them(tmp_path):
     (held := tmp_path / "held").mkdir()
     for number, case in enumerate(balls.CASES):

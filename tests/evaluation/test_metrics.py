@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 CLIP = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
 
 
+@pytest.mark.exhaustive
 def test_each_fault_makes_its_own_metric_worse():
     model, random, cases = FeatureModel(FEATURES), np.random.default_rng(0), balls.CASES[::3] * 2
 

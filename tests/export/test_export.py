@@ -1,6 +1,7 @@
 """What leaves mm computes the same in plain diffusers, and adapters from elsewhere come in."""
 
 import json
+from itertools import product
 
 import numpy as np
 import peft
@@ -12,10 +13,16 @@ import mm
 from mm.cli import main
 from mm.storage.tensors import names as stored_names
 from tests.support import families, pipelines, runs
+from tests.support.subsets import in_ci
 
 PROMPT, WEIGHTS = "a dog runs", "pytorch_lora_weights.safetensors"
 LORA = ["lora.rank=4", "lora.alpha=16"]
 WAN = families.Case("wan", "t2v")
+# A LoRA's case also exports the merged model, so each family's names are covered by that one.
+IN_CI = [
+    f"{name}-lora" for name in ("wan-i2v", "a14b-t2v", "cogvideox-5b-t2v", "hunyuan-t2v", "ltx-t2v")
+]
+IN_CI += [f"{name}-full" for name in ("ti2v-i2v", "a14b-i2v", "cogvideox-1.5-t2v")]
 
 
 def train(job, saved, case, *more):
@@ -32,8 +39,7 @@ def assert_same(got, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", families.CASES, ids=str)
-@pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize(("case", "kind"), in_ci(product(families.CASES, ["full", "lora"]), IN_CI))
 def test_exports_give_our_frames_in_diffusers(job, saved, tmp_path, case, kind):
     base, run = saved(case.model), train(job, saved, case, *(LORA if kind == "lora" else []))
     ours = families.our_frames(run, case.task, tmp_path, PROMPT)

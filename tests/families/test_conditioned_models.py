@@ -16,11 +16,14 @@ import mm
 from mm.cli import main
 from mm.nn.features import by_name
 from tests.support import models, runs
+from tests.support.subsets import in_ci
 
 pytestmark = pytest.mark.slow
 MODELS = models.every()
-every_model = pytest.mark.parametrize("name", MODELS)
-every_wrapped = pytest.mark.parametrize("name", [n for n, m in MODELS.items() if m.wrapped])
+WRAPPED = [name for name, model in MODELS.items() if model.wrapped]
+ONE_OF_EACH = [name for name in MODELS if name not in models.SECOND_VERSIONS]
+one_of_each = pytest.mark.parametrize("name", in_ci(MODELS, ONE_OF_EACH))
+every_wrapped = pytest.mark.parametrize("name", WRAPPED)
 LORA = ["lora.rank=2", "lora.alpha=8"]
 
 
@@ -83,7 +86,7 @@ def test_the_flop_count_is_near_torchs(name, job):
     assert model.spec.flops(shape) == pytest.approx(counter.get_total_flops(), 0.1)
 
 
-@every_model
+@one_of_each
 def test_the_store_previews_and_validation_change_no_step(name, job, conditioned, tmp_path):
     plain = mm.train(job, "encode_once=false", f"train.output_dir={tmp_path}/plain")
     watched = [f"validation.path={conditioned}", "validation.draws=1", "validation.max_clips=3"]
@@ -98,7 +101,7 @@ def test_the_store_previews_and_validation_change_no_step(name, job, conditioned
     assert bool(list(run.glob("previews/*-prompts-0.mp4"))) == MODELS[name].sound
 
 
-@every_model
+@one_of_each
 def test_a_lora_samples_alike_from_its_run_and_its_exports(name, job, saved, tmp_path):
     model, run = MODELS[name], mm.train(job, LORA, "train.lr=1e-2")
 
@@ -116,7 +119,7 @@ def test_a_lora_samples_alike_from_its_run_and_its_exports(name, job, saved, tmp
         np.testing.assert_allclose(frames(saved(name), "--lora", file), trained, atol=1e-4)
 
 
-@every_wrapped
+@pytest.mark.parametrize("name", in_ci(WRAPPED, ["minimax_h3"]))
 def test_its_blocks_compile_whole_in_bf16(job, tmp_path, monkeypatch):
     job = [*job, *LORA, "train.steps=1", "train.global_batch_size=1", "train.precision=bf16"]
     plain = mm.train(job, f"train.output_dir={tmp_path}/plain")

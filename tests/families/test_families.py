@@ -70,6 +70,7 @@ def test_a_long_and_a_short_caption_equal_the_two_apart(case, saved):
 
 
 @every_case
+@pytest.mark.slow
 def test_bf16_runs_without_complex_or_float64(case, saved):
     model, seen = build(case, saved, "train.precision=bf16"), set()
     batch = two_samples(exact := build(case, saved))
@@ -215,6 +216,7 @@ PRESETS = {  # with the published parameter counts, in millions
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow
 def test_presets_have_the_real_parameters(preset):
     (kind, settings, millions), config = PRESETS[preset], mm.load_config(preset).predictor
     with torch.device("meta"):

@@ -304,6 +304,7 @@ def test_a_resumed_run_exports_to_diffusers_and_to_a_single_file(
 
 
 @slow
+@pytest.mark.exhaustive
 def test_token_replace_compiles_whole_in_bf16(folder, conditioned, tmp_path, monkeypatch):
     job = [*ALL["hunyuan-i2v"].job(folder("hunyuan-i2v"), conditioned), "train.precision=bf16"]
     job += ["train.steps=1", "train.global_batch_size=1"]

@@ -65,6 +65,7 @@ def test_exports_load_in_diffusers(sd, saved, tmp_path, lora):
         np.testing.assert_allclose(theirs(pipeline), expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_bf16_with_recompute_follows_fp32(sd, tmp_path):
     mixed = ["train.precision=bf16", "train.recompute=selective", f"train.output_dir={tmp_path}/b"]
     runs.assert_same_curve(mm.train(sd, mixed), mm.train(sd), 0.05)

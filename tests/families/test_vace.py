@@ -89,6 +89,7 @@ def test_presets_have_the_real_parameters(preset, settings, millions):
     assert round(sum(map(np.prod, ours.values())) / 1e6) == millions
 
 
+@pytest.mark.slow
 def test_exports_are_read_by_diffusers(saved, conditioned, tmp_path):
     job = [*MODEL.job(saved("vace"), conditioned), "train.steps=1", "train.lr=1e-2", "lora.rank=2"]
     job.append("lora.target_modules=to_q,to_out.0,proj_in,proj_out,net.2")

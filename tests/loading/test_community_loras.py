@@ -81,6 +81,7 @@ SPELLINGS = {
         *[("wan-i2v", "authors"), ("ltx", "authors")],
     ],
 )
+@pytest.mark.slow
 def test_every_layer_takes_factors_and_differences(check, tmp_path, model, spelling):
     tensors, changes = adapters.random_adapter(adapters.SHAPES[model], differences=True)
     if model == "wan":
@@ -135,6 +136,7 @@ def kohya_sd(pipeline, dora=None):
 
 
 @pytest.mark.parametrize("dora", [None, 0, 1])
+@pytest.mark.slow
 def test_kohyas_stable_diffusion_files_adapt_text_and_convolutions(check, tmp_path, dora):
     path = tmp_path / "a.safetensors"
     check("sd", lambda pipeline: save_file(kohya_sd(pipeline, dora), path), path)
@@ -176,6 +178,7 @@ PEFT = {
         *(("sd", kind) for kind in PEFT if kind != "rslora-bias"),
     ],
 )
+@pytest.mark.slow
 def test_pefts_own_folders_give_pefts_frames(check, tmp_path, model, kind):
     def change(pipeline):
         torch.manual_seed(0)
@@ -259,6 +262,7 @@ def comfy_cogvideox():
 
 
 @pytest.mark.parametrize("model", ["wan-i2v", "hunyuan", "ltx", "cogvideox-2b"])
+@pytest.mark.slow
 def test_comfyui_has_a_weight_for_every_layer_that_we_export(job, saved, tmp_path, model):
     """Every linear layer trains from an adapter of the authors' names, and leaves as it came."""
     if model == "cogvideox-2b":

@@ -112,6 +112,7 @@ def test_a_file_that_a_folder_holds_besides_is_named(saved, files, caplog):
         ("a.safetensors@low", "both", ("", "a"), "nothing for the high-noise expert"),
     ],
 )
+@pytest.mark.slow
 def test_training_starts_each_expert_from_its_own_adapter(
     job, saved, files, caplog, source, expert, lands, warning
 ):
@@ -123,6 +124,7 @@ def test_training_starts_each_expert_from_its_own_adapter(
 
 @pytest.mark.parametrize("form", ["diffusers", "comfyui"])
 @pytest.mark.parametrize("expert", ["both", "low"])
+@pytest.mark.slow
 def test_an_export_says_what_each_file_is_for(job, saved, files, form, expert):
     base = saved("a14b")
     more = [f"from_pretrained={base}", f"predictor.expert={expert}", "train.lr=0", "train.steps=2"]

@@ -14,6 +14,7 @@ from mm.device.cpu import Cpu
 from mm.nn.layers import Padding
 from mm.nn.predictor import Context
 from tests.support import ascend, families
+from tests.support.subsets import in_ci
 
 CASES = {str(case): case for case in families.CASES}
 WAN = ["wan-t2v", "wan-i2v", "ti2v-i2v"]
@@ -22,6 +23,16 @@ PATHS = [
     *((name, path) for name in WAN + OTHERS for path in ("plain", "ascend", "many-threads")),
     *((name, path) for name in WAN for path in ("repeated-padding", "unfolded")),
 ]
+TRIALS = [(*pair, precision) for pair in PATHS for precision in ("bf16", "fp16")]
+# Every family runs on its plain path in bf16, and every path runs in both precisions.
+IN_CI = [
+    f"{name}-plain-bf16"
+    for name in ("wan-t2v", "ti2v-i2v", "cogvideox-5b-t2v", "hunyuan-t2v", "ltx-i2v")
+]
+IN_CI += ["cogvideox-2b-t2v-plain-fp16", "hunyuan-t2v-ascend-bf16", "wan-t2v-ascend-fp16"]
+IN_CI += ["ltx-i2v-many-threads-fp16", "ti2v-i2v-many-threads-bf16"]
+IN_CI += ["wan-t2v-repeated-padding-bf16", "ti2v-i2v-repeated-padding-fp16"]
+IN_CI += ["wan-t2v-unfolded-fp16", "ti2v-i2v-unfolded-bf16"]
 LOSS_SCALE = 1024  # keeps fp16's small gradients from rounding to zero
 
 
@@ -59,8 +70,9 @@ def theirs(saved):
     return compute
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(("name", "path"), PATHS)
+@pytest.mark.slow
+@pytest.mark.xdist_group("half-precision")
+@pytest.mark.parametrize(("name", "path", "precision"), in_ci(TRIALS, IN_CI))
 def test_no_gradient_loses_much_more_than_in_diffusers(
     name, path, precision, theirs, saved, monkeypatch
 ):

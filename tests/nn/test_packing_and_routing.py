@@ -1,5 +1,7 @@
 """A pack gives what its batches give alone, and routing what diffusers' blocks give on a subset."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import mm
 from mm.nn.predictor import Pack
 from mm.nn.routing import Routing, routed_blocks
 from tests.support import families
+from tests.support.subsets import in_ci, in_turns
 
 pytestmark = pytest.mark.slow
 
@@ -15,6 +18,8 @@ SKIPPING = [
     "predictor.sparse_tile=[1,2,2]",
     "train.token_routing=0.4",
 ]
+METHODS = {"skipping": SKIPPING, "dense": []}
+IN_CI = [*in_turns(families.CASES, METHODS), "ltx-t2v-skipping"]
 CAPTIONS = ["a dog runs far", "a cat", "no"]
 
 
@@ -44,10 +49,9 @@ def assert_alike(got, expected):
         assert (grad - right).norm() <= 1e-4 * max(right.norm(), 1e-2 * largest), name
 
 
-@pytest.mark.parametrize("more", [[], SKIPPING], ids=["dense", "skipping"])
-@pytest.mark.parametrize("case", families.CASES, ids=str)
-def test_a_pack_is_its_samples_one_by_one(case, more, saved):
-    model, height, width = build(case, saved, *more)
+@pytest.mark.parametrize(("case", "method"), in_ci(product(families.CASES, METHODS), IN_CI))
+def test_a_pack_is_its_samples_one_by_one(case, method, saved):
+    model, height, width = build(case, saved, *METHODS[method])
     batches = {(9, height, width): [0, 1], (1, height, width): [2], (5, height, width): [3, 5]}
     if "cogvideox" in case.model:  # which takes no clip of 5 frames
         batches[17, height, width] = batches.pop((5, height, width))

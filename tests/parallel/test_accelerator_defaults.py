@@ -2,6 +2,7 @@
 selective recompute, a memory plan and a store.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,11 @@ import pytest
 import mm
 from tests.support import pipelines, runs
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("accelerator-defaults")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.exhaustive,
+    pytest.mark.xdist_group("accelerator-defaults"),
+]
 
 DEFAULTS = ["train.precision=bf16", "train.compile=true", "train.recompute=selective"]
 DEFAULTS += ["train.memory_gb=8", "encode_once=true"]
@@ -49,7 +54,7 @@ def jobs(saved, clips, tmp_path_factory):
         for layout, split in LAYOUTS.items()
         for kept, moved in KEPT.items()
     }
-    outcomes = runs.launch_many(2, root / "launch", commands, compiler="inductor", env=CHEAPER)
+    outcomes = runs.Outcomes(partial(runs.on_ranks, 2, compiler="inductor", env=CHEAPER), commands)
     return SimpleNamespace(root=root, outcomes=outcomes, plain=mm.train(settings("plain")))
 
 

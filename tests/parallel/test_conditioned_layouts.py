@@ -1,28 +1,27 @@
 """The models with conditions or sound give one process's run on two ranks and on a device."""
 
+from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import mm
-from tests.support import models, runs
+from tests.support import gradients, models, runs
+from tests.support.subsets import in_ci, in_turns
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("conditioned-layouts")]
 
 MODELS = models.every()
 LORA = ["lora.rank=4", "lora.alpha=16"]
 KINDS = {"full": [], "lora": LORA, "small": [*LORA, "predictor.quantize=int8"]}
+SHARDED = ["full", "lora"]
 SMALL_CARD = ["train.stream_blocks=true", "train.recompute=full", "train.offload_activations=true"]
 FP32 = "train.precision=fp32"
-every_model = pytest.mark.parametrize("name", MODELS)
-
-
-@pytest.fixture(scope="module")
-def chosen(request):
-    """The models of the tests that are to run, so that one can be tried alone."""
-    items = (item for item in request.session.items if item.module is request.module)
-    return sorted({item.callspec.params["name"] for item in items})
+WRAPPED = [
+    name for name, model in MODELS.items() if model.wrapped and name not in models.SECOND_VERSIONS
+]
 
 
 @pytest.fixture(scope="module")
@@ -34,72 +33,75 @@ def jobs(saved, conditioned, tmp_path_factory):
         job += [*KINDS[kind], f"data.cache_dir={root}/store-{name}", "encode_once=true"]
         return ["train", *job, *more, f"train.output_dir={root}/{place}/{name}-{kind}"]
 
+    @cache
     def alone(name, kind):
-        return mm.train(train(name, kind, "alone")[1:])  # which does nothing the second time
+        return mm.train(train(name, kind, "alone")[1:])
 
     return SimpleNamespace(root=root, train=train, alone=alone)
 
 
-@pytest.fixture(scope="module")
-def on_two(jobs, chosen, saved):
-    commands = {}
-    for name in chosen:
-        predictor = mm.load_config(f"from_pretrained={saved(name)}").predictor
-        commands[f"start-{name}"] = jobs.train(name, "full", "shard", "train.steps=1")
-        for kind in ("full", "lora"):
-            commands[f"shard/{name}-{kind}"] = jobs.train(name, kind, "shard")
-        for layout in predictor.layouts:
-            command = jobs.train(name, "full", layout, f"parallel.{layout}=2")
-            commands[f"{layout}/{name}-full"] = command
-    return runs.launch_many(2, jobs.root / "launch", commands)
+def layouts_of(folder):
+    predictor = mm.load_config(f"from_pretrained={folder}").predictor
+    return {"shard": [], **{name: [f"parallel.{name}=2"] for name in predictor.layouts}}
 
 
-@pytest.fixture(scope="module")
-def on_card(jobs, chosen):
-    commands, card = {}, runs.on_card
-    for name in chosen:
-        run, inputs = jobs.root / "card" / f"{name}-full", jobs.root / f"given-{name}"
-        online = (FP32, "encode_once=false")
-        commands[f"{name}-start"] = card(
-            *jobs.train(name, "full", "card", *online, "train.steps=1")
-        )
-        commands[f"{name}-full"] = card(*jobs.train(name, "full", "card", *online))
-        commands[f"{name}-small"] = card(*jobs.train(name, "small", "card", FP32, *SMALL_CARD))
-        commands[f"{name}-bf16"] = card(*jobs.train(name, "lora", "bf16", "train.steps=2"))
-        sample = MODELS[name].sample(run, inputs, jobs.root / f"{name}.npy")
-        commands[f"{name}-sample"] = card(*sample, FP32, "--offload")
-    return runs.simulate(jobs.root / "simulate", commands)
+@pytest.mark.parametrize(
+    ("name", "kind"), in_ci(product(MODELS, SHARDED), in_turns(MODELS, SHARDED))
+)
+def test_every_gradient_on_two_ranks_is_that_of_one(jobs, saved, tmp_path, name, kind):
+    settings = jobs.train(name, kind, "gradients")[1:]
+    gradients.record(tmp_path / "alone", *settings)
+    for layout, split in layouts_of(saved(name)).items():
+        runs.succeed_on_ranks(2, ["gradients", tmp_path / layout, *settings, *split])
+        gradients.assert_same(tmp_path / layout, tmp_path / "alone")
 
 
-@every_model
-def test_two_ranks_give_the_run_of_one(jobs, on_two, name):
-    places = [key for key in on_two if key.partition("/")[2].rpartition("-")[0] == name]
-    assert len(places) >= 2 and "Resuming from" in on_two[f"shard/{name}-full"][0]["said"]
-    for place in places:
-        assert all(rank["status"] == 0 for rank in on_two[place]), (place, on_two[place])
-        reference = jobs.alone(name, place.rpartition("-")[2])
-        runs.assert_same_curve(jobs.root / place, reference)
-        for ours, theirs in zip(*map(runs.metrics, (jobs.root / place, reference)), strict=True):
+@pytest.mark.parametrize("name", in_ci(MODELS, ["ltx2"]))
+def test_two_ranks_give_the_run_of_one(jobs, saved, name):
+    layouts = layouts_of(saved(name))
+    runs.succeed_on_ranks(2, jobs.train(name, "full", "shard", "train.steps=1"))
+    for layout, kind in [*product(layouts, ["full"]), ("shard", "lora")]:
+        outcome = runs.succeed_on_ranks(2, jobs.train(name, kind, layout, *layouts[layout]))
+        assert ("Resuming from" in outcome[0]["said"]) == ((layout, kind) == ("shard", "full"))
+        run, reference = jobs.root / layout / f"{name}-{kind}", jobs.alone(name, kind)
+        runs.assert_same_curve(run, reference)
+        for ours, theirs in zip(*map(runs.metrics, (run, reference)), strict=True):
             assert ours.get("audio_loss", 0) == pytest.approx(theirs.get("audio_loss", 0), 1e-4)
 
 
-@every_model
+@pytest.mark.parametrize("name", in_ci(MODELS, ["ltx2", "vace"]))
 def test_a_resumed_run_is_exactly_the_unbroken_one(jobs, name):
     mm.train(jobs.train(name, "lora", "resumed", "train.steps=1")[1:])
     run = mm.train(jobs.train(name, "lora", "resumed")[1:])
     runs.assert_same_curve(run, jobs.alone(name, "lora"), 0)
 
 
-@every_model
-def test_the_device_gives_the_hosts_run_and_video(jobs, on_card, name, tmp_path):
-    for step in ("start", "full", "small", "bf16", "sample"):
-        outcome = on_card[f"{name}-{step}"]
-        assert outcome["status"] == 0 and outcome["peak"] > 0, (step, outcome["said"])
-    for kind in ("full", "small"):
-        runs.assert_same_curve(jobs.root / "card" / f"{name}-{kind}", jobs.alone(name, kind))
+def on_card(*words):
+    outcome = runs.on_simulated(runs.on_card(*words))
+    assert outcome["status"] == 0 and outcome["peak"] > 0, outcome["said"]
+
+
+@pytest.mark.parametrize("name", in_ci(MODELS, [*WRAPPED, "hunyuan-i2v"]))
+def test_the_device_gives_the_hosts_run_and_video(jobs, name, tmp_path):
+    online = jobs.train(name, "full", "card", FP32, "encode_once=false")
+    on_card(*online, "train.steps=1")
+    on_card(*online)
+    run = jobs.root / "card" / f"{name}-full"
+    runs.assert_same_curve(run, jobs.alone(name, "full"))
+    on_card(*MODELS[name].sample(run, tmp_path, tmp_path / "card.npy"), FP32, "--offload")
+    models.run(*MODELS[name].sample(run, tmp_path, tmp_path / "host.npy"))
+    got, expected = np.load(tmp_path / "card.npy"), np.load(tmp_path / "host.npy")
+    np.testing.assert_allclose(got, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", in_ci(MODELS, ["hunyuan15_i2v", "minimax_h3"]))
+def test_a_small_card_gives_the_hosts_run(jobs, name):
+    on_card(*jobs.train(name, "small", "card", FP32, *SMALL_CARD))
+    runs.assert_same_curve(jobs.root / "card" / f"{name}-small", jobs.alone(name, "small"))
+
+
+@pytest.mark.parametrize("name", in_ci(MODELS, ["ltx2", "vace"]))
+def test_the_default_precision_follows_fp32(jobs, name):
+    on_card(*jobs.train(name, "lora", "bf16", "train.steps=2"))
     half, full = map(runs.curve, (jobs.root / "bf16" / f"{name}-lora", jobs.alone(name, "lora")))
     np.testing.assert_allclose(half[:, 1], full[:2, 1], rtol=0.05)
-    run = jobs.root / "card" / f"{name}-full"
-    models.run(*MODELS[name].sample(run, tmp_path, tmp_path / "host.npy"))
-    got, expected = np.load(jobs.root / f"{name}.npy"), np.load(tmp_path / "host.npy")
-    np.testing.assert_allclose(got, expected, atol=2e-4, rtol=0)

@@ -63,6 +63,7 @@ def hangs(layout, count, backward):
 
 @pytest.mark.parametrize("vpp", [1, 2, 4])
 @pytest.mark.parametrize("pp", [2, 3, 4, 8])
+@pytest.mark.slow
 def test_no_schedule_deadlocks(pp, vpp):
     layout = Layout(pp_size=pp, vpp_size=vpp, megatron=True)
     counts = {layout.forward_count(asked) for asked in (1, 2, pp, 3 * pp)}

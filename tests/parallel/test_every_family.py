@@ -1,12 +1,14 @@
-"""Every family and task, whole and with LoRA, gives the run of one process on each layout."""
+"""Every family and task, whole and with LoRA, gives the results of one process on each layout."""
 
+from functools import cache
 from itertools import product
 from types import SimpleNamespace
 
 import pytest
 
 import mm
-from tests.support import families, pipelines, runs
+from tests.support import families, gradients, pipelines, runs
+from tests.support.subsets import in_ci, name_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("every-family")]
 
@@ -26,17 +28,23 @@ RUNS = [
     *product(families.CASES, KINDS, LAYOUTS),
     *product([case for case in families.CASES if case.task == "i2v"], ["full"], EXTRA),
 ]
-
-
-def name_of(run):
-    return "-".join(map(str, run))
+# Every pair of a family, a kind and a layout occurs among these.
+PAIRS = [
+    (case, list(KINDS)[(row + column) % 2], layout)
+    for row, case in enumerate(families.CASES)
+    for column, layout in enumerate(LAYOUTS)
+]
+GRADIENTS_IN_CI = [name_of(run) for run in RUNS if run in PAIRS or run[2] in EXTRA]
+GRADIENTS_IN_CI += ["wan-t2v-full-compiled-full-cp"]
+JOBS_IN_CI = ["a14b-i2v-lora-shard", "hunyuan-t2v-full-pp", "cogvideox-5b-t2v-lora-tp"]
+JOBS_IN_CI += ["ltx-i2v-full-cp"]
 
 
 @pytest.fixture(scope="module")
 def jobs(saved, clips, tmp_path_factory):
     root = tmp_path_factory.mktemp("families")
 
-    def settings(case, kind, name):
+    def settings(case, kind):
         return [
             *pipelines.SMALL_JOB,
             *case.settings(saved(case.model)),
@@ -45,31 +53,49 @@ def jobs(saved, clips, tmp_path_factory):
             f"data.cache_dir={root}/store",
             "data.workers=0",
             f"train.steps={4 if 'a14b' in case.model else 3}",
-            f"train.output_dir={root}/{name_of((case, kind, name))}",
         ]
 
-    commands = {}
-    for run in RUNS:
+    @cache
+    def encode(case):
+        output = f"train.output_dir={root}/encode-{case}"
+        runs.succeed_on_ranks(2, ["encode", *settings(case, "full"), output])
+
+    def split(case, kind, layout):
         # The store keeps the matrix quick. The reference encodes online, so it is tested too.
-        source = (EXTRA | COMPILED).get(run[2]) or [*STORED, *LAYOUTS[run[2]]]
-        commands.setdefault(f"encode-{run[0]}", ["encode", *settings(*run)])
-        micro = f"train.micro_batch_size={1 if run[2].endswith(('shard', 'encoder-dp')) else 2}"
-        commands[name_of(run)] = ["train", *settings(*run), *source, micro]
-    return SimpleNamespace(
-        root=root, settings=settings, outcomes=runs.launch_many(2, root / "launch", commands)
-    )
+        encode(case)
+        source = (EXTRA | COMPILED).get(layout) or [*STORED, *LAYOUTS[layout]]
+        micro = f"train.micro_batch_size={1 if layout.endswith(('shard', 'encoder-dp')) else 2}"
+        return [*settings(case, kind), *source, micro]
+
+    @cache
+    def gradients_alone(case, kind):
+        gradients.record(folder := root / f"gradients-{case}-{kind}", *settings(case, kind))
+        return folder
+
+    @cache
+    def run_alone(case, kind):
+        return mm.train(settings(case, kind), f"train.output_dir={root}/run-{case}-{kind}")
+
+    return SimpleNamespace(split=split, gradients_alone=gradients_alone, run_alone=run_alone)
 
 
-@pytest.mark.parametrize("run", RUNS, ids=name_of)
-def test_loss_and_gradient_norm_match_one_process(jobs, run):
-    outcome = jobs.outcomes[name_of(run)]
-    assert all(rank["status"] == 0 for rank in outcome), outcome
-    reference = jobs.root / name_of((*run[:2], "alone"))
-    if not reference.exists():
-        mm.train(jobs.settings(*run[:2], "alone"))
-    runs.assert_same_curve(jobs.root / name_of(run), reference)
+@pytest.mark.parametrize(("case", "kind", "layout"), in_ci(RUNS, GRADIENTS_IN_CI))
+def test_every_gradient_matches_one_process(jobs, tmp_path, case, kind, layout):
+    runs.succeed_on_ranks(2, ["gradients", tmp_path, *jobs.split(case, kind, layout)])
+    gradients.assert_same(tmp_path, jobs.gradients_alone(case, kind))
 
 
-def test_a_layout_that_ran_before_makes_no_new_process_groups(jobs):
-    first, last = (name_of((families.CASES[i], "lora", "cp")) for i in (0, -1))
-    assert 1 < jobs.outcomes[first][0]["groups"] == jobs.outcomes[last][0]["groups"]
+@pytest.mark.parametrize(("case", "kind", "layout"), in_ci(RUNS, JOBS_IN_CI))
+def test_loss_and_gradient_norm_match_one_process(jobs, tmp_path, case, kind, layout):
+    settings = jobs.split(case, kind, layout)
+    runs.succeed_on_ranks(2, ["train", *settings, f"train.output_dir={tmp_path}"])
+    runs.assert_same_curve(tmp_path, jobs.run_alone(case, kind))
+
+
+def test_a_layout_that_ran_before_makes_no_new_process_groups(jobs, tmp_path):
+    groups = []
+    for case in (families.CASES[0], families.CASES[-1]):
+        words = ["train", *jobs.split(case, "lora", "cp"), "train.steps=1"]
+        outcome = runs.succeed_on_ranks(2, [*words, f"train.output_dir={tmp_path}/{case}"])
+        groups.append(outcome[0]["groups"])
+    assert 1 < groups[0] == groups[1]

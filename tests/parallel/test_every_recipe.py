@@ -1,6 +1,7 @@
 """Every recipe, with validation, EMA and previews, gives the run of one process."""
 
 import json
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from PIL import Image
 import mm
 from mm.cli import main
 from tests.support import media, pipelines, recipes, runs
+from tests.support.subsets import in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("every-recipe")]
 
@@ -35,6 +37,10 @@ LAYOUTS = {
     "sd-lora": {"shard": []},
 }
 RUNS = [f"{recipe}/{layout}" for recipe, layouts in LAYOUTS.items() for layout in layouts]
+# Every recipe and every layout occurs among these.
+IN_CI = ["sora/shard", "sora/pp-vpp", "distill/cp", "dmd2/shard", "dmd2-lora/pp", "dpo/pp"]
+IN_CI += ["dpo-lora/shard", "sora/tp", "vae/fsdp2", "vae/megatron", "sd/megatron"]
+IN_CI += ["own/shard", "own/replicate", "own/megatron"]
 AVERAGED = {
     **dict.fromkeys(["dmd2-lora", "dpo-lora"], "predictor.blocks.1.ffn.net.2.lora_B.weight"),
     "vae": "vae.decoder.conv_out.weight",
@@ -95,8 +101,11 @@ def jobs(wan, saved, clips, held_out, features, tmp_path_factory):
     evaluate = ["eval", wan, root / "sora/shard", "--data", held_out, "--features", features]
     evaluate = [*map(str, evaluate), "--steps", "2", "--samples", "3", "--output"]
     commands["eval"] = [*evaluate, root / "eval"]
-    outcomes = runs.launch_many(2, root / "launch", commands)
-    return SimpleNamespace(root=root, settings=settings, outcomes=outcomes, evaluate=evaluate)
+    needs = {name: [f"{name}-start"] for name in RUNS}
+    needs |= {"predict": ["own/shard"], "eval": ["sora/shard"]}
+    outcomes = runs.Outcomes(partial(runs.on_ranks, 2), commands, needs)
+    alone = cache(lambda recipe: mm.train(settings(f"{recipe}/alone")))
+    return SimpleNamespace(root=root, alone=alone, outcomes=outcomes, evaluate=evaluate)
 
 
 def finished(jobs, name):
@@ -104,10 +113,10 @@ def finished(jobs, name):
     return jobs.root / name
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", in_ci(RUNS, IN_CI))
 def test_losses_averages_and_previews_match_one_process(jobs, name):
     recipe = name.split("/")[0]
-    run, reference = finished(jobs, name), mm.train(jobs.settings(f"{recipe}/alone"))
+    run, reference = finished(jobs, name), jobs.alone(recipe)
     assert "Resuming from" in jobs.outcomes[name][0]["said"]
     runs.assert_same_curve(run, reference)
     assert runs.val_losses(run) == pytest.approx(runs.val_losses(reference), 1e-4)
@@ -127,18 +136,17 @@ def test_losses_averages_and_previews_match_one_process(jobs, name):
         np.testing.assert_allclose(got, expected, atol=3)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", in_ci(["fp16", "bf16"], ["fp16"]))
 def test_stable_diffusion_shards_in_half_precision(jobs, precision):
     finished(jobs, precision)
-    lines = (
-        runs.metrics(r) for r in (jobs.root / "sd" / precision, mm.train(jobs.settings("sd/alone")))
-    )
+    lines = (runs.metrics(r) for r in (jobs.root / "sd" / precision, jobs.alone("sd")))
     got, expected = ([line["loss"] for line in run] for run in lines)
     assert got == pytest.approx(expected, 0.05)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_every_rank_gets_all_predictions_in_order(jobs, rank):
+    finished(jobs, "predict")
     got = torch.load(jobs.root / f"predicted{rank}.pt")
     expected = mm.predict(jobs.root / "own/shard", jobs.root / "held.pt")
     assert got["name"] == expected["name"]
@@ -146,8 +154,8 @@ def test_every_rank_gets_all_predictions_in_order(jobs, rank):
 
 
 def test_an_evaluation_on_two_ranks_is_that_of_one(jobs, tmp_path):
-    assert main([*jobs.evaluate, str(tmp_path)]) == 0
     folders = (finished(jobs, "eval"), tmp_path)
+    assert main([*jobs.evaluate, str(tmp_path)]) == 0
     got, expected = (json.loads((folder / "report.json").read_text()) for folder in folders)
     assert got["prompts"] == expected["prompts"]
     for ours, theirs in zip(got["models"], expected["models"], strict=True):

@@ -25,6 +25,7 @@ def running(job, tmp_path):
         process.wait()
 
 
+@pytest.mark.exhaustive
 def test_a_dead_rank_ends_the_job(running, tmp_path):
     process, workers = running
     os.kill(workers[-1], signal.SIGKILL)

@@ -4,6 +4,7 @@ Nothing divides: there are 3 heads, and 27, 18 and 9 tokens.
 """
 
 import shutil
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +12,9 @@ import pytest
 
 import mm
 from tests.support import media, pipelines, runs
+from tests.support.subsets import in_ci
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("less-work")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("four-ranks")]
 
 PP, VPP, TP, CP = (f"parallel.{name}=2" for name in ("pp", "vpp", "tp", "cp"))
 PACK, MICRO, CP4 = "train.pack_tokens=64", "train.micro_batch_size=2", "parallel.cp=4"
@@ -51,6 +53,8 @@ CASES = {  # ranks, model, method, layout
     "sparse-ulysses-in-ring": (4, "joint-six", "all", [CP4, MICRO]),
     "all-tp-ring": (4, "six", "all", [TP, CP, MICRO]),
 }
+IN_CI = ["ring-joint", "ring-ascend", "packed-pp", "muon-shard", "all-vpp"]
+IN_CI += ["ulysses-in-ring", "sparse-ulysses-in-ring", "all-tp-ring"]
 SAMPLE = ["--prompt", "a cat", "--steps", 2, "--guidance", 1]
 
 
@@ -80,23 +84,13 @@ def jobs(saved, tmp_path_factory):
             ),
         ]
 
-    for model, method in {case[1:3] for case in CASES.values()}:
-        mm.train(settings(f"{model}-{method}", model, method))
-    commands = {2: {}, 4: {}}
-    for name, (ranks, model, method, layout) in CASES.items():
-        commands[ranks][name] = ["train", *settings(name, model, method, *layout)]
-    for method in ("dense", "sparse"):
-        output = ["--output", root / f"{method}.npy", "train.device=cpu"]
-        commands[2][f"sample-{method}"] = ["sample", root / f"three-{method}", *SAMPLE, *output]
-    outcomes = runs.launch_many(2, root / "two", commands[2])
-    later = shutil.ignore_patterns("step-00000[23]")
-    shutil.copytree(root / "muon-shard", root / "relay", ignore=later)
-    commands[4]["relay"] = [
-        "train",
-        *settings("relay", "three", "muon", PP, "parallel.replicate=2", "train.steps=2"),
-    ]
-    outcomes |= runs.launch_many(4, root / "four", commands[4])
-    return SimpleNamespace(root=root, outcomes=outcomes, settings=settings)
+    commands = {
+        name: (ranks, ["train", *settings(name, model, method, *layout)])
+        for name, (ranks, model, method, layout) in CASES.items()
+    }
+    outcomes = runs.Outcomes(lambda command: runs.on_ranks(*command), commands)
+    alone = cache(lambda model, method: mm.train(settings(f"{model}-{method}", model, method)))
+    return SimpleNamespace(root=root, outcomes=outcomes, settings=settings, alone=alone)
 
 
 def succeeded(jobs, name):
@@ -104,29 +98,33 @@ def succeeded(jobs, name):
     return jobs.root / name
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", in_ci(CASES, IN_CI))
 def test_loss_and_gradient_norm_match_one_process(jobs, name):
     _, model, method, layout = CASES[name]
-    expected = runs.curve(jobs.root / f"{model}-{method}")[: 1 if COMPILED[0] in layout else 3]
+    expected = runs.curve(jobs.alone(model, method))[: 1 if COMPILED[0] in layout else 3]
     np.testing.assert_allclose(runs.curve(succeeded(jobs, name)), expected, rtol=1e-4)
 
 
 def test_each_method_changes_the_curve(jobs):
-    dense, *others = (runs.curve(jobs.root / f"three-{method}") for method in METHODS)
+    dense, *others = (runs.curve(jobs.alone("three", method)) for method in METHODS)
     assert all(np.abs(other / dense - 1).max() > 1e-3 for other in others)
 
 
 def test_muon_resumes_on_other_layouts(jobs):
-    assert "Resuming from" in jobs.outcomes["relay"][0]["said"] and succeeded(jobs, "relay")
+    later = shutil.ignore_patterns("step-00000[23]")
+    shutil.copytree(succeeded(jobs, "muon-shard"), jobs.root / "relay", ignore=later)
+    relay = jobs.settings("relay", "three", "muon", PP, "parallel.replicate=2", "train.steps=2")
+    assert "Resuming from" in runs.succeed_on_ranks(4, ["train", *relay])[0]["said"]
     run = mm.train(jobs.settings("relay", "three", "muon", PACK))
-    runs.assert_same_curve(run, jobs.root / "three-muon")
+    runs.assert_same_curve(run, jobs.alone("three", "muon"))
     name = "optimizer.momentum.predictor.blocks.1.ffn.net.2.weight"
-    got, expected = (runs.stored(own, name) for own in (run, jobs.root / "three-muon"))
+    got, expected = (runs.stored(own, name) for own in (run, jobs.alone("three", "muon")))
     assert (got - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("method", ["dense", "sparse"])
 def test_a_ring_samples_the_one_process_video(jobs, method):
-    succeeded(jobs, f"sample-{method}")
-    expected = mm.load(jobs.root / f"three-{method}").generate("a cat", steps=2, guidance=1)
-    np.testing.assert_allclose(np.load(jobs.root / f"{method}.npy"), expected, atol=2e-4, rtol=0)
+    run, video = jobs.alone("three", method), jobs.root / f"{method}.npy"
+    runs.succeed_on_ranks(2, ["sample", run, *SAMPLE, "--output", video, "train.device=cpu"])
+    expected = mm.load(run).generate("a cat", steps=2, guidance=1)
+    np.testing.assert_allclose(np.load(video), expected, atol=2e-4, rtol=0)

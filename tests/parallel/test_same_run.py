@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from itertools import product
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +10,10 @@ import pytest
 
 import mm
 from tests.support import ascend, media, pipelines, runs
+from tests.support.subsets import in_ci
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("same-run")]
+# One worker takes both modules that use four ranks, so those processes start once.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("four-ranks")]
 
 PP, VPP, TP, CP = (f"parallel.{name}=2" for name in ("pp", "vpp", "tp", "cp"))
 SHARED, MICRO = "enable_encoder_dp=true", "train.micro_batch_size=2"
@@ -63,6 +65,11 @@ CASES = (
         for name, (n, own) in BF16.items()
     }
 )
+# One whole job for each layout. Those with encoder DP also give the counts of calls.
+IN_CI = [f"{name}-pretrained" for name in ("pp", "cp", "cp-encoder-dp", "pp-encoder-dp")]
+IN_CI += [f"{name}-scratch" for name in ("replicate", "tp", "offload")]
+IN_CI += ["uneven-stages", "npu-fsdp2", "npu-megatron", "stored-shard"]
+IN_CI += ["budget-pp", "pp-tp", "pp-vpp-replicate", "bf16-megatron", *EXAMPLES]
 SAMPLE = ["--prompt", "a cat", "--frames", 9, "--height", 48, "--width", 16, "--steps", 3]
 SAMPLINGS = {
     "guidance": (2, []),
@@ -120,37 +127,27 @@ def jobs(wan, tmp_path_factory):
             root / f"{name}.npy",
         ]
 
-    commands = {2: {"encode": ["encode", *base]}, 4: {}}
+    commands = {"encode": (2, ["encode", *base])}
     for name, (ranks, settings) in CASES.items():
         # Without encoder DP, encoding is the same on most layouts. The store spares repeating it.
         online = SHARED in settings or name in BF16 or (ranks == 2 and name.endswith("pretrained"))
         batch = f"train.global_batch_size={batch_of(name)}"
-        commands[ranks][name] = train(name, *settings, batch, *([] if online else STORED))
+        commands[name] = (ranks, train(name, *settings, batch, *([] if online else STORED)))
     for name, (ranks, settings) in SAMPLINGS.items():
-        commands[ranks][name] = sample(name, *settings)
-    commands[4] |= {name: train(name, file) for name, file in EXAMPLES.items()}
-    # One run, handed from layout to layout. Its first leg stops with features still cached.
-    first_leg = [
-        PP,
-        SHARED,
-        "encoder_offload_interval=3",
-        "checkpoint.every=1",
-        "checkpoint.keep=0",
-    ]
-    commands[2]["leg1"] = train("cached", *first_leg, "train.steps=4")
-    commands[2]["strict"] = train("strict", PP, "data.on_error=fail")
-    commands[2]["impossible"] = train("impossible", "parallel.tp=3")
-    outcomes = runs.launch_many(2, root / "two", commands[2])
-    shutil.copytree(
-        root / "cached", root / "relay", ignore=shutil.ignore_patterns("step-00000[2-4]")
-    )
-    commands[4]["leg2"] = train("relay", TP, "train.steps=2")
-    outcomes |= runs.launch_many(4, root / "four", commands[4])
-    outcomes |= runs.launch_many(2, root / "again", {"leg3": train("relay", "train.steps=4")})
-    for (start, settings), batch in product(STARTS.items(), (4, 8)):
+        commands[name] = (ranks, sample(name, *settings))
+    commands |= {name: (4, train(name, file)) for name, file in EXAMPLES.items()}
+    commands["strict"] = (2, train("strict", PP, "data.on_error=fail"))
+    commands["impossible"] = (2, train("impossible", "parallel.tp=3"))
+    needs = {name: ["encode"] for name in (*CASES, *EXAMPLES)}
+    outcomes = runs.Outcomes(lambda command: runs.on_ranks(*command), commands, needs)
+
+    @cache
+    def alone(start, batch):
         sizes = ["train.micro_batch_size=1", f"train.global_batch_size={batch}"]
-        mm.train(train(f"{start}-{batch}", *settings, *sizes)[1:])
-    return SimpleNamespace(root=root, outcomes=outcomes, train=train)
+        every = ["checkpoint.every=1", "checkpoint.keep=0"]
+        return mm.train(train(f"{start}-{batch}", *STARTS[start], *sizes, *every)[1:])
+
+    return SimpleNamespace(root=root, outcomes=outcomes, train=train, alone=alone)
 
 
 def succeeded(jobs, name):
@@ -158,10 +155,10 @@ def succeeded(jobs, name):
     return jobs.root / name
 
 
-@pytest.mark.parametrize("name", [*CASES, *EXAMPLES])
+@pytest.mark.parametrize("name", in_ci([*CASES, *EXAMPLES], IN_CI))
 def test_loss_and_gradient_norm_match_one_process(jobs, name):
     start = "scratch" if name.endswith("scratch") else "pretrained"
-    reference = jobs.root / f"{start}-{batch_of(name)}"
+    reference = jobs.alone(start, batch_of(name))
     assert len(runs.metrics(reference)) == 6
     runs.assert_same_curve(succeeded(jobs, name), reference, 0.05 if name in BF16 else 1e-4)
     assert "3.mp4" in jobs.outcomes[name][0]["said"]
@@ -192,8 +189,15 @@ def test_later_stages_neither_decode_nor_encode(jobs):
 
 
 def test_a_run_moves_between_layouts_and_samples_from_each(jobs):
-    assert "Resuming from" in jobs.outcomes["leg3"][0]["said"]
-    reference = mm.train(jobs.train("steps", "checkpoint.every=1", "checkpoint.keep=0")[1:])
+    # The first leg stops with features still cached.
+    first = [PP, SHARED, "encoder_offload_interval=3", "checkpoint.every=1", "checkpoint.keep=0"]
+    runs.succeed_on_ranks(2, jobs.train("cached", *first, "train.steps=4"))
+    later = shutil.ignore_patterns("step-00000[2-4]")
+    shutil.copytree(jobs.root / "cached", jobs.root / "relay", ignore=later)
+    runs.succeed_on_ranks(4, jobs.train("relay", TP, "train.steps=2"))
+    third = runs.succeed_on_ranks(2, jobs.train("relay", "train.steps=4"))
+    assert "Resuming from" in third[0]["said"]
+    reference = jobs.alone("pretrained", 8)
     relay = mm.train(jobs.train("relay", "checkpoint.keep=0")[1:])
     runs.assert_same_curve(relay, reference)
     for step in (1, 2, 4, 6):  # saved under pp 2, tp 2 with shard 2, shard 2, and one process

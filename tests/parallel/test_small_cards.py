@@ -1,11 +1,10 @@
 """Quantised bases, streaming and 8-bit AdamW on two ranks give the run of one process."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import mm
 from tests.support import pipelines, runs
+from tests.support.subsets import in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("small-cards")]
 
@@ -34,24 +33,22 @@ CASES = {
     "8bit-shard": [],
     "8bit-pp": [PP],
 }
+IN_CI = ["int8-replicate", "int8-bf16", "fp8-cp", "nf4-pp", "teacher-shard", "8bit-shard"]
 
 
 @pytest.fixture(scope="module")
-def jobs(wan, clips, tmp_path_factory):
+def settings(wan, clips, tmp_path_factory):
     root = tmp_path_factory.mktemp("small-cards")
     base = [*pipelines.SMALL_JOB, f"from_pretrained={wan}", f"data.path={clips}", "data.workers=0"]
 
-    def settings(name, *more):
+    def of(name, *more):
         return [*base, *MODELS[name.partition("-")[0]], *more, f"train.output_dir={root / name}"]
 
-    commands = {
-        name: ["train", *settings(name, *own, "train.steps=3")] for name, own in CASES.items()
-    }
-    return SimpleNamespace(settings=settings, outcomes=runs.launch_many(2, root / "two", commands))
+    return of
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_two_ranks_and_then_one_give_the_curve_of_one(jobs, name):
-    assert all(rank["status"] == 0 for rank in jobs.outcomes[name]), jobs.outcomes[name]
-    run, reference = (mm.train(jobs.settings(own)) for own in (name, name.partition("-")[0]))
+@pytest.mark.parametrize("name", in_ci(CASES, IN_CI))
+def test_two_ranks_and_then_one_give_the_curve_of_one(settings, name):
+    runs.succeed_on_ranks(2, ["train", *settings(name, *CASES[name], "train.steps=3")])
+    run, reference = (mm.train(settings(own)) for own in (name, name.partition("-")[0]))
     runs.assert_same_curve(run, reference, 0.05 if "bf16" in name else 1e-4)

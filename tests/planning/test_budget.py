@@ -1,6 +1,7 @@
 """`train.memory_gb` and `train.activation_budget_gb`, on the host."""
 
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -20,6 +21,9 @@ from mm.parts import config as parts
 from mm.planning.cluster import Cluster
 from mm.planning.plan import plan
 from tests.support import families, jobs, runs
+from tests.support.subsets import exhaustive, in_ci
+
+pytestmark = [pytest.mark.usefixtures("shared_traces"), pytest.mark.xdist_group("budget")]
 
 DEEP = [
     *("data.frames=9", "data.height=128", "data.width=128", "predictor.from_pretrained=null"),
@@ -27,6 +31,9 @@ DEEP = [
     *("ae.model_id=pixels", "ae.spatial_factor=8", "text_encoder.max_length=16"),
     *("predictor.in_channels=3", "predictor.out_channels=3"),
 ]
+KINDS = {"full": [], "lora": ["lora.rank=8"]}
+PROFILED = product(["wan", "cogvideox-5b", "hunyuan", "ltx"], ["fp32", "bf16"], KINDS)
+PROFILED_IN_CI = ["wan-bf16-lora", "cogvideox-5b-fp32-lora", "hunyuan-bf16-full", "ltx-fp32-full"]
 
 
 def estimate_of(*settings, gib=100):
@@ -62,13 +69,12 @@ def kept_bytes(config, modes):
     return totals[0] - totals[1]
 
 
-@pytest.mark.parametrize("more", [[], ["lora.rank=8"]], ids=["full", "lora"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("name", ["wan", "cogvideox-5b", "hunyuan", "ltx"])
-def test_planned_activations_are_what_the_profiler_sees_kept(job, saved, name, precision, more):
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "precision", "kind"), in_ci(PROFILED, PROFILED_IN_CI))
+def test_planned_activations_are_what_the_profiler_sees_kept(job, saved, name, precision, kind):
     job += [*families.Case(name, "t2v").settings(saved(name)), f"train.precision={precision}"]
     config = mm.load_config(
-        job, more, "data.height=256", "data.width=256", "text_encoder.max_length=8"
+        job, KINDS[kind], "data.height=256", "data.width=256", "text_encoder.max_length=8"
     )
     activations = plan(config, Cluster(1, 100)).job.activations(Layout(), 0)
     modes = activations.ladder[-1]
@@ -89,7 +95,7 @@ def test_an_activation_budget_buys_less_recompute_and_holds(job):
         mm.train(config, "train.activation_budget_gb=1e-6")
 
 
-@pytest.mark.parametrize("share", [0.4, 0.7])
+@pytest.mark.parametrize("share", in_ci([0.4, 0.7], ["0.4"]))
 @pytest.mark.slow
 def test_a_budget_keeps_the_curve_and_takes_the_plans_settings(job, tmp_path, caplog, share):
     gib = share * estimate_of(job, DEEP).memory.peak / GIB
@@ -107,9 +113,9 @@ def test_a_budget_keeps_the_curve_and_takes_the_plans_settings(job, tmp_path, ca
 @pytest.mark.parametrize(
     ("own", "first"),
     [
-        (["train.recompute=none"], "train.recompute=selective"),
+        exhaustive(["train.recompute=none"], "train.recompute=selective"),
         (["train.micro_batch_size=2"], "train.micro_batch_size=1"),
-        ([], "data.frames="),
+        exhaustive([], "data.frames="),
     ],
 )
 @pytest.mark.slow

@@ -11,8 +11,9 @@ from PIL import Image
 import mm
 from mm.common.files import GIB, MIB
 from tests.support import media, pipelines, runs
+from tests.support.subsets import exhaustive, in_ci
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("on-a-card")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
 
 FP32 = "train.precision=fp32"
 # Deep enough that activations decide, under the autoencoder's peak or above it.
@@ -72,7 +73,13 @@ def jobs(wan, saved, clips, tmp_path_factory):
     recipes = {
         "packed": [*deep, *packed, "train.optimizer=muon"],
         "routed": [*deep, "train.token_routing=0.5", "train.micro_batch_size=2"],
-        "dpo": [*deep, *pipelines.DPO, f"data.path={pairs}", "lora.rank=4"],
+        "dpo": [
+            *deep,
+            *pipelines.DPO,
+            "train.global_batch_size=1",
+            f"data.path={pairs}",
+            "lora.rank=4",
+        ],
         "dmd2": [*deep, *pipelines.DMD2, "distill.critic_steps=1", "distill.guidance=1"],
     }
     commands |= {
@@ -99,9 +106,8 @@ def jobs(wan, saved, clips, tmp_path_factory):
         "tiled": sample("tiled", 80),
         "parts": sample("parts", 130, *HEAVY),
     }
-    return SimpleNamespace(
-        root=root, train=train, outcomes=runs.simulate(root / "launch", commands)
-    )
+    outcomes = runs.Outcomes(runs.on_simulated, commands, {"resumed": ["repeats"]})
+    return SimpleNamespace(root=root, train=train, outcomes=outcomes)
 
 
 def succeeded(jobs, name):
@@ -113,16 +119,17 @@ def estimates(outcome):
     return [GIB * float(gib) for gib in re.findall(r"Memory: about ([\d.]+)", outcome.said)]
 
 
-@pytest.mark.parametrize("name", CARDS)
+@pytest.mark.parametrize("name", in_ci(CARDS, ["none"]))
 def test_a_job_fits_its_card_as_estimated_and_keeps_its_curve(jobs, name):
     outcome = succeeded(jobs, name)
     assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
     assert ("train.recompute=none" in outcome.said) == (name == "none")
     assert ("train.offload_activations=true" in outcome.said) == (name == "offloaded")
+    succeeded(jobs, "none")
     runs.assert_same_curve(jobs.root / name, jobs.root / "none", 0)
 
 
-@pytest.mark.parametrize("name", ["wrapped", "dpo", "dmd2", "packed", "routed"])
+@pytest.mark.parametrize("name", in_ci(["wrapped", "dpo", "dmd2", "packed", "routed"], ["wrapped"]))
 def test_a_wrapped_family_and_other_recipes_fit_as_estimated(jobs, name):
     outcome = succeeded(jobs, name)
     assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
@@ -134,6 +141,7 @@ def test_a_first_step_that_runs_out_starts_again_with_less(jobs):
     tried = estimates(outcome)
     assert len(tried) == 1 + outcome.said.count("Starting it again") > 1
     assert tried == sorted(set(tried), reverse=True) and tried[-1] > 45 * MIB
+    succeeded(jobs, "none")
     runs.assert_same_curve(jobs.root / "overstated", jobs.root / "none", 0)
 
 
@@ -150,8 +158,8 @@ def test_with_nothing_left_to_choose_the_job_says_so(jobs, name):
         ("repeats", 6, ["text", "video"]),
         ("seen-once", 6, []),
         ("random-crop", 12, ["text"]),
-        ("declined", 12, []),
-        ("own-flag", 6, ["video"]),
+        exhaustive("declined", 12, []),
+        exhaustive("own-flag", 6, ["video"]),
     ],
 )
 def test_what_repeats_is_encoded_once_and_the_curve_stays(jobs, name, encoded, stored):
@@ -190,6 +198,7 @@ def test_parts_that_do_not_fit_together_take_turns(jobs, wan):
     np.testing.assert_allclose(np.load(jobs.root / "parts.npy"), expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_tiled_previews_leave_the_training_latents_whole(jobs):
     assert "warning: Previews are decoded in tiles" in succeeded(jobs, "preview").said
     reference = mm.train(jobs.train("host-preview", *PREVIEW)[1:])

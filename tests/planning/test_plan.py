@@ -19,6 +19,9 @@ from mm.planning.encoders import EncoderMemory
 from mm.planning.fit import fit
 from mm.planning.plan import plan
 from mm.planning.sampling import SamplingMemory, Video, as_arguments
+from tests.support.subsets import exhaustive
+
+pytestmark = [pytest.mark.usefixtures("shared_traces"), pytest.mark.xdist_group("plan")]
 
 SMALL, LARGE, LORA = "wan2.1-t2v-1.3b", "wan2.1-t2v-14b", "lora.rank=32"
 INT8 = "predictor.quantize=int8"
@@ -46,7 +49,7 @@ def model_of(*settings):
     [
         ([SMALL, LORA], 1, 16, 1.42, 2),
         ([SMALL], 1, 40, 1.42, 12),
-        ([LARGE, LORA], 1, 80, 14.3, 2),
+        exhaustive([LARGE, LORA], 1, 80, 14.3, 2),
         (EIGHT, 8, 80, 14.3, 12 / 8),
     ],
 )
@@ -62,7 +65,11 @@ def test_the_readmes_jobs_fit_with_defaults_alone(planned, job, devices, gib, bi
 
 @pytest.mark.parametrize(
     ("job", "gib", "host"),
-    [([LARGE, INT8], 16, 32), ([LARGE], 24, 40), (["wan2.2-t2v-a14b", INT8], 16, 48)],
+    [
+        ([LARGE, INT8], 16, 32),
+        exhaustive([LARGE], 24, 40),
+        exhaustive(["wan2.2-t2v-a14b", INT8], 16, 48),
+    ],
 )
 @pytest.mark.slow
 def test_a_14b_lora_fits_a_small_card(planned, job, gib, host):
@@ -102,6 +109,7 @@ def test_the_autoencoders_activations_are_those_traced_on_the_meta_device(
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_previews_and_validation_count_and_tiles_come_last(planned):
     watched = ["cogvideox-2b", LORA, "preview.prompts=a", "validation.path=elsewhere"]
     roomy, tight = planned(*watched, gib=40), planned(*watched, gib=24)
@@ -165,6 +173,7 @@ def test_more_memory_is_never_slower_and_the_users_keys_stay(budgets, own):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_plan_ranks_every_valid_layout_for_1024_devices(capsys):
     settings = [LARGE, "train.global_batch_size=256"]
     assert main(["plan", *settings, "--devices", "1024", "--memory-gb", "80", "--json"]) == 0
@@ -176,6 +185,7 @@ def test_plan_ranks_every_valid_layout_for_1024_devices(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_plan_says_when_nothing_fits(capsys):
     assert main(["plan", LARGE, "--devices", "1", "--memory-gb", "80"]) == 0
     said = capsys.readouterr().out
@@ -185,12 +195,22 @@ def test_plan_says_when_nothing_fits(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_card_that_the_text_encoder_fills_is_offered_both_changes_that_it_needs(planned, capsys):
     job = [LARGE, LORA, "data.frames=33", "data.height=720", "data.width=1280"]
     assert main(["plan", *job, "--devices", "1", "--memory-gb", "12"]) == 0
     offered = capsys.readouterr().out.partition("would fit:\n")[2].splitlines()[0].split()
     assert offered[:2] == ["text_encoder.quantize=int8", "data.frames=13"]
     assert planned(*job, *offered, gib=12)["fits"]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_advice_leaves_out_tiled_decoding_where_it_is_on_already(saved, capsys):
+    job = [f"from_pretrained={saved('hunyuan')}", "data.frames=33", "data.height=256"]
+    assert main(["plan", *job, "data.width=256", "--devices", "1", "--memory-gb", "0.1"]) == 0
+    offered = capsys.readouterr().out.partition("would fit:\n")[2]
+    assert "data.frames=" in offered and "tiled_decoding" not in offered
 
 
 @pytest.mark.slow

@@ -9,8 +9,9 @@ import pytest
 import mm
 from mm.common.files import GIB, MIB
 from tests.support import pipelines, runs
+from tests.support.subsets import in_ci
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("streaming-on-a-card")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
 
 # 26 MiB of blocks in bf16.
 MODEL = ["predictor.from_pretrained=null", "predictor.num_layers=12", "predictor.ffn_dim=1024"]
@@ -30,6 +31,12 @@ VIDEO = ["--prompt", "a", "--frames", 5, "--height", 32, "--width", 32, "--steps
 VIDEO += ["sampling.batch_guidance=false"]  # a batch of two rounds otherwise
 
 
+def succeeded(command):
+    outcome = runs.on_simulated(command)
+    assert outcome["status"] == 0, outcome["said"]
+    return outcome
+
+
 @pytest.fixture(scope="module")
 def jobs(wan, clips, tmp_path_factory):
     root, commands = tmp_path_factory.mktemp("streaming"), {}
@@ -47,8 +54,7 @@ def jobs(wan, clips, tmp_path_factory):
     for name, size in (("video", 12), ("video-roomy", 1000)):
         words = ["sample", root / "pair", "--output", root / f"{name}.npy", *VIDEO]
         commands[name] = on_card(size, *words)
-    outcomes = runs.simulate(root / "launch", commands)
-    assert [one["said"] for one in outcomes.values() if one["status"]] == []
+    outcomes = runs.Outcomes(succeeded, commands, {"video": ["pair"], "video-roomy": ["pair"]})
     return SimpleNamespace(root=root, base=base, outcomes=outcomes)
 
 
@@ -56,7 +62,7 @@ def estimates(outcome):
     return [GIB * float(gib) for gib in re.findall(r"Memory: about ([\d.]+)", outcome["said"])]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", in_ci(CASES, ["pair"]))
 def test_a_job_fits_as_estimated_and_keeps_its_curve(jobs, name):
     tight, roomy = jobs.outcomes[name], jobs.outcomes[f"{name}-roomy"]
     assert CASES[name][2] in tight["said"] and CASES[name][2] not in roomy["said"]
@@ -68,10 +74,12 @@ def test_a_job_fits_as_estimated_and_keeps_its_curve(jobs, name):
 
 def test_a_video_streams_its_experts_where_one_does_not_fit(jobs):
     assert "train.stream_blocks=" in jobs.outcomes["video"]["said"]
+    assert "train.stream_blocks=" not in jobs.outcomes["video-roomy"]["said"]
     assert jobs.outcomes["video"]["peak"] < 1.05 * estimates(jobs.outcomes["video"])[0]
     np.testing.assert_array_equal(*(np.load(jobs.root / f"video{n}.npy") for n in ("", "-roomy")))
 
 
+@pytest.mark.exhaustive
 def test_quantising_is_offered_and_never_chosen(jobs):
     with pytest.raises(mm.UserError, match=r"(?s)does not fit.*\n  predictor.quantize=int8\n"):
         mm.train(jobs.base, "train.memory_gb=0.025", f"train.output_dir={jobs.root}/refused")

@@ -12,8 +12,9 @@ from PIL import Image
 
 import mm
 from tests.support import pipelines, plugins, runs
+from tests.support.subsets import in_ci
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("plugins")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installed")]
 
 LAYOUTS = {
     "shard": [],
@@ -33,6 +34,7 @@ PLUGINS = {
     "pair": (["recipe=own:Pair"], "shard replicate tp cp"),
 }
 RUNS = [f"{name}/{layout}" for name, (_, own) in PLUGINS.items() for layout in own.split()]
+IN_CI = ["huber/shard", "parts/pp", "parts/tp", "parts/cp", "anchored/vpp", "pair/replicate"]
 # It names nothing in the checkout. It records each command's exit status and messages.
 DRIVER = """
 import contextlib, io, json, sys
@@ -50,11 +52,10 @@ dist.barrier()
 
 
 @pytest.fixture(scope="module")
-def jobs(wan, clips, held_out, tmp_path_factory):
+def jobs(wan, clips, held_out, site, request, tmp_path_factory):
     root = tmp_path_factory.mktemp("plugins")
-    work, site = shutil.copytree(runs.ROOT / "examples/plugins", root / "work"), root / "site"
+    work = shutil.copytree(runs.ROOT / "examples/plugins", root / "work")
     shutil.copyfile(plugins.__file__, work / "own.py")
-    runs.install(root, site)
     base = [
         *(*pipelines.SMALL_JOB, f"from_pretrained={wan}", f"data.path={clips}", "data.workers=0"),
         *(
@@ -72,11 +73,13 @@ def jobs(wan, clips, held_out, tmp_path_factory):
         own = [*PLUGINS[plugin][0], *LAYOUTS.get(layout, [])]
         return [*base, *own, f"train.output_dir={root}/{name}"]
 
-    # Each run stops half-way and resumes.
+    # One launch serves the cases that are to run. Each run stops half-way and resumes.
+    items = (item for item in request.session.items if item.module is request.module)
+    chosen = [item.callspec.params["name"] for item in items if hasattr(item, "callspec")]
     commands = {
-        f"{n}-start": ["train", *settings(n), "train.steps=2", "preview=null"] for n in RUNS
+        f"{n}-start": ["train", *settings(n), "train.steps=2", "preview=null"] for n in chosen
     }
-    commands |= {name: ["train", *settings(name)] for name in (*RUNS, "pair/pp")}
+    commands |= {name: ["train", *settings(name)] for name in (*chosen, "pair/pp")}
     (work / "commands.json").write_text(json.dumps(commands))
     (root / "driver.py").write_text(DRIVER)
     env = runs.importing_from(site)
@@ -89,7 +92,7 @@ def jobs(wan, clips, held_out, tmp_path_factory):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", in_ci(RUNS, IN_CI))
 def test_losses_averages_and_previews_match_one_process(jobs, name):
     assert [rank[name][0] for rank in jobs.outcomes] == [0, 0], jobs.outcomes[0][name]
     assert "Resuming from" in jobs.outcomes[0][name][1]

@@ -73,6 +73,7 @@ def test_real_footage_is_cut_filtered_and_trains_with_validation(footage, job, t
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smolvlm_captions_what_has_no_caption_and_only_once(footage, tmp_path, monkeypatch):
     raw = shutil.copytree(footage, tmp_path / "raw")
     (raw / "bikes.mp4").unlink()

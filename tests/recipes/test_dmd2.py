@@ -12,6 +12,7 @@ from tests.support import families, pipelines, runs
 from tests.support.pipelines import DMD2
 
 
+@pytest.mark.slow
 def test_a_step_is_the_papers_on_diffusers_models(job, saved, monkeypatch):
     """The second step, when student, critic and teacher all differ."""
     wan, calls, run_stage = saved("wan"), [], Network._run
@@ -103,6 +104,7 @@ def test_all_of_it_resumes_and_the_student_exports(job, saved, unbroken, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_base_trains_as_three_copies_would(job, unbroken, tmp_path, monkeypatch):
     """Also when blocks are compiled and recomputed, which must both follow the adapter."""
     own, seen = [*DMD2, "lora.rank=2", "train.steps=2", "train.lr=1e-2", "distill.guidance=1"], []

@@ -17,6 +17,7 @@ def pairs(clips, tmp_path):
     return [*DPO, f"data.path={media.write_pairs(tmp_path / 'pairs.csv', clips)}"]
 
 
+@pytest.mark.slow
 def test_a_step_is_the_papers_on_diffusers_models(job, wan, clips, tmp_path, monkeypatch):
     data = media.write_pairs(tmp_path / "pairs.csv", clips, [(0, 1)] * 4)
     job = [*job, *DPO, f"data.path={data}", "train.global_batch_size=4", "train.micro_batch_size=2"]

@@ -13,7 +13,9 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
-ROOT = Path(__file__).parents[2]
+from tests.support import pools
+
+ROOT = pools.ROOT
 MM = [sys.executable, "-m", "mm"]
 
 
@@ -113,28 +115,67 @@ def lines_written(run):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def launch_many(ranks, folder, commands, compiler="aot_eager", env=None):
-    """Each named command's outcome on each rank. The usual compiler traces, and builds no C++."""
-    folder.mkdir(parents=True)
-    words = {name: [str(word) for word in command] for name, command in commands.items()}
-    (folder / "commands.json").write_text(json.dumps(words))
-    worker = ["-m", "tests.support.worker", folder / "commands.json", compiler]
-    finish(torchrun(ranks, *worker), timeout=1800, env=env)
-    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
-    return {name: [result[name] for result in results] for name in commands}
+def on_ranks(ranks, command, compiler="aot_eager", env=None):
+    """The command's outcome on each rank. The usual compiler traces, and builds no C++."""
+    env = env or {}
+
+    def start():
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
+        places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        return pools.Pool("tests.support.worker", [shared | place | env for place in places])
+
+    request = {"words": [str(word) for word in command], "compiler": compiler}
+    return pools.ask((ranks, *env.items()), start, request)
+
+
+def succeed_on_ranks(ranks, command, **options):
+    outcome = on_ranks(ranks, command, **options)
+    assert [rank["status"] for rank in outcome] == [0] * ranks, outcome
+    return outcome
 
 
 def on_card(*words, **options):
-    """A command for `simulate`. The options are those of `simulated._perform`."""
+    """A command for `on_simulated`. The options are those of `simulated._perform`."""
     return {"words": [*map(str, words), "train.device=cuda"], **options}
 
 
-def simulate(folder, commands):
-    """Each named command's outcome on the simulated accelerator."""
+def on_simulated(command):
+    """The command's outcome on the simulated accelerator."""
+    (outcome,) = pools.ask(
+        "simulated", lambda: pools.Pool("tests.support.simulated", [{}]), command
+    )
+    return outcome
+
+
+def _kept(folder, outcomes):
     folder.mkdir(parents=True)
-    (folder / "commands.json").write_text(json.dumps(commands))
-    finish([sys.executable, "-m", "tests.support.simulated", folder / "commands.json"])
-    return json.loads((folder / "outcomes.json").read_text())
+    (folder / "outcomes.json").write_text(json.dumps(outcomes))
+    return outcomes
+
+
+def launch_many(ranks, folder, commands, compiler="aot_eager", env=None):
+    """Each named command's outcome on each rank. The folder gets a copy of them."""
+    return _kept(folder, {name: on_ranks(ranks, c, compiler, env) for name, c in commands.items()})
+
+
+def simulate(folder, commands):
+    """Each named command's outcome on the simulated accelerator. The folder gets a copy of them."""
+    return _kept(folder, {name: on_simulated(command) for name, command in commands.items()})
+
+
+class Outcomes(dict):
+    """Named commands' outcomes. A command runs when a test first asks for its outcome, so the
+    cases that are left out cost nothing. `needs` names the commands that must run before one."""
+
+    def __init__(self, perform, commands, needs=None):
+        self.perform, self.commands, self.needs = perform, commands, needs or {}
+
+    def __missing__(self, name):
+        for earlier in self.needs.get(name, ()):
+            self[earlier]
+        self[name] = self.perform(self.commands[name])
+        return self[name]
 
 
 def importing_from(site):

@@ -1,14 +1,12 @@
-"""Runs many `mm` commands in one torchrun launch, since launching costs more than they do."""
+"""One rank of a pool, which runs the `mm` commands that `runs.on_ranks` sends it."""
 
 import contextlib
 import faulthandler
 import io
-import json
 import os
 import sys
 from collections import Counter
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +18,7 @@ from mm.data import loader
 from mm.device.cpu import Cpu
 from mm.encoders.frozen import Encoders
 from mm.transforms import offload
-from tests.support import ascend, heap
+from tests.support import ascend, gradients, heap, pools
 
 
 def count_calls(owner, name, calls):
@@ -38,39 +36,41 @@ def predict(run, data, output):
     return 0
 
 
+def perform(calls, words, compiler):
+    print("starting", *words, flush=True)
+    calls.clear()
+    heap.settle()
+    # A deadlock fails with its place.
+    faulthandler.dump_traceback_later(600 if compiler == "inductor" else 180, exit=True)
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
+        if "train.device=npu" in words:
+            ascend.install(patch, calls)
+        if "train.compile=true" in words:
+            torch.compiler.reset()
+            whole = not any(word.startswith("train.pack_tokens") for word in words)
+            patch.setattr(
+                torch, "compile", partial(torch.compile, backend=compiler, fullgraph=whole)
+            )
+        function = {"predict": predict, "gradients": gradients.record}.get(words[0])
+        status = function(*words[1:]) if function else main(words)
+    faulthandler.cancel_dump_traceback_later()
+    return {
+        "status": status,
+        "said": said.getvalue(),
+        "calls": Counter(calls),
+        "groups": dist.get_pg_count(),
+    }
+
+
 if __name__ == "__main__":
     if sys.platform == "linux":  # with more ranks than cores, gloo's threads then spin less
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    listing, calls, results = Path(sys.argv[1]), [], {}
+    calls = []
     count_calls(Encoders, "encode_clip", calls)
     count_calls(Encoders, "encode_caption", calls)
     count_calls(loader, "read_frames", calls)
     count_calls(Cpu, "pinned_like", calls)
-    backend = sys.argv[2]
     offload._SMALLEST = int(os.environ.get("SMALLEST_OFFLOADED", offload._SMALLEST))
     dist.init_process_group("gloo")
-    for name, command in json.loads(listing.read_text()).items():
-        print("starting", name, flush=True)
-        calls.clear()
-        heap.settle()
-        faulthandler.dump_traceback_later(
-            600 if backend == "inductor" else 180, exit=True
-        )  # a deadlock fails with its place
-        with (
-            pytest.MonkeyPatch.context() as patch,
-            contextlib.redirect_stderr(io.StringIO()) as said,
-        ):
-            if "train.device=npu" in command:
-                ascend.install(patch, calls)
-            if "train.compile=true" in command:
-                torch.compiler.reset()
-                whole = not any(word.startswith("train.pack_tokens") for word in command)
-                patch.setattr(
-                    torch, "compile", partial(torch.compile, backend=backend, fullgraph=whole)
-                )
-            status = predict(*command[1:]) if command[0] == "predict" else main(command)
-        results[name] = {"status": status, "said": said.getvalue(), "calls": Counter(calls)}
-        results[name]["groups"] = dist.get_pg_count()
-    listing.with_name(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
-    dist.barrier()
+    pools.serve(partial(perform, calls))
     dist.destroy_process_group()

@@ -81,6 +81,7 @@ def test_a_mirror_that_hangs_does_not_hold_the_job(job, monkeypatch, tmp_path, c
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_wandb_gets_figures_and_previews_offline(job, tmp_path):
     private = {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "CACHE", "DATA")}
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **private}

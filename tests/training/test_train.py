@@ -63,6 +63,7 @@ def test_the_run_folder_has_its_documented_contents(job):
 @pytest.mark.parametrize(
     "change", ["train.micro_batch_size=2", "train.recompute=full", "data.workers=0"]
 )
+@pytest.mark.slow
 def test_speed_settings_do_not_change_the_curve(job, tmp_path, change):
     other = mm.train(job, change, f"train.output_dir={tmp_path}/other")
     runs.assert_same_curve(other, mm.train(job), 1e-5)
@@ -110,6 +111,7 @@ def test_several_non_finite_steps_stop_the_run_with_the_clips(job, monkeypatch):
 
 
 @pytest.mark.parametrize(("share", "low", "high"), [(0, 0, 0), (0.5, 10, 22), (1, 32, 32)])
+@pytest.mark.slow
 def test_caption_dropout_encodes_the_empty_caption(job, monkeypatch, share, low, high):
     encode, seen = Encoders.encode_caption, []
     monkeypatch.setattr(

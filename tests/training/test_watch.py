@@ -179,6 +179,7 @@ def test_a_run_from_the_store_previews_and_validates(
         ("hunyuan t2v", []),
     ],
 )
+@pytest.mark.slow
 def test_other_families_preview_and_validate(job, saved, validation, panels, case, more):
     case = families.Case(*case.split())
     run = mm.train(

@@ -16,6 +16,8 @@ from mm.media.writing import write_video
 from tests.support import pipelines
 
 FILE_KINDS = ("control", "mask", "reference")
+# Each shares its code with another model here, so CI leaves it out of the costliest tests.
+SECOND_VERSIONS = ("hunyuan15_t2v", "ltx2.3")
 
 
 class Model(NamedTuple):
