@@ -54,6 +54,8 @@ def commands(job, wan, held_out, tmp_path, monkeypatch):
     monkeypatch.setattr(demo.balls, "CASES", demo.balls.CASES[:1])
     out, short = tmp_path / "out", ["train.steps=2", "checkpoint.every=1", "checkpoint.keep=1"]
     short += [f"train.output_dir={out}", "data.workers=0"]
+    # Each command runs once for every path that it touches, so it gets as little work as it can.
+    short += [f"data.path={media.write_dataset(tmp_path / 'two', 2)}", "train.global_batch_size=1"]
     watched = [f"validation.path={held_out}", "validation.max_clips=1", "validation.draws=1"]
     watched += ["checkpoint.keep_best=1", "preview.batch=1", "preview.steps=1", "encode_once=true"]
     watched += ["logging.tensorboard=true"]

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mm.cli import main
+from mm.demo import run as demo
 from mm.device.cuda import Cuda
 from tests.cuda import host_integers, null_driver, probe
 from tests.cuda.probe import CUDA, EAGER
@@ -121,7 +122,9 @@ def test_graphs_replace_most_launches(jobs, name, lora):
     assert last.launches < eager.launches / 2
 
 
-def test_the_other_commands_run(jobs, features, tmp_path):
+def test_the_other_commands_run(jobs, features, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_VARIANTS", 1)
+    monkeypatch.setattr(demo.balls, "CASES", demo.balls.CASES[:2])
     succeeds(*jobs.train("lora", "card", EAGER, "train.precision=fp16"))
     lora, wan = tmp_path / "card/lora", jobs.settings("wan-t2v")
     succeeds("encode", *jobs.settings("wan-i2v"), f"data.cache_dir={tmp_path}/store")
