@@ -95,8 +95,12 @@ def test_stable_diffusions_lora_fits_a_small_card(graphs, tmp_path):
     assert len(trained.steps) == 3 and trained.steps[-1].syncs == 1
 
 
-def test_the_graphs_of_all_buckets_fit_the_plan(tmp_path):
+@pytest.mark.parametrize("stored", ["true", "false"])
+def test_the_graphs_of_all_buckets_fit_the_plan(stored, tmp_path):
+    """Without a store, the autoencoder runs while the graphs hold a step's activations."""
     settings = ["predictor.num_layers=4", "train.cuda_graph=true", "train.recompute=none", EAGER]
-    trained = full_size.train("wan2.1-t2v-1.3b", 48, tmp_path, *settings)
+    trained = full_size.train("wan2.1-t2v-1.3b", 48, tmp_path, *settings, f"encode_once={stored}")
     assert_within_plan(trained)
     assert trained.steps[-1].captures == 0 < trained.steps[-1].replays
+    # A job that fills its margin waits for the allocator to unmap its holes.
+    assert trained.steps[-1].syncs == 1
