@@ -9,17 +9,15 @@ from typing import Any
 from mm.common.errors import UserError, some
 from mm.common.runs import is_checkpoint, is_run, names_checkpoint, split_ema
 from mm.config.origins import flatten
-from mm.config.registry import PREDICTORS
 from mm.config.schema import OPTIONAL_KEYS, LoraConfig
-from mm.config.shapes import check_model_size
 from mm.config.sources import Source, Tree, merge, merge_sources
 from mm.config.validation import validate
-from mm.config.values import Shape
 from mm.families.base import Expert, PredictorConfig
 from mm.families.config import Config
 from mm.families.spec import ModelSpec
 from mm.loading import parent
 from mm.loading.conditions import complete_conditions
+from mm.loading.data_defaults import complete_data, shape_keys
 from mm.loading.lora import locate, start
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, refuse_unused, schema_of
@@ -173,25 +171,6 @@ def _without_the_hub(section: Any, predictor: PredictorConfig, files: PublishedC
     if section.get("model_id", usual) != usual or (follows and files.pipeline):
         return section
     return {"model_id": usual, "from_pretrained": None, **settings, **section}
-
-
-def shape_keys(config: Config, shape: Shape) -> list[str]:
-    prefix = f"data.buckets {list(shape)}: " if config.data.listed_buckets else "data."
-    return [prefix + name for name in ("frames", "height", "width")]
-
-
-def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
-    data, wan = config.data, PREDICTORS["wan"].family  # applies when data is checked with no model
-    usual, fps = wan.shape, wan.fps
-    if predictor:
-        usual, fps = predictor.usual_clip(config.spec.ae.spatial_factor)
-    frames, height, width = data.listed_buckets[0] if data.listed_buckets else usual
-    data.frames = data.frames or frames
-    data.height = data.height or height
-    data.width = data.width or width
-    data.fps = data.fps or fps
-    for shape in data.shapes:
-        check_model_size(shape, shape_keys(config, shape))
 
 
 def _complete_expert(spec: ModelSpec, stated: frozenset[str]) -> None:

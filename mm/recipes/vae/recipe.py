@@ -25,7 +25,7 @@ from mm.encoders.frozen import as_floats
 from mm.export.vae import check_run_vae, write_run_vae
 from mm.families.config import Config
 from mm.job import Job
-from mm.loading.resolve import complete_data, shape_keys
+from mm.loading.data_defaults import complete_data, shape_keys
 from mm.media.sheets import as_picture
 from mm.optim.adamw import AdamW
 from mm.parallel.network import Network, Totals
