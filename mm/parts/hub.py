@@ -18,14 +18,14 @@ class OutOfReach(UserError):
 
 
 @contextmanager
-def explained(repo: str, file: str = "its files") -> Iterator[None]:
+def explained(repo: str, file: str = "its files", downloading: bool = True) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client's errors share no base with its transport's
-        raise _explain(error, repo, file) from None
+        raise _explain(error, repo, file, downloading) from None
 
 
-def _explain(error: Exception, repo: str, file: str) -> UserError:
+def _explain(error: Exception, repo: str, file: str, downloading: bool) -> UserError:
     from huggingface_hub import errors
 
     # The client reports most failed requests as a file that its cache lacks.
@@ -46,15 +46,18 @@ def _explain(error: Exception, repo: str, file: str) -> UserError:
         return MissingFile(f"{repo} has no {file}.")
     if status == HTTPStatus.UNAUTHORIZED:
         return UserError(f"The hub did not accept your token for {repo}. To renew it, {_LOG_IN}.")
+    if downloading and not uncached:  # the hub has answered, and the transfer or the disk failed
+        return UserError(
+            f"The download of {file} from {repo} failed: {first_line(error).rstrip('.')}. Check "
+            "the connection and the free space in the hub's cache, and run the command again."
+        )
     if status == HTTPStatus.FORBIDDEN:
         return OutOfReach(
             f"{repo} is not a folder, and the hub or a proxy denied access to {file}. Check the "
             "name, and that your token may read that repository."
         )
-    if uncached or status or not isinstance(error, OSError) or isinstance(error, ConnectionError):
-        why = f" ({first_line(cause)})" if cause else ""
-        return OutOfReach(
-            f"{repo} is not a folder, this machine's cache lacks {file}, and the hub is out of "
-            f"reach{why}. Check the name, the connection and HF_HUB_OFFLINE."
-        )
-    return UserError(f"Cannot download {file} from {repo}: {first_line(error)}.")
+    why = f" ({first_line(cause)})" if cause else ""
+    return OutOfReach(
+        f"{repo} is not a folder, this machine's cache lacks {file}, and the hub is out of "
+        f"reach{why}. Check the name, the connection and HF_HUB_OFFLINE."
+    )

@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 from safetensors import SafetensorError, safe_open
 
 from mm.common.errors import UserError, first_line, some
-from mm.common.memo import digest_of, file_digests
+from mm.common.memo import digest_of
 from mm.common.paths import user_path
 from mm.common.text import read_json
+from mm.parts.digests import weight_hashes
 from mm.parts.headers import PICKLE
 from mm.parts.hub import MissingFile, OutOfReach, explained
 
@@ -148,7 +149,7 @@ class Location:
             from huggingface_hub import list_repo_files, snapshot_download
 
             try:
-                with explained(self.root):
+                with explained(self.root, downloading=False):
                     listed, start = list_repo_files(self.root), self._inside("")
                 names = (name.removeprefix(start) for name in listed if name.startswith(start))
                 return sorted(n for n in names if n.endswith(suffix) and n.count("/") < 2)
@@ -179,30 +180,43 @@ class Location:
         if self.is_file:
             *home, name = self.root.rsplit("/", 1) if self.is_local else self.root.split("/", 2)
             return [replace(self, root="/".join(home) or "/", subfolder=None).require(name)]
+        unanswered = None
         for name in self.weight_names:
-            if single := self.file(name):
-                return [single]
-            if index := self.file(f"{name}.index.json"):
-                names = sorted(set(read_json(index).get("weight_map", {}).values()))
-                files = {name: self.file(name) for name in names}
-                if absent := [name for name, file in files.items() if file is None]:
-                    raise UserError(f"{self} lacks {some(absent)}, which {index.name} lists.")
-                return [file for file in files.values() if file]
-        lack = "has" if self.is_local else "is not a folder, and the hub is out of reach or has"
-        raise UserError(
-            f"{self} {lack} no {' or '.join(self.weight_names)}. Weights are read from "
+            for candidate in (name, f"{name}.index.json"):
+                try:
+                    found = self.require(candidate)
+                except MissingFile:
+                    continue
+                except OutOfReach as error:  # the cache may hold the weights under a later name
+                    unanswered = unanswered or error
+                    continue
+                return [found] if candidate == name else self._shards(found)
+        raise unanswered or UserError(
+            f"{self} has no {' or '.join(self.weight_names)}. Weights are read from "
             "safetensors only."
         )
 
+    def _shards(self, index: Path) -> list[Path]:
+        listed = read_json(index).get("weight_map")
+        names = list(listed.values()) if isinstance(listed, dict) else []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise UserError(f"{index} is damaged: its weight_map must name a file for each tensor.")
+        files, absent = [], []
+        for name in sorted(set(names)):
+            try:
+                files.append(self.require(name))
+            except MissingFile:
+                absent.append(name)
+        if absent:
+            raise UserError(f"{self} lacks {some(absent)}, which {index.name} lists.")
+        return files
+
     def digest(self) -> str:
         """Identifies the weights and their config, wherever they are kept."""
-        files = [file.resolve() for file in self.weight_files()]
-        # The hub's cache names each large file by its SHA-256.
-        named = [file.name for file in files if re.fullmatch("[0-9a-f]{64}", file.name)]
-        hashed = file_digests([str(file) for file in files if file.name not in named])
+        hashes = weight_hashes(self.weight_files())
         settings = {
             key: value
             for key, value in ({} if self.is_file else self.json("config.json")).items()
             if not key.startswith("_") and not key.endswith("_version")
         }
-        return digest_of(sorted(named + hashed), settings)
+        return digest_of(hashes, settings)
