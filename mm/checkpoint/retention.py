@@ -118,6 +118,7 @@ def _prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int 
     for folder in list(manifests)[: -config.keep] if config.keep else []:
         if folder not in kept:
             remove_folder(folder, CHECKPOINT_FILES)
+            log.info("The checkpoint %s is pruned, since checkpoint.keep=%d.", folder, config.keep)
     return True
 
 

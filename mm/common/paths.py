@@ -1,6 +1,7 @@
 """Paths as users type them."""
 
 import os
+import re
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -9,12 +10,15 @@ from mm.common.errors import UserError
 
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 3500  # the system's 4096, less the names that go beneath it
+_URL = re.compile(r"\s*([a-z][a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
 def expanded(text: str) -> Path:
     """The path with `~` expanded. Raises `ValueError` if no file could have this name."""
     if not text.strip() or "\0" in text:
         raise ValueError("should be a path")
+    if _URL.match(text):
+        raise ValueError("is a URL, and should be a path on this machine")
     try:
         path = Path(text).expanduser()
     except RuntimeError:

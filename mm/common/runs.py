@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mm.common.errors import UserError
+from mm.common.errors import UserError, some
 from mm.common.files import MIB, SCRATCH
 from mm.common.text import read_json
 
@@ -81,6 +81,19 @@ def names_checkpoint(name: object) -> bool:
     folder = split_ema(name)[0]
     gone = step_of(folder) and folder.parent.name == CHECKPOINTS and not os.path.exists(folder)
     return bool(name) and bool(gone or os.path.exists(folder / MANIFEST))
+
+
+def refuse_pruned(name: object, key: str) -> None:
+    """Explain why a checkpoint is missing from a run that has gone past its step."""
+    folder = split_ema(name)[0]
+    if not names_checkpoint(name) or folder.exists():
+        return
+    steps = [step_of(kept) for kept in list_checkpoints(folder.parent.parent)]
+    if steps and steps[-1] > step_of(folder):
+        raise UserError(
+            f"{key}: the checkpoint {folder} is gone: it was pruned, or never saved. The run has "
+            f"the steps {some(steps, 20)}. With checkpoint.keep=0, a run keeps them all."
+        )
 
 
 def names_run(name: object) -> bool:

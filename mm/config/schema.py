@@ -74,6 +74,7 @@ class TrainConfig(Section):
     weight_decay: Amount = 0.01
     max_grad_norm: Amount = 1.0
     max_bad_steps: Positive = 3
+    max_loss_growth: Amount = 100.0  # over the run's first loss; 0 allows any
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     precision: Dtype | None = None
     compile: bool | None = None

@@ -42,6 +42,9 @@ class RecipeSchema:
     Options: ClassVar[type[Section] | None] = None  # checks `options`, and has their defaults
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that neither the user nor a preset set
     takes_pairs: ClassVar[bool] = False  # of a chosen clip and a rejected one
+    # The default learning rates of a diffusion model that does not start from random weights.
+    fine_tuning_lr: ClassVar[float] = 1e-5
+    lora_lr: ClassVar[float] = 1e-4
 
     @classmethod
     def with_defaults(cls, tree: Tree) -> Tree:

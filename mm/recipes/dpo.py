@@ -23,7 +23,12 @@ from mm.recipes.sora import SoraRecipe
 
 class DpoRecipe(SoraRecipe):
     sections: ClassVar = (*MODEL_SECTIONS, "dpo")
-    defaults: ClassVar = {"data": {"pairs": True, "caption_dropout": 0.0}}
+    defaults: ClassVar = {
+        "data": {"pairs": True, "caption_dropout": 0.0},
+        "train": {"max_loss_growth": 1000.0},  # beta magnifies a sound step's loss too
+    }
+    fine_tuning_lr: ClassVar = 1e-6
+    lora_lr: ClassVar = 1e-5
     takes_pairs: ClassVar = True
     figures: ClassVar = ("accuracy", "margin", "chosen_loss", "rejected_loss")
 

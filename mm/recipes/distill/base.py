@@ -34,6 +34,8 @@ from mm.storage.format import read_manifest
 
 class DistillRecipe(SoraRecipe):
     sections: ClassVar = (*MODEL_SECTIONS, "distill")
+    fine_tuning_lr: ClassVar = 2e-6
+    lora_lr: ClassVar = 2e-5
 
     @classmethod
     def with_defaults(cls, tree: Tree) -> Tree:
