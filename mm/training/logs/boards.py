@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from mm.common.errors import UserError
 from mm.common.files import replacing
 from mm.common.text import read_text
+from mm.common.urls import redact_config, redact_url
 from mm.families.config import Config
 from mm.media.writing import gif_bytes
 from mm.training.logs.pictures import Written
@@ -77,13 +78,17 @@ class Wandb:
         if not (known := run / "wandb-id").exists():  # so that a resumed job continues its charts
             with replacing(known) as scratch:
                 scratch.write_text(uuid.uuid4().hex[:16])
+        url = config.logging.mirror or ""
+        # wandb's metadata holds the command line, where a secret in that URL may stand.
+        private = wandb.Settings(x_disable_meta=True) if redact_url(url) != url else None
         self._run: Any = wandb.init(
             project=config.logging.wandb_project,
             name=run.name,
             id=read_text(known, 1024).strip(),
             resume="allow",
             dir=run,
-            config=config.model_dump(mode="json"),
+            config=redact_config(config.model_dump(mode="json")),
+            settings=private,
         )
         # wandb's own step cannot go back, as ours does after a resume.
         self._run.define_metric("*", step_metric="step")

@@ -1,16 +1,28 @@
-"""Copies a run's previews and checkpoints to an fsspec URL, from a thread that training never
-waits for. It never deletes anything there, and never writes over another run."""
+"""Copies a run's checkpoints, parents and previews to an fsspec URL, from a thread that training
+never waits for. It never deletes anything there, and never writes over another run."""
 
 import hashlib
 import logging
+import re
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from mm.common.errors import UserError, first_line
+from mm.common.files import SCRATCH
 from mm.common.outputs import Ledger
-from mm.common.runs import CHECKPOINTS, CONFIG, INDEX, MANIFEST, METRICS, list_checkpoints, step_of
+from mm.common.runs import (
+    CHECKPOINTS,
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    METRICS,
+    PARENTS,
+    list_checkpoints,
+    step_of,
+)
+from mm.common.urls import HIDDEN, redact_text, redact_url
 from mm.data.changes import CLIP_LISTS
 
 log = logging.getLogger(__name__)
@@ -18,7 +30,11 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 5.0
 _LONGEST_PAUSE = 300.0
 _FIRST_LOOK_SECONDS = 10.0
-_SENT = {CHECKPOINTS, CONFIG, METRICS, INDEX, "previews"}
+_SENT = {CHECKPOINTS, CONFIG, METRICS, INDEX, PARENTS, "previews"}
+_PROBE = ".mm-mirror"  # an empty file, which shows that the mirror can be written
+# These are the server's answers, and so no outage.
+_REFUSALS = (FileNotFoundError, NotADirectoryError, FileExistsError, PermissionError)
+_MISTYPED = re.compile(r"[^/\\]{2,}:")  # such as s3:/bucket or user@host:folder, but not a drive
 
 
 class _Taken(UserError):
@@ -26,77 +42,148 @@ class _Taken(UserError):
 
 
 def check_url(url: str) -> None:
-    """Check only the protocol, without connecting: an outage must not stop training."""
+    """Check only its form, without connecting: an outage must not stop training."""
     import fsspec
 
+    if HIDDEN in url and redact_url(url) == url:
+        raise UserError(
+            f"logging.mirror: the run stored {url} without its secret. Give logging.mirror again, "
+            "or logging.mirror=null to go on without a mirror."
+        )
+    if "://" not in url and _MISTYPED.match(url):
+        raise UserError(
+            f"logging.mirror: {redact_url(url)} is not a URL. Give one such as s3://bucket/run or "
+            "sftp://host/run, or a folder's full path."
+        )
     try:
-        fsspec.get_filesystem_class(fsspec.core.split_protocol(url)[0])
+        for link in url.split("::"):
+            fsspec.get_filesystem_class(fsspec.core.split_protocol(link)[0])
     except (ImportError, ValueError) as error:
-        raise UserError(f"logging.mirror: {first_line(error)}.") from None
+        raise UserError(f"logging.mirror: {_cause(error, url)}.") from None
 
 
 def check_unused(run: Path, url: str) -> None:
-    """Refuse a mirror of another run. After a timeout, the copying thread checks it later."""
-    taken: list[_Taken] = []
+    """Refuse a mirror of another run, and for a new run, one that will not take a file.
+
+    After an outage or a timeout, the copying thread checks it later.
+    """
+    refusals: list[UserError] = []
+    is_new = not list_checkpoints(run)
 
     def look() -> None:
         try:
-            _open(run, url)
+            remote = _open(run, url)
+            if is_new and _PROBE not in remote.names():
+                remote.write(_PROBE, b"")
         except _Taken as error:
-            taken.append(error)
+            refusals.append(error)
         except Exception as error:  # each file system has errors of its own
-            log.debug("Cannot reach %s: %s", url, error)
+            if is_new and isinstance(error, _REFUSALS):
+                refusals.append(
+                    UserError(
+                        f"logging.mirror: cannot write to {redact_url(url)}: {_cause(error, url)}. "
+                        "Check its name and your rights there. mm does not create buckets."
+                    )
+                )
 
     (thread := threading.Thread(target=look, daemon=True)).start()
     thread.join(_FIRST_LOOK_SECONDS)
-    if taken:
-        raise taken[0]
+    if refusals:
+        raise refusals[0]
 
 
-def _open(run: Path, url: str) -> tuple[Any, str]:
-    """Connect, and check that the mirror's newest checkpoint (or else its config) is ours."""
-    import fsspec
+def _cause(error: Exception, url: str) -> str:
+    """The secrets go before the text is cut, so that no half of one is left."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return first_line(Exception(redact_text(str(text), url))).rstrip(".")
 
-    remote, root = fsspec.url_to_fs(url, use_listings_cache=False)
-    if "local" in remote.protocol and Path(root).resolve() == run.resolve():
-        raise _Taken("logging.mirror is train.output_dir itself. Give another place.")
 
-    def names(folder: str) -> set[str]:
-        with suppress(FileNotFoundError):
-            return {Path(name).name for name in remote.ls(folder, detail=False)}
+class _Remote:
+    """The mirror's files, by their names within the run."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.system: Any
+        self.system, self.root = fsspec.url_to_fs(url, use_listings_cache=False)
+
+    def names(self, folder: str = "") -> set[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            listed = self.system.ls(f"{self.root}/{folder}".removesuffix("/"), detail=False)
+            return {Path(name).name for name in listed}
         return set()
 
-    if not (there := names(root) & _SENT):
-        return remote, root
-    steps = sorted(map(Path, names(f"{root}/{CHECKPOINTS}")), key=step_of, reverse=True)
+    def read(self, name: str) -> bytes | None:
+        """It lists first: with rights to one prefix, S3 calls a missing file forbidden."""
+        folder, _, file = name.rpartition("/")
+        return self.system.cat_file(f"{self.root}/{name}") if file in self.names(folder) else None
+
+    def write(self, name: str, content: bytes | Path) -> None:
+        target = f"{self.root}/{name}"
+        # An object store's paths start with the bucket, and not at a root. It needs no folders,
+        # and makedirs would try to create the bucket.
+        if Path(target).root:
+            self.system.makedirs(target.rpartition("/")[0], exist_ok=True)
+        if isinstance(content, Path):
+            self.system.put_file(str(content), target)
+        else:
+            self.system.pipe_file(target, content)
+
+
+def _open(run: Path, url: str) -> _Remote:
+    """Connect, and check that the mirror's newest checkpoint (or else its config) is ours."""
+    remote = _Remote(url)
+    if "local" in remote.system.protocol and Path(remote.root).resolve() == run.resolve():
+        raise _Taken("logging.mirror is train.output_dir itself. Give another place.")
+    if not (there := remote.names() & _SENT):
+        return remote
+    steps = sorted(map(Path, remote.names(CHECKPOINTS)), key=step_of, reverse=True)
     for name in (*(f"{CHECKPOINTS}/{step}/{MANIFEST}" for step in steps), CONFIG):
-        with suppress(FileNotFoundError, NotADirectoryError):
-            content, own = remote.cat_file(f"{root}/{name}"), run / name
-            fetched = own.is_file() and own.read_bytes() == content
+        if (content := remote.read(name)) is not None:
+            fetched = (run / name).is_file() and (run / name).read_bytes() == content
             if fetched or Ledger(run).has(name, hashlib.sha256(content).hexdigest()):
-                return remote, root
+                return remote
             break
     raise _Taken(
-        f"logging.mirror: {url} holds {', '.join(sorted(there))} of another run, or of a later "
-        "state of this one. Give each run its own URL, or copy the mirror back to go on from it."
+        f"logging.mirror: {redact_url(url)} holds {', '.join(sorted(there))} of another run, or of "
+        "a later state of this one. Give each run its own URL, or copy the mirror back to go on "
+        "from it."
     )
 
 
 class Mirror:
+    """A context manager. A job that ends with its mirror incomplete has failed."""
+
     def __init__(self, run: Path, url: str, wait_seconds: float) -> None:
         self.run, self.url, self.wait_seconds = run, url, wait_seconds
         self._sent: set[tuple[Path, int]] = set()  # files, with their modification times
         self._state: list[Path] = []  # what there was at the last full pass
-        self._closing, self._complete = threading.Event(), False
+        self._closing = threading.Event()
+        self._failure: str | None = None  # of the last pass
         self._thread = threading.Thread(target=self._work, name="mm-mirror", daemon=True)
         self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self.close()
+        except UserError as error:
+            if kind is None:
+                raise
+            log.warning("%s", error)  # the job's own error matters more
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join(self.wait_seconds)
-        if not self._complete:
-            log.warning(
-                "The mirror is behind. Everything is in %s; the same command catches up.", self.run
+        failure = self._failure
+        if self._thread.is_alive():
+            failure = f"It needs more than logging.mirror_wait_seconds={self.wait_seconds:g}."
+        if failure:
+            raise UserError(
+                f"The mirror is incomplete. {failure} Everything is in {self.run}, and the same "
+                "command sends the rest."
             )
 
     def _work(self) -> None:
@@ -105,59 +192,69 @@ class Mirror:
             last = self._closing.wait(pause)
             try:
                 self._copy(last)
-                pause, self._complete = POLL_SECONDS, last
-            except _Taken as error:
-                log.warning("%s Nothing is copied, and training goes on.", error)
-                return
+                pause = POLL_SECONDS
+                self._failure = None
             except Exception as error:
-                if pause == POLL_SECONDS:
-                    cause = first_line(error)
-                    log.warning("Cannot reach logging.mirror: %s. Training goes on.", cause)
+                failure = f"Cannot reach logging.mirror: {_cause(error, self.url)}."
+                if isinstance(error, _Taken):
+                    failure = str(error)
+                if not (self._failure or last):
+                    log.warning("%s Training goes on.", failure)
                 pause = min(2 * pause, _LONGEST_PAUSE)
+                self._failure = failure
             if last:
                 return
 
     def _copy(self, last: bool) -> None:
-        folders, small = list_checkpoints(self.run)[::-1], sorted(self.run.glob("previews/step-*"))
-        small += (self.run / INDEX).glob(CLIP_LISTS)
+        checkpoints = list_checkpoints(self.run)[::-1]
+        if not (checkpoints or (self.run / CONFIG).exists()):
+            return  # nothing would say whose the mirror is
+        # Parents go first, since a checkpoint is of no use without them.
+        folders = [*_finished(self.run / PARENTS), *checkpoints]
+        small = [*sorted(self.run.glob("previews/step-*")), *(self.run / INDEX).glob(CLIP_LISTS)]
         state = [*small, *folders]
         if state == self._state and not last:
             return
-        remote, root = _open(self.run, self.url)
-        self._put_growing(remote, root, CONFIG)  # first, since it says whose the rest is
-        for folder in folders:
+        remote = _open(self.run, self.url)
+        self._put_growing(remote, CONFIG)  # first, since it says whose the rest is
+        for folder in filter(Path.is_dir, folders):
             try:
-                self._copy_checkpoint(remote, root, folder)
+                self._copy_folder(remote, folder)
             except OSError:
                 if folder.exists():  # otherwise it was pruned meanwhile
                     raise
         for path in small:
-            self._put(remote, root, path)
-        self._put_growing(remote, root, METRICS)
+            self._put(remote, path)
+        self._put_growing(remote, METRICS)
         self._state = state
 
-    def _put_growing(self, remote: Any, root: str, name: str) -> None:
+    def _put_growing(self, remote: _Remote, name: str) -> None:
         if (path := self.run / name).exists():  # read at once, since it may be changing
-            remote.makedirs(root, exist_ok=True)
-            remote.pipe_file(f"{root}/{name}", path.read_bytes())
+            remote.write(name, path.read_bytes())
 
-    def _copy_checkpoint(self, remote: Any, root: str, folder: Path) -> None:
-        """The manifest goes last, so a checkpoint that has one is whole."""
-        manifest = folder / MANIFEST
-        if (mark := (manifest, manifest.stat().st_mtime_ns)) in self._sent:
-            return
-        with suppress(FileNotFoundError):  # an earlier job may have sent it
-            sent = remote.cat_file(f"{root}/{CHECKPOINTS}/{folder.name}/{MANIFEST}")
-            if sent == manifest.read_bytes():
+    def _copy_folder(self, remote: _Remote, folder: Path) -> None:
+        """The file that describes the others goes last, so a folder that has it is whole."""
+        files = [path for path in _finished(folder) if path.is_file()]
+        names = {path.name for path in files}
+        index = folder / (MANIFEST if MANIFEST in names else CONFIG)
+        if index.name in names:
+            if (mark := (index, index.stat().st_mtime_ns)) in self._sent:
+                return
+            if remote.read(self._name(index)) == index.read_bytes():  # an earlier job sent it
                 self._sent.add(mark)
                 return
-        files = filter(Path.is_file, folder.iterdir())
-        for path in sorted(files, key=lambda path: path == manifest):
-            self._put(remote, root, path)
+        for path in sorted(files, key=lambda path: path == index):
+            self._put(remote, path)
 
-    def _put(self, remote: Any, root: str, path: Path) -> None:
+    def _put(self, remote: _Remote, path: Path) -> None:
         if (mark := (path, path.stat().st_mtime_ns)) not in self._sent:
-            target = f"{root}/{path.relative_to(self.run).as_posix()}"
-            remote.makedirs(target.rpartition("/")[0], exist_ok=True)
-            remote.put_file(str(path), target)
+            remote.write(self._name(path), path)
             self._sent.add(mark)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.run).as_posix()
+
+
+def _finished(folder: Path) -> list[Path]:
+    """What a folder holds, but for what is still being written."""
+    return sorted(path for path in folder.glob("*") if not SCRATCH.fullmatch(path.name))
