@@ -34,7 +34,7 @@ def check(report: "Report", as_json: bool) -> str:
     shown = [
         ("x".join(map(str, shape)), counts.get(shape, 0))
         for shape in dataset.shapes
-        if shape in counts or (shape in dataset.config.shapes and dataset.config.buckets != "auto")
+        if shape in counts or shape in dataset.config.listed_buckets
     ]
     pairs = f", of {dataset.samples} pair(s)" * bool(dataset.config.pairs)
     lines = [

@@ -58,8 +58,9 @@ DataPath = Annotated[
     Discriminator(lambda value: "<several>" if isinstance(value, list | tuple) else "<one>"),
 ]
 
+Automatic = Literal["auto", "auto_size", "auto_length"]
 Buckets = Annotated[
-    Annotated[Literal["auto"], Tag("<auto>")]
+    Annotated[Automatic, Tag("<auto>")]
     | Annotated[list[tuple[Frames, Side, Side]], Field(max_length=1024), Tag("<listed>")],
     Discriminator(lambda value: "<auto>" if isinstance(value, str) else "<listed>"),
 ]
@@ -74,13 +75,15 @@ class DataConfig(DatasetOptions):
     width: Side | None = None
     fps: Fps | None = None
     buckets: Buckets | None = None
-    window: Literal["start", "random", "all"] = "start"
+    # Left out, it is `start`, but footage that this would mostly waste is refused.
+    window: Literal["start", "random", "all"] | None = None
     crop: Literal["center", "random"] = "center"
     cache_dir: LocalPath | None = None
     caption_dropout: Share = 0.1
     on_error: Literal["skip", "fail"] = "skip"
     max_skipped: Share = 0.5
     on_change: Literal["refuse", "continue"] = "refuse"
+    on_overlap: Literal["skip", "keep"] = "skip"  # for training clips that also validate
     index_dir: LocalPath | None = None
     workers: Annotated[int, Field(ge=0, le=256), Number] = 4
     _multiples: Shape = PrivateAttr(default=(4, 16, 16))  # Wan's, where there is no model
@@ -129,8 +132,18 @@ class DataConfig(DatasetOptions):
         return list(dict.fromkeys(self.buckets)) if isinstance(self.buckets, list) else []
 
     @property
+    def auto_size(self) -> bool:
+        """Whether the buckets' heights and widths come from the data."""
+        return self.buckets in ("auto", "auto_size")
+
+    @property
+    def auto_length(self) -> bool:
+        """Whether the buckets' numbers of frames come from the data."""
+        return self.buckets in ("auto", "auto_length")
+
+    @property
     def shapes(self) -> list[Shape]:
-        """With `buckets=auto`, the one shape that bounds those of the data."""
+        """With automatic buckets, the one shape that bounds those of the data."""
         if self.listed_buckets:
             return self.listed_buckets
         assert self.frames and self.height and self.width, "load_config fills these in"

@@ -62,13 +62,21 @@ def window_counts(seconds: np.ndarray, frames: np.ndarray, fps: float) -> np.nda
 def automatic(
     config: DataConfig, height: np.ndarray, width: np.ndarray, seconds: np.ndarray
 ) -> list[Shape]:
-    """A few sizes and lengths that suit these clips, within the config's area and frames."""
-    (most, *size), (step, *sides) = config.shapes[0], config.multiples
-    if not len(seconds):
+    """A few sizes and lengths that suit these clips, within the config's area and frames.
+
+    What `data.buckets` does not leave to the data is the config's own.
+    """
+    if not (len(seconds) and (config.auto_size or config.auto_length)):
         return config.shapes
-    available = np.ceil((seconds - TIME_SLACK) * config.rate).clip(1, most).astype(np.int64)
-    lengths = _lengths(available - (available - config.first_frames) % step) or [most]
-    sizes = _sizes(np.log(width / height), height * width, math.prod(size), sides)
+    most, rows, columns = config.shapes[0]
+    step, *sides = config.multiples
+    lengths = [most]
+    if config.auto_length:
+        available = np.ceil((seconds - TIME_SLACK) * config.rate).clip(1, most).astype(np.int64)
+        lengths = _lengths(available - (available - config.first_frames) % step) or [most]
+    sizes = [(rows, columns)]
+    if config.auto_size:
+        sizes = _sizes(np.log(width / height), height * width, rows * columns, sides)
     return [(frames, *size) for size in sizes for frames in lengths]
 
 

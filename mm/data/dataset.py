@@ -95,7 +95,7 @@ class Dataset:
         """A sentence or two, or nothing if there are only stills."""
         if not (found := self.coverage()).total:
             return ""
-        unused = self.config.window == "start" and 2 * found.used < self.seconds.sum()
+        unused = self.config.window in (None, "start") and 2 * found.used < self.seconds.sum()
         hint = " Only each clip's start trains: see data.window=all and mm prepare."
         return f"{found}.{hint * bool(unused)}"
 
@@ -107,8 +107,19 @@ class Dataset:
         return {shape: count for shape, count in zip(self.shapes, counts, strict=True) if count}
 
     def usual_shape(self) -> Shape:
-        """The fullest bucket, of the videos if there are any."""
-        return max(self.counts().items(), key=lambda item: (item[0][0] > 1, item[1]))[0]
+        """The fullest bucket, of the videos if there are any.
+
+        Automatic lengths divide a size's clips among them, and the shortest may get the most.
+        There it is the commonest size, at the length in which most of its frames train.
+        """
+        counts = self.counts()
+        counts = {shape: count for shape, count in counts.items() if shape[0] > 1} or counts
+        if not self.config.auto_length:
+            return max(counts, key=counts.__getitem__)
+        sizes = Counter[tuple[int, int]]()
+        for shape, count in counts.items():
+            sizes[shape[1:]] += count
+        return max(counts, key=lambda shape: (sizes[shape[1:]], counts[shape] * shape[0]))
 
     def hash_contents(self, world: World, progress: Progress) -> Path:
         """Collective. Reads every clip's bytes, once for each version of its file."""
@@ -258,7 +269,7 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
     fine = np.ones(len(listing), bool)
     fine[list(listing.errors)] = False
     shapes = config.shapes
-    if config.buckets == "auto":  # from the held-out rows too, so that both sides have the same
+    if isinstance(config.buckets, str):  # from the held-out rows too, so both sides have the same
         shapes = buckets.automatic(config, *listing.facts[fine, :3].T)
     rows, shapes = np.flatnonzero(fine & own), buckets.with_stills(shapes)
     height, width, seconds, starts = listing.facts[rows, :4].T

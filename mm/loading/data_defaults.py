@@ -1,5 +1,8 @@
-"""The clip size and rate that a config leaves out."""
+"""The clip size, rate and buckets that a config leaves out."""
 
+from collections.abc import Collection
+
+from mm.common.errors import UserError
 from mm.config.registry import PREDICTORS
 from mm.config.shapes import check_model_size
 from mm.config.values import Shape
@@ -24,3 +27,35 @@ def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
     data.fps = data.fps or fps
     for shape in data.shapes:
         check_model_size(shape, shape_keys(config, shape))
+
+
+def complete_buckets(config: Config, stated: Collection[str]) -> None:
+    """What the user does not state of a clip's size and length comes from the data.
+
+    Not for a stored config, in which null means the one size that its run trains at.
+    """
+    data = config.data
+    if "data.buckets" in stated or data.listed_buckets:
+        return
+    if "buckets" not in data.model_fields_set and not _takes_one_size(config):
+        data.buckets = "auto"
+    size = data.auto_size and not ("data.height" in stated or "data.width" in stated)
+    length = data.auto_length and "data.frames" not in stated
+    if size:
+        data.buckets = "auto" if length else "auto_size"
+    else:
+        data.buckets = "auto_length" if length else None
+
+
+def _takes_one_size(config: Config) -> bool:
+    """Such a model has learned its positions, for one length too."""
+    if not config.predictor:
+        return False
+    spec = config.spec
+    frames, height, width = config.data.shapes[0]
+    taller = frames, height + spec.multiples[1], width
+    try:
+        spec.predictor.check_shape(taller, spec.ae.spatial_factor, shape_keys(config, taller))
+    except UserError:
+        return True
+    return False
