@@ -34,6 +34,15 @@ def generate_between(
     return NoisedSample(latents, timesteps * generated(timesteps.device), conditions, mask)
 
 
+def _generated_frames(latents: Tensor, conditions: Tensors) -> tuple[int, int]:
+    """Their start and stop. A clip does without its last frame if none would be left."""
+    first = conditions[_FRAMES].shape[1] if _FRAMES in conditions else 0
+    frames = latents.shape[1]
+    if _LAST in conditions and first < frames - 1:
+        return first, frames - 1
+    return first, frames
+
+
 class CleanFrames(MediaConditioner):
     """They are at timestep zero, and add no loss."""
 
@@ -64,10 +73,16 @@ class CleanFrames(MediaConditioner):
         return tensors
 
     def for_training(self, stored: Latents, clean: Tensor, generator: Generator) -> Tensors:
-        if not self.chances:
-            return {}
-        drawn = int(torch.multinomial(torch.tensor(self.chances), 1, generator=generator))
-        return {_FRAMES: clean[:, : min(drawn, clean.shape[1] - 1)]}  # one is always left to learn
+        """Something is always left to learn: a mask that would keep all of the rest is dropped."""
+        conditions = {}
+        if self.chances:
+            drawn = int(torch.multinomial(torch.tensor(self.chances), 1, generator=generator))
+            conditions[_FRAMES] = clean[:, : min(drawn, clean.shape[1] - 1)]
+        if _LATENTS in stored:
+            first, stop = _generated_frames(clean, {**stored, **conditions})
+            keeps_all = stored[KEPT][:, first:stop].amin() > 0
+            conditions[KEPT] = stored[KEPT].masked_fill(keeps_all, 0)
+        return conditions
 
     def for_preview(self, stored: Latents) -> Tensors:
         mean = stored["mean"]
@@ -77,8 +92,7 @@ class CleanFrames(MediaConditioner):
         latents, conditions = sample.latents, sample.conditions
         if not conditions.keys() & {_FRAMES, _LAST, _LATENTS}:
             return sample
-        first = conditions[_FRAMES].shape[1] if _FRAMES in conditions else 0
-        stop = latents.shape[1] - (_LAST in conditions)
+        first, stop = _generated_frames(latents, conditions)
         others = {n: t for n, t in conditions.items() if n not in (_FRAMES, _LAST, _LATENTS)}
         sample = sample._replace(latents=self.finish(latents, conditions), conditions=others)
         return generate_between(sample, first, stop, conditions.get(KEPT))
@@ -86,7 +100,7 @@ class CleanFrames(MediaConditioner):
     def finish(self, latents: Tensor, conditions: Tensors) -> Tensor:
         if _LATENTS in conditions:
             latents = torch.where(conditions[KEPT] > 0, conditions[_LATENTS], latents)
-        if _LAST in conditions:
+        if _generated_frames(latents, conditions)[1] < latents.shape[1]:
             latents = torch.cat([latents[:, :-1], conditions[_LAST]], 1)
         if (clean := conditions.get(_FRAMES)) is not None:
             latents = torch.cat([clean, latents[:, clean.shape[1] :]], 1)

@@ -1,6 +1,6 @@
 """What `mm sample` is given besides a prompt: checked against the model, read, and encoded."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.conditioning.base import GivenImage
+from mm.conditioning.clean_frames import CleanFrames
 from mm.conditioning.given import Given, as_mask
 from mm.config.values import Shape
 from mm.data.condition_files import read_condition_file, reference_size
@@ -51,6 +52,7 @@ def read_sources(
     if mask := inputs.get("mask"):
         _check_aligned(mask, inputs.get(VIDEO) or inputs["control"])
     media = {kind: _read(spec, kind, source, shape) for kind, source in inputs.items()}
+    _check_something_is_generated(spec, media, flags, shape)
     if "extend" in media and spec.needs_image:
         media["first_frame"] = media["extend"][:, :1]
     if VIDEO not in media and "mask" in media:
@@ -96,6 +98,32 @@ def _check(spec: ModelSpec, flags: Mapping[str, str], strength: float | None, fr
         raise UserError("--strength needs --video, the video to start from.")
     if strength is not None and not 0 < strength <= 1:
         raise UserError(f"--strength {strength} must be above 0, and 1 at most.")
+
+
+def require_adapter(spec: ModelSpec, kinds: Collection[str]) -> None:
+    """For a model that was given no LoRA: refuse the conditions that it follows only with one."""
+    needy = {kind for one in spec.conditioning.media for kind in one.needs_adapter}
+    if lacking := sorted(needy.intersection(kinds) - spec.chances.kinds):
+        kind = lacking[0]
+        raise UserError(
+            f"--{kind}: this model follows it only with a LoRA that was trained for it. Give one "
+            f"with --lora; or, if it is merged into the weights, add conditions.{kind}=1."
+        )
+
+
+def _check_something_is_generated(
+    spec: ModelSpec, media: Tensors, flags: Mapping[str, str], shape: Shape
+) -> None:
+    clean = (one.kinds for one in spec.conditioning.media if isinstance(one, CleanFrames))
+    if "last_frame" not in media or not any("last_frame" in kinds for kinds in clean):
+        return
+    for kind in media.keys() & {"first_frame", "extend"}:
+        given = spec.ae.latent_shape((media[kind].shape[1], shape[1], shape[2]))[0]
+        if given + 1 >= spec.ae.latent_shape(shape)[0]:
+            raise UserError(
+                f"{flags[kind]} and --last-image leave nothing to generate in {shape[0]} frames. "
+                "Raise --frames."
+            )
 
 
 def _check_aligned(mask: Input, video: Input) -> None:
