@@ -153,7 +153,7 @@ class Indexer:
 
     def _rows(self, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Any, ...]]:
         for entry in read_entries(dataset, files):
-            media, name, _, stated, _, held_out, named = entry
+            media, name, _, stated, _, held_out, named, *_ = entry
             captions, problem = entry.for_training(dataset)
             if not self.needs_captions:
                 captions, problem = [""], None if entry.lacks_only_a_caption else problem
