@@ -24,6 +24,7 @@ from mm.loading.recipe import import_parts, refuse_unused, schema_of
 from mm.loading.sections import KINDS, PART_KEYS, PartReader, conditioner
 from mm.loading.single_files import check_files
 from mm.loading.skipping import check_model
+from mm.loading.training_defaults import complete_training
 from mm.nn.lora import targets
 from mm.parts.location import Location
 
@@ -54,6 +55,7 @@ def load_config(*sources: ConfigSource) -> Config:
         raise UserError(
             "checkpoint.keep_best needs validation.path, which may be a prepared data.path."
         )
+    complete_training(config, stated)
     config.record_stated(stated)
     return config
 
