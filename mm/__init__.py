@@ -7,6 +7,8 @@ The names in `__all__` are the public Python interface. They load on first use, 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mm.common.terminal import escape_log_records
+
 if TYPE_CHECKING:
     from mm import data, plugins
     from mm.common.errors import UserError
@@ -39,6 +41,8 @@ _HOMES = {
     "load_config": "mm.loading.resolve",
     "train": "mm.training.run",
 }
+
+escape_log_records()
 
 
 def __getattr__(name: str) -> Any:

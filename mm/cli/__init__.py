@@ -1,13 +1,21 @@
 """The `mm` command. Heavy imports wait until the arguments are known to be good."""
 
 import sys
+import traceback
 from collections.abc import Sequence
 
 from mm.cli.arguments import parse
 from mm.common.errors import UserError, first_line, from_system
+from mm.common.terminal import printable
+
+
+def _print_traceback(kind: object, error: BaseException, frames: object) -> None:
+    """A library's error may quote a file's name or contents as they are."""
+    sys.stderr.write(printable("".join(traceback.format_exception(error))))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.excepthook = _print_traceback
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         from mm.cli import commands, display
@@ -29,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         if not is_out_of_memory(error):
             raise
-        print(f"mm: error: Ran out of memory: {first_line(error)}", file=sys.stderr)
+        print(f"mm: error: Ran out of memory: {printable(first_line(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

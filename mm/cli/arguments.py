@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from mm import __version__
 from mm.common.paths import expanded
+from mm.common.terminal import printable
 from mm.evaluation import options as evaluation
 from mm.prepare.options import Options, flag
 
@@ -52,6 +53,11 @@ _GIVEN = {
     "--reference": "a picture or video of the subject",
     "--video": "a video to start from, or to keep outside --mask",
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # a shell's wildcard can pass any file name
 
 
 class _Once(argparse.Action):
@@ -230,7 +236,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("mm", description="Train and sample video diffusion models.")
+    parser = _Parser("mm", description="Train and sample video diffusion models.")
     parser.add_argument("--version", action="version", version=f"mm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (summary, add_arguments) in _COMMANDS.items():

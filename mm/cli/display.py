@@ -1,4 +1,4 @@
-"""Messages and progress on standard error. Under torchrun, only the first rank speaks."""
+"""Reports, messages and progress. Under torchrun, only the first rank gives messages."""
 
 import logging
 import os
@@ -11,8 +11,14 @@ from typing import Any
 from tqdm import tqdm
 
 from mm.common.progress import Progress
+from mm.common.terminal import printable
 
 _LINE_SECONDS = 10  # between two lines of progress in a log file
+
+
+def show(report: str) -> None:
+    """Print on standard output. A report may quote any file name or caption."""
+    print(printable(report))
 
 
 class _Messages(logging.Handler):
@@ -31,6 +37,8 @@ class _Bars:
         self.started = self.printed = 0.0
 
     def __call__(self, task: str, done: int, total: int, note: str = "") -> None:
+        task = printable(task)
+        note = printable(note)
         now = time.monotonic()
         if task != self.task:
             self.close()

@@ -3,9 +3,14 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+from mm.common.terminal import printable
+
 
 class UserError(ValueError):
     """The message names the key or file and the fix. The command line exits 2 with it."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class CannotWrite(UserError):
@@ -14,7 +19,7 @@ class CannotWrite(UserError):
         self.path, self.cause = path, cause
 
     def __str__(self) -> str:
-        return f"Cannot write {self.path}: {self.cause}."
+        return printable(f"Cannot write {self.path}: {self.cause}.")
 
 
 def from_system(error: OSError) -> UserError:

@@ -1,134 +1,120 @@
-"""Reading text as people save it."""
+"""Reading text, which is Unicode or in one named code page. No code page is ever guessed."""
 
+import io
 import json
-import logging
+import locale
 import math
-import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer.utils import iana_name
 
 from mm.common.errors import UserError, first_line
 from mm.common.files import MIB
 
-log = logging.getLogger(__name__)
-
-GUESSED = "cp1252"  # nearly any bytes decode as this, so it is never certain
 _UNICODE = ["utf_8", "utf_16", "utf_32"]
 
 
-def _detect(
-    data: bytes, name: object, code_page: str | None, lines_before: int = 0
-) -> CharsetMatch:
-    """Unicode, or else the code page. Without one, cp1252 is the guess."""
-    # The options keep valid UTF-8 from being passed over because it is full of symbols, or because
-    # it contains words such as "coding: cp1252".
-    codecs = [*_UNICODE, code_page or GUESSED]
-    matches = from_bytes(data, cp_isolation=codecs, threshold=math.inf, preemptive_behaviour=False)
-    match = min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
-    # Read as cp1252, sentences in other scripts score above 0.5 for noise, and Western ones rarely
-    # above 0.3. Short text needs more room: "£5" scores 1.
-    if match is None or (is_guess(match.encoding, code_page) and match.chaos > 0.4 + 8 / len(data)):
-        raise _unclear(name, data, lines_before)
-    return match
+class EncodingError(UserError):
+    """It stops a job: skipping such files would drop every caption that is not in English."""
 
 
-def is_guess(encoding: str, code_page: str | None) -> bool:
-    return encoding == GUESSED and not code_page
+def system_encoding() -> str:
+    """What this system's programs save as plain text: its code page on Windows, else UTF-8."""
+    return iana_name(locale.getencoding(), strict=False) if sys.platform == "win32" else "utf_8"
 
 
-def _unclear(name: object, data: bytes, lines_before: int) -> UserError:
-    line = lines_before + data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
-    return UserError(
-        f"{name}, line {line}: the text's encoding is unclear. Save it as UTF-8, or for a dataset "
-        "set data.encoding."
+def _decode(data: bytes, code_page: str | None) -> CharsetMatch | None:
+    """The bytes as Unicode if they are that, and else in the code page."""
+    # The options turn off the library's judgement of what the text looks like.
+    allowed = [*_UNICODE, code_page or system_encoding()]
+    matches = from_bytes(data, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    return min(matches, key=lambda match: match.encoding not in _UNICODE, default=None)
+
+
+def _undecodable(name: object, file: IO[bytes], code_page: str | None) -> EncodingError:
+    with io.TextIOWrapper(file, "utf-8", errors="replace") as lines:
+        number = next((number for number, line in enumerate(lines, 1) if "\ufffd" in line), 1)
+    message = f"{name}, line {number}: the text is not valid Unicode. Save it as UTF-8"
+    if code_page is None:
+        return EncodingError(f"{message}.")
+    now = "" if code_page in _UNICODE else f" It is not in {code_page} throughout."
+    return EncodingError(
+        f"{message}, or set data.encoding to its code page, such as cp1252 (Western), cp1250 "
+        f"(Central European), cp1251 (Cyrillic), cp932 (Japanese) or gbk (Chinese).{now}"
     )
 
 
-def _not_text(name: object) -> UserError:
-    return UserError(f"{name} is not a text file, or is UTF-16 without a BOM. Save it as UTF-8.")
-
-
-def warn_guessed(name: object) -> None:
-    log.warning(
-        "Reading %s as Western Windows text (Windows-1252), since it is not UTF-8. If that is "
-        "wrong, save it as UTF-8, or for a dataset set data.encoding.",
-        name,
+def _not_text(name: object) -> EncodingError:
+    return EncodingError(
+        f"{name} is not a text file, or is UTF-16 without a BOM. Save it as UTF-8."
     )
 
 
-def decode_text(
-    data: bytes,
-    name: object,
-    on_guess: Callable[[Any], None] = warn_guessed,
-    code_page: str | None = None,
-) -> str:
-    """UTF-8, UTF-16, UTF-32 or text in a code page, with every line end as a newline."""
-    match = _detect(data, name, code_page)
+def decode_text(data: bytes, name: object, code_page: str | None = None) -> str:
+    """The text, with every line end as a newline.
+
+    `code_page` is the value of `data.encoding`. For a file that this key cannot describe, such as
+    a config, it is None, and the system's encoding applies.
+    """
+    if (match := _decode(data, code_page)) is None:
+        raise _undecodable(name, io.BytesIO(data), code_page)
     if "\0" in (text := str(match)):
         raise _not_text(name)
-    if is_guess(match.encoding, code_page):
-        on_guess(name)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
-def _reading(path: Path, mode: str = "rb", encoding: str | None = None) -> Iterator[IO[Any]]:
+def _reading(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with path.open(mode, encoding=encoding) as file:
+        with path.open("rb") as file:
             yield file
-    except (OSError, UnicodeDecodeError) as error:
+    except OSError as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}.") from error
 
 
-def read_text(
-    path: Path,
-    limit: int,
-    on_guess: Callable[[Any], None] = warn_guessed,
-    code_page: str | None = None,
-) -> str:
+def read_text(path: Path, limit: int, code_page: str | None = None) -> str:
     """The text of a file of at most `limit` bytes."""
     with _reading(path) as file:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise UserError(f"{path} is larger than the limit of {limit / MIB:g} MiB.")
-    return decode_text(data, path, on_guess, code_page)
+    return decode_text(data, path, code_page)
 
 
-def _blocks(file: IO[bytes]) -> Iterator[bytearray]:
-    """About 1 MiB each. To split no character, they end on a space, punctuation or control byte."""
+def _first_non_ascii_block(file: IO[bytes]) -> bytes:
+    """About 1 MiB. To split no character, it ends on a space, punctuation or control byte."""
     while block := bytearray(file.read(MIB)):
-        while block[-1] >= ord("0") and (more := file.read(4)):
-            block += more  # four bytes, to stay aligned in UTF-16 and UTF-32
-        yield block
+        if not block.isascii():
+            while block[-1] >= ord("0") and (more := file.read(4)):
+                block += more  # four bytes, to stay aligned in UTF-16 and UTF-32
+            return bytes(block)
+    return b""
 
 
-def encoding_of(path: Path, code_page: str | None = None) -> str:
-    """Judged one block at a time, so that a large file is never in memory whole."""
-    encoding, lines = None, 0
+@contextmanager
+def open_text(path: Path, code_page: str | None = None) -> Iterator[IO[str]]:
+    """A stream, for a file too large to hold. Bytes that do not decode raise as they are read."""
     with _reading(path) as file:
-        for index, block in enumerate(map(bytes, _blocks(file))):
-            if not (index and block.isascii()):
-                text = str(match := _detect(block, path, code_page, lines))
+        match = _decode(_first_non_ascii_block(file), code_page)
+        file.seek(0)
+        if match is None:
+            raise _undecodable(path, file, code_page)
+        encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+        with io.TextIOWrapper(file, encoding) as text:
+            try:
                 # Unmarked UTF-16 has a NUL by its first line end. Later ones are strays in a cell.
-                if not index and re.match(r"[^\n\0]*\n?\0", text):
+                if "\0" in text.readline(MIB) + text.read(1):
                     raise _not_text(path)
-                if match.encoding in ("utf_16", "utf_32"):  # only the first block has the BOM
-                    return match.encoding
-                if not text.isascii() or match.bom:
-                    if encoding not in (None, match.encoding):
-                        raise _unclear(path, block, lines)
-                    encoding = match.encoding
-            lines += block.count(b"\n")
-    return encoding if encoding and encoding != "utf_8" else "utf_8_sig"
-
-
-def open_text(path: Path, code_page: str | None = None) -> AbstractContextManager[IO[str]]:
-    """A stream, for a file too large to hold. It is for the caller to warn of a guess."""
-    return _reading(path, "r", encoding_of(path, code_page))
+                text.seek(0)
+                yield text
+            except UnicodeDecodeError:
+                file.seek(0)
+                raise _undecodable(path, file, code_page) from None
 
 
 def read_json(path: Path, limit: int = 64 * MIB) -> dict[str, Any]:

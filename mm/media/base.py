@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from mm.common.errors import UserError, first_line
+from mm.common.terminal import printable
 from mm.media.span import WHOLE, Span
 
 _VIDEOS = (
@@ -39,7 +40,7 @@ class ClipError(UserError):
         self.name, self.reason = name, reason
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.reason}."
+        return printable(f"{self.name}: {self.reason}.")
 
 
 class Media(NamedTuple):

@@ -15,7 +15,10 @@ from mm.common.errors import CannotWrite, UserError, first_line
 from mm.common.files import MIB, make_folder, replacing
 from mm.common.outputs import Ledger, remove_files, unused
 from mm.common.progress import Progress, silent
-from mm.common.text import read_text
+from mm.common.text import read_text, system_encoding
+from mm.config.data import DatasetOptions
+from mm.config.sources import combine
+from mm.config.validation import validate
 from mm.device.cpu import HOST
 from mm.distributed.world import connect
 from mm.media.writing import check_output, write_video
@@ -28,9 +31,14 @@ log = logging.getLogger(__name__)
 MAX_PROMPT_FILE_BYTES = 16 * MIB
 
 
-def read_prompts(path: Path) -> list[str]:
-    """One a line. Empty lines do not count."""
-    lines = read_text(path, MAX_PROMPT_FILE_BYTES).split("\n")
+def read_prompts(path: Path, overrides: Sequence[str] = ()) -> list[str]:
+    """One a line. Empty lines do not count.
+
+    Its code page is the `data.encoding` among the overrides. A run's describes other files.
+    """
+    stated = combine(word for word in overrides if word.startswith("data.encoding="))
+    encoding = validate(DatasetOptions, stated.get("data", {}), "data").encoding
+    lines = read_text(path, MAX_PROMPT_FILE_BYTES, encoding or system_encoding()).split("\n")
     prompts = [line.strip() for line in lines if line.strip()]
     if not prompts:
         raise UserError(f"{path} holds no prompts.")

@@ -1,3 +1,6 @@
+import locale
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,46 +23,39 @@ def test_text_reads_the_same_however_it_was_saved(lines, encoding, end):
     assert decode_text(end.join(lines).encode(encoding), "x") == "\n".join(lines)
 
 
-@pytest.mark.parametrize(
-    "data", ["一只狗在跑".encode("gbk"), "собака бежит".encode("cp1251"), "é è".encode()[:-1]]
-)
-def test_an_unclear_encoding_is_not_guessed(data):
-    with pytest.raises(mm.UserError, match="a.txt, line 1.*UTF-8"):
-        decode_text(data, "a.txt")
+CAPTIONS = [
+    ("café au lait", "cp1252"),
+    ("żółta łódź", "cp1250"),
+    ("кот", "cp1251"),
+    ("犬が走る", "cp932"),
+    ("一只狗在跑", "gbk"),
+    ("แมว", "cp874"),
+]
 
 
-@pytest.mark.parametrize(
-    ("caption", "encoding"),
-    [
-        ("一只狗在跑", "gbk"),
-        ("犬が公園で楽しそうに遊んでいる", "shift_jis"),
-        ("собака бежит", "cp1251"),
-    ],
-)
-def test_a_manifest_in_another_code_page_is_refused(tmp_path, caption, encoding):
-    rows = "".join(f"clips/{row:05d}.mp4,{caption}\n" for row in range(200))
-    (tmp_path / "m.csv").write_bytes(f"video,text\n{rows}".encode(encoding))
-    with pytest.raises(mm.UserError, match="m.csv, line 2.*UTF-8"):
-        streamed(tmp_path / "m.csv")
-
-
-def streamed(path):
-    with open_text(path) as file:
+def streamed(path, code_page=None):
+    with open_text(path, code_page) as file:
         return file.read()
 
 
-READERS = pytest.mark.parametrize("read", [streamed, lambda path: read_text(path, 64 * MIB)])
+def whole(path, code_page=None):
+    return read_text(path, 64 * MIB, code_page)
+
+
+READERS = pytest.mark.parametrize("read", [streamed, whole])
 ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
 # UTF-8 that is also valid cp1252, or that claims or seems to be in another encoding.
 MISLEADING = st.lists(st.sampled_from([*"Ã©Â£€™¤§×÷¿ÿþ\x1b\x7f", "+/v8", "coding: cp1252 "]))
 
 
-@settings(max_examples=500)
-@given(ANY_TEXT | MISLEADING.map("".join), st.sampled_from([1, 300]))
-def test_valid_utf8_is_never_misread_or_refused(text, repeats):
-    guesses = []
-    assert decode_text((text * repeats).encode(), "x", guesses.append) == text * repeats
-    assert not guesses
+@settings(max_examples=200)
+@given(
+    ANY_TEXT | MISLEADING.map("".join),
+    st.sampled_from([1, 300]),
+    st.sampled_from([None, "cp1252", "cp1251", "gbk"]),
+)
+def test_valid_utf8_is_never_misread_or_refused(text, repeats, code_page):
+    assert decode_text((text * repeats).encode(), "x", code_page) == text * repeats
 
 
 @READERS
@@ -70,12 +66,25 @@ def test_short_unicode_files(tmp_path, read, text, encoding):
     assert read(tmp_path / "a") == text
 
 
-@pytest.mark.parametrize(
-    "text", ["café au lait", "é", "£5", "20°C", "Größe", "hyvää päivää", "it’s “déjà vu” — à l’été"]
-)
-def test_western_windows_text_is_read_with_a_warning(text, caplog):
-    assert decode_text(text.encode("cp1252"), "a.txt") == text
-    assert "Reading a.txt as Western Windows text" in caplog.text
+@READERS
+@pytest.mark.parametrize(("text", "code_page"), CAPTIONS)
+def test_a_code_page_is_read_only_when_it_is_named(tmp_path, read, text, code_page):
+    (path := tmp_path / "a.txt").write_bytes(f"first\r\n{text}".encode(code_page))
+    with pytest.raises(mm.UserError, match="a.txt, line 2.*UTF-8.*data.encoding"):
+        read(path, "utf_8")
+    with pytest.raises(mm.UserError, match=r"a.txt, line 2.*UTF-8\.$"):
+        read(path)
+    assert read(path, code_page) == f"first\n{text}"
+
+
+@pytest.mark.parametrize(("text", "code_page"), CAPTIONS)
+def test_windows_defaults_to_its_code_page_and_stores_it(tmp_path, monkeypatch, text, code_page):
+    (path := tmp_path / "c.yaml").write_bytes(f"data:\n  trigger: {text}".encode(code_page))
+    monkeypatch.setattr(locale, "getencoding", lambda: code_page)
+    assert mm.load_config({}).as_tree()["data"]["encoding"] == "utf_8"
+    monkeypatch.setattr("mm.common.text.sys", SimpleNamespace(platform="win32"))
+    stored = mm.load_config(path).as_tree()["data"]
+    assert (stored["trigger"], stored["encoding"]) == (text, code_page)
 
 
 @READERS
@@ -98,12 +107,12 @@ def test_blocks_split_no_character(tmp_path, encoding, shift):
 def test_the_end_of_a_large_file_counts_too(tmp_path):
     path, rows = tmp_path / "a.csv", "a.mp4,a dog runs\n" * 100_000
     path.write_bytes((rows + "café").encode("cp1252"))
-    assert streamed(path) == rows + "café"
+    assert streamed(path, "cp1252") == rows + "café"
     path.write_bytes(("thé" + rows).encode() + "café".encode("cp1252"))
     with pytest.raises(mm.UserError, match="a.csv, line 100001.*UTF-8"):
         streamed(path)
     path.write_bytes(rows.encode("utf-16")[:-1])
-    with pytest.raises(mm.UserError, match="Cannot read .*a.csv"):
+    with pytest.raises(mm.UserError, match="a.csv.*not valid Unicode"):
         streamed(path)
 
 

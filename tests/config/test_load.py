@@ -81,7 +81,7 @@ def test_files_merge_left_to_right_and_overrides_come_last(tmp_path):
     assert train.output_dir.endswith("/007")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("name", ["c.JSON", "c.yml"])
 def test_notepad_files_read_like_clean_ones(tmp_path, name, encoding):
     (tmp_path / name).write_bytes('{"data":\r\n {"path": "/café"}}\r\n'.encode(encoding))

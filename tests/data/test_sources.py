@@ -140,24 +140,41 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_pairs(make, form):
-    dataset = scanned(make(*FORMS[form]))
+    code_page = ["data.encoding=cp1252"] if form in ("sidecars-cp1252", "excel-ansi") else []
+    dataset = scanned(make(*FORMS[form]), *code_page)
     assert (pairs(dataset), dataset.skipped) == (PAIRS, [])
 
 
-@pytest.mark.parametrize("name", ["a.txt", "m.csv", "prompt.txt", "shard.tar/a.txt"])
-def test_every_scan_warns_of_a_guessed_encoding(make, clip, caplog, name):
-    text = "un café".encode("cp1252")
+@pytest.mark.parametrize("name", ["a.txt", "m.csv", "m.txt", "m.json", "prompt.txt", "0.tar/a.txt"])
+def test_a_caption_in_an_unnamed_code_page_stops_every_scan(make, clip, name):
+    text = "žena čte".encode("cp1250")
     files = {
-        "a.txt": {"a.txt": text},
+        "a.txt": {"a.txt": text, "b.txt": "fine", "c.txt": "fine"},
         "m.csv": {"m.csv": b"video,text\na.mp4," + text},
+        "m.txt": {"m.txt": b"video\ttext\na.mp4\t" + text},
+        "m.json": {"m.json": b'{"a.mp4": "' + text + b'"}'},
         "prompt.txt": {"videos.txt": "a.mp4", "prompt.txt": text},
-        "shard.tar/a.txt": {"shard.tar": tar({"a.mp4": clip.read_bytes(), "a.txt": text})},
+        "0.tar/a.txt": {"0.tar": tar({"a.mp4": clip.read_bytes(), "a.txt": text})},
     }
     root = make(files[name], clips_in=None if "/" in name else ".")
-    for _ in range(2):  # the second finds the captions in the user's cache
-        caplog.clear()
-        assert pairs(scanned(root)) == [("a.mp4", "un café")]
-        assert caplog.text.count(f"Reading {root / name} as Western Windows text") == 1
+    for _ in range(2):  # the second comes after the caption was cached in its code page
+        with pytest.raises(mm.UserError, match=f"{name}, line .*data.encoding"):
+            scanned(root, "data.default_caption=x")
+        assert pairs(scanned(root, "data.encoding=cp1250"))[0] == ("a.mp4", "žena čte")
+
+
+def test_notes_that_no_job_reads_may_be_in_any_code_page(make):
+    notes = "qui,coût\nRené,5".encode("cp1252")
+    root = make(sidecars() | {"README.txt": notes, "costs.csv": notes})
+    assert pairs(scanned(root)) == PAIRS
+
+
+def test_a_damaged_shard_costs_a_manifest_only_its_own_rows(make, clip):
+    shards = {
+        "0.tar": tar({"a.mp4": bytes(9000)})[:5000],
+        "1.tar": tar({"b.mp4": clip.read_bytes(), "c.mp4": clip.read_bytes()}),
+    }
+    assert pairs(scanned(make(shards | {"m.csv": CSV}, clips_in=None))) == PAIRS[1:]
 
 
 @pytest.mark.parametrize("path", [".", "shard-{00..01}.tar", "shard-*.tar"])
@@ -198,6 +215,14 @@ def test_tar_shards_are_read_in_place(make, clip, path):
         (LISTS | {"prompt.txt": "one\ntwo\n"}, "has 3 lines and .* has 2"),
         ({"0.tar": tar({"a.mp4": bytes(9000)})[:5000]}, "0.tar is cut off"),
         ({"0.tar": tar({"a.txt": b"x", "a.mp4": b"y"})[:1024]}, "0.tar is cut off"),
+        ({"a.txt": "x", "b.txt": "y".encode("utf-16-le")}, "b.txt is not a text file"),
+        (
+            {
+                "a.txt": "x",
+                "0.tar": tar({f"{i}.{s}": b"x" for i in range(11) for s in ("mp4", "txt")}),
+            },
+            r"over 10 in tar shards. Set data.path to .*\*.tar",
+        ),
         ({"captions.xlsx": "PK"}, "Save it as CSV"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -94,7 +94,11 @@ def test_animated_pictures_hold_every_frame(tmp_path, wan, suffix):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_prompt_file_gives_numbered_videos_with_rising_seeds(tmp_path, wan, encoding):
     (tmp_path / "p.txt").write_bytes("one\r\n\r\ntwo café\r\n".encode(encoding))
-    sample(wan, tmp_path / "out", "--prompts", tmp_path / "p.txt", "--seed", 3)
+    words = ["--prompts", tmp_path / "p.txt", "--seed", 3]
+    if encoding == "cp1252":
+        sample(wan, tmp_path / "out", *words, expect=2)
+        words.append("data.encoding=cp1252")
+    sample(wan, tmp_path / "out", *words)
     sample(wan, tmp_path / "two.mp4", "--prompt", "two café", "--seed", 4)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["0000.mp4", "0001.mp4"]
     assert (tmp_path / "out/0001.mp4").read_bytes() == (tmp_path / "two.mp4").read_bytes()

@@ -5,10 +5,12 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
 from mm.common.errors import UserError, did_you_mean, some
+from mm.common.text import EncodingError
 from mm.config.data import DatasetConfig
 from mm.data.sources import lists
 from mm.data.sources.columns import NoManifest
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _PART = re.compile(r"-\d+-of-\d+")  # train-00000-of-00004.parquet is a part of one manifest
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 MAX_SHARDS = 1_000_000
+_SHARDS_TO_LOOSE = 10  # with more clips in shards for each loose one, the shards are the dataset
 
 
 def read_entries(dataset: DatasetConfig, files: Files | None = None) -> Iterator[Entry]:
@@ -102,9 +105,8 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
     sidecars, tars = Sidecars(names), [root / name for name in names if suffix_of(name) == ".tar"]
     if any(sidecars.find(name) for name in names if is_media(name)):
         if tars:
-            log.warning(
-                "Using the clips in %s with their .txt captions, and not %s.", root, tars[0]
-            )
+            loose = [name for name in names if is_media(name) and sidecars.find(name)]
+            _pass_over_shards(root, loose, tars, dataset, files)
         return read_sidecars(root, names, dataset, files)
     if tars:
         return read_tars(tars, dataset, files)
@@ -125,6 +127,21 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
         if name.lower().endswith((*COMPRESSED, ".xlsx", ".xls")):
             return _read_file(root / name, dataset, files)  # raises, with advice for the format
     return read_sidecars(root, names, dataset, files)
+
+
+def _pass_over_shards(
+    root: Path, loose: Sequence[str], tars: Sequence[Path], dataset: DatasetConfig, files: Files
+) -> None:
+    """An archive beside what was unpacked from it is ordinary. So are examples beside shards."""
+    most = _SHARDS_TO_LOOSE * len(loose)
+    entries = read_tars(tars, dataset, files, on_damage=partial(log.debug, "%s"))
+    if next(islice((entry for entry in entries if not entry.problem), most, None), None):
+        raise UserError(
+            f"data.path: {root} holds {len(loose)} captioned clip(s), such as {loose[0]}, and over "
+            f"{most} in tar shards. Set data.path to {tars[0].parent / '*.tar'}, or to a folder "
+            "without the shards."
+        )
+    log.warning("Using the clips in %s with their .txt captions, and not %s.", root, tars[0])
 
 
 def _manifest_among(
@@ -152,6 +169,10 @@ def _manifest_among(
                 found.append(path)
         except NoManifest as error:
             rejected.append(error)
+        except EncodingError as error:
+            if _names_clips(path, dataset):
+                raise
+            rejected.append(error)
     indexes = [
         path for path in found if path.suffix.lower() == ".txt" and lists.is_index(path, dataset)
     ]
@@ -173,8 +194,28 @@ def _manifest_among(
 def _is_other_list(path: Path, dataset: DatasetConfig) -> bool:
     try:
         return lists.is_index(path, dataset) or next(listed_in(path, dataset), None) is not None
+    except EncodingError:
+        if _names_clips(path, dataset):
+            raise
+        return False
     except UserError:  # a readme, or a caption
         return False
+
+
+def _names_clips(path: Path, dataset: DatasetConfig) -> bool:
+    """Whether a file that does not decode is a manifest, and not notes that no job reads.
+
+    Its column names tell, if they are in ASCII, which is the same in every code page.
+    """
+    any_bytes = dataset.model_copy(update={"encoding": "latin_1"})
+    try:
+        if path.suffix.lower() == ".txt" and lists.is_index(path, any_bytes):
+            return True
+        return next(listed_in(path, any_bytes), None) is not None
+    except EncodingError:  # its column names cannot be read either
+        return path.suffix.lower() != ".txt"
+    except UserError:
+        return not f"{dataset.path_column}{dataset.caption_column}".isascii()
 
 
 def _noting_sidecars(entries: Iterator[Entry], manifest: Path) -> Iterator[Entry]:

@@ -8,12 +8,10 @@ from typing import Any
 from mm.common.errors import UserError
 from mm.common.memo import MISSING, UNSETTLED, Memo, settled_stamp
 from mm.common.progress import Progress, silent
-from mm.common.text import encoding_of, is_guess, warn_guessed
 from mm.data.workers import Workers, chunks
 from mm.distributed.world import World
 
 PRESENT = 2  # the stamp of a file whose content does not matter
-_NAMED_GUESSES = 20
 
 
 class Files:
@@ -29,7 +27,6 @@ class Files:
         self.rate = rate  # of a folder of frames whose row gives none
         self.condition_kinds = condition_kinds  # those in use
         self.stamps: dict[bytes, int] = {}
-        self._guesses = 0
 
     def depend_on(self, *paths: str | Path) -> None:
         """Record the stamps of files or folders. Call it first, so no later change is missed."""
@@ -40,18 +37,6 @@ class Files:
         found = os.path.exists(path)  # noqa: PTH110
         self.stamps.setdefault(os.fsencode(path), PRESENT if found else MISSING)
         return found
-
-    def note_guess(self, name: object) -> None:
-        """Warn that a text file is not Unicode, without flooding the log when thousands are not."""
-        self._guesses += 1
-        if self._guesses <= _NAMED_GUESSES:
-            warn_guessed(name)
-        elif self._guesses == _NAMED_GUESSES + 1:
-            warn_guessed(f"{name} and possibly more files")
-
-    def check_encoding(self, path: Path, code_page: str | None) -> None:
-        if is_guess(encoding_of(path, code_page), code_page):
-            self.note_guess(path)
 
     def each(
         self, kind: str, read: Callable[[str], Any], paths: Sequence[str], at_once: int = 0

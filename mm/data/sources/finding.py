@@ -5,7 +5,7 @@ import logging
 import os
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -83,12 +83,10 @@ class Finder:
         names = {name for own in self._listing(self.root).values() for name in own}
         tars = [Path(self.root, name) for name in sorted(names) if suffix_of(name) == ".tar"]
         found: dict[str, list[Media]] = {}
-        try:
-            for entry in read_tars(tars, self._dataset, self._files):
-                for name in (entry.media.member.removeprefix("./"), entry.name):
-                    found.setdefault(name, []).append(entry.media)
-        except UserError as error:  # the manifest's other files may be fine
-            log.warning("%s", error)
+        # A damaged shard costs only its own rows, which are then reported as missing.
+        for entry in read_tars(tars, self._dataset, self._files, partial(log.warning, "%s")):
+            for name in (entry.media.member.removeprefix("./"), entry.name):
+                found.setdefault(name, []).append(entry.media)
         return {name: own[0] for name, own in found.items() if len(own) == 1}
 
     def _list(self, folder: str) -> dict[str, list[str]]:

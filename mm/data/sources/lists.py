@@ -30,7 +30,6 @@ def read_line_lists(path: Path, dataset: DatasetConfig, files: Files) -> Iterato
     else:
         videos, prompts = _only(path, FILE_LISTS), path
     files.depend_on(videos, prompts)
-    files.check_encoding(prompts, dataset.encoding)
     clips, captions = (sum(1 for _ in _lines(file, dataset)) for file in (videos, prompts))
     # Empty lines are spacing, unless the counts say that they stand for missing captions.
     gaps = captions < clips == sum(1 for _ in _lines(prompts, dataset, keep_empty=True))

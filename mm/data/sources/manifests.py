@@ -41,8 +41,6 @@ class Listed(NamedTuple):
 
 def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     files.depend_on(path)
-    if path.suffix.lower() != ".parquet":
-        files.check_encoding(path, dataset.encoding)
     rows = read_rows(path, dataset)
     head = list(islice(rows, 1))
     if head and Columns(head[0][0], dataset).has_unused_tags:

@@ -12,7 +12,7 @@ from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
 from mm.common.outputs import LEDGER
 from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, PREPARED, RUN_FILES, is_run
-from mm.common.text import read_text
+from mm.common.text import EncodingError, read_text
 from mm.config.data import DatasetConfig
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.companions import companions
@@ -123,7 +123,7 @@ def read_sidecars(
         log.info(
             "Passing over %d mask or control file(s), such as %s.", len(passed), root / min(passed)
         )
-    kind = f"captions-2-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
+    kind = f"captions-3-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
     paths = [f"{root}/{sidecar}" for sidecar in own.values() if sidecar]
     found = files.each(kind, partial(_read, dataset=dataset), paths)
     for name, sidecar in own.items():
@@ -133,26 +133,25 @@ def read_sidecars(
                 yield Entry(
                     media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing"
                 )
-        elif isinstance(read := next(found), UserError):
+        elif isinstance(read := next(found), EncodingError):
+            raise read
+        elif isinstance(read, UserError):
             yield Entry(media, name, (), problem=f"bad caption: {read}".rstrip("."))
         else:
-            captions, problem, guessed = read
-            if guessed:
-                files.note_guess(root / sidecar)
+            captions, problem = read
             yield Entry(media, name, captions, problem=problem)
     next(found, None)  # ends its progress
 
 
-def _read(path: str, dataset: DatasetConfig) -> tuple[list[str], str | None, bool]:
-    """Bad or guessed text is returned, and so cached. A disk error is raised, and so retried."""
-    guesses: list[Path] = []
+def _read(path: str, dataset: DatasetConfig) -> tuple[list[str], str | None]:
+    """A bad caption is returned, and so cached. A disk or encoding error is raised."""
     try:
-        text = read_text(Path(path), MAX_CAPTION_BYTES, guesses.append, dataset.encoding)
-        return *parse_caption(text, path, dataset), bool(guesses)
+        text = read_text(Path(path), MAX_CAPTION_BYTES, dataset.encoding)
+        return parse_caption(text, path, dataset)
     except UserError as error:
-        if isinstance(error.__context__, OSError):
+        if isinstance(error, EncodingError) or isinstance(error.__context__, OSError):
             raise
-        return [], f"bad caption: {error}".rstrip("."), False
+        return [], f"bad caption: {error}".rstrip(".")
 
 
 def parse_caption(text: str, path: str, dataset: DatasetConfig) -> tuple[list[str], str | None]:

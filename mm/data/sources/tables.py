@@ -148,9 +148,7 @@ def _json(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
         yield from _json_lines(path, dataset)
         return
     try:
-        whole = _JSON.decode(
-            read_text(path, MAX_JSON_OBJECT_BYTES, lambda _: None, dataset.encoding)
-        )
+        whole = _JSON.decode(read_text(path, MAX_JSON_OBJECT_BYTES, dataset.encoding))
     except (json.JSONDecodeError, RecursionError) as error:
         raise _not_json(path, getattr(error, "lineno", 1), error) from None
     for item in _items_of(whole, dataset):

@@ -2,14 +2,14 @@
 
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
-from mm.common.text import decode_text
+from mm.common.text import EncodingError, decode_text
 from mm.config.data import DatasetConfig
 from mm.data.sources.companions import companions, is_companion_part
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
@@ -22,16 +22,23 @@ _NONE: tuple[list[str], str | None] = ([], "no caption: the shard has no .txt or
 _AT_ONCE = 16  # shards that each rank indexes between two progress reports
 
 
-def read_tars(paths: Sequence[Path], dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
-    kind = f"shards-2-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
+def read_tars(
+    paths: Sequence[Path],
+    dataset: DatasetConfig,
+    files: Files,
+    on_damage: Callable[[UserError], None] | None = None,
+) -> Iterator[Entry]:
+    """With `on_damage`, a shard that cannot be read is reported to it, and the others are read."""
+    kind = f"shards-3-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
     read = partial(_index, dataset=dataset)
     found = files.each(kind, read, list(map(str, paths)), _AT_ONCE * files.workers.world.size)
     for path, members in zip(paths, found, strict=True):
         if isinstance(members, UserError):
-            raise members
-        for name, offset, size, captions, problem, *guesses in members:
-            for guess in guesses:
-                files.note_guess(path / guess)
+            if on_damage is None or isinstance(members, EncodingError):
+                raise members
+            on_damage(members)
+            continue
+        for name, offset, size, captions, problem in members:
             media = Media(str(path), name, offset, size)
             yield Entry(media, f"{path.name}/{name}", captions, problem=problem)
 
@@ -46,10 +53,9 @@ def _index(path: str, dataset: DatasetConfig) -> list[list[Any]]:
             }
             index = []
             for name, source, problem in _samples(sorted(files)):
-                guesses: list[str] = []  # the caption's file, if its encoding is a guess
-                read = _captions(tar, files[source], dataset, guesses) if source else _NONE
+                read = _captions(tar, files[source], dataset) if source else _NONE
                 read = ([], problem) if problem else read
-                index.append([name, files[name].offset_data, files[name].size, *read, *guesses])
+                index.append([name, files[name].offset_data, files[name].size, *read])
             return index
     except (tarfile.TarError, OSError) as error:
         raise UserError(
@@ -102,13 +108,10 @@ def _is_litter(name: str) -> bool:
 
 
 def _captions(
-    tar: tarfile.TarFile, member: tarfile.TarInfo, dataset: DatasetConfig, guesses: list[str]
+    tar: tarfile.TarFile, member: tarfile.TarInfo, dataset: DatasetConfig
 ) -> tuple[list[str], str | None]:
     file = tar.extractfile(member)  # despite its name, only a view of the archive
     if file is None or member.size > MAX_CAPTION_BYTES:
         return [], f"bad caption: {member.name} is above the limit of {MAX_CAPTION_BYTES} bytes"
-    try:
-        text = decode_text(file.read(), member.name, guesses.append, dataset.encoding)
-    except UserError as error:
-        return [], f"bad caption: {error}".rstrip(".")
-    return parse_caption(text, f"{tar.name!s}/{member.name}", dataset)
+    path = f"{tar.name!s}/{member.name}"
+    return parse_caption(decode_text(file.read(), path, dataset.encoding), path, dataset)

@@ -2,6 +2,7 @@
 
 import hashlib
 import html
+import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -26,6 +27,10 @@ _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
 _TOKENIZER_FILES = (*_VOCABULARIES, "tokenizer_config.json", "*_tokens*.json", "merges.txt")
 CHAT_TEMPLATE = "chat_template.jinja"
 _DOWNLOADS = (*_TOKENIZER_FILES, CHAT_TEMPLATE, "config.json")  # the last may name its class
+_CHARACTERS_PER_TOKEN = 16  # prose has 4 or 5
+_MIN_CHARACTERS = 8192
+# ftfy goes over the whole text once for each level of an ampersand that was escaped repeatedly.
+_NESTED_AMPERSAND = re.compile(r"&(?:amp;|AMP;|#0*38;|#[xX]0*26;){8,}")
 
 
 class TextEncoderConfig(LibraryConfig, ABC):
@@ -91,6 +96,11 @@ class TextEncoderConfig(LibraryConfig, ABC):
         """Tokens that `prepare` puts before the caption, which do not count towards its length."""
         return 0
 
+    @property
+    def max_characters(self) -> int:
+        """Where a caption is cut before any work on it, far beyond its last token that counts."""
+        return max(_MIN_CHARACTERS, _CHARACTERS_PER_TOKEN * self.max_length)
+
     @abstractmethod
     def states(self, model: Any, ids: Tensor, length: int) -> Tensor:
         """[S, width], from ids [1, tokens] of which the first `length` are not padding."""
@@ -134,10 +144,12 @@ class TextEncoderConfig(LibraryConfig, ABC):
 
     def prepare(self, caption: str) -> str:
         """The text that the tokenizer gets."""
+        caption = caption[: self.max_characters]
         if not self.clean:
             return caption
         import ftfy
 
+        caption = _NESTED_AMPERSAND.sub("&", caption)
         # Twice, because scraped captions are often escaped twice.
         return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
 

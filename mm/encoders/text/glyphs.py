@@ -38,6 +38,11 @@ class GlyphConfig(TextEncoderConfig):
 
     max_length: Size = 256
 
+    @property
+    def max_characters(self) -> int:
+        """Its tokens are only the quotes, which may stand anywhere in a long caption."""
+        return 2 * super().max_characters
+
     def prepare(self, caption: str) -> str:
         quotes = (quote[1:-1] for quote in _QUOTED.findall(super().prepare(caption)))
         return "".join(f'Text "{words}". ' for words in dict.fromkeys(quotes))
