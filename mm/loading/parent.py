@@ -102,7 +102,10 @@ def _with_model(tree: Tree, parent: Parent, stated: frozenset[str], saved: Tree)
     """The run overrules a preset's parts, but for the predictor, which is checked instead."""
     base: dict[str, Any] = {key: saved[key] for key in ("task", *PARTS) if key != "predictor"}
     base["diffusion"].pop("noise_range")
-    base["data"] = dict(zip(("frames", "height", "width"), parent.manifest.shape, strict=True))
+    sides, shape = ("frames", "height", "width"), parent.manifest.shape
+    base["data"] = dict(zip(sides, shape, strict=True))
+    if isinstance(saved["data"]["buckets"], str):  # its bounds, and not what its own clips filled
+        base["data"] = {side: saved["data"][side] for side in sides}
     base["data"]["fps"] = saved["data"]["fps"]
     own = {key: value for key, value in tree.items() if key != "from_pretrained"}
     for name in base.keys() & own.keys() & set(PARTS):

@@ -17,7 +17,7 @@ from mm.families.config import Config
 from mm.families.spec import ModelSpec
 from mm.loading import parent
 from mm.loading.conditions import complete_conditions
-from mm.loading.data_defaults import complete_data, shape_keys
+from mm.loading.data_defaults import complete_buckets, complete_data, shape_keys
 from mm.loading.lora import locate, start
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, refuse_unused, schema_of
@@ -114,6 +114,8 @@ def _complete_model(
         _complete_decoding(config, spec)
         if config.lora:
             _complete_lora(config.lora, predictor, read_published)
+    if read_published:
+        complete_buckets(config, stated)
 
 
 def _without_nulls(tree: Tree, prefix: str = "") -> Tree:
