@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mm.common.files import MIB
 from mm.config.data import DatasetConfig
@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     problem: str | None = None  # why it cannot be used, if that is already clear
     held_out: bool = False
     named: tuple[NamedFile, ...] = ()
+    row: tuple[Sequence[str], Sequence[Any]] = ((), ())  # a manifest's headings and cells
 
     @property
     def lacks_only_a_caption(self) -> bool:

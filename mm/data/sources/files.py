@@ -22,10 +22,12 @@ class Files:
         progress: Progress = silent,
         rate: float = 1,
         condition_kinds: Sequence[str] = (),
+        whole_rows: bool = False,
     ) -> None:
         self.workers, self.index, self.progress = workers or Workers(World()), index, progress
         self.rate = rate  # of a folder of frames whose row gives none
         self.condition_kinds = condition_kinds  # those in use
+        self.whole_rows = whole_rows  # whether each row is an entry of its own, with every column
         self.stamps: dict[bytes, int] = {}
 
     def depend_on(self, *paths: str | Path) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -37,11 +37,12 @@ class Listed(NamedTuple):
     rate: float | None = None
     held_out: bool = False
     named: tuple[NamedFile, ...] = ()
+    row: tuple[Sequence[str], Sequence[Any]] = ((), ())
 
 
 def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     files.depend_on(path)
-    rows = read_rows(path, dataset)
+    rows = read_rows(path, dataset, files.whole_rows)
     head = list(islice(rows, 1))
     if head and Columns(head[0][0], dataset).has_unused_tags:
         log.warning("The column tags of %s is not used. Put them in the captions.", path)
@@ -100,7 +101,7 @@ def read_row(columns: Columns, row: Any, manifest: Path, delimited: bool) -> Lis
     stated = columns.stated(row, (suffix := suffix_of(name)) in IMAGE_SUFFIXES, span)
     rate = None if suffix in VIDEO_SUFFIXES else columns.rate(row)  # for a folder of frames
     named = tuple(_named_files(columns, row, delimited)) if columns.conditions else ()
-    return Listed(name, captions, stated, None, span, rate, held_out, named)
+    return Listed(name, captions, stated, None, span, rate, held_out, named, (columns.names, row))
 
 
 def _named_files(columns: Columns, row: Any, delimited: bool) -> Iterator[NamedFile]:
@@ -158,8 +159,8 @@ def locate(
     They stay apart if they name different files of a kind that is in use.
     """
     first = list(islice(rows, SAMPLED_ROWS))
-    names = [row.name for row in first]
-    finder = Finder(manifest, dataset, files, names, lambda: (row.name for row in again()))
+    names = [listed.name for listed in first]
+    finder = Finder(manifest, dataset, files, names, lambda: (listed.name for listed in again()))
     root, held = f"{finder.root}/", None
     finders = defaultdict[str, Finder](finder.twin)
 
@@ -170,7 +171,7 @@ def locate(
     def in_use(named: tuple[NamedFile, ...]) -> list[tuple[str, Media, str | None]]:
         return [(f.kind, f.media, f.problem) for f in named if f.kind in files.condition_kinds]
 
-    for name, captions, stated, problem, span, rate, held_out, named in chain(first, rows):
+    for name, captions, stated, problem, span, rate, held_out, named, row in chain(first, rows):
         named = named and tuple(map(found, named))
         if "://" in name:
             media, problem = Media(name), f"not a file: {_URL}"
@@ -180,7 +181,7 @@ def locate(
         if (
             held
             and held.media == media
-            and not dataset.pairs
+            and not (dataset.pairs or files.whole_rows)
             and not (problem or held.problem)
             and in_use(held.named) == in_use(named)
         ):
@@ -191,6 +192,6 @@ def locate(
             yield held
         own = name.removeprefix(root) + ("" if span is WHOLE else str(span))
         stated = None if media.is_folder else stated
-        held = Entry(media, own, captions, stated, problem, held_out, named)
+        held = Entry(media, own, captions, stated, problem, held_out, named, row)
     if held:
         yield held

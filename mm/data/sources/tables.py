@@ -201,7 +201,7 @@ def _json_list(file: IO[str], text: str, path: Path) -> Iterator[Row]:
             yield _object_row(item, path)
 
 
-def _parquet(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
+def _parquet(path: Path, dataset: DatasetConfig, every_column: bool = False) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -211,6 +211,9 @@ def _parquet(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
             if not columns.complete:
                 raise columns.explain(path)
             names = tuple(columns.names[index] for index in columns.used)
+            if every_column:  # apart from embedded files
+                fields = (field for field in file.schema_arrow if "binary" not in str(field.type))
+                names = tuple(dict.fromkeys([*names, *(field.name for field in fields)]))
             for batch in file.iter_batches(4096, columns=list(names), use_threads=False):
                 for values in zip(*(batch[name].to_pylist() for name in names), strict=True):
                     yield names, values, None
@@ -232,6 +235,8 @@ def is_delimited(path: Path) -> bool:
     return READERS.get(path.suffix.lower(), _delimited) is _delimited
 
 
-def read_rows(path: Path, dataset: DatasetConfig) -> Iterator[Row]:
+def read_rows(path: Path, dataset: DatasetConfig, every_column: bool = False) -> Iterator[Row]:
     """Any other suffix is delimited text: Excel saves its Unicode tables as .txt."""
+    if path.suffix.lower() == ".parquet":  # the one format whose unused columns can be skipped
+        return _parquet(path, dataset, every_column)
     return READERS.get(path.suffix.lower(), _delimited)(path, dataset)
