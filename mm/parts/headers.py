@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,6 +17,9 @@ from mm.common.files import MIB
 
 _MAX_HEADER = 100 * MIB  # safetensors' own limit
 _MAX_DIMENSIONS = 8
+_MAX_NAME = 1000  # characters
+_MAX_GGUF_ENTRIES = 100_000  # tensors, and keys of metadata
+_MAX_GGUF_WORDS = 2_000_000  # in all lists. The largest vocabularies with their merges have 800,000
 PICKLE = (
     "a pickle, as torch.save writes. Those can run code as they load, so mm does not read them. "
     "Use the .safetensors or .gguf version"
@@ -63,6 +67,8 @@ def read_header(path: Path) -> Header:
                 header = _safetensors(path, file)
             else:
                 raise _something_else(path, start)
+        if any(len(name) > _MAX_NAME for name in header.entries):
+            raise ValueError(f"a tensor's name has over {_MAX_NAME:,} characters")
         if (end := max((e.start + e.size for e in header.entries.values()), default=0)) > size:
             raise _cut_off(path, f" It has {size:,} of {end:,} bytes.")
         if not start.startswith(b"GGUF"):
@@ -74,7 +80,9 @@ def read_header(path: Path) -> Header:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}.") from None
     except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} has a damaged header: {first_line(error)}.") from None
+        raise UserError(
+            f"{path} has a damaged header: {first_line(error)}. Download it again."
+        ) from None
 
 
 def _cut_off(path: Path, detail: str = "") -> UserError:
@@ -106,14 +114,19 @@ def _safetensors(path: Path, file: BinaryIO) -> Header:
     return Header(entries, metadata)
 
 
+def _is_size(value: object) -> bool:
+    return type(value) is int and value >= 0
+
+
 class _Gguf:
-    """gguf's own reader makes several arrays for each word of a vocabulary, and believes any
-    count in a damaged header. This one skips long lists, and checks counts against the file."""
+    """gguf's own reader takes 13 s and 670 MiB over UMT5's vocabulary, and does not return from a
+    false count. This one skips long lists, and checks each count against the file and a limit."""
 
     def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         import gguf
 
         self.path, self.file, self.size, self.gguf = path, file, size, gguf
+        self.words = 0
         self.codes = {
             kind: np.dtype(scalar).char
             for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()
@@ -124,23 +137,35 @@ class _Gguf:
         if (version := self.number("I")) not in (2, 3):
             raise ValueError(f"GGUF version {version} is unknown")
         tensors, fields = self.count(), self.count()
+        if max(tensors, fields) > _MAX_GGUF_ENTRIES:
+            raise ValueError(f"it claims {tensors:,} tensors and {fields:,} keys")
         metadata = {self.text(): self.value(self.number("I")) for _ in range(fields)}
         listed = [
             (self.text(), self.shape(), self.number("I"), self.number("Q")) for _ in range(tensors)
         ]
-        if (alignment := metadata.get("general.alignment", self.gguf.GGUF_DEFAULT_ALIGNMENT)) < 1:
-            raise ValueError(f"its alignment is {alignment}")
-        start, entries = -(-self.file.tell() // alignment) * alignment, {}
+        alignment = metadata.get("general.alignment", self.gguf.GGUF_DEFAULT_ALIGNMENT)
+        if not (_is_size(alignment) and alignment):
+            raise ValueError(f"its alignment is {alignment!r}")
+        start, entries = -(-self.file.tell() // alignment) * alignment, dict[str, Entry]()
         for name, stored, number, offset in listed:
+            if name in entries:
+                raise ValueError(f"it lists {name} twice")
+            if offset % alignment:
+                raise ValueError(f"{name} does not start at a multiple of {alignment} bytes")
             kind = self.gguf.GGMLQuantizationType(number)
             values, size = self.gguf.GGML_QUANT_SIZES[kind]
             # ComfyUI-GGUF reshapes a tensor whose rows do not fill whole blocks.
             shape = tuple(metadata.get(f"comfy.gguf.orig_shape.{name}") or stored)
-            if (count := math.prod(stored)) % values or count != math.prod(shape):
-                raise ValueError(f"{name} cannot have the shape {list(shape)}")
+            count = math.prod(stored)
+            if not all(map(_is_size, shape)) or count % values or count != math.prod(shape):
+                raise ValueError(f"{name} cannot have the shape {list(shape[:_MAX_DIMENSIONS])}")
             entries[name] = Entry(
                 self.path, start + offset, count // values * size, kind.name, shape
             )
+        filled = (name for name, entry in entries.items() if entry.size)
+        for first, second in pairwise(sorted(filled, key=lambda name: entries[name].start)):
+            if entries[first].start + entries[first].size > entries[second].start:
+                raise ValueError(f"{first} and {second} overlap")
         return Header(entries, metadata)
 
     def number(self, code: str) -> Any:
@@ -154,8 +179,8 @@ class _Gguf:
         return count
 
     def text(self) -> str:
-        if (length := self.count()) > _MAX_HEADER:
-            raise ValueError(f"it has a text of {length:,} bytes")
+        if (length := self.count()) > _MAX_HEADER - self.file.tell():
+            raise ValueError(f"it is longer than {_MAX_HEADER // MIB} MiB")
         return self.file.read(length).decode(errors="replace")
 
     def shape(self) -> tuple[int, ...]:
@@ -170,7 +195,12 @@ class _Gguf:
         if kind != kinds.ARRAY:
             return self.number(self.codes[kind])
         item, count = self.number("I"), self.count()
+        if item == kinds.ARRAY:
+            raise ValueError("its metadata has lists inside a list")
         if item == kinds.STRING:
+            self.words += count
+            if self.words > _MAX_GGUF_WORDS:
+                raise ValueError(f"its lists claim over {_MAX_GGUF_WORDS:,} words")
             for _ in range(count):
                 self.file.seek(self.count(), 1)
         elif count <= _MAX_DIMENSIONS:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.common.paths import user_path
+from mm.common.runs import refuse_pruned
 from mm.common.text import read_json
 from mm.parts.digests import weight_hashes
 from mm.parts.headers import PICKLE
@@ -58,6 +59,7 @@ class Location:
         path = user_path(str(name), key)
         if str(name) and path.is_dir():
             return cls(str(path.resolve()))
+        refuse_pruned(str(name), key)
         if file := cls._parse_file(str(name), path, key):
             if not files:
                 raise UserError(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.common.memo import settled_stamp
+from mm.parts.finite import not_finite, require_finite
 from mm.parts.headers import Entry, read_header
 from mm.storage.quantization import FP8, FP8_E5M2, INT8, Format, format_named
 
@@ -25,9 +26,17 @@ _COMPANION = re.compile(
     r"(^|\.)(scale_weight|weight_scale|scale_input|input_scale|comfy_quant|scaled_fp8)$"
 )
 _ADAPTER = re.compile(r"[._](lora[._](A|B|up|down)|lora_linear_layer|lokr_w1|hada_w1)")
+_MAX_NESTING = 32  # of JSON in the metadata
+_BLOCK_NUMBER = re.compile(r"\.\d+\.")
+_TABLE = re.compile("embed|embd|shared|relative_attention|rel_b")  # whose values may well be large
+# The mean magnitude of a layer's weights. T5's are unusually large, and reach 1.5. Stretched over
+# fp8's range for a scale to undo, they are typically 30.
+_MAX_PLAIN_MAGNITUDE = 8
+_SAMPLED_VALUES = 1 << 14
 
 
 class StoredTensor(NamedTuple):
+    name: str
     entry: Entry
     scale: Entry | None = None  # one number, or one for each row
 
@@ -59,8 +68,12 @@ class StoredTensor(NamedTuple):
 
     def packed(self, rows: range) -> Tensor:
         if format := _ROW_SCALED.get(self.entry.kind):
-            return format.join(self._bytes(rows).view(format.values), self._scales(rows))
-        return self._bytes(rows).view(torch.int8)
+            packed = format.join(self._bytes(rows).view(format.values), self._scales(rows))
+        else:
+            packed = self._bytes(rows).view(torch.int8)
+        if not (format or format_named(self.entry.kind)).is_finite(packed):
+            raise not_finite(self.name, self.entry.path)
+        return packed
 
     def dense(self, rows: range) -> Tensor:
         """[rows, everything else]."""
@@ -72,7 +85,9 @@ class StoredTensor(NamedTuple):
             values = format_named(kind).unpack(data.view(torch.int8), torch.float32)
         if not by_row:
             values = values.view((*self.entry.shape, 1)[0], -1)[rows.start : rows.stop]
-        return values.float() * self._scales(rows) if self.scale else values
+        if self.scale:
+            values = values.float() * self._scales(rows)
+        return require_finite(values, self.name, self.entry.path)
 
 
 class StoredFile:
@@ -94,20 +109,28 @@ class StoredFile:
         layers = self.json_metadata("_quantization_metadata").get("layers")
         self._declared: Mapping[str, Any] = layers if isinstance(layers, dict) else {}
         self.names = {name for name in self.entries if not _COMPANION.search(name)}
+        self._scaled_layers = {
+            _BLOCK_NUMBER.sub(".", name.rpartition(".")[0], count=1)
+            for name in self.entries
+            if name.endswith((".weight_scale", ".scale_weight"))
+        }
 
     def json_metadata(self, key: str) -> dict[str, Any]:
         return self._object(self.metadata.get(key, "{}"), key)
 
     def _object(self, text: Any, name: str) -> dict[str, Any]:
         try:
-            return {**json.loads(text)}
+            value = {**json.loads(text)}
         except (ValueError, TypeError, RecursionError):
             raise UserError(f"{self.path}: its {name} is not a JSON object.") from None
+        if _is_too_deep(value):
+            raise UserError(f"{self.path}: its {name} is nested over {_MAX_NESTING} deep.")
+        return value
 
     def _unreadable(self, format: str) -> UserError:
         return UserError(
-            f"{self.path} is quantised as {format}, which mm cannot read. Use a bf16, fp16, fp8 or "
-            "scaled fp8 file, or a GGUF one such as Q8_0 or Q4_K."
+            f"{self.path} is quantised as {format:.100}, which mm cannot read. Use a bf16, fp16, "
+            "fp8 or scaled fp8 file, or a GGUF one such as Q8_0 or Q4_K."
         )
 
     def tensor(self, name: str) -> StoredTensor:
@@ -129,7 +152,26 @@ class StoredFile:
             fits = math.prod(scale.shape) == 1 or scale.shape in (rows, (*rows, 1))
             if not (fits and scale.kind in FLOATS and entry.kind in _TYPES):
                 raise self._unreadable(f"{entry.kind} with {scale.kind} scales {list(scale.shape)}")
-        return StoredTensor(entry, scale)
+        elif entry.kind in _ROW_SCALED and (declared or self._needs_scale(name)):
+            raise UserError(
+                f"{self.path} lacks the scale of {name}, which is scaled fp8. Use a file that "
+                "holds its scales as weight_scale or scale_weight, or a plain fp8 or bf16 one."
+            )
+        return StoredTensor(name, entry, scale)
+
+    def _needs_scale(self, name: str) -> bool:
+        """Plain fp8 files have no scales, and store the weights themselves."""
+        entry, layer = self.entries[name], name.removesuffix(".weight")
+        if layer == name or len(entry.shape) < 2:
+            return False
+        if any(f"{layer}.{end}" in self.entries for end in ("input_scale", "scale_input")):
+            return True
+        if _BLOCK_NUMBER.sub(".", layer, count=1) in self._scaled_layers:  # in another block
+            return True
+        if _TABLE.search(layer):
+            return False
+        sample = entry.read(size=min(entry.size, _SAMPLED_VALUES)).view(_TYPES[entry.kind])
+        return bool(sample.float().abs().mean() > _MAX_PLAIN_MAGNITUDE)
 
     def _declared_format(self, layer: str) -> str:
         """ComfyUI states it in the metadata, with or without a prefix, or beside the weight."""
@@ -141,7 +183,19 @@ class StoredFile:
         if not isinstance(stated, dict):
             return str(stated or "")
         options = stated["params"] | stated if isinstance(stated.get("params"), dict) else stated
-        return f"{stated.get('format')}{' with convrot' * bool(options.get('convrot'))}"
+        return f"{stated.get('format')}{' with convrot' if options.get('convrot') else ''}"
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        containers = (item for item in level if isinstance(item, dict | list))
+        level = [
+            child
+            for item in containers
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return any(isinstance(item, dict | list) for item in level)
 
 
 def open_stored(paths: Sequence[Path]) -> StoredFile:

@@ -20,6 +20,12 @@ from torch.overrides import TorchFunctionMode
 
 _SCALE_BYTES = 4  # fp32
 _NF4_GROUP = 64
+# The bytes of a GGUF block that hold fp16 factors. In the other types those are the first two.
+_GGML_FACTORS = {
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(4)),
+    **dict.fromkeys(("Q3_K", "Q6_K"), slice(-2, None)),
+    "Q2_K": slice(-4, None),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,9 @@ class Format(ABC):
     @abstractmethod
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """It may have spare columns at the end, where a row does not fill its last group."""
+
+    def is_finite(self, packed: Tensor) -> bool:
+        return bool(self.unpack(packed, torch.float32).isfinite().all())
 
 
 def _with_scales(codes: Tensor, scales: Tensor) -> Tensor:
@@ -73,6 +82,11 @@ class RowScaled(Format):
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         # Every precision holds these values exactly, so only the product rounds.
         return packed[:, :-_SCALE_BYTES].view(self.values).to(dtype).mul_(_scales(packed, 1))
+
+    def is_finite(self, packed: Tensor) -> bool:
+        # Below the sign bit, a float's codes rise with its magnitude, and end in those not finite.
+        largest = (packed[:, :-_SCALE_BYTES] & 0x7F).max().view(self.values).float()
+        return bool(largest.isfinite() and _scales(packed, 1).isfinite().all())
 
 
 def _normal_levels() -> np.ndarray:
@@ -155,6 +169,11 @@ class Ggml(Format):
         with nullcontext() if packed.is_cpu else _KeptConstants():
             values = decode(blocks, self.values, self.size)
         return values.reshape(len(packed), -1).to(dtype)
+
+    def is_finite(self, packed: Tensor) -> bool:
+        """All else in a block is integers, so nothing is decoded."""
+        factors = packed.reshape(-1, self.size)[:, _GGML_FACTORS.get(self.name, slice(2))]
+        return bool(factors.flatten().clone().view(torch.float16).isfinite().all())
 
 
 FP8 = RowScaled("fp8", torch.float8_e4m3fn)
