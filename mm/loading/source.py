@@ -1,8 +1,7 @@
 """What `MODEL` can be: a run, a checkpoint, a preset, a diffusers folder or a hub id."""
 
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint
-from mm.config.sources import combine, find_preset, merge_sources, presets
+from mm.config.sources import Tree, combine, find_preset, merge, merge_sources, presets
 from mm.distributed.world import World
 from mm.families.base import Expert
 from mm.families.config import Config
@@ -21,16 +20,16 @@ from mm.loading.parent import PARTS
 from mm.loading.quantized import formats_of
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
+from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.loading.weights import RunWeights, open_weights
 from mm.nn.lora import Adapter
 from mm.nn.predictor import Predictor
 from mm.nn.quantized import fill, quantize
+from mm.parts.config import WeightedConfig
 from mm.parts.location import PIPELINE_INDEX, Location
 from mm.storage.format import Manifest, latest_intact, verify
 from mm.storage.source import WeightSource
-
-log = logging.getLogger(__name__)
 
 # One sample at a time: no batch size can be at odds with the layout. Nor is any run under way.
 _ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1, "output_dir": os.devnull}}
@@ -53,10 +52,29 @@ def find_checkpoint(model: str | os.PathLike[str], ema: bool) -> tuple[Path, Man
     return found
 
 
+def named_parts(config: Config, stated: Tree) -> frozenset[str]:
+    """The keys in `weighted_parts` of the parts whose weights this tree of the user's chooses."""
+    spec = config.spec
+    text = merge([{} for _ in spec.text_encoders], stated.get("text_encoder") or [])
+    sections = stated | {f"text_encoder.{index}": section for index, section in enumerate(text)}
+    named = set()
+    for key, part in spec.weighted_parts.items():
+        own = sections.get("predictor" if key == "predictor_2" else key) or {}
+        choosing = {"from_pretrained", "subfolder", "tokenizer"}
+        if key == "predictor_2":
+            separate = getattr(spec.predictor, LOW_NOISE, None)
+            choosing = {LOW_NOISE} if separate else choosing
+        in_pipeline = part.from_pretrained == config.from_pretrained
+        if own.keys() & choosing or (stated.get("from_pretrained") and in_pipeline):
+            named.add(key)
+    return frozenset(named)
+
+
 @dataclass(frozen=True)
 class ModelSource:
     config: Config  # its data section holds the default size and rate
     run: Trained | None = None
+    named: frozenset[str] = frozenset()  # the parts whose weights the command chose
 
     @classmethod
     def find(
@@ -106,11 +124,26 @@ class ModelSource:
         tree["predictor"] = tree["predictor"] | {"from_pretrained": base}
         config = resolve(combine([tree, _ONE_SAMPLE, *overrides]), read_published=moved)
         config.record_stated(merge_sources(overrides).stated)
-        return cls(config, run)
+        return cls(config, run, named_parts(config, combine(overrides)))
 
-    def warn_if_changed(self, key: str) -> None:
-        if self.run:
-            self.run.warn_if_changed(key, self.config.spec.weighted_parts[key])
+    def check_parts(self, keys: Collection[str] | None = None) -> None:
+        """Refuse weights that have been replaced since the run trained with them.
+
+        `keys` choose among the autoencoders and encoders. Without any, the base is checked too.
+        """
+        if not self.run:
+            return
+        for key, part in self.config.spec.parts.items():
+            wanted = key != "predictor" and (keys is None or key in keys)
+            if wanted and isinstance(part, WeightedConfig) and key not in self.named:
+                self.run.check_unchanged(key, part)
+        if keys is None:
+            for expert in self.config.spec.predictor.experts():
+                self._check_base(expert)
+
+    def _check_base(self, expert: Expert) -> None:
+        if self.run and f"predictor{expert.suffix}" not in self.named:
+            self.run.check_base(expert)
 
     @property
     def from_files(self) -> bool:
@@ -132,5 +165,6 @@ class ModelSource:
         return predictor
 
     def weights(self, expert: Expert) -> WeightSource:
+        self._check_base(expert)
         seed = self.config.train.seed
         return RunWeights(self.run, expert) if self.run else open_weights(expert, seed)

@@ -1,6 +1,5 @@
 """The predictor or adapters that a checkpoint holds."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,8 @@ from pathlib import Path
 import torch
 
 from mm.common.errors import UserError
-from mm.common.runs import split_ema
+from mm.common.memo import digest_of
+from mm.common.runs import EMA_MARK, split_ema
 from mm.config.registry import PREDICTORS
 from mm.config.schema import LoraConfig
 from mm.config.validation import validate
@@ -16,11 +16,17 @@ from mm.families.base import Expert, PredictorConfig
 from mm.loading.lora.names import own_layers
 from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, targets
 from mm.parts.config import WeightedConfig
+from mm.parts.digests import is_digest_of
 from mm.storage import parents, tensors
 from mm.storage.format import EMA, Manifest, verify_once
 from mm.storage.shards import Shard
 
-log = logging.getLogger(__name__)
+
+def source_key(part: str) -> str:
+    """The config key that says where a part's weights are."""
+    if part == "predictor_2":
+        return "predictor.low_noise_from_pretrained"
+    return f"{part}.from_pretrained"
 
 
 @dataclass(frozen=True)
@@ -53,9 +59,46 @@ class Trained:
         return any(own.chosen and own.suffix == expert.suffix for own in self.predictor.experts())
 
     def warn_if_changed(self, key: str, part: WeightedConfig) -> None:
-        """Training a VAE further, for one, rewrites a folder that other runs point at."""
-        if key in self.manifest.weights and self.manifest.weights[key] != part.weights_digest():
-            log.warning("%s: the weights at %s are not those of training.", key, part.location)
+        """`check_base` has decided already."""
+
+    def check_unchanged(self, key: str, part: WeightedConfig, remedy: str = "") -> None:
+        """Refuse a part, by its key in `weighted_parts`, whose weights the run did not train with.
+
+        `remedy` is what else the user can do, where naming the part would not help.
+        """
+        stored = self.manifest.weights.get(key)
+        if stored and not is_digest_of(stored, part):
+            remedy = remedy or f"say which to use with {source_key(key)}=PATH"
+            raise UserError(
+                f"{key}: the weights at {part.location} are not those that {self.folder} was "
+                f"trained with. Put those back, or {remedy}."
+            )
+
+    def base(self, expert: Expert) -> Expert | None:
+        """The weights that the run needs beside its own, if any. `expert` says where they are."""
+        if self.holds(expert) and not self.lora:
+            return None
+        distill = self.manifest.config.get("distill") or {}
+        moved = expert.config.from_pretrained != self.predictor.from_pretrained
+        if moved or not distill.get("teacher"):
+            return expert
+        teacher = parents.kept(parents.run_of(self.folder), distill["teacher"])
+        return expert.starting_from(f"{teacher}{EMA_MARK * distill['teacher_ema']}")
+
+    def check_base(self, expert: Expert, remedy: str = "") -> None:
+        """Refuse a base that has been replaced since training."""
+        if not (base := self.base(expert)):
+            return
+        if base is expert:
+            self.check_unchanged(f"predictor{expert.suffix}", expert.config, remedy)
+            return
+        teacher = str(base.config.from_pretrained)
+        now = digest_of(parents.read_parent(teacher).files)
+        if self.manifest.weights.get("distill.teacher", now) != now:
+            raise UserError(
+                f"{teacher} is no longer the teacher that {self.folder} started from. Put that "
+                f"back, or {remedy or 'give its place as predictor.from_pretrained'}."
+            )
 
     def adapter(self, expert: Expert) -> Adapter:
         """The LoRA factors that the run trained for this expert. Empty if there are none."""

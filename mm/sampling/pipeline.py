@@ -185,6 +185,8 @@ class Pipeline:
         device.use(self.device)
         prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
         world = world or World()
+        if not self._meshes:  # before the first video, since its decoder loads only at the end
+            world.on_main(self._source.check_parts)
         if (key := (world.size, len(prompts))) not in self._meshes:
             self._meshes[key] = SamplingMesh(self.config, *key)
         mesh, generator = self._meshes[key], torch.Generator().manual_seed(request.seed)
@@ -353,10 +355,11 @@ class Pipeline:
 
     @cached_property
     def _video(self) -> Encoders:
-        self._source.warn_if_changed("ae")
         return self._encoders(video=True)
 
     def _encoders(self, video: bool) -> Encoders:
+        text = {key for key in self.spec.parts if key.startswith("text_encoder")}
+        self._source.check_parts(self.spec.parts.keys() - text if video else text)
         encoders = self.spec.build_encoders(self.precision, video=video, text=not video)
         for index, encoder in enumerate(encoders.text):
             for lora in self.loras:
