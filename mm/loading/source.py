@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,7 @@ class ModelSource:
     config: Config  # its data section holds the default size and rate
     run: Trained | None = None
     named: frozenset[str] = frozenset()  # the parts whose weights the command chose
+    adapted: bool = True  # whether a LoRA run's own adapters apply
 
     @classmethod
     def find(
@@ -126,6 +127,10 @@ class ModelSource:
         config.record_stated(merge_sources(overrides).stated)
         return cls(config, run, named_parts(config, combine(overrides)))
 
+    def without_adapter(self) -> "ModelSource":
+        """A LoRA run's base, with the run's parts and settings."""
+        return replace(self, adapted=False)
+
     def check_parts(self, keys: Collection[str] | None = None) -> None:
         """Refuse weights that have been replaced since the run trained with them.
 
@@ -154,7 +159,8 @@ class ModelSource:
         """The predictor for sampling: unsharded and frozen, with the run's adapters applied."""
         source, adapter = self.weights(expert), Adapter()
         if isinstance(source, RunWeights) and source.base:
-            adapter, source = source.adapter, source.base
+            adapter = source.adapter if self.adapted else {}
+            source = source.base
         predictor = expert.config.build().eval().requires_grad_(False)
         quantize(predictor, formats_of(predictor, expert.config, self.from_files))
         predictor.store_matrices_in(dtype)

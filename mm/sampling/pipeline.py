@@ -31,7 +31,7 @@ from mm.nn.predictor import Inputs, Predictor, Transformer
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
 from mm.sampling.adapters import LoraSource, read_lora
-from mm.sampling.conditions import Sources, encode_sources, read_sources
+from mm.sampling.conditions import Sources, encode_sources, read_sources, require_adapter
 from mm.sampling.denoise import Pass, Settings, sample_latents
 from mm.sampling.fitting import Fitter
 from mm.sampling.step_cache import StepCache
@@ -135,7 +135,10 @@ class Pipeline:
         seed: int,
         step_cache: int,
         strength: float | None = None,
+        *,
+        as_baseline: bool = False,
     ) -> Request:
+        """A baseline also takes the conditions that it follows only with an adapter."""
         usual = self.spec.sampling_defaults()
         asked = zip(size, self.config.data.shapes[0], strict=True)
         t, h, w = (default if value is None else value for value, default in asked)
@@ -160,7 +163,9 @@ class Pipeline:
             (t, h, w), fps or self.fps, steps, usual[1] if guidance is None else guidance
         )
         sources = read_sources(self.spec, given, strength, settings.shape, settings.fps)
-        self._warn_of_missing_adapters(Kinds(sources.media))
+        lora = self._source.run and self._source.run.lora
+        if not (self.loras or (lora and lora.from_pretrained) or as_baseline):
+            require_adapter(self.spec, sources.media)
         settings = settings._replace(strength=sources.strength or 1.0)
         if settings.skipped == steps:
             raise UserError(
@@ -168,11 +173,6 @@ class Pipeline:
             )
         negative = self.spec.negative_prompt(negative_prompt)
         return Request(settings, seed, negative, sources, step_cache)
-
-    def _warn_of_missing_adapters(self, kinds: Kinds) -> None:
-        needy = {kind for one in self.spec.conditioning.media for kind in one.needs_adapter}
-        for kind in () if self.loras else sorted((kinds & needy) - self.spec.chances.kinds):
-            log.warning("--%s: this model follows it only with a LoRA trained for it.", kind)
 
     @torch.no_grad()
     def latents(
