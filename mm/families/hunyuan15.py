@@ -1,6 +1,5 @@
 """HunyuanVideo 1.5: two-stream blocks that join a video with its caption, quotes and image."""
 
-import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
@@ -22,8 +21,6 @@ from mm.families.wrapped import WrappedConfig
 from mm.nn.features import Tensors
 from mm.nn.predictor import Inputs
 from mm.parts.location import PIPELINE_INDEX
-
-log = logging.getLogger(__name__)
 
 _GLYPH_TOKENS, _GLYPH_WIDTH = 256, 2048
 _PLAIN_GUIDER = {
@@ -191,17 +188,12 @@ class Hunyuan15Config(WrappedConfig):
         """diffusers never reads `task_type`, so it may be wrong. The pipeline tells the task."""
         super().check_published(key, published | {"task_type": self.task_type})
 
-    def check_training(self) -> None:
-        if self.guidance_scale <= 1:
-            log.warning(
-                "This pipeline samples without guidance, as a CFG-distilled model does, and "
-                "training undoes such distillation. Train the undistilled model, or expect to "
-                "need diffusion.sample_guidance=%g.",
-                self.family.guidance,
-            )
-
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
-        return {**self.family.diffusion, "sample_guidance": self.guidance_scale}
+        """Weights that sample without guidance have their teacher's built in. Training keeps it."""
+        defaults = {**self.family.diffusion, "sample_guidance": self.guidance_scale}
+        if self.guidance_scale <= 1 and self.from_pretrained:
+            defaults["distilled_guidance"] = self.family.guidance
+        return defaults
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
         """Of the grids with about `target_size` squared pixels, the widest up to 16:9."""

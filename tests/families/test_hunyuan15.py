@@ -155,14 +155,22 @@ def test_conditions_that_the_weights_lack_are_refused(saved, name, key, said):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"guidance_scale": 1.0}, {"enabled": False}])
-def test_a_distilled_model_samples_unguided_and_warns_of_training(
-    saved, conditioned, tmp_path, caplog, changes
+def test_a_distilled_model_samples_unguided_and_keeps_its_guidance(
+    saved, conditioned, tmp_path, changes
 ):
+    """It answers u + 6 (v - u), so the loss is the plain error of (prediction + 5 u) / 6."""
     folder = edited(saved(T2V), tmp_path / "m", "guider/guider_config.json", **changes)
-    job = mm.load_config(MODELS[T2V].job(folder, conditioned), "train.steps=1")
-    assert job.spec.sampling_defaults() == (50, 1) and "distill" not in caplog.text
-    mm.train(job, f"train.output_dir={tmp_path}/run")
-    assert "training undoes such distillation" in caplog.text
+    job = mm.load_config(MODELS[T2V].job(folder, conditioned))
+    assert job.spec.sampling_defaults() == (50, 1)
+    models_of = (job, mm.load_config(MODELS[T2V].job(saved(T2V), conditioned)))
+    distilled, plain = map(mm.SoRAModel, models_of)
+    features = plain.encode(torch.rand(3, 5, 32, 32) * 2 - 1, "a cat", 1)
+    batch, empty = plain.add_noise([features]), plain.encoders.encode_caption("")
+    prompted = plain.predictor(batch.inputs)
+    unprompted = plain.predictor(batch.inputs._replace(text=plain.spec.stack_text([empty])))
+    expected = ((prompted + 5 * unprompted) / 6 - batch.target.values).square().mean()
+    loss = distilled.add_noise([features]).target.squared_error(prompted)
+    assert loss.item() == pytest.approx(expected.item(), 1e-4)
 
 
 @pytest.mark.slow
