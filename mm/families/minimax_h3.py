@@ -1,7 +1,7 @@
 """MiniMax H3: one sequence of text, given pictures, sound and video, in that order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -169,6 +169,12 @@ class MiniMaxH3Config(WrappedConfig):
 
     def conditioners(self) -> list[Conditioner]:
         return [Keyframes()]
+
+    def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
+        """The videos' shift would keep a still at noise levels that hide its details."""
+        if "diffusion.shift" in stated:
+            return self.family.diffusion
+        return {**self.family.diffusion, "image_shift": 1.0}
 
     def read_lora_tensor(self, key: str, tensor: Tensor) -> Tensor:
         """DiffSynth-Studio keeps each head's query, key and value together."""

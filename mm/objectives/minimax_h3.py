@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mm.config.values import Shift
 from mm.device import current
-from mm.objectives.base import SCHEDULER_CONFIG, Noised, Sampler
+from mm.objectives.base import SCHEDULER_CONFIG, Noised, Sampler, Span
 from mm.objectives.flow import FlowMatching, shifted
 
 _SCHEDULER = "MiniMaxH3Scheduler"
@@ -20,6 +20,7 @@ class MiniMaxH3Flow(FlowMatching):
     """Timesteps and velocities are those of `FlowMatching`. The model's own run the other way."""
 
     shift: Shift = 12.0
+    image_shift: Shift | None = None  # for training on stills; `shift` when left out
     # Sampling's two shifts. They also pair the noise levels of a training sample.
     video_shift: Shift = 12.0
     audio_shift: Shift = 3.0
@@ -43,6 +44,14 @@ class MiniMaxH3Flow(FlowMatching):
     def read_pipeline(cls, read: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
         published = read(f"audio_scheduler/{SCHEDULER_CONFIG}")
         return {"audio_shift": published["shift"]} if "shift" in published else {}
+
+    def noise(
+        self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
+    ) -> Noised:
+        if clean.shape[1] > 1 or self.image_shift is None:
+            return super().noise(clean, generator, span, patch)
+        for_stills = self.model_copy(update={"shift": self.image_shift, "image_shift": None})
+        return for_stills.noise(clean, generator, span, patch)
 
     def noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
         scale = self.num_train_timesteps

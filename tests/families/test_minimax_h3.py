@@ -177,6 +177,16 @@ def test_sound_is_noised_where_sampling_would_have_it():
     torch.testing.assert_close(noised.latents, 1 + noised.timestep / 1000 * noised.target)
 
 
+@pytest.mark.parametrize(
+    ("keys", "frames", "shift"), [([], 1, 1), ([], 7, 12), (["diffusion.shift=5"], 1, 5)]
+)
+def test_stills_train_without_the_videos_shift(keys, frames, shift):
+    diffusion, clean = mm.load_config("minimax-h3", keys).diffusion, torch.zeros(1, frames, 2, 2)
+    level = torch.rand((), generator=torch.Generator().manual_seed(3)).item()
+    timestep = diffusion.noise(clean, torch.Generator().manual_seed(3)).timestep
+    assert timestep == pytest.approx(1000 * shift * level / (1 + (shift - 1) * level))
+
+
 @pytest.mark.slow
 def test_the_loss_keeps_guidance(saved, conditioned, tmp_path, monkeypatch):
     """It is the plain error of (prediction + (s - 1) unprompted) / s, for sound too."""
