@@ -1,14 +1,15 @@
 """LTX-2 and its later versions: a stream of video and one of sound, which attend to each other."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from mm.common.errors import UserError
@@ -34,12 +35,7 @@ log = logging.getLogger(__name__)
 _IN_CONTEXT = ("last_frame", "control", "reference")  # in the order that they follow the video
 _DOWNSCALE, _SLOWDOWN = "reference_downscale_factor", "reference_temporal_scale_factor"
 _STG_BLOCK = 28
-_HOW_IT_IS_CALLED = (
-    "cross_timestep",
-    "exact_last_frame",
-    "marks_first_frame",
-    "reference_downscale",
-)
+_HOW_IT_IS_CALLED = ("exact_last_frame", "marks_first_frame", "reference_downscale")
 
 
 class Ltx2VaeConfig(LtxVaeConfig):
@@ -50,13 +46,28 @@ class Ltx2VaeConfig(LtxVaeConfig):
     sample: bool = False
 
 
+@contextmanager
+def _own_scale_and_shift(model: Any, video_times: Tensor, audio_times: Tensor) -> Iterator[None]:
+    """Modulate the attention between the streams as the authors do.
+
+    Each token is scaled and shifted by its own timestep, and the result is gated by the other
+    stream's. diffusers gives one timestep to both, so its scale and shift get theirs from hooks.
+    """
+    video, audio = model.av_cross_attn_video_scale_shift, model.av_cross_attn_audio_scale_shift
+    with (
+        video.register_forward_pre_hook(lambda *_: video_times.flatten()),
+        audio.register_forward_pre_hook(lambda *_: audio_times.flatten()),
+    ):
+        yield
+
+
 class Ltx2Config(WrappedConfig):
     """The defaults are diffusers', which are LTX-2's but for `rope_type`."""
 
     published_as: ClassVar = ("LTX2VideoTransformer3DModel",)
     fixed: ClassVar = {"patch_size": 1, "patch_size_t": 1, "audio_patch_size_t": 1}
-    ours: ClassVar = WrappedConfig.ours | {*_HOW_IT_IS_CALLED, "image_crf"}
-    neutral: ClassVar = WrappedConfig.neutral | {"image_crf"}
+    ours: ClassVar = WrappedConfig.ours | {*_HOW_IT_IS_CALLED, "image_crf", "step_distilled"}
+    neutral: ClassVar = WrappedConfig.neutral | {"image_crf", "step_distilled"}
     family: ClassVar = Family(
         pipelines={"t2v": "LTX2Pipeline", "i2v": "LTX2ImageToVideoPipeline"},
         shape=(121, 512, 768),
@@ -106,16 +117,34 @@ class Ltx2Config(WrappedConfig):
     ff_bias: bool = True
     use_keyframes_abs_pos_embedding: bool = False
 
-    cross_timestep: bool = True  # each stream's timestep modulates the other's attention to it
     exact_last_frame: bool = False  # diffusers puts it at the start of the last latent frame
     marks_first_frame: bool = False  # with the keyframe embedding, which diffusers leaves out
     reference_downscale: Size = 1  # of control and reference videos, as an IC-LoRA was trained
     image_crf: Annotated[int, Field(ge=0, le=51)] = 33  # 0 leaves a given picture as it is
+    step_distilled: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_cross_timestep(cls, settings: Any) -> Any:
+        """The runs of 0.2.0 store this key. Neither of its values was the authors' function."""
+        if not isinstance(settings, dict):
+            return settings
+        return {key: value for key, value in settings.items() if key != "cross_timestep"}
 
     @classmethod
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
-        newer = str(read("text_encoder/config.json").get("model_type")).startswith("gemma4")
-        return {"image_crf": 18} if newer else {}
+        if not str(read("text_encoder/config.json").get("model_type")).startswith("gemma4"):
+            return {}
+        # LTX-2.5 publishes its distilled weights as `transformer`, with the others beside them.
+        return {"image_crf": 18, "step_distilled": bool(read("transformer_full/config.json"))}
+
+    def check_training(self) -> None:
+        if self.step_distilled and self.from_pretrained:
+            raise UserError(
+                f"{self.location} is distilled to a few steps, which training would undo. Start "
+                "from the preset ltx-2.5, which takes transformer_full. To train these weights "
+                "even so, set predictor.step_distilled=false."
+            )
 
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
         """diffusers' STG changes nothing in a model that lacks its block or its processor."""
@@ -155,21 +184,24 @@ class Ltx2Config(WrappedConfig):
         heard = latents.new_zeros(count, self.audio_in_channels, 1, 1) if audio is None else audio
         heard_at = model.audio_rope.prepare_audio_coords(1, heard.shape[2], HOST).contiguous()
         first = torch.arange(tokens.shape[1], device=tokens.device) < grid[1] * grid[2]
-        output = model(
-            tokens,
-            rearrange(heard, "b c l m -> b l (c m)"),
-            *text.states.float().split(self._text_widths, dim=2),
-            timestep=times,
-            audio_timestep=audio_time,
-            sigma=time,
-            audio_sigma=audio_time,
-            video_coords=current().upload(places).expand(count, -1, -1, -1),
-            audio_coords=current().upload(heard_at).expand(count, -1, -1, -1),
-            isolate_modalities=audio is None or ISOLATED in given,
-            spatio_temporal_guidance_blocks=self._perturbed(given),
-            video_keyframes_mask=first[None, :, None] if self.marks_first_frame else None,
-            use_cross_timestep=self.cross_timestep,
-        )
+        isolated = audio is None or ISOLATED in given
+        # Isolated streams never read that modulation, so it need not be computed for each token.
+        with _own_scale_and_shift(model, time if isolated else times, audio_time):
+            output = model(
+                tokens,
+                rearrange(heard, "b c l m -> b l (c m)"),
+                *text.states.float().split(self._text_widths, dim=2),
+                timestep=times,
+                audio_timestep=audio_time,
+                sigma=time,
+                audio_sigma=audio_time,
+                video_coords=current().upload(places).expand(count, -1, -1, -1),
+                audio_coords=current().upload(heard_at).expand(count, -1, -1, -1),
+                isolate_modalities=isolated,
+                spatio_temporal_guidance_blocks=self._perturbed(given),
+                video_keyframes_mask=first[None, :, None] if self.marks_first_frame else None,
+                use_cross_timestep=True,
+            )
         result = {VIDEO: output.sample[:, :length].mT.unflatten(2, grid)}
         if audio is not None:
             result[AUDIO] = rearrange(output.audio_sample, "b l (c m) -> b c l m", c=audio.shape[1])

@@ -45,7 +45,7 @@ class FlowMatching(Objective):
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
         return {
-            "shift": published.get(_shift_key(published["_class_name"]), 1.0),
+            "shift": _published_shift(published),
             "num_train_timesteps": published.get("num_train_timesteps", 1000),
         }
 
@@ -92,7 +92,7 @@ class FlowMatching(Objective):
             settings = published | settings
         elif name == _UNIPC:
             settings |= {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
-        shift = self.read_published(published)["shift"] if published else self.shift
+        shift = _published_shift(published) if published else self.shift
         settings[_shift_key(name)] = self.sample_shift or shift
         if self.sample_shift:
             settings["use_dynamic_shifting"] = False
@@ -140,6 +140,10 @@ def _linear_quadratic(steps: int) -> np.ndarray:
 
 def _shift_key(scheduler: str) -> str:
     return "shift" if scheduler == _EULER else "flow_shift"
+
+
+def _published_shift(published: dict[str, Any]) -> float:
+    return published.get(_shift_key(published["_class_name"]), 1.0)
 
 
 def _bell(sigma: float) -> float:

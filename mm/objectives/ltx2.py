@@ -2,9 +2,10 @@
 
 import math
 from statistics import NormalDist
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from mm.config.values import Amount, Count, Share
@@ -38,11 +39,12 @@ class Ltx2Flow(FlowMatching):
 
     neutral: ClassVar = FlowMatching.neutral | {
         *(f"{prefix}{key}" for key in _SCALES for prefix in ("", "audio_")),
-        *("audio_guidance", "stg_blocks", "shift_by_tokens"),
+        *("audio_guidance", "stg_blocks", "shift_by_tokens", "shift_terminal"),
     }
 
     uniform_share: Share = 0.1  # of the draws, with timesteps=shifted_logit_normal
-    shift_by_tokens: bool = False  # sample on the authors' schedule, whatever the scheduler's file
+    shift_by_tokens: bool = False  # more tokens shift more, unless `sample_shift` is set
+    shift_terminal: Annotated[Share, Field(lt=1)] | None = None  # sampling's last noise level
     audio_guidance: Amount | None = None
     stg_blocks: tuple[Count, ...] = ()
     stg_scale: Amount | None = None
@@ -51,6 +53,11 @@ class Ltx2Flow(FlowMatching):
     audio_modality_scale: Amount | None = None
     guidance_rescale: Share | None = None
     audio_guidance_rescale: Share | None = None
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        """The scheduler's shift is for sampling. The training noise has a shift of its own."""
+        return super().read_published(published) | {"shift": 1.0}
 
     def _quantile(self, level: float, logits: NormalDist) -> float:
         """The logit-normal's bulk is stretched over 0..1, so that low noise is trained too."""
@@ -71,9 +78,12 @@ class Ltx2Flow(FlowMatching):
 
     def scheduler(self) -> Any:
         scheduler = super().scheduler()
-        if not self.shift_by_tokens or self.sample_shift:
-            return scheduler
-        return type(scheduler).from_config(scheduler.config, **_SHIFT_BY_TOKENS)
+        changes = dict[str, Any]()
+        if self.shift_by_tokens and not self.sample_shift:
+            changes |= _SHIFT_BY_TOKENS
+        if self.shift_terminal is not None:
+            changes["shift_terminal"] = self.shift_terminal
+        return type(scheduler).from_config(scheduler.config, **changes) if changes else scheduler
 
     @property
     def needs_negative_prompt(self) -> bool:

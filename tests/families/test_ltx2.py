@@ -1,4 +1,4 @@
-"""LTX-2 against diffusers' pipelines: frames and sound, with each kind of condition."""
+"""LTX-2 against diffusers' pipelines with the authors' timesteps: frames, sound and conditions."""
 
 import json
 import shutil
@@ -30,6 +30,7 @@ OFF |= {f"audio_{key}": value for key, value in OFF.items()}
 def pipeline_of(folder, kind="LTX2Pipeline"):
     pipeline = getattr(diffusers, kind).from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
+    ltx2.follow_the_authors(pipeline.transformer)
     return pipeline
 
 
@@ -42,6 +43,7 @@ def theirs(pipeline, prompt="a cat", **given):
 
 def ours(folder, tmp_path, flags, *more):
     model = MODEL._replace(flags=flags)
+    more += ("conditions.control=1", "conditions.reference=1")  # as if their LoRA were merged
     for name in ("out.npy", "out.wav"):
         models.run(*model.sample(folder, tmp_path, tmp_path / name), *more)
     with av.open(tmp_path / "out.wav") as file:
@@ -152,17 +154,16 @@ def test_guidance_matches_the_pipeline(saved, tmp_path, words, settings):
 
 
 @pytest.mark.slow
-def test_the_first_version_can_skip_attention_and_use_its_own_timesteps(saved, tmp_path):
+def test_the_first_version_can_skip_attention(saved, tmp_path):
     pipeline = pipeline_of(saved("ltx2"), "LTX2ImageToVideoPipeline")
     plain = pipeline.transformer
     pipeline.transformer = type(plain).from_config(plain.config, perturbed_attn=True)
     pipeline.transformer.load_state_dict(plain.state_dict())
-    more = ("predictor.cross_timestep=false", "diffusion.stg_blocks=[0]", SHORT)
-    got = ours(saved("ltx2"), tmp_path, ["--image"], *more)
+    ltx2.follow_the_authors(pipeline.transformer)
+    got = ours(saved("ltx2"), tmp_path, ["--image"], "diffusion.stg_blocks=[0]", SHORT)
     image = Image.open(tmp_path / "image.png")
     outputs = [
-        theirs(pipeline, image=image, use_cross_timestep=c, spatio_temporal_guidance_blocks=[b])
-        for c, b in ((False, 0), (True, 0), (False, 1))
+        theirs(pipeline, image=image, spatio_temporal_guidance_blocks=[block]) for block in (0, 1)
     ]
     assert_matches(got, *outputs)
 
@@ -178,8 +179,9 @@ def test_the_newest_version_can_mark_the_first_frame(tmp_path):
     )
     got = ours(folder, tmp_path, [], "predictor.marks_first_frame=true", SHORT)
     assert_matches(got, theirs(pipeline), unmarked)
-    scheduler = mm.load_config("ltx-2.5", "diffusion.from_pretrained=null").diffusion.scheduler()
-    assert as_json(scheduler) == as_json(pipeline.scheduler)
+    by_tokens = ["diffusion.sample_shift=null", "diffusion.shift_by_tokens=true"]
+    config = mm.load_config("ltx-2.5", "diffusion.from_pretrained=null", by_tokens)
+    assert as_json(config.diffusion.scheduler()) == as_json(pipeline.scheduler)
 
 
 def encoded(pipeline, frames):
@@ -334,12 +336,19 @@ def test_gemma_is_read_past_other_shards_and_can_be_quantised(saved, tmp_path):
         states(folder)
 
 
-def test_one_step_works_and_a_control_without_a_lora_is_pointed_out(saved, tmp_path, caplog):
-    command = MODEL._replace(flags=["--control"]).sample(
-        saved("ltx2"), tmp_path, tmp_path / "a.npy"
-    )
-    models.run(*command, "--steps", 1, SHORT)
-    assert np.load(tmp_path / "a.npy").std() > 0.01 and "only with a LoRA" in caplog.text
+def test_a_control_needs_a_lora_or_its_key_and_one_step_works(saved, tmp_path):
+    given = {"frames": 5, "height": 16, "width": 16, "steps": 1, "guidance": 1}
+    video, words = models.pixels(0, 5, 16, 16), (saved("ltx2"), SHORT, "train.device=cpu")
+    for kind in ("control", "reference"):
+        with pytest.raises(
+            mm.UserError, match=rf"--{kind}: .* only with a LoRA.*conditions.{kind}=1"
+        ):
+            mm.load(*words).generate("a", **{kind: video}, **given)
+    stem = "diffusion_model.transformer_blocks.0.attn1.to_q"
+    factors = {f"{stem}.lora_A.weight": torch.eye(2, 16), f"{stem}.lora_B.weight": torch.eye(16, 2)}
+    save_file(factors, file := tmp_path / "ic.safetensors")
+    for model in (mm.load(*words, lora=file), mm.load(*words, "conditions.control=1")):
+        assert model.generate("a", control=video, **given).std() > 0.01
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,11 @@ from tests.support import released_0_2 as released
 
 PACKED = Path(__file__).with_name("4db8ebb")
 CURVES = json.loads((PACKED / "curves.json").read_text())
+# LTX-2's curves and samples were recorded again, with its authors' timesteps between picture and
+# sound. Its stored runs took two steps without them, so they go on to curves of their own.
+RESUMED_CURVES = CURVES | json.loads((PACKED / "resumed_curves.json").read_text())
+_H3_DEFAULTS = ["diffusion.image_shift=null"]
+OLD_DEFAULTS = {"h3": _H3_DEFAULTS, "h3-reference-lora": _H3_DEFAULTS}
 every_run = pytest.mark.parametrize("name", CURVES)
 
 
@@ -35,8 +40,8 @@ def _released_plugins(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def assert_released_curve(run, name):
-    for line, expected in zip(released.losses(run), CURVES[name], strict=True):
+def assert_curve(run, curve):
+    for line, expected in zip(released.losses(run), curve, strict=True):
         assert {key: line.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=0)
 
 
@@ -47,14 +52,14 @@ def test_a_run_resumes_to_its_curve(root, name, tmp_path, caplog):
     with caplog.at_level("INFO", "mm"):
         mm.train(released.RUNS[name].job(root), f"train.output_dir={run}")
     assert "Resuming from" in caplog.text and "changed settings" not in caplog.text
-    assert_released_curve(run, name)
+    assert_curve(run, RESUMED_CURVES[name])
 
 
 @pytest.mark.parametrize("name", ["ltx2.3-lora", "small-dit"])
 def test_a_run_resumes_from_its_own_config(root, name, tmp_path):
     run = shutil.copytree(root / "runs" / name, tmp_path / "run")
     mm.train(run / "config.json", released.RUNS[name].paths(root), "train.steps=4")
-    assert_released_curve(run, name)
+    assert_curve(run, RESUMED_CURVES[name])
 
 
 @every_run
@@ -66,8 +71,8 @@ def test_a_new_run_gives_the_curve_from_the_store_without_encoding(
         monkeypatch.delattr(Encoders, method)
     store = shutil.copytree(root / "store", tmp_path / "store")
     stored = [f"data.cache_dir={store}", "load_video_features=true", "load_text_features=true"]
-    run = mm.train(released.RUNS[name].job(root), stored, f"train.output_dir={tmp_path}/run")
-    assert_released_curve(run, name)
+    job = [*released.RUNS[name].job(root), *OLD_DEFAULTS.get(name, ())]
+    assert_curve(mm.train(job, stored, f"train.output_dir={tmp_path}/run"), CURVES[name])
 
 
 @every_run

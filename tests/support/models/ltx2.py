@@ -17,6 +17,30 @@ LATER = {
 }
 
 
+def follow_the_authors(transformer):
+    """Give diffusers' model the timesteps that LTX-2's authors use between picture and sound.
+
+    A stream's scale and shift come from its own timesteps, token by token, as in diffusers'
+    older mode. Its gate comes from the other stream's noise level.
+    """
+    levels, config = {}, transformer.config
+    factor = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
+
+    def in_the_older_mode(model, inputs, named):
+        levels["video"] = named["sigma"]
+        levels["audio"] = (
+            named["sigma"] if named.get("audio_sigma") is None else named["audio_sigma"]
+        )
+        return inputs, named | {"use_cross_timestep": False}
+
+    def from_level(stream):
+        return lambda gate, inputs: levels[stream].flatten() * factor
+
+    transformer.register_forward_pre_hook(in_the_older_mode, with_kwargs=True)
+    transformer.av_cross_attn_video_a2v_gate.register_forward_pre_hook(from_level("audio"))
+    transformer.av_cross_attn_audio_v2a_gate.register_forward_pre_hook(from_level("video"))
+
+
 def _tokenizer():
     pieces = ["<pad>", "<eos>", "<bos>", "<unk>", *string.ascii_lowercase, *string.digits, " "]
     letters = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [], unk_token="<unk>"))
