@@ -1,11 +1,13 @@
 """Reports, messages and progress. Under torchrun, only the first rank gives messages."""
 
+import errno
 import logging
 import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -21,7 +23,20 @@ def show(report: str) -> None:
     print(printable(report))
 
 
+@contextmanager
+def _ignoring_write_errors() -> Iterator[None]:
+    """A job whose terminal or pipe has gone must still reach its checkpoint."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EIO):
+            # These never pass, and would also fail the libraries' writes and the flush at exit.
+            with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
 class _Messages(logging.Handler):
+    @_ignoring_write_errors()
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
@@ -36,6 +51,7 @@ class _Bars:
         self.first = 0
         self.started = self.printed = 0.0
 
+    @_ignoring_write_errors()
     def __call__(self, task: str, done: int, total: int, note: str = "") -> None:
         task = printable(task)
         note = printable(note)
@@ -60,7 +76,8 @@ class _Bars:
 
     def close(self) -> None:
         if self.bar is not None:
-            self.bar.close()
+            with _ignoring_write_errors():
+                self.bar.close()
         self.bar = self.task = None
 
 
