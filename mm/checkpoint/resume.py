@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mm.checkpoint.defaults import stored_config
 from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
 from mm.config.conditions import FILE_KINDS
 from mm.data.changes import Changes
 from mm.families.config import Config
-from mm.loading.resolve import resolve
+from mm.parts.digests import is_digest_of
 from mm.storage.format import Manifest
 from mm.storage.parents import base_of
 
@@ -41,13 +42,15 @@ _FREE = {
     "media_root",
     "index_dir",
     "on_change",
+    "on_overlap",
     "max_skipped",
+    "max_loss_growth",
 }
 
 
 def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
     """Refuse another model or other clip shapes; mention other changes that affect learning."""
-    before = resolve(saved.config, read_published=False)
+    before = stored_config(saved)
     if "conditions" not in saved.config:  # it began before that section
         before.conditions = config.conditions
     stated = config.stated_keys()  # a plug-in may have gained options since, at their defaults
@@ -58,7 +61,13 @@ def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
         raise UserError(f"{folder} holds a different model: {some(changes)}. {_FIX}")
     if changes := _changes(_sampling(before), _sampling(config)):
         raise UserError(f"{folder} was trained on different data: {some(changes)}. {_FIX} {_STAGE}")
-    if changes := _changes(_tuning(before), _tuning(config)):
+    changes = _changes(_encoding(before), _encoding(config))
+    if changes and config.data.on_change == "refuse":
+        raise UserError(
+            f"{folder} was trained on features that were encoded otherwise: {some(changes)}. "
+            "Leave that out, or set data.on_change=continue to go on with the new features."
+        )
+    if changes := changes + _changes(_tuning(before), _tuning(config)):
         log.warning("Resuming with changed settings: %s.", some(changes, 20))
 
 
@@ -68,7 +77,8 @@ def accept_new_data(folder: Path, config: Config, changes: Changes | None) -> di
     if config.data.on_change == "refuse":
         raise UserError(
             f"{folder} was trained on a different dataset: {what}. Restore that, or set "
-            "data.on_change=continue to go on with the data as it is now."
+            "data.on_change=continue to go on with the data as it is now. A new run needs another "
+            "train.output_dir."
         )
     log.warning("The data has changed: %s. Going on with it, in a new order.", what)
     named = changes.names.items() if changes else ()
@@ -85,8 +95,12 @@ def check_weights(
     if before == now and names_checkpoint(now) and not base_of(saved.config, training=True):
         # The parent's folder may hold a new run by now, and this one no longer reads it.
         weights = {part: digest for part, digest in weights.items() if "predictor" not in part}
+    differing = [key for key, digest in weights.items() if saved.weights.get(key, digest) != digest]
+    known = config.spec.weighted_parts if config.is_diffusion else {}
     if parts := [
-        part for part, digest in weights.items() if saved.weights.get(part, digest) != digest
+        key
+        for key in differing
+        if not (key in known and is_digest_of(saved.weights[key], known[key]))
     ]:
         raise UserError(
             f"{folder} holds a different model: the weights that it started from have changed "
@@ -121,6 +135,17 @@ def _sampling(config: Config) -> dict[str, Any]:
         return {"data.buckets": data.shapes, "data.fps": data.fps}
     sizes = {f"data.{key}": getattr(data, key) for key in ("frames", "height", "width", "fps")}
     return sizes | {"data.buckets": data.buckets or None}
+
+
+def _encoding(config: Config) -> dict[str, Any]:
+    """The settings with which the same encoders give other features."""
+    settings = {}
+    for key, part in config.spec.weighted_parts.items() if config.is_diffusion else ():
+        if key.startswith("text_encoder"):  # left out, its dtype follows the job's precision
+            settings[f"{key}.dtype"] = part.dtype
+        elif not key.startswith("predictor"):
+            settings[f"{key}.dtype"] = part.dtype or "fp32"
+    return settings | {"ae.tiling": getattr(config.ae, "tiling", False)}
 
 
 def _tuning(config: Config) -> dict[str, Any]:

@@ -15,9 +15,14 @@ def in_its_folder(tree: dict[str, Any], path: Path) -> dict[str, Any]:
     run = path.resolve().parent
     if path.resolve().name != CONFIG or not (is_run(run) and recorded_config(run)):
         return tree
-    before = str(tree["train"].get("output_dir"))
-    if os.path.realpath(before) == str(run):
+    if os.path.realpath(str(tree["train"].get("output_dir"))) == str(run):
         return tree
+    return moved_to(tree, run)
+
+
+def moved_to(tree: dict[str, Any], run: Path) -> dict[str, Any]:
+    """The config of a run that is in this folder now."""
+    before = str(tree["train"].get("output_dir"))
 
     def follow(value: Any) -> Any:
         if isinstance(value, dict):

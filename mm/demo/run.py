@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from mm.checkpoint.settings import load_job
 from mm.common.errors import UserError, some
 from mm.common.files import make_folder, write_json
 from mm.common.outputs import Ledger
@@ -11,7 +12,6 @@ from mm.common.progress import Progress, silent
 from mm.common.runs import recorded_config
 from mm.data.sources.sidecars import is_litter
 from mm.demo import balls
-from mm.loading.resolve import load_config
 from mm.media.sheets import grid
 from mm.media.writing import write_video
 from mm.sampling.pipeline import load
@@ -25,9 +25,7 @@ _SAMPLES_PER_PROMPT = 2
 
 def demo(output: Path, overrides: Sequence[str] = (), progress: Progress = silent) -> None:
     clips = output / "clips"
-    config = load_config(
-        "demo", {"data": {"path": clips}, "train": {"output_dir": output}}, overrides
-    )
+    config = load_job("demo", {"data": {"path": clips}, "train": {"output_dir": output}}, overrides)
     _check_folder(output, clips)
 
     def make_data() -> None:

@@ -9,12 +9,23 @@ from torch import Tensor
 from mm.storage.format import EMA
 from mm.storage.shards import Shard
 
+TOTAL_WEIGHT = "optimizer.ema_weight"
+
 
 class Ema:
+    """A weighted mean of the steps so far, in which a step counts `decay` times the next."""
+
     def __init__(self, weights: Mapping[str, Shard], decay: float) -> None:
         self.decay = decay
+        # Dividing by the sum of the steps' weights, 1 - decay ** steps, is Adam's bias correction.
+        self._total_weight = torch.zeros((), dtype=torch.float64)
         self.state = {EMA + name: s.like(s.local.clone()) for name, s in weights.items()}
         self._pairs = [(self.state[EMA + name].local, s.local) for name, s in weights.items()]
+        self.state[TOTAL_WEIGHT] = Shard.of(self._total_weight)
+
+    def leave_uncorrected(self) -> None:
+        """For an average that was stored without its total weight, and holds the first weights."""
+        self._total_weight.fill_(1)
 
     def restart(self) -> None:
         for average, live in self._pairs:
@@ -22,7 +33,9 @@ class Ema:
 
     def update(self) -> None:
         averages, lives = zip(*(p for p in self._pairs if p[0].is_floating_point()), strict=True)
-        torch._foreach_lerp_(list(averages), list(lives), 1 - self.decay)
+        total = self.decay * self._total_weight.item() + (1 - self.decay)
+        self._total_weight.fill_(total)
+        torch._foreach_lerp_(list(averages), list(lives), (1 - self.decay) / total)
         for average, live in self._pairs:
             if not live.is_floating_point():  # such as a counter
                 average.copy_(live)

@@ -1,11 +1,11 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mm.common.errors import UserError
 from mm.data.feeds.features import FeatureFeed
@@ -34,6 +34,16 @@ from mm.transforms.streaming import Slots
 
 PREDICTOR = "predictor"
 Loss = Callable[[Tensor, NoisedBatch], Tensor]
+
+
+def _has_trainable_weights(value: object) -> bool:
+    if isinstance(value, nn.Module):
+        value = list(value.parameters())
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_has_trainable_weights, value))
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 class SoraRecipe(Recipe):
@@ -125,6 +135,7 @@ class SoraRecipe(Recipe):
         for role in (*self._roles.frozen, *self._roles.trained):
             self.networks[role] = self._build_role(role, role in self._roles.frozen)
         self.setup()
+        self._refuse_loose_weights()
         train, added = job.config.train, [n for n in self._added.values() if not n.frozen]
         self._own = [AdamW([network, *added], train, e.suffix) for e, network in self._trained]
         self._by_role = {r: AdamW([self.networks[r]], train, f".{r}") for r in self._roles.trained}
@@ -236,6 +247,16 @@ class SoraRecipe(Recipe):
                 f"batch.target.reduce does, and returned the shape {list(losses.shape)}."
             )
         return with_sound(losses, by_name(output), batch, self.spec, self.record)
+
+    def _refuse_loose_weights(self) -> None:
+        for name, value in vars(self).items():
+            if _has_trainable_weights(value):
+                raise UserError(
+                    f"recipe={self.config.recipe}: self.{name} has weights that would be neither "
+                    "trained nor saved. If they are meant to stay fixed, call "
+                    "requires_grad_(False) on it. Weights that train belong in the predictor, or "
+                    "in a network from self.add_network."
+                )
 
     def _check_role(self, role: str) -> None:
         taken = role in {*self._added, *self.networks, OWN_ADAPTER}

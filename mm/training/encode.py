@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from mm import device
-from mm.checkpoint.defaults import as_in_its_run
+from mm.checkpoint.settings import load_job
 from mm.common.errors import UserError
 from mm.common.progress import Progress, silent
 from mm.common.runs import INDEX
@@ -25,6 +25,7 @@ from mm.loading.conditions import with_named_files
 from mm.loading.resolve import ConfigSource, load_config
 from mm.media.base import ClipError, Framing
 from mm.nn.features import AUDIO, Tensors
+from mm.storage.format import latest_readable
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,11 @@ log = logging.getLogger(__name__)
 def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
     """Encodes the kinds that the config loads, or both if it loads neither."""
     config = load_config(*sources)
+    # The store of a run that is under way must hold what that run reads.
+    found = latest_readable(Path(config.train.output_dir))
+    store = config.data.cache_dir
+    if found and store and store == found[1].config["data"]["cache_dir"]:
+        config = load_job(*sources)
     if not config.is_diffusion:
         raise UserError(f"recipe={config.recipe} has no frozen encoders, so nothing to store.")
     if not config.data.cache_dir:
@@ -39,14 +45,15 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
     if not (config.load_video_features or config.load_text_features):
         config = load_config(config, "load_video_features=true", "load_text_features=true")
     config.spec.check_libraries()
-    config = as_in_its_run(config)
     parts = stored_parts(config)
     here = device.select(config.train.device)
     config = config.with_values({"train.cuda_graph": False}).for_device(here)
     with connect(here, config.parallel.timeout_seconds) as world:
         progress = progress if world.is_main else silent
         world.on_main(lambda: read_index(config))
-        data = Clips(config, world, progress, Path(config.data.cache_dir or "", INDEX))
+        # The store also serves runs that validate on other clips, and so train on these.
+        every = config.with_values({"data.on_overlap": "keep"})
+        data = Clips(every, world, progress, Path(config.data.cache_dir or "", INDEX))
         config = with_named_files(config, data.train.condition_counts())
         digests = world.on_main(lambda: {key: part.weights_digest() for key, part in parts.items()})
         fill_store(config, data, digests, world, progress)

@@ -4,8 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from mm.checkpoint.retention import last_proven, set_aside
 from mm.checkpoint.saver import Saver
@@ -18,6 +19,7 @@ from mm.optim.adamw import Update
 from mm.optim.ema import Ema
 from mm.optim.schedule import learning_rate
 from mm.recipes.base import Recipe, StepResult
+from mm.training.divergence import LossLimit
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.profile import traced
 from mm.training.signals import Stopped, stop_requests
@@ -31,18 +33,20 @@ class Loop:
     job: Job
     recipe: Recipe
     ema: Ema | None
+    limit: LossLimit
     watcher: Watcher
     saver: Saver
     # Takes the step, `last_finite`, val_loss, and whether it is the job's last save.
     save: Callable[[int, int, float | None, bool], None]
     metrics: Metrics | None
-    last_finite: int  # the last step that reached the weights
+    last_finite: int  # the last step whose loss was finite and within the limit
+    _bad_steps: list[list[str]] = field(default_factory=list)  # in a row, with each one's clips
+    _exploded: float | None = None  # the last loss of those steps that was above the limit
 
     def run(self) -> None:
         train = self.job.config.train
         every = self.job.config.checkpoint.every
         world = self.job.world
-        bad_steps: list[list[str]] = []
         self.watcher.preview(self.job.done, starting=True)
         self.job.progress("train", self.job.done, train.steps)
         with stop_requests() as request:
@@ -55,7 +59,7 @@ class Loop:
                     self.ema.update()
                 seconds, scores = time.perf_counter() - started, self.watcher.validate(step)
                 self._record(step, lr, result, seconds, scores)
-                self._guard(step, result.update, bad_steps)
+                self._guard(step, result.update)
 
                 # The ranks must agree on these, or some would wait in a step that never comes.
                 unlogged = bool(self.metrics and self.metrics.error)
@@ -69,12 +73,12 @@ class Loop:
                 last, best = step == train.steps, self.watcher.is_among_best(scores.get("val_loss"))
                 if last or stop or best or (every and step % every == 0):
                     self.save(step, self.last_finite, scores.get("val_loss"), last or bool(stop))
+                if last and self._bad_steps:
+                    self._fail(step)
                 if stop and not last:
                     log.warning("Saved step %d and stopped. The same command resumes.", step)
                     raise Stopped(stop)
                 self.watcher.preview(step)
-        if bad_steps and (good := last_proven(self._folder, self.last_finite)):
-            log.warning("The last step was not finite. The last that did well is %s.", good[0])
 
     @property
     def _folder(self) -> Path:
@@ -101,38 +105,59 @@ class Loop:
             self.metrics.write(step, {**figures, **result.more, **scores})
         self.job.progress("train", step, train.steps, f"loss {update.loss:.4f}")
 
-    def _guard(self, step: int, update: Update, bad_steps: list[list[str]]) -> None:
-        if update.applied:
-            bad_steps.clear()
+    def _guard(self, step: int, update: Update) -> None:
+        if self.limit.is_exceeded_by(update.loss):
+            self._exploded = update.loss
+            log.warning("Step %d has a loss of %.3g, far above the first.", step, update.loss)
+        elif update.applied:
+            self._bad_steps.clear()
+            self._exploded = None
             self.last_finite = step
             self.saver.note_finite(step)
+            return
         elif update.overflow:
             log.info("Step %d overflowed fp16 and is skipped. The loss scale is halved.", step)
+            return
         else:
-            shares = self.job.world.gather(self.recipe.feed.names)
-            bad_steps.append(list(dict.fromkeys(name for names in shares for name in names)))
             log.warning("Step %d is skipped, since its loss or gradient is not finite.", step)
-            log.warning("Its clips: %s", some(bad_steps[-1], 8))
-        if len(bad_steps) >= self.job.config.train.max_bad_steps:
-            names = list(dict.fromkeys(name for names in bad_steps for name in names))
-            self.saver.wait()
-            way_back = self.job.world.on_main(self._go_back)
+        shares = self.job.world.gather(self.recipe.feed.names)
+        self._bad_steps.append(list(dict.fromkeys(name for names in shares for name in names)))
+        log.warning("Its clips: %s", some(self._bad_steps[-1], 8))
+        if len(self._bad_steps) >= self.job.config.train.max_bad_steps:
+            self._fail(step)
+
+    def _fail(self, step: int) -> NoReturn:
+        train, count = self.job.config.train, len(self._bad_steps)
+        names = list(dict.fromkeys(name for names in self._bad_steps for name in names))
+        self.saver.wait()
+        way_back = self.job.world.on_main(self._go_back)
+        if self._exploded is not None:
             raise UserError(
-                f"The loss or gradient was not finite in {len(bad_steps)} steps in a row, up to "
-                f"step {step}. None of them reached the weights. Lower train.lr, or check the "
-                f"encoders' dtype and these clips: {some(names, 30)}.{way_back}"
+                f"The run diverged: its loss went from {self.limit.first_loss:.3g} to "
+                f"{self._exploded:.3g} by step {step}. Lower train.lr, or raise "
+                f"train.max_loss_growth if such a loss is sound here.{way_back}"
             )
+        when = f"in {count} steps in a row"
+        if count < train.max_bad_steps:
+            when = "at the end of the run"
+            way_back += " If a clip is at fault, raise train.steps so that the run ends on others."
+        raise UserError(
+            f"The loss or gradient was not finite {when}, up to step {step}. "
+            "Such steps never reach the weights. Lower train.lr, or check the "
+            f"encoders' dtype and these clips: {some(names, 30)}.{way_back}"
+        )
 
     def _go_back(self) -> str:
-        """The last finite step may have ruined the weights, which only the next one shows."""
+        """The last sound step may have ruined the weights, which only the next one shows."""
         good = last_proven(self._folder, self.last_finite)
-        later = [f for f in list_checkpoints(self._folder) if step_of(f) >= self.last_finite]
-        if (
-            self.last_finite > self.job.done
-        ):  # these settings worked once, so the weights are at fault
-            for folder in later:
-                set_aside(folder, "diverged")
-            return f" Training again goes on from {good[0]}." if good else ""
-        if not (good and later):
+        doubtful = [f for f in list_checkpoints(self._folder) if step_of(f) >= self.last_finite]
+        # A checkpoint of an earlier job may be sound, with this job's settings at fault.
+        earlier = [folder for folder in doubtful if step_of(folder) <= self.job.done]
+        for folder in doubtful[len(earlier) :]:
+            set_aside(folder, "diverged")
+        if not good:
             return ""
-        return f" If the weights are at fault, move {some(later)} away to go on from {good[0]}."
+        if earlier:
+            names = some(earlier)
+            return f" If the weights are at fault, move {names} away to go on from {good[0]}."
+        return f" Training again goes on from {good[0]}."

@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 from mm import device
 from mm.checkpoint import resume
-from mm.checkpoint.defaults import keep_defaults, keep_retention
 from mm.checkpoint.retention import tidy
 from mm.checkpoint.saver import Saver
+from mm.checkpoint.settings import load_job
 from mm.common.errors import UserError, first_line
 from mm.common.files import write_json
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
 from mm.common.runs import CONFIG, names_checkpoint, split_ema
+from mm.common.urls import redact_config
+from mm.config.origins import flatten
 from mm.config.sources import Tree
 from mm.data.base import Data
 from mm.data.splits import Clips
@@ -29,15 +31,17 @@ from mm.distributed.world import World, connect
 from mm.families.config import Config
 from mm.job import Job
 from mm.loading.recipe import recipe_of
-from mm.loading.resolve import ConfigSource, load_config
+from mm.loading.resolve import ConfigSource
 from mm.loading.skipping import check_recipe
 from mm.optim.adamw import LOSS_SCALE
-from mm.optim.ema import Ema
+from mm.optim.ema import TOTAL_WEIGHT, Ema
 from mm.parallel.layouts import layout_for
 from mm.recipes.base import Recipe
 from mm.recipes.custom import CustomRecipe
 from mm.storage import parents, tensors
 from mm.storage.format import EMA, Manifest, latest_intact, verify
+from mm.storage.shards import Shard
+from mm.training.divergence import FIRST_LOSS, LossLimit
 from mm.training.fitting import Fitter
 from mm.training.folder import check_folder, claim
 from mm.training.logs.boards import require_wandb
@@ -53,13 +57,13 @@ _PLANNED_KEYS = ("activation_budget_gb", "memory_gb", "stream_blocks", "feed_for
 
 def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
     """Train, or resume, the config that `load_config(*sources)` gives. Returns the run folder."""
-    return run_job(load_config(*sources), progress)
+    return run_job(load_job(*sources), progress)
 
 
 def run_job(
     config: Config, progress: Progress, make_data: Callable[[], None] | None = None
 ) -> Path:
-    """`make_data` is called once the folder is known to be this job's."""
+    """For a config from `load_job`. `make_data` is called once the folder is this job's."""
     config.data.require_path()
     require_wandb(config)
     schema = recipe_of(config)
@@ -87,12 +91,13 @@ def run_job(
         world.on_main(lambda: kind.check_outputs(run))
         stack.enter_context(claim(run, world))
         if last := latest_intact(run, world):
-            config = keep_retention(keep_defaults(config, last[1]), last[1])
             resume.check_settings(*last, config)
         tidy(run, last[1] if last else None, config.checkpoint, world)
         if logs.mirror and world.is_main:
-            stack.enter_context(closing(Mirror(run, logs.mirror, logs.mirror_wait_seconds)))
-        if config.train.epochs or not _is_finished(config, last):  # epochs need the data
+            stack.enter_context(Mirror(run, logs.mirror, logs.mirror_wait_seconds))
+        if last and _is_finished(config, last[1]) and _data_was_deleted(config, last[1]):
+            _say_finished(config, last[1])
+        else:
             if make_data:
                 world.on_main(make_data)
             _start(kind, config, layout, world, progress if world.is_main else silent, last)
@@ -100,12 +105,33 @@ def run_job(
     return run
 
 
-def _is_finished(config: Config, last: tuple[Path, Manifest] | None) -> bool:
-    if not last or last[1].step < config.train.steps:
-        return False
-    run, key = config.train.output_dir, "epochs" if config.train.epochs else "steps"
-    log.info("%s is already at step %d. Raise train.%s to go on.", run, last[1].step, key)
-    return True
+def _is_finished(config: Config, saved: Manifest) -> bool:
+    """As far as that can be told without the data, which turns epochs into steps."""
+    return not config.train.epochs and saved.step >= config.train.steps
+
+
+def _data_was_deleted(config: Config, saved: Manifest) -> bool:
+    same_place = config.as_tree()["data"]["path"] == saved.config["data"]["path"]
+    return same_place and not any(Path(dataset.path).exists() for dataset in config.data.datasets)
+
+
+def _length_key(config: Config) -> str:
+    return "train.epochs" if config.train.epochs else "train.steps"
+
+
+def _say_finished(config: Config, saved: Manifest) -> None:
+    run, key = config.train.output_dir, _length_key(config)
+    log.info("%s is already at step %d. Raise %s to go on.", run, saved.step, key)
+
+
+def _check_finished_weights(
+    kind: type[Recipe], config: Config, folder: Path, saved: Manifest
+) -> None:
+    """A job that names other weights is a new one, which must not pass for done."""
+    now = flatten(config.as_tree())
+    sources = {k: v for k, v in flatten(saved.config).items() if k.endswith(".from_pretrained")}
+    if any(now.get(key) != value for key, value in sources.items()):
+        resume.check_weights(folder, saved, config, kind.digests(config, resuming=True))
 
 
 def _is_planned(config: Config) -> bool:
@@ -132,15 +158,24 @@ def _start(
     run, (folder, saved) = Path(config.train.output_dir), last or (None, None)
     stated = saved.stated if saved else sorted(config.stated_keys())
     data, notes = kind.data_type(config, world, progress), Tree()
-    if _is_finished(config := data.completed(config), last):
-        return
+    config = data.completed(config)
     if folder and saved and saved.data != data.fingerprint:
         changes = data.changes_since(saved.data)
         if saved.data != data.fingerprint:
             notes["data_change"] = resume.accept_new_data(folder, config, changes)
+    if folder and saved and saved.step >= config.train.steps:
+        if notes:
+            raise UserError(
+                f"{run} is already at step {saved.step}, so the new data would not train. "
+                f"Raise {_length_key(config)}."
+            )
+        world.on_main(lambda: _check_finished_weights(kind, config, folder, saved))
+        _say_finished(config, saved)
+        return
     done, fitter = saved.step if saved else 0, None
     finite = done if not saved or saved.last_finite is None else saved.last_finite
-    record, used = _Record(config.as_tree(), finite, notes), _with_parents(config, world, not saved)
+    record = _Record(redact_config(config.as_tree()), finite, notes)
+    used = _with_parents(config, world, not saved)
     # The groups' buffers take the device's memory, so they come before the plan.
     mesh = Mesh(layout, config.parallel.timeout_seconds)
     if config.enable_encoder_dp:
@@ -149,7 +184,7 @@ def _start(
         fitter = Fitter(used, layout, world, data, done)  # before any weights are downloaded
     digests = world.on_main(lambda: kind.digests(used, resuming=bool(saved)))
     if folder and saved:
-        resume.check_weights(folder, saved, config, digests)
+        world.on_main(lambda: resume.check_weights(folder, saved, config, digests))
         digests = saved.weights | digests
     elif key := kind.missing_weights(config):
         log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
@@ -206,10 +241,11 @@ def _attempt(
         fitted = replace(fitter.prepare(job) if fitter else job, progress=progress)
         with closing((recipe := kind(fitted, data)).feed):
             ema = Ema(recipe.weights(), config.ema.decay) if config.ema else None
+            limit = LossLimit(config.train.max_loss_growth)
             if folder:
-                job.world.everywhere(lambda: _restore(folder, recipe, ema))
+                job.world.everywhere(lambda: _restore(folder, recipe, ema, limit))
                 log.info("Resuming from %s.", folder)
-            _run(fitted, record, data, recipe, ema)
+            _run(fitted, record, data, recipe, ema, limit)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error) or job.world.size > 1:
             raise
@@ -223,16 +259,25 @@ def _attempt(
     return None
 
 
-def _restore(folder: Path, recipe: Recipe, ema: Ema | None) -> None:
-    """Read a checkpoint. It may lack EMA or the loss scale, if those were switched on since."""
-    stored, state = tensors.names(folder), recipe.state() | (ema.state if ema else {})
-    new = [name for name in state if name.startswith((EMA, LOSS_SCALE)) and name not in stored]
+def _state(recipe: Recipe, ema: Ema | None, limit: LossLimit) -> dict[str, Shard]:
+    return recipe.state() | (ema.state if ema else {}) | limit.state
+
+
+def _restore(folder: Path, recipe: Recipe, ema: Ema | None, limit: LossLimit) -> None:
+    """Read a checkpoint. It may lack the state of what was switched on or added since."""
+    stored, state = tensors.names(folder), _state(recipe, ema, limit)
+    optional = (EMA, TOTAL_WEIGHT, LOSS_SCALE, FIRST_LOSS)
+    new = [name for name in state if name.startswith(optional) and name not in stored]
     tensors.read(folder, {name: shard for name, shard in state.items() if name not in new})
-    if ema and set(new) & set(ema.state):
+    if ema and any(name.startswith(EMA) for name in new):
         ema.restart()
+    elif ema and TOTAL_WEIGHT in new:
+        ema.leave_uncorrected()
 
 
-def _run(job: Job, record: _Record, data: Data, recipe: Recipe, ema: Ema | None) -> None:
+def _run(
+    job: Job, record: _Record, data: Data, recipe: Recipe, ema: Ema | None, limit: LossLimit
+) -> None:
     config, world, run = job.config, job.world, Path(job.config.train.output_dir)
     held_out, opened = data.held_out_fingerprint, []
 
@@ -255,11 +300,11 @@ def _run(job: Job, record: _Record, data: Data, recipe: Recipe, ema: Ema | None)
             stated=job.stated,
             last_finite=last_finite,
         )
-        saver.save(recipe.state() | (ema.state if ema else {}), manifest, final=final)
+        saver.save(_state(recipe, ema, limit), manifest, final=final)
 
     with ExitStack() as stack:
         world.on_main(open_folder)
         metrics, saver = next(iter(opened), None), Saver(run, config.checkpoint, world)
         stack.callback(saver.wait)
         watcher = Watcher(config, world, recipe, ema, metrics, held_out)
-        Loop(job, recipe, ema, watcher, saver, save, metrics, record.last_finite).run()
+        Loop(job, recipe, ema, limit, watcher, saver, save, metrics, record.last_finite).run()

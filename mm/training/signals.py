@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C ask the loop to save and stop at the end of the step."""
+"""Signals that would end the process ask the loop to save and stop at the end of the step."""
 
 import signal
 import threading
@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+# A closed terminal sends SIGHUP, and schedulers warn of a time limit with the last three.
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Stopped(SystemExit):
@@ -32,7 +36,13 @@ def stop_requests() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         request.signal = number
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    # Under nohup, SIGHUP is ignored. A program that calls `mm.train` may have its own handlers.
+    numbers = [
+        number
+        for number in _SIGNALS
+        if number in (signal.SIGTERM, signal.SIGINT) or signal.getsignal(number) == signal.SIG_DFL
+    ]
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield request
     finally:

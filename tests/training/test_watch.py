@@ -53,9 +53,9 @@ def test_ema_follows_its_closed_form_across_a_resume(job):
     settings = ["ema.decay=0.75", "checkpoint.every=1", "checkpoint.keep=0"]
     mm.train(job, settings, "train.steps=2")
     run = mm.train(job, settings)
-    expected = mm.SoRAModel(mm.load_config(job)).predictor.proj_out.weight
-    for step in range(1, 5):
-        expected = 0.75 * expected + 0.25 * runs.stored(run, WEIGHT, step)
+    shares = {step: 0.75 ** (4 - step) for step in range(1, 5)}
+    total = sum(share * runs.stored(run, WEIGHT, step) for step, share in shares.items())
+    expected = total / sum(shares.values())
     torch.testing.assert_close(runs.stored(run, f"ema.{WEIGHT}"), expected, atol=1e-6, rtol=0)
 
 
@@ -63,8 +63,8 @@ def test_ema_can_start_in_the_middle_of_a_run(job):
     run = mm.train(job, "train.steps=2")
     with pytest.raises(mm.UserError, match="no EMA weights"):
         mm.load(run, ema=True)
-    mm.train(job, "ema.decay=0.5", "train.steps=3")
-    mean = (runs.stored(run, WEIGHT, 2) + runs.stored(run, WEIGHT, 3)) / 2
+    mm.train(job, "ema.decay=0.5", "checkpoint.every=1")
+    mean = (runs.stored(run, WEIGHT, 3) + 2 * runs.stored(run, WEIGHT, 4)) / 3
     torch.testing.assert_close(runs.stored(run, f"ema.{WEIGHT}"), mean)
 
 

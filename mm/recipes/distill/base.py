@@ -60,7 +60,9 @@ class DistillRecipe(SoraRecipe):
         if base["data"].pop("pairs", None):
             other = isinstance(data := tree.get("data"), dict) and data.get("path")
             base["data"]["path_column"] = None if other else "chosen"
-        if isinstance(data := tree.get("data"), dict) and {"frames", "height", "width"} & set(data):
+        given = data if isinstance(data := tree.get("data"), dict) else {}
+        listed = isinstance(base["data"].get("buckets"), list)  # automatic ones yield by themselves
+        if listed and {"frames", "height", "width"} & set(given):
             base["data"]["buckets"] = None
         return merge(base, tree | {"distill": section | {"teacher": found.name}})
 

@@ -1,0 +1,143 @@
+"""On a resume, the keys that are left out keep the run's values."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mm.checkpoint.defaults import keep_defaults, stored_config
+from mm.common.errors import some
+from mm.common.runs import recorded_config
+from mm.config.moved import moved_to
+from mm.config.origins import flatten
+from mm.config.registry import is_plugin
+from mm.config.schema import TrainConfig
+from mm.config.sources import Source, Tree, merge_sources
+from mm.config.validation import validate
+from mm.families.config import Config
+from mm.loading.recipe import import_parts
+from mm.loading.resolve import ConfigSource, load_config
+from mm.loading.sections import KINDS
+from mm.storage.format import Manifest, latest_readable
+
+log = logging.getLogger(__name__)
+
+_PARTS = tuple(KINDS)
+_MODEL = ("task", "from_pretrained", *_PARTS)
+# These describe one machine or one job, so that a run can go on anywhere.
+_NOT_KEPT = {
+    *("parallel", "sampling", "enable_encoder_dp", "encode_once", "encoder_offload_interval"),
+    *("train.output_dir", "train.device", "train.compile", "train.cuda_graph", "train.memory_gb"),
+    *("train.recompute", "train.activation_budget_gb", "train.offload_activations"),
+    *("train.stream_blocks", "train.feed_forward_chunks", "train.pack_tokens"),
+    *("train.micro_batch_size", "checkpoint.background", "data.workers", "data.on_change"),
+}
+# The device chooses these again, unless the user chose them when the run began.
+_KEPT_IF_STATED = {"train.precision", "train.tf32"}
+_SIZES = {"data.frames", "data.height", "data.width"}
+
+
+def load_job(*sources: ConfigSource) -> Config:
+    """`load_config`, with the values of the run in `train.output_dir`, if one is under way."""
+    flat = list(_flat(sources))
+    tree, stated = merge_sources(flat)
+    run = _output_dir(tree)
+    if not (found := latest_readable(run)):
+        return load_config(*flat)
+    saved = found[1]
+    recipe = saved.config["recipe"]
+    # Only the user may name code to import. Another recipe is refused when the job starts.
+    if tree.get("recipe", "sora" if is_plugin(recipe) else recipe) != recipe:
+        return load_config(*flat)
+    import_parts(tree)
+    stored = _stored_settings(run, saved)
+    if flatten(tree).get("data.encoding") == [None]:  # as an older run's config.json has it
+        stated -= {"data.encoding"}
+    first_stated = frozenset(saved.stated or ())
+    kept = _left_out_settings(stored, tree, stated, first_stated)
+    kept |= _left_out_model_keys(stored, first_stated - stated)
+    omitted = first_stated.intersection(flatten(kept))
+    if omitted:
+        log.info("Keys that are left out keep the run's values: %s.", some(sorted(omitted), 12))
+    # The run's model lies beneath any preset, so that a preset of another model is refused.
+    names_a_model = any(tree.get(key) for key in ("from_pretrained", "predictor", "distill"))
+    needs_model = "from_pretrained" in kept or not names_a_model
+    model = {key: stored[key] for key in _MODEL if needs_model and stored[key]}
+    config = keep_defaults(load_config(model, *flat, kept), saved, stated)
+    config.record_stated(stated | omitted)
+    return config
+
+
+def _flat(sources: tuple[ConfigSource, ...]) -> Iterator[Source | Config]:
+    for source in sources:
+        if isinstance(source, list | tuple):
+            yield from source
+        else:
+            yield source  # type: ignore[misc]
+
+
+def _output_dir(tree: Tree) -> Path:
+    train = tree.get("train")
+    given = {"output_dir": train["output_dir"]} if _has(train, "output_dir") else {}
+    return Path(validate(TrainConfig, given, "train").output_dir)
+
+
+def _has(section: Any, name: str) -> bool:
+    return isinstance(section, dict) and name in section
+
+
+def _stored_settings(run: Path, saved: Manifest) -> Tree:
+    """The checkpoint's config, with the keys that have been added since at their defaults."""
+    stored = stored_config(saved).as_tree()
+    # The last job may have ended before it saved. What it asked to keep must not be pruned.
+    if last := recorded_config(run):
+        stored["checkpoint"] |= last["checkpoint"]
+        stored["logging"] |= last["logging"]
+        stored["train"] |= {key: last["train"].get(key) for key in ("steps", "epochs")}
+    if Path(stored["train"]["output_dir"]).resolve() == run.resolve():
+        return stored
+    stored = moved_to(stored, run.resolve())
+    if stored["logging"]["mirror"]:  # the run, and so the bucket, may be somebody else's
+        stored["logging"]["mirror"] = None
+        log.info("A run that has moved is mirrored only if this command sets logging.mirror.")
+    return stored
+
+
+def _left_out_settings(
+    stored: Tree, tree: Tree, stated: frozenset[str], first_stated: frozenset[str]
+) -> Tree:
+    """The run's values for all that is not its model, by dotted key."""
+    skipped = {*_MODEL, *_NOT_KEPT, *(_KEPT_IF_STATED - first_stated), *stated}
+    if _has(tree.get("train"), "micro_batch_size") and "train.micro_batch_size" not in stated:
+        skipped.remove("train.micro_batch_size")  # a preset's may not divide the run's batch
+    if "train.epochs" in stated or stored["train"]["epochs"]:
+        skipped.add("train.steps")
+    if "train.steps" in stated:
+        skipped.add("train.epochs")
+    if stated & _SIZES and isinstance(stored["data"]["buckets"], list):
+        skipped.add("data.buckets")  # they would hide the new size
+    stated_sections = {key.partition(".")[0] for key in stated}
+    kept = Tree()
+    for name, value in stored.items():
+        if name in skipped:
+            continue
+        if isinstance(value, dict):
+            keys = {f"{name}.{key}": item for key, item in value.items()}
+            kept |= {key: item for key, item in keys.items() if key not in skipped}
+        elif name not in stated_sections:
+            kept[name] = value
+    return kept
+
+
+def _left_out_model_keys(stored: Tree, omitted: frozenset[str]) -> Tree:
+    """Of the model's keys, only the user's come from the run. The weights supply the others."""
+    kept = {key: stored[key] for key in ("task", "from_pretrained") if key in omitted}
+    for name in _PARTS:
+        sections = stored[name] if isinstance(stored[name], list) else [stored[name] or {}]
+        for index, section in enumerate(sections):
+            prefix = f"{name}.{index}" if len(sections) > 1 else name
+            for key, value in section.items():
+                follows_pipeline = key == "from_pretrained" and value == stored[key]
+                if f"{name}.{key}" in omitted and not follows_pipeline:
+                    kept[f"{prefix}.{key}"] = value
+    return kept
