@@ -4,6 +4,7 @@ Each data-parallel group samples its own rows. All of them run the same number o
 sharded weights make every pass collective.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mm.conditioning.given import PICTURES
+from mm.config.data import DataConfig
 from mm.config.values import Shape
 from mm.data.feeds.features import FeatureFeed, States
 from mm.data.loader import SampleReader
@@ -60,6 +62,17 @@ class _Row(NamedTuple):
     pictures: Tensor | None = None  # that the text encoders read with a caption
 
 
+def _with_trigger(prompt: str, data: DataConfig) -> str:
+    """The first dataset's trigger goes before a prompt that has no dataset's."""
+    triggers = [word for own in data.datasets if (word := (own.trigger or "").strip())]
+    if not (triggers and prompt.strip()):
+        return prompt
+    words = "|".join(re.escape(trigger.rstrip(",")) for trigger in triggers)
+    if re.search(rf"(?<!\w)({words})(?!\w)", prompt, re.ASCII):  # not every script has spaces
+        return prompt
+    return f"{triggers[0]} {prompt}"
+
+
 class Previewer:
     def __init__(self, feed: FeatureFeed) -> None:
         config, reader, dataset = feed.config, feed.reader, feed.reader.dataset
@@ -81,7 +94,7 @@ class Previewer:
             )
             self._decoder.offload()
 
-        prompts = self.settings.prompts
+        prompts = [_with_trigger(prompt, config.data) for prompt in self.settings.prompts]
         texts = feed.encode_captions(
             [*prompts, self.spec.negative_prompt(self.settings.negative_prompt)]
         )
