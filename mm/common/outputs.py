@@ -7,10 +7,16 @@ input. It knows its own files by their digest in a ledger, or by a name and form
 import os
 import re
 import shutil
+import signal
+import sys
+import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
+
+from filelock import FileLock
 
 from mm.common.errors import CannotWrite, UserError, first_line
 from mm.common.files import SCRATCH, WRITE_ERRORS, make_folder, replacing, scratch_in, usual_mode
@@ -19,6 +25,8 @@ from mm.common.paths import cache_folder
 
 LEDGER = ".mm-written"
 _LEDGER_START = re.compile(rb"(\n[0-9a-f]*)*")
+_UNFINISHED = re.compile(r"mm-unfinished-[0-9a-f]{32}")
+_LOCK, _CONTENT = "lock", "content"  # in such a folder
 
 
 def not_ours(path: Path, key: str) -> UserError:
@@ -149,6 +157,46 @@ def scratch_folder(parent: Path, key: str) -> Iterator[Path]:
 
 
 @contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless something else handles them."""
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []  # only the main thread may handle signals
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _unfinished_folder(parent: Path, key: str) -> Iterator[Path]:
+    """A scratch folder that may grow large. It is not hidden, in case its job is killed."""
+    holder = parent / f"mm-unfinished-{uuid.uuid4().hex}"
+    with _exiting_on_signals():
+        try:
+            make_folder(holder, key)
+            with FileLock(holder / _LOCK):
+                (holder / _CONTENT).mkdir()
+                yield holder / _CONTENT
+        finally:
+            _discard(holder)
+
+
+def _remove_unfinished(parent: Path) -> None:
+    """Delete what killed jobs left. A live one takes its lock before it makes any content."""
+    for holder in parent.glob("mm-unfinished-*"):
+        with suppress(OSError):  # it is locked, or another user's
+            if _UNFINISHED.fullmatch(holder.name) and (holder / _CONTENT).is_dir():
+                with FileLock(holder / _LOCK, timeout=0):
+                    shutil.rmtree(holder / _CONTENT)
+                _discard(holder)
+
+
+@contextmanager
 def filling(folder: Path, key: str) -> Iterator[Path]:
     """Yield a scratch folder whose content goes to a new or empty one if the block succeeds.
 
@@ -157,11 +205,15 @@ def filling(folder: Path, key: str) -> Iterator[Path]:
 
     def check() -> None:
         names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
-        if folder.is_file() or not all(map(SCRATCH.fullmatch, names)):
+        others = (name for name in names if not _UNFINISHED.fullmatch(name))
+        if folder.is_file() or not all(map(SCRATCH.fullmatch, others)):
             raise UserError(f"{key}: {folder} is not empty. Choose a new folder.")
 
     check()
-    with scratch_folder(folder if folder.is_dir() else folder.parent, key) as scratch:
+    _remove_unfinished(folder.parent)
+    _remove_unfinished(folder)
+    remove_scratch(folder)
+    with _unfinished_folder(folder if folder.is_dir() else folder.parent, key) as scratch:
         try:
             yield scratch
             mode = usual_mode(scratch)
