@@ -34,7 +34,7 @@ class Study(NamedTuple):
     steps: int  # of the defaults
     fast_steps: tuple[int, ...]  # the first take about a third of their time
     fast_rates: tuple[float, ...]
-    tile: tuple[str, ...]  # for `fast`. Without a smaller one, these clips are dense.
+    tile: tuple[str, ...]  # for `fast`. Without these settings, such short clips are dense.
     adapted_tile: str
 
 
@@ -42,7 +42,7 @@ STUDIES = {
     "demo": Study("demo", 1100, (330, 550), (0.008, 0.016, 0.032), (), "[1,2,2]"),
     "footage": Study(
         *("footage", 600, (300, 600), (0.004, 0.008, 0.016)),
-        *(("predictor.sparse_tile=[2,4,4]",), "[2,4,4]"),
+        *(("predictor.sparse_tile=[2,4,4]", "predictor.sparse_min_tokens=0"), "[2,4,4]"),
     ),
 }
 

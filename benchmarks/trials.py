@@ -46,7 +46,7 @@ AS_DIFFUSERS = {
 SKIPPING = {
     "mm-sparse": ["predictor.sparsity=0.875"],
     "mm-routed": ["predictor.sparsity=0.875", "train.token_routing=0.5"],
-    "mm-fast": ["fast"],
+    "mm-fast": ["fast", "predictor.sparsity=0.875"],
 }
 SKIPPING |= {f"{name}-eager": settings for name, settings in SKIPPING.items()}
 CAPTION_TOKENS, GUIDANCE, LR = 60, 5.0, 1e-5

@@ -1,20 +1,22 @@
 """A predictor's settings for sparse attention, and how exported weights carry them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from mm.common.errors import UserError
-from mm.config.values import Beta, Number
+from mm.config.sources import combine
+from mm.config.validation import validate
+from mm.config.values import Beta, Count, Number
 from mm.nn.tiles import Sparsity
 from mm.parts.config import WeightedConfig
 
 log = logging.getLogger(__name__)
 
 _Side = Annotated[int, Field(gt=0, le=64), Number]
-_KEYS = {"sparsity", "sparse_tile"}
+_KEYS = {"sparsity", "sparse_tile", "sparse_min_tokens"}
 _IN_CONFIG = "_sparse_attention"  # diffusers passes over keys with an underscore
 _IN_METADATA = "sparse_attention"
 
@@ -26,15 +28,19 @@ class SparseConfig(WeightedConfig):
 
     sparsity: Beta = 0.0
     sparse_tile: tuple[_Side, _Side, _Side] = (4, 8, 8)  # in tokens
+    sparse_min_tokens: Count = 0  # shorter clips are dense
 
     @property
     def sparse(self) -> Sparsity:
-        return Sparsity(self.sparsity, self.sparse_tile)
+        return Sparsity(self.sparsity, self.sparse_tile, self.sparse_min_tokens)
 
     @property
     def sparse_overrides(self) -> str:
         tile = ",".join(map(str, self.sparse_tile))
-        return f"predictor.sparsity={self.sparsity:g} predictor.sparse_tile=[{tile}]"
+        overrides = f"predictor.sparsity={self.sparsity:g} predictor.sparse_tile=[{tile}]"
+        if self.sparse_min_tokens:
+            overrides += f" predictor.sparse_min_tokens={self.sparse_min_tokens}"
+        return overrides
 
     def sparse_entry(self) -> dict[str, Any]:
         """For an exported config.json."""
@@ -49,6 +55,16 @@ class SparseConfig(WeightedConfig):
     def sparse_metadata(self) -> dict[str, str]:
         """For an exported file that has no config.json."""
         return {_IN_METADATA: self.sparse_overrides} if self.sparsity else {}
+
+    def adopt_sparse_metadata(self, metadata: Mapping[str, Any], stated: Collection[str]) -> None:
+        """Take what a file says, but for the config keys that the user set."""
+        keys = {f"predictor.{key}" for key in _KEYS}.difference(stated)
+        words = str(metadata.get(_IN_METADATA, "")).split()
+        overrides = [word for word in words if "=" in word and word.partition("=")[0] in keys]
+        entry = combine(overrides).get("predictor", {})
+        checked = validate(SparseConfig, {"model_id": self.model_id, **entry}, "predictor")
+        for key in entry:
+            setattr(self, key, getattr(checked, key))
 
     def warn_if_denser(self, name: object, metadata: Mapping[str, Any]) -> None:
         if (needed := metadata.get(_IN_METADATA)) and not self.sparsity:

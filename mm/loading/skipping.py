@@ -3,11 +3,34 @@
 from collections.abc import Iterable
 
 from mm.common.errors import UserError
+from mm.config.sources import Tree
 from mm.families.config import Config
 from mm.loading.recipe import Roles, recipe_of
 from mm.nn.routing import routed_blocks
 
 _OFF = {"predictor.sparsity": "0", "train.pack_tokens": "null", "train.token_routing": "0"}
+_AUTO_SPARSITY = 0.875
+
+
+def without_auto_sparsity(tree: Tree) -> tuple[Tree, bool]:
+    """Also returns whether the tree had it. Without the key, weights bring their own sparsity."""
+    section = tree.get("predictor")
+    if not isinstance(section, dict) or section.get("sparsity") != "auto":
+        return tree, False
+    others = {key: value for key, value in section.items() if key != "sparsity"}
+    return tree | {"predictor": others}, True
+
+
+def choose_sparsity(config: Config) -> None:
+    """`auto` is sparse only from scratch, and only if some clips are long enough."""
+    if not (config.is_diffusion and config.predictor):
+        return
+    spec, predictor = config.spec, config.spec.predictor
+    from_scratch = not (predictor.from_pretrained or config.distill)
+    longest = max(map(spec.tokens, config.data.shapes))
+    if from_scratch and predictor.any_tokens and longest >= predictor.sparse_min_tokens:
+        predictor.sparsity = _AUTO_SPARSITY
+        check_model(config)
 
 
 def check_model(config: Config) -> None:

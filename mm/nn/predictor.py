@@ -259,7 +259,8 @@ class Transformer(BlockPredictor, ABC):
         hidden, kept = self.embed(inputs), None
         if inputs.routing and self.training and torch.is_grad_enabled():
             order = torch.arange(math.prod(hidden.grid))
-            if self.sparsity.share:  # so that runs of the kept tokens are tiles again
+            # Under sparsity, runs of the kept tokens have to be tiles again.
+            if self.sparsity.for_clip(len(order)).share:
                 order = torch.from_numpy(tile_order(hidden.grid, self.sparsity.tile))
             kept = inputs.routing.choose(order)
         return hidden._replace(video=self.split.mine(hidden.video, 1), kept=kept)
@@ -306,4 +307,5 @@ class Transformer(BlockPredictor, ABC):
             frames = (tokens // math.prod(hidden.grid[1:])).clamp(max=rows - 1)
             context = context._replace(frames=own_rows(frames))
         grid = hidden.grid if kept is None else None
-        return context._replace(tiles=self.sparsity.tiles(context.tokens, grid, device))
+        sparsity = self.sparsity.for_clip(math.prod(hidden.grid))
+        return context._replace(tiles=sparsity.tiles(context.tokens, grid, device))

@@ -22,6 +22,11 @@ class Tiles(NamedTuple):
 class Sparsity(NamedTuple):
     share: float  # of the tiles, that is skipped
     tile: Shape
+    min_tokens: int = 0  # a clip with fewer is dense
+
+    def for_clip(self, tokens: int) -> "Sparsity":
+        """`tokens` are all of the clip's, so that routing some past a block changes no choice."""
+        return self if tokens >= self.min_tokens else DENSE
 
     def counts(self, tokens: int) -> tuple[int, int]:
         """How many tiles are kept, and how many there are. With itself alone, a tile would learn

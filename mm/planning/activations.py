@@ -51,7 +51,8 @@ class Activations:
         ring = ulysses_and_ring(heads // layout.tp_size, layout.cp_size)[1]
         states = self.clips_per_pass * model.spec.tokens(model.shape) * width * tokens
         states *= model.precision.itemsize / layout.tp_size / layout.cp_size
-        others = (ring - 1) * states * bool(model.spec.predictor.sparsity)
+        sparsity = model.spec.predictor.sparse.for_clip(model.spec.tokens(model.shape))
+        others = (ring - 1) * states if sparsity.share else 0.0
 
         def share(cut: float) -> float:
             return tokens * (1 - cut + cut / layout.tp_size) / layout.cp_size

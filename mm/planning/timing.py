@@ -37,7 +37,8 @@ def _micro_batch(
     for index in routed_blocks(size.blocks):
         lengths[index] = kept_tokens(lengths[index], routing)
     tokens, flops = clips * fmean(lengths), clips * job.spec.flops(shape, routing) / size.blocks
-    attention = clips * fmean(map(job.spec.attention_flops, lengths))
+    sparsity = job.spec.predictor.sparse.for_clip(job.spec.tokens(shape))
+    attention = clips * fmean(job.spec.attention_flops(length, sparsity) for length in lengths)
 
     trained, plain = job.passes
     passes = job.passes.work(bool(config.lora))
@@ -61,7 +62,7 @@ def _micro_batch(
     tp = 2 * (3 * forwards + 5 * trained) * cluster.seconds(states, layout.tp_size, 1)
     ulysses, ring = ulysses_and_ring(size.heads // layout.tp_size, layout.cp_size)
     own, peers = states / layout.tp_size, ulysses
-    if job.spec.predictor.sparsity:  # every group of a ring gets all tokens
+    if sparsity.share:  # every group of a ring gets all tokens
         own, peers, ring = own * ring, layout.cp_size, 1
     cp = 4 * (forwards + trained) * cluster.seconds(own, peers, layout.tp_size)
     # Keys and values go round while attention runs; backward, so do their fp32 gradients.
