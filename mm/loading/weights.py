@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mm.common.errors import UserError, some
-from mm.common.runs import EMA_MARK, names_checkpoint
+from mm.common.runs import names_checkpoint
 from mm.common.seeding import derive
 from mm.families.base import Expert
 from mm.families.config import Config
@@ -20,9 +20,9 @@ from mm.loading.trained import Trained
 from mm.nn.lora import DOWN, UP, merge
 from mm.nn.model import Model
 from mm.nn.quantized import fill
+from mm.parts.finite import require_finite
 from mm.parts.location import open_safetensors
 from mm.parts.naming import Shapes
-from mm.storage import parents
 from mm.storage.format import verify_once
 from mm.storage.shards import Shard
 from mm.storage.source import WeightSource
@@ -66,7 +66,8 @@ class FileWeights(WeightSource):
             if shard.local.numel():
                 # The file is mapped. Opening it anew drops its pages, so no second copy builds up.
                 with open_safetensors(self._homes[name]) as file:
-                    shard.local.copy_(file.get_slice(name)[shard.index])
+                    values = file.get_slice(name)[shard.index]
+                    shard.local.copy_(require_finite(values, name, self._homes[name]))
 
 
 class RunWeights(WeightSource):
@@ -77,16 +78,9 @@ class RunWeights(WeightSource):
         verify_once(run.folder)
         self._run, self._prefix = run, expert.prefix
         self.base: WeightSource | None = None  # unless the checkpoint holds the whole model
-        if run.holds(expert) and not run.lora:
-            return
-        saved = run.manifest.config
-        if teacher := (saved.get("distill") or {}).get("teacher"):
-            name = parents.kept(parents.run_of(run.folder), teacher)
-            expert = expert.starting_from(f"{name}{EMA_MARK * saved['distill']['teacher_ema']}")
-        else:
-            run.warn_if_changed(f"predictor{expert.suffix}", expert.config)
-        self.base = open_weights(expert, saved["train"]["seed"])
-        self.adapter = run.adapter(expert)
+        if base := run.base(expert):
+            self.base = open_weights(base, run.manifest.config["train"]["seed"])
+            self.adapter = run.adapter(base)
 
     def read(self, shards: Mapping[str, Shard]) -> None:
         if self.base:
@@ -103,6 +97,7 @@ def open_weights(expert: Expert, seed: int) -> WeightSource:
     if names_checkpoint(config.from_pretrained):
         parent = Trained.open(config.from_pretrained)
         (theirs,) = (own for own in parent.predictor.experts() if own.suffix == expert.suffix)
+        parent.check_base(theirs, "start from a run that does not need them")
         return RunWeights(parent, theirs)
     paths = config.fetch("predictor")
     if config.is_single_file:

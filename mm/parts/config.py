@@ -19,6 +19,7 @@ from mm.common.text import read_json
 from mm.config.schema import Part
 from mm.config.values import Dtype, PathOrHubId
 from mm.device.base import DTYPES
+from mm.parts.finite import require_finite
 from mm.parts.location import Location, count_weights
 from mm.parts.naming import FileSpec, Settings, Shapes
 from mm.parts.single_file import SingleFileWeights
@@ -177,6 +178,9 @@ def load_frozen(
     for problem, names in (("lack", missing), ("have unknown tensors:", extra)):
         if names:
             raise UserError(f"The weights in {folder} {problem} {some(sorted(names))}.")
+    if dtype != torch.float16:  # in which a sound weight may overflow
+        for name, weight in model.named_parameters():
+            require_finite(weight.detach(), name, folder)
     return model.to(device).eval().requires_grad_(False)
 
 
