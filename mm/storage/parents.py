@@ -1,29 +1,40 @@
-"""Checkpoints that other runs start from.
+"""Checkpoints that other runs start from, and trained VAEs that other runs use.
 
 A run that goes on needing one, as a LoRA needs its base, holds hard links to its files. They take
-no room until the parent is pruned or deleted, and then they are what keeps it.
+no room until the parent is pruned, rewritten or deleted, and then they are what keeps it. Files
+that cannot be linked, such as those on another disk, are copied.
 """
 
 import logging
-from collections.abc import Mapping
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import make_folder
+from mm.common.files import make_folder, sync
 from mm.common.memo import digest_of
 from mm.common.outputs import remove_folder, remove_scratch, scratch_folder
+from mm.common.paths import expanded
 from mm.common.runs import (
     CHECKPOINT_FILES,
+    CONFIG,
     EMA_MARK,
     MANIFEST,
     PARENTS,
     is_checkpoint,
+    is_run,
     split_ema,
 )
 from mm.storage.format import Manifest, read_manifest
 
 log = logging.getLogger(__name__)
+
+_KEY = "train.output_dir"
+_VAE, _KEPT_VAE = "vae", "kept-vae-"  # a VAE's folder in its own run, and in those that use it
+_VAE_FILES = re.compile(r"config\.json|diffusion_pytorch_model\.safetensors")
 
 
 def read_parent(name: str) -> Manifest:
@@ -71,23 +82,68 @@ def keep(run: Path, config: Mapping[str, Any], fresh: bool) -> None:
         elif not is_checkpoint(source):
             return
         else:
-            _link(source, place)
+            files = [Path(file).name for file in (MANIFEST, *read_manifest(source).files)]
+            _link(source, files, place, CHECKPOINT_FILES)
         name, holder = base_of(read_manifest(source).config, training=False), run_of(source)
 
 
-def _link(source: Path, place: Path) -> None:
-    make_folder(place.parent, "train.output_dir")
+def is_trained_vae(folder: Path) -> bool:
+    """Whether the folder is in a run, which may rewrite it or be deleted."""
+    exported = folder.name == _VAE and is_run(folder.parent)
+    return folder.is_absolute() and (exported or _is_kept_vae(folder))
+
+
+def _is_kept_vae(folder: Path) -> bool:
+    return folder.parent.name == PARENTS and folder.name.startswith(_KEPT_VAE)
+
+
+def _vae_place(run: Path, folder: Path) -> Path:
+    """It is named after the VAE's first folder, in every run that it is handed on to."""
+    name = folder.name if _is_kept_vae(folder) else _KEPT_VAE + digest_of(str(folder))[:12]
+    return run / PARENTS / name
+
+
+def with_kept_vae(run: Path, section: Mapping[str, Any]) -> dict[str, Any]:
+    """An `ae` section, pointed at the run's own copy of the VAE that it names, if there is one."""
+    with suppress(ValueError):
+        named = expanded(str(section.get("from_pretrained") or ""))
+        for folder in (named, named.resolve()):
+            for place in (_vae_place(run, folder / _VAE), _vae_place(run, folder)):
+                if (place / CONFIG).is_file():
+                    return {**section, "from_pretrained": str(place.resolve()), "subfolder": None}
+    return dict(section)
+
+
+def keep_vae(run: Path, folder: Path, weights: Sequence[Path]) -> Path:
+    """Returns the run's own copy of the VAE in that folder."""
+    place = _vae_place(run, folder)
+    if place.resolve() != folder.resolve():
+        _link(folder, [CONFIG, *(path.name for path in weights)], place, _VAE_FILES)
+    return place
+
+
+def _link(source: Path, names: Sequence[str], place: Path, ours: re.Pattern[str]) -> None:
+    """`ours` matches the files of an earlier copy in that place, which is replaced."""
+    make_folder(place.parent, _KEY)
     remove_scratch(place.parent)
     try:
-        with scratch_folder(place.parent, "train.output_dir") as scratch:
-            for name in (MANIFEST, *read_manifest(source).files):
-                (scratch / Path(name).name).hardlink_to(source / Path(name).name)
-            if is_checkpoint(place) and read_manifest(place):
-                remove_folder(place, CHECKPOINT_FILES)
+        with scratch_folder(place.parent, _KEY) as scratch:
+            for name in names:
+                _link_or_copy(source / name, scratch / name)
+            if place.is_dir():
+                remove_folder(place, ours)
             scratch.rename(place)
     except OSError as error:
-        log.warning(
-            "This run and its checkpoints need %s, so do not let it be pruned. It cannot be "
-            "linked into %s: %s.",
-            *(source, place.parent, first_line(error)),
-        )
+        raise UserError(
+            f"This run needs {source}, and cannot keep it in {place.parent}: {first_line(error)}. "
+            f"Make room there, or set a {_KEY} on the same disk as that folder."
+        ) from None
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError as error:
+        log.info("Copying %s into this run, since it cannot be linked: %s.", source, error.strerror)
+        shutil.copyfile(source, target)
+        sync(target)
