@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, some
 from mm.common.paths import expanded
-from mm.common.runs import EMA_MARK, is_checkpoint, names_checkpoint, names_run, split_ema
+from mm.common.runs import (
+    EMA_MARK,
+    is_checkpoint,
+    names_checkpoint,
+    names_run,
+    refuse_pruned,
+    split_ema,
+)
+from mm.config.conditions import FILE_KINDS
 from mm.config.schema import TrainConfig
 from mm.config.sources import Tree, merge
 from mm.families.base import PredictorConfig
@@ -23,16 +31,37 @@ PARTS = (
     *("ae", "audio_ae", "text_encoder", "image_encoder", "predictor", "diffusion"),
     *("conditioner", "conditions"),
 )
+# What weights with built-in guidance need of the objective that they were trained with.
+_DISTILLED = ("distilled_guidance", "sampler", "sample_steps", "sample_guidance")
 Resolve = Callable[[Tree], Config]  # of a stored config
 
 
 class Parent(NamedTuple):
     name: str  # one checkpoint, so that it stays the same when its own run goes on
     manifest: Manifest  # its own, or that of the run which has started from it
+    under_way: bool = False  # the manifest is the latter
+
+    def handed_on(self, saved: Tree, same_data: bool = False) -> Tree:
+        """The manifest's config, `saved`, as a run that starts from this one takes it."""
+        if self.under_way:
+            return saved
+        run = parents.run_of(split_ema(self.name)[0])
+        saved = saved | {"ae": parents.with_kept_vae(run, saved["ae"])}
+        if not same_data and (chances := saved.get("conditions")):
+            # A chance of 0 leaves one dataset's files unread, and says nothing about the model.
+            unread = [kind for kind in FILE_KINDS if chances.get(kind) == 0]
+            saved["conditions"] = chances | dict.fromkeys(unread)
+        return saved
 
 
 def _section(tree: Tree, name: str) -> Tree:
     return section if isinstance(section := tree.get(name), dict) else {}
+
+
+def _run_folder(tree: Tree) -> Path:
+    """Raises `ValueError` if no folder could have that name."""
+    usual = TrainConfig.model_fields["output_dir"].default
+    return expanded(str(_section(tree, "train").get("output_dir", usual))).absolute()
 
 
 def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None:
@@ -42,17 +71,17 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
     folder, ema = split_ema(value)
     with suppress(ValueError):
         folder = expanded(str(folder))
-        usual = TrainConfig.model_fields["output_dir"].default
-        run = expanded(str(_section(tree, "train").get("output_dir", usual))).absolute()
+        run = _run_folder(tree)
         if own := latest_readable(run):
             section, name = recorded_as.split(".")
             before = split_expert(_section(own[1].config, section).get(name) or "")[0]
             if names_checkpoint(parents.kept(run, before)) and _means(folder, ema, before):
-                return Parent(before, own[1])
+                return Parent(before, own[1], under_way=True)
     if not names_run(value):
         return None
     folder = folder.resolve()
     if names_checkpoint(folder) and not is_checkpoint(folder):
+        refuse_pruned(folder, key)
         raise UserError(f"{key}: the checkpoint {folder} is gone. Give another one, or its run.")
     found = (folder, read_manifest(folder)) if is_checkpoint(folder) else latest_readable(folder)
     if not (found and found[1].config.get("predictor")):
@@ -71,10 +100,17 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
     """Put what comes from runs beneath the user's keys, and name their checkpoints."""
     weights = "predictor.from_pretrained"
     if parent := find(tree, tree.get("from_pretrained"), "from_pretrained", weights):
-        tree = _with_model(tree, parent, stated, resolve(parent.manifest.config).as_tree())
+        saved = parent.handed_on(resolve(parent.manifest.config).as_tree())
+        tree = _with_model(tree, parent, stated, saved)
+    with suppress(ValueError):
+        if _section(tree, "ae") and latest_readable(run := _run_folder(tree)):
+            tree = tree | {"ae": parents.with_kept_vae(run, tree["ae"])}
     own = _section(tree, "predictor")
     if parent := find(tree, own.get("from_pretrained"), weights, weights):
-        saved = resolve(parent.manifest.config).as_tree()["predictor"]
+        before = resolve(parent.manifest.config)
+        if not (parent.under_way or _section(tree, "distill").get("teacher")):
+            tree = _with_distillation(tree, before, stated)
+        saved = before.as_tree()["predictor"]
         for key in ("expert", "quantize"):  # these are each run's own choice
             saved.pop(key, None)
         saved.pop(LOW_NOISE, None)  # the parent has both experts
@@ -96,6 +132,16 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
             "lora": saved | ({"alpha": None} if "rank" in given else {}) | given | source
         }
     return tree
+
+
+def _with_distillation(tree: Tree, before: Config, stated: frozenset[str]) -> Tree:
+    """A distilled predictor brings its sampling and its built-in guidance to any pipeline."""
+    diffusion = before.spec.diffusion
+    if not (before.distill or diffusion.keeps_guidance):
+        return tree
+    left_out = {key for key in _DISTILLED if f"diffusion.{key}" not in stated}
+    own = diffusion.model_dump(mode="json", include=left_out, exclude_none=True)
+    return tree | {"diffusion": _section(tree, "diffusion") | own}
 
 
 def _with_model(tree: Tree, parent: Parent, stated: frozenset[str], saved: Tree) -> Tree:

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from mm import device
 from mm.common.errors import UserError
 from mm.conditioning.given import PICTURES
+from mm.data.store import recorded_digests
 from mm.device import current
 from mm.distributed.packing import pack, unpack
 from mm.encoders.frozen import Encoders
 from mm.families.base import Expert
 from mm.families.config import Config
 from mm.loading.quantized import formats_of
+from mm.loading.stages import check_parts
 from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import VIDEO, Features, by_name
 from mm.nn.predictor import Hidden, Inputs, Predictor
@@ -49,6 +51,7 @@ class SoRAModel(nn.Module):
         self.spec, self.precision = config.spec, config.dtype
         self.expert = expert or next(e for e in self.spec.predictor.experts() if e.chosen)
         if predictor is None:
+            check_parts(config, recorded_digests(config))
             predictor = self.expert.config.build()
             if config.lora:
                 quantize(predictor, formats_of(predictor, self.expert.config))

@@ -1,0 +1,106 @@
+"""What a new run has to share with the runs that it starts from."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from mm.common.errors import UserError
+from mm.common.runs import is_checkpoint, split_ema
+from mm.distributed.world import World
+from mm.families.config import Config
+from mm.loading.lora.locate import split_expert
+from mm.loading.resolve import resolve
+from mm.loading.single_files import LOW_NOISE
+from mm.loading.trained import Trained
+from mm.parts.digests import is_digest_of
+from mm.storage import parents
+from mm.storage.format import Manifest, latest_readable
+
+_SOURCE_KEYS = ("from_pretrained", "subfolder", "tokenizer", LOW_NOISE)
+
+
+def _starting_points(config: Config) -> Iterator[tuple[Trained, bool]]:
+    """Each checkpoint that the config starts from, and whether it only gives adapters."""
+    teacher = config.distill.teacher if config.distill else None
+    model = teacher or config.spec.predictor.from_pretrained
+    adapters = split_expert(config.lora.from_pretrained or "")[0] if config.lora else None
+    for name, only_adapters in ((model, False), (adapters, True)):
+        if name and is_checkpoint(split_ema(name)[0]):
+            yield Trained.open(name), only_adapters
+
+
+def check_parts(config: Config, digests: Mapping[str, str]) -> None:
+    """Refuse parts that the runs it starts from did not train with, unless the user chose them.
+
+    `digests` are those that are known already. These parts need not be on this machine.
+    """
+    for run, only_adapters in _starting_points(config):
+        before = resolve(run.manifest.config, read_published=False)
+        chosen = _chosen_parts(config, before, only_adapters)
+        for key, part in config.spec.weighted_parts.items():
+            if key not in chosen and digests.get(key) != run.manifest.weights.get(key):
+                run.check_unchanged(key, part)
+
+
+def _chosen_parts(config: Config, before: Config, only_adapters: bool) -> set[str]:
+    """The keys of the parts that may differ from those of the earlier run, `before`."""
+    stated = config.stated_keys()
+    ours, theirs = config.spec.weighted_parts, before.spec.weighted_parts
+    moved = {key for key in ours if key not in theirs or ours[key].location != theirs[key].location}
+    # Adapters are meant to go from one base to another, so a preset is enough to choose theirs.
+    new_pipeline = only_adapters or "from_pretrained" in stated
+    chosen = set()
+    for key, part in ours.items():
+        section = "predictor" if key.startswith("predictor") else key.partition(".")[0]
+        named = any(f"{section}.{name}" in stated for name in _SOURCE_KEYS)
+        if section == "predictor":  # unless it is the adapters' base, it is that run itself
+            accepted = named or key in moved or not only_adapters
+        elif named:  # stated keys have no index, so the text encoder that has moved is meant
+            accepted = key in moved or not any(other.startswith(section) for other in moved)
+        else:
+            accepted = (
+                new_pipeline
+                and key in moved & theirs.keys()
+                and part.from_pretrained == config.from_pretrained
+                and theirs[key].from_pretrained == before.from_pretrained
+            )
+        if accepted:
+            chosen.add(key)
+    return chosen
+
+
+def check_student(config: Config) -> None:
+    """Refuse to begin ordinary training on a distilled student, unless the user has said how."""
+    stated = "diffusion.distilled_guidance" in config.stated_keys()
+    settled = stated and config.spec.diffusion.distilled_guidance
+    if config.distill or settled or latest_readable(Path(config.train.output_dir)):
+        return
+    for run, _ in _starting_points(config):
+        if distill := run.manifest.config.get("distill"):
+            built_in = max(1.0, config.spec.predictor.cfg_scale(distill["guidance"]))
+            raise UserError(
+                f"{run.folder} is a distilled student, and recipe={config.recipe} would undo that. "
+                f"Train its teacher and distil again, or set diffusion.distilled_guidance="
+                f"{built_in:g}, which keeps the student's guidance but wears down its few steps."
+            )
+
+
+def keep_vae(config: Config, saved: Manifest | None, world: World) -> Config:
+    """Collective. If the VAE is another run's, keep it in this one, and read it from there.
+
+    `saved` is the checkpoint that the job goes on from.
+    """
+    if not (config.is_diffusion and (ae := config.spec.ae).location):
+        return config
+    run, folder = Path(config.train.output_dir), Path(str(ae.location))
+
+    def keep() -> str | None:
+        if not parents.is_trained_vae(folder) or not ae.is_cached():
+            return None
+        # A run that kept none may find another VAE there by now. It is about to be refused.
+        if saved and "ae" in saved.weights and not is_digest_of(saved.weights["ae"], ae):
+            return None
+        return str(parents.keep_vae(run, folder, ae.fetch("ae")))
+
+    if place := world.on_main(keep):
+        return config.with_values({"ae.from_pretrained": place, "ae.subfolder": None})
+    return config
