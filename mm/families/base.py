@@ -45,6 +45,7 @@ class Family:
     stills_only: bool = False
     splittable: bool = True  # it is a row of blocks, which can be planned, streamed and cut
     kohya_keys: bool = False  # ComfyUI reads its adapters under kohya's names
+    peft_keys: bool = False  # its authors' code reads only lora_A and lora_B, and no alpha
     embedded_guidance: bool = False  # guidance is an input, and there is no negative prompt
     frames_first: bool = False  # its pipeline draws noise as [T, C, H, W]
     samples_image_latents: bool = False  # its pipeline samples an image's posterior, not its mean
@@ -122,6 +123,11 @@ class PredictorConfig(SparseConfig, ABC):
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
         """The settings that follow from the pipeline's other files."""
         return {}
+
+    @classmethod
+    def needs_own_preset(cls, name: str, in_preset: Any, in_weights: Any) -> bool:
+        """Whether weights that differ from a preset in this setting have another schedule."""
+        return False
 
     def check_pipeline(self, index: dict[str, Any]) -> None:
         """Refuse settings that the pipeline cannot serve. `index` is empty if it is unavailable."""

@@ -30,6 +30,7 @@ from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transforme
 from mm.parts.location import PIPELINE_INDEX
 
 _KEY_MULTIPLE = 8  # attention kernels like aligned lengths
+_BOUNDARIES = (0.875, 0.9)  # of A14B's text-to-video and image-to-video models
 
 
 class WanConfig(TransformerConfig):
@@ -115,13 +116,17 @@ class WanConfig(TransformerConfig):
             raise ValueError(f"predictor.expert={self.expert}, but this model has no experts")
         two = self.low_noise_from_pretrained or self.subfolder in WanFile.expert_folders
         if two and not self.boundary_ratio:
-            raise ValueError("two experts need predictor.boundary_ratio, or a preset that has it")
+            raise ValueError("two experts need an A14B preset, or predictor.boundary_ratio")
         return self
 
     @classmethod
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
         index = read(PIPELINE_INDEX)
         return {key: index[key] for key in ("boundary_ratio", "expand_timesteps") if index.get(key)}
+
+    @classmethod
+    def needs_own_preset(cls, name: str, in_preset: Any, in_weights: Any) -> bool:
+        return name == "boundary_ratio" and (not in_preset or in_weights in _BOUNDARIES)
 
     def check_pipeline(self, index: dict[str, Any]) -> None:
         low = self.experts()[-1].config.location

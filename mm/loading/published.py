@@ -66,11 +66,12 @@ class PublishedConfigs:
 
     def predictor_settings(self, schema: type[PredictorConfig], place: Location, own: Tree) -> Tree:
         """What only the whole pipeline tells. It overrules a preset, but not the user."""
-        if place.subfolder == f"{schema.family.component}_2":
-            log.warning(
-                "%s is the low-noise expert, and will be used alone for all noise. To keep both "
-                "and train that one, give the whole pipeline and predictor.expert=low.",
-                place,
+        second = place.subfolder == f"{schema.family.component}_2"
+        if second and "predictor.boundary_ratio" not in self.stated:
+            raise UserError(
+                f"{place} is the low-noise expert of two, and would be used alone for all noise. "
+                "Give the whole pipeline and predictor.expert=low, or set "
+                "predictor.boundary_ratio=null to use it for all noise."
             )
         if place.subfolder != schema.family.component:
             return {}
@@ -83,11 +84,13 @@ class PublishedConfigs:
             if differs and key in self.stated:
                 log.warning("%s=%s overrules %s, which has %s.", key, said, place.root, value)
             elif differs and preset:
-                log.warning(
-                    "%s has %s=%s, and the preset %s. Following the weights, but the preset's "
-                    "clip size and sampling defaults are for another model.",
-                    *(place.root, key, value, said),
-                )
+                if schema.needs_own_preset(name, said, value):
+                    raise UserError(
+                        f"{place.root} has {key}={value}, and the preset {said}, so the preset's "
+                        "noise schedule is for another model. Start from the preset of these "
+                        f"weights, or set {key}={value} to keep that schedule."
+                    )
+                log.info("%s has %s=%s, in place of the preset's %s.", place.root, key, value, said)
         return settings
 
 

@@ -19,6 +19,7 @@ from mm.loading import parent
 from mm.loading.conditions import complete_conditions
 from mm.loading.data_defaults import complete_buckets, complete_data, shape_keys
 from mm.loading.lora import locate, start
+from mm.loading.own_encoders import check_own_encoders
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, refuse_unused, schema_of
 from mm.loading.sections import KINDS, PART_KEYS, PartReader, conditioner
@@ -106,8 +107,9 @@ def _complete_model(
             spec.check_shape(shape, shape_keys(config, shape))
         if read_published:
             parent.check_architecture(predictor)
+            check_own_encoders(config, tree, files)
             _complete_expert(spec, stated)
-            check_files(config, predictor)
+            check_files(config, predictor, stated)
         complete_conditions(config)
         check_model(config)
         _check_ranges(spec)
@@ -168,7 +170,10 @@ def _without_the_hub(section: Any, predictor: PredictorConfig, files: PublishedC
         return section
     if (settings := predictor.scheduler_settings()) is None:
         if not files.pipeline:
-            log.warning("Without its preset, %s samples on another schedule.", predictor.location)
+            raise UserError(
+                f"{predictor.location} does not tell its noise schedule. Start from its preset, or "
+                "set diffusion.from_pretrained to its pipeline."
+            )
         return section
     usual = predictor.family.diffusion["model_id"]
     follows = "diffusion.shift" in files.stated and "sample_shift" not in {**settings, **section}

@@ -1,6 +1,5 @@
 """A part that is one file, or its authors' own folder: which model that is, and its settings."""
 
-import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,9 +22,10 @@ from mm.parts.location import Location
 from mm.parts.naming import Probe, Settings
 from mm.parts.stored import StoredFile, open_stored
 
-log = logging.getLogger(__name__)
-
 LOW_NOISE = "low_noise_from_pretrained"
+# How files name their expert: `high_noise` or `HighNoise`, or else a bare `HIGH`.
+_NOISE = r"(?<![a-z])(high|low)[_\- ]?noise"
+_WORD = r"(?<![a-z])(high|low)(?![a-z])"
 _REGISTRIES = {"predictor": PREDICTORS, "ae": AUTOENCODERS, "text_encoder": TEXT_ENCODERS}
 
 
@@ -204,19 +204,43 @@ def _without_history(config: Settings) -> dict[str, Any]:
     return {key: value for key, value in config.items() if not history.fullmatch(key)}
 
 
-def check_files(config: Config, predictor: PredictorConfig) -> None:
+def check_files(config: Config, predictor: PredictorConfig, stated: frozenset[str]) -> None:
     """Each expert that is needed has weights, and those that are here fit the settings."""
     for expert in predictor.experts():
         own = expert.config
         if own.absence and (expert.chosen or config.preview):
             raise UserError(own.absence + " Previews need both." * (not expert.chosen))
-        if own.absence or not own.is_single_file:
+        if own.absence or not own.location:
             continue
-        if own.is_cached():
+        if own.is_single_file and own.is_cached():
             own.fetch("predictor")
-        said = re.findall(r"(?<![a-z])(high|low)[_\- ]?noise", Path(str(own.location)).name.lower())
-        if said and expert.name not in said:
-            role = f"the {expert.name}-noise expert" if expert.name else "the only model"
-            log.warning(
-                "%s is named as a %s-noise expert, and is used as %s.", own.location, said[0], role
-            )
+        if expert.name:
+            _check_expert_name(own.location, expert.name)
+        elif hasattr(own, "boundary_ratio") and "predictor.boundary_ratio" not in stated:
+            _check_whole_model(own.location)
+
+
+def _named_experts(location: Location, pattern: str) -> list[str]:
+    return re.findall(pattern, Path(str(location)).name.lower())
+
+
+def _check_expert_name(location: Location, role: str) -> None:
+    """The two experts have the same shapes, so only their names show that they are swapped."""
+    named = _named_experts(location, _NOISE) or _named_experts(location, _WORD)
+    if named and role not in named:
+        raise UserError(
+            f"{location} is named as the {named[0]}-noise expert, and is given as the {role}-noise "
+            f"one. The high-noise one goes in predictor.from_pretrained and the low-noise one in "
+            f"predictor.{LOW_NOISE}, or either alone with its predictor.expert. If the name is "
+            "wrong, rename it."
+        )
+
+
+def _check_whole_model(location: Location) -> None:
+    named = _named_experts(location, _NOISE)
+    if len(set(named)) == 1:
+        raise UserError(
+            f"{location} is named as the {named[0]}-noise expert of two, and would be used alone "
+            f"for all noise. Start from an A14B preset or pipeline with predictor.expert="
+            f"{named[0]}, or set predictor.boundary_ratio=null to use it for all noise."
+        )

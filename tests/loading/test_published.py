@@ -32,16 +32,25 @@ def test_a_hub_id_resolves_as_its_folder_does_with_or_without_model_ids(saved, h
 
 @pytest.mark.parametrize("by", ["cache", "server", "folder"])
 @pytest.mark.parametrize("preset", ["wan2.1-t2v-14b", "wan2.2-t2v-a14b"])
-def test_a_preset_follows_the_experts_of_other_weights(saved, request, caplog, preset, by):
+def test_only_a_preset_for_two_experts_follows_those_of_other_weights(saved, request, preset, by):
     folder = source = saved("a14b")
     sizes = families.tiny_preset(preset, folder)
     if by == "cache":
         source = request.getfixturevalue("hub")(ID, folder)
     elif by == "server":
         request.getfixturevalue("server").repos[source := ID] = folder
+    if preset.startswith("wan2.1"):
+        with pytest.raises(mm.UserError, match="another model.*set predictor.boundary_ratio=0.8"):
+            mm.load_config(preset, sizes, f"from_pretrained={source}")
+        sizes.append("predictor.boundary_ratio=0.8")
     config = mm.load_config(preset, sizes, f"from_pretrained={source}")
     assert chosen(config) == [("high", (0.8, 1)), ("low", (0, 0.8))]
-    assert "boundary_ratio=0.8, and the preset" in caplog.text
+
+
+def test_the_text_to_video_preset_refuses_the_image_to_video_experts(saved, tmp_path):
+    folder = families.edited(saved("a14b"), tmp_path / "base", boundary_ratio=0.9)
+    with pytest.raises(mm.UserError, match="boundary_ratio=0.9, and the preset 0.875"):
+        mm.load_config("wan2.2-t2v-a14b", families.tiny_preset("wan2.2-t2v-a14b", folder))
 
 
 @pytest.mark.parametrize("preset", ["ltx-video", "ltx-video-0.9.5"])
@@ -75,16 +84,24 @@ def test_experts_that_the_hub_reveals_only_with_the_weights_stop_the_run(saved, 
         config.predictor.fetch("predictor")
 
 
-@pytest.mark.parametrize(
-    ("setting", "warning"),
-    [
-        ("predictor.boundary_ratio=null", "boundary_ratio=None overrules"),
-        ("predictor.subfolder=transformer_2", "used alone for all noise"),
-    ],
-)
-def test_one_expert_on_all_noise_is_the_users_choice_and_is_said(saved, caplog, setting, warning):
-    assert chosen(mm.load_config(f"from_pretrained={saved('a14b')}", setting)) == [("", (0, 1))]
-    assert warning in caplog.text
+def test_one_expert_takes_all_noise_only_if_the_user_says_so(saved, caplog):
+    pipeline, alone = f"from_pretrained={saved('a14b')}", "predictor.boundary_ratio=null"
+    low = f"predictor.from_pretrained={saved('a14b')}/transformer_2"
+    with pytest.raises(mm.UserError, match=f"used alone for all noise.*{alone}"):
+        mm.load_config(pipeline, low)
+    for words in ([], [low]):
+        assert chosen(mm.load_config(pipeline, alone, words)) == [("", (0, 1))]
+    assert "boundary_ratio=None overrules" in caplog.text
+
+
+@pytest.mark.parametrize(("key", "model_id"), [("ae", "cogvideox_vae"), ("text_encoder", "t5")])
+def test_pretrained_weights_refuse_another_familys_part_that_fits(saved, wan, key, model_id):
+    words = [f"from_pretrained={wan}", f"{key}.from_pretrained={saved('cogvideox-2b')}"]
+    with pytest.raises(mm.UserError, match=f"were trained with .* {key}.model_id={model_id}"):
+        mm.load_config(words)
+    for settled in (f"{key}.model_id={model_id}", "predictor.from_pretrained=null"):
+        assert model_id in [p.model_id for p in mm.load_config(words, settled).spec.parts.values()]
+    mm.load_config(words[0], f"{key}.from_pretrained={saved('a14b')}")
 
 
 @pytest.mark.parametrize(

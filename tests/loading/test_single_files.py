@@ -270,7 +270,7 @@ def test_the_authors_folder_of_two_experts_gives_the_frames(saved, reference, se
         ["predictor.from_pretrained=authors/a14b"],
     ):
         np.testing.assert_array_equal(frames(folder, tmp_path, *given_as), reference("a14b"))
-    with pytest.raises(mm.UserError, match="two experts need predictor.boundary_ratio"):
+    with pytest.raises(mm.UserError, match="two experts need an A14B preset"):
         predictor_from(saved("wan"), root)
 
 
@@ -329,6 +329,8 @@ def recognised(tmp_path, key, tensors, *more, metadata=None):
     others = [
         f"{k}.model_id={v}" for k, v in (("ae", "wan_vae"), ("text_encoder", "t5")) if k != key
     ]
+    if key == "predictor":
+        others.append("diffusion.from_pretrained=null")
     return getattr(mm.load_config(f"{key}.from_pretrained={path}", *others, *more), key)
 
 
@@ -507,7 +509,7 @@ def test_a_file_that_cannot_be_the_model_says_what_it_is(tiny, tmp_path, message
         predictor_from(tiny[0], path)
 
 
-def test_a_file_in_the_wrong_place_says_where_it_goes(tiny, tmp_path, capsys, caplog):
+def test_a_file_in_the_wrong_place_says_where_it_goes(tiny, tmp_path, capsys):
     files.parts("wan", tiny[0], tmp_path)
     with pytest.raises(mm.UserError, match=r"holds wan_vae \(for ae\), and wan is needed"):
         predictor_from(tiny[0], tmp_path / "ae.safetensors")
@@ -519,8 +521,33 @@ def test_a_file_in_the_wrong_place_says_where_it_goes(tiny, tmp_path, capsys, ca
     for command in (["sample", path, "--prompt", "a", "--output", f"{path}.npy"], ["train", path]):
         assert main(command) == 2
         assert f"predictor.from_pretrained={path}" in capsys.readouterr().err
-    predictor_from(tiny[0], files.save(tmp_path / "wan_Low_Noise.safetensors", tiny[1]))
-    assert "named as a low-noise expert, and is used as the only model" in caplog.text
+    expert = files.save(tmp_path / "wan_Low_Noise.safetensors", tiny[1])
+    with pytest.raises(mm.UserError, match="low-noise expert of two.*boundary_ratio=null"):
+        predictor_from(tiny[0], expert)
+    predictor_from(tiny[0], expert, "predictor.boundary_ratio=null")
+
+
+@pytest.mark.parametrize("name", ["wan2.2_{}_noise_fp8", "A14B-{}Noise", "Wan2_2-A14B_{}_fp8"])
+def test_swapped_experts_are_refused(saved, tiny, tmp_path, name):
+    def load(first, second):
+        low = f"predictor.low_noise_from_pretrained={second}"
+        return predictor_from(saved("a14b"), first, low)
+
+    high, low = (
+        files.save(tmp_path / f"{name.format(word)}.safetensors", tiny[1])
+        for word in ("HIGH", "low")
+    )
+    load(high, low)
+    with pytest.raises(mm.UserError, match="low-noise expert, and is given as the high-noise"):
+        load(low, high)
+
+
+def test_a_file_without_its_preset_is_asked_for_its_schedule(tmp_path):
+    tensors = files.ltx(outline("LTXVideoTransformer3DModel", num_layers=1))
+    path = files.hollow(tmp_path / "ltx.safetensors", tensors)
+    words = ["predictor.causal_stride=null", "ae.model_id=ltx_vae", "text_encoder.model_id=t5"]
+    with pytest.raises(mm.UserError, match="its preset, or set diffusion.from_pretrained"):
+        mm.load_config(f"predictor.from_pretrained={path}", words)
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def test_the_result_serves_a_model_with_normalised_latents(
     vae = mm.train(vae_job(*architecture), "train.steps=1", f"train.output_dir={tmp_path}/vae")
     frames = 1 if architecture else 5
     job += [f"ae.from_pretrained={vae}", f"data.frames={frames}"]
+    job += ["ae.model_id=kl_vae"] if architecture else []
     model = mm.SoRAModel(mm.load_config(job))
     read = [
         mm.data.read_clip(p, frames=frames, height=16, width=16, fps=8) for p in clips.glob("*.mp4")
