@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -18,8 +19,9 @@ import numpy as np
 
 from mm.common.errors import CannotWrite, first_line
 from mm.common.files import make_folder, write_json
-from mm.common.memo import digest_of, stamp
+from mm.common.memo import Memo, digest_of, settled_stamp
 from mm.common.outputs import remove_files
+from mm.data.contents import content_digest
 from mm.media.base import TIME_SLACK, ClipError, Facts, Framing, Media
 from mm.media.clips import open_footage, read_frames
 from mm.media.colour import Converter
@@ -78,9 +80,14 @@ class Analysis:
 
 
 def identity_of(media: Media) -> str:
-    """It survives a move, and a copy that keeps file times."""
-    status = Path(media.path).stat()
-    return digest_of(stamp(media.path) if media.is_folder else [status.st_size, status.st_mtime_ns])
+    """A digest of the whole file's content, so it survives a move and any copy."""
+    return _digest(media.whole, settled_stamp(media.path))
+
+
+@lru_cache(maxsize=4096)
+def _digest(media: Media, stamp: int) -> str:
+    """The stamp makes a changed file miss this cache."""
+    return str(Memo("prepared").recall(content_digest, [(media.path, media.path, media)])[0][1])
 
 
 def analyse(

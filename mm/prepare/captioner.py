@@ -17,6 +17,7 @@ from mm.media.base import Media
 from mm.parts.location import Location
 from mm.prepare import previews
 from mm.prepare.analysis import identity_of
+from mm.prepare.migration import former_identity
 from mm.prepare.options import INSTRUCTION, STILL_INSTRUCTION, Options
 
 _AREA = 640 * 360  # pixels of a frame
@@ -30,10 +31,10 @@ class Captioner:
         self.options, self._folder = options, folder
         self.location = Location.parse(options.captioner, "--captioner")
 
-    def _path(self, name: str, media: Media) -> Path:
+    def _path(self, *clip: object) -> Path:
         o = self.options
         method = (self.location.root, o.instruction, o.caption_frames, o.caption_tokens)
-        return self._folder / f"{digest_of(method, name, identity_of(media), media.span)[:32]}.txt"
+        return self._folder / f"{digest_of(method, *clip)[:32]}.txt"
 
     def check(self) -> None:
         """Before the long work, so that a wrong name shows at once."""
@@ -45,8 +46,11 @@ class Captioner:
             raise UserError(f"--captioner: {self.location} has no chat template to instruct it by.")
 
     def __call__(self, name: str, media: Media) -> str:
-        path = self._path(name, media)
+        path = self._path(identity_of(media), media.span, media.rate)
         with suppress(OSError):
+            return path.read_text("utf-8")
+        with suppress(OSError):
+            self._path(name, former_identity(media), media.span).rename(path)
             return path.read_text("utf-8")
         frames, _ = previews.spread(media, self.options.caption_frames, _AREA)
         try:

@@ -2,15 +2,12 @@
 
 import csv
 import io
-import math
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, product
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from mm.common.errors import UserError
 from mm.common.files import GIB, replacing, write_json
@@ -18,152 +15,133 @@ from mm.common.outputs import not_ours
 from mm.common.runs import PREPARED
 from mm.common.text import read_json
 from mm.config.data import DatasetConfig
-from mm.data.sources import cells
-from mm.data.sources.columns import HELD_OUT, Columns, plain
+from mm.data.sources.columns import Columns, plain
 from mm.data.sources.manifests import read_row, tidy_path
 from mm.data.sources.tables import read_rows
-from mm.media.base import Media
-from mm.media.span import Crop, Span
+from mm.media.span import Span
+from mm.prepare import migration
+from mm.prepare.rows import COLUMNS, Column, Key, Row, Spans, numbered, span_as_json, span_from_json
 
 NAME = "clips.csv"
-FORMAT_VERSION = 1
-COLUMNS = ("path", "start", "end", "caption", HELD_OUT, "crop")
-Key = tuple[str, float, float]
-
-
-@dataclass
-class Row:
-    path: str
-    span: Span
-    captions: list[str]
-    held_out: bool
-    origin: str = "you"  # of its captions: or "model", or "default"
-    identity: str = ""  # of its file, when the row was made
-    more: dict[str, str] = field(default_factory=dict)  # cells that are written back as they are
-
-    @property
-    def key(self) -> Key:
-        return tidy_path(self.path), round(self.span.start, 4), round(self.span.end, 4)
-
-    def media(self, folder: Path, rate: float) -> Media:
-        path = os.path.normpath(folder.resolve() / self.path)
-        frames = Path(path).is_dir()
-        return Media(path + "/" * frames, span=self.span, rate=rate * frames)
-
-    def cells(self) -> dict[str, str]:
-        # With three decimals, some spreadsheets would take the point for a thousands mark.
-        timed = self.span.end < math.inf
-        start, end = (f"{time:.4f}" * timed for time in self.span[:2])
-        crop = str(list(self.span.crop)) if self.span.crop else ""
-        caption = cells.guarded(cells.as_cell(self.captions))
-        values = (self.path, start, end, caption, "yes" if self.held_out else "no", crop)
-        return dict(zip(COLUMNS, values, strict=True)) | self.more
-
-    def as_json(self) -> list[Any]:
-        end = self.span.end if self.span.end < math.inf else None
-        return [
-            self.path,
-            self.span.start,
-            end,
-            self.span.crop,
-            self.captions,
-            self.held_out,
-            self.origin,
-            self.identity,
-        ]
-
-    @classmethod
-    def from_json(cls, values: Sequence[Any]) -> "Row":
-        path, start, end, crop, *rest = values
-        return cls(path, Span(start, math.inf if end is None else end, crop and Crop(*crop)), *rest)
-
-
-class Spans:
-    """Rows by file, to ask whether they cover a span."""
-
-    def __init__(self, rows: Iterable[Row]) -> None:
-        times = defaultdict(list)
-        for row in rows:
-            times[row.key[0]].append(row.span[:2])
-        self._times = {path: np.array(own).T for path, own in times.items()}
-
-    def cover(self, path: str, span: Span) -> bool:
-        """Whether one of them shares half of itself or of the span."""
-        starts, ends = self._times.get(tidy_path(path), np.zeros((2, 0)))
-        shared = np.minimum(ends, span.end) - np.maximum(starts, span.start)
-        return bool((shared >= np.minimum(ends - starts, span.end - span.start) / 2).any())
+FORMAT_VERSION = 2
 
 
 class Manifest:
     def __init__(self, folder: Path, encoding: str | None) -> None:
-        self.folder, self.path = folder, folder / NAME
-        self._record, self._encoding = folder / PREPARED / "written.json", encoding
+        self.folder = folder
+        self.path = folder / NAME
+        self._record = folder / PREPARED / "written.json"
+        self._encoding = encoding
         saved = read_json(self._record, GIB) if self._record.exists() else {}
+        if saved.get("format_version") == 1:
+            saved = migration.from_format_1(saved, folder / PREPARED / "files")
         if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise UserError(f"{self._record} is from a later mm. Upgrade, or use another --output.")
         self.share: float | None = saved.get("share")
         self.sides: dict[str, bool] = saved.get("sides", {})
         self.written = {row.key: row for row in map(Row.from_json, saved.get("rows", ()))}
         self.removed = list(map(Row.from_json, saved.get("removed", ())))
+        # The parts of each file that its source listed.
+        self.source_spans: dict[str, list[Span]] = {
+            file: list(map(span_from_json, spans))
+            for file, spans in saved.get("source_spans", {}).items()
+        }
+        # The rows that have had a caption. If one has none now, the user has emptied it.
+        self._captioned = list(map(Row.from_json, saved.get("captioned", ())))
+        self._columns: list[Column] = []  # those of the file, when it was last read
+        self._moves: dict[str, str] = {}
 
     @staticmethod
     def check_folder(folder: Path) -> None:
         if os.path.lexists(folder / NAME) and not (folder / PREPARED).is_dir():
             raise not_ours(folder / NAME, "--output")
 
+    def follow_moves(self, identities: Mapping[str, str]) -> None:
+        """Gives the rows of a vanished file to a new one with its content. The keys are paths."""
+        known = {row.file: row for row in (*self.removed, *self.written.values())}
+        new = {digest: path for path, digest in identities.items() if tidy_path(path) not in known}
+        for file, row in known.items():
+            if row.identity in new and not (self.folder / file).exists():
+                self._moves[file] = new.pop(row.identity)
+                if row.path in self.sides:
+                    self.sides[self._moves[file]] = self.sides.pop(row.path)
+        for row in (*self.removed, *self.written.values(), *self._captioned):
+            row.path = self._moves.get(row.file, row.path)
+        self.written = {row.key: row for row in self.written.values()}
+
     def read(self) -> list[Row]:
         """The file as it is now. A row that cannot be read stops the job, so that none is lost."""
-        dataset, rows = DatasetConfig(path=str(self.path), encoding=self._encoding), []
-        ours = {plain(name): name for name in COLUMNS}
+        if not self.path.exists():
+            return []
+        dataset = DatasetConfig(path=str(self.path), encoding=self._encoding)
+        headings = {plain(name): name for name, _ in COLUMNS}
+        rows = []
         for number, (names, values, problem) in enumerate(read_rows(self.path, dataset), 1):
             columns = Columns(names, dataset)
+            for indices in (columns.paths, columns.captions):
+                if len(filled := [names[index] for index in indices if values[index]]) > 1:
+                    raise self._bad_row(number, f"both {filled[0]} and {filled[1]} are filled")
             listed = read_row(columns, values, self.path, delimited=True)
             if problem := problem or listed.problem:
-                raise UserError(
-                    f"{self.path}, row {number}: {problem}. Mend it, and run this again."
-                )
-            taken = {*columns.paths, *columns.captions, *columns.held_out}
-            more = {
-                ours.get(plain(name), name): value
-                for index, (name, value) in enumerate(zip(names, values, strict=True))
-                if index not in taken and (name or value)
-            }
+                raise self._bad_row(number, problem)
+            taken = {*columns.paths, *columns.captions, *columns.held_out[:1]}
+            places = numbered(headings.get(plain(name), name) for name in names)
+            more = {places[i]: value for i, value in enumerate(values) if i not in taken}
+            self._columns = list(more)
             if any(value.strip() for value in values):
                 path = listed.name if listed.name[:1] in "./" else f"./{listed.name}"
+                path = self._moves.get(listed.name, path)
                 captions = [text for caption in listed.captions if (text := caption.strip())]
                 rows.append(Row(path, listed.span, captions, listed.held_out, more=more))
+        _number_variants(rows, self.written)
+        captioned = {row.key for row in self._captioned}
+        for row in rows:
+            if not row.captions and row.key in captioned:
+                row.origin = "emptied"
         return rows
+
+    def _bad_row(self, number: int, problem: str) -> UserError:
+        return UserError(f"{self.path}, row {number}: {problem}. Mend it, and run this again.")
 
     def merge(self, fresh: Sequence[Row], sources: Collection[str]) -> tuple[list[Row], list[Row]]:
         """The rows to write, and those that the user removed. Their changes win, cell by cell."""
         if not self.path.exists():
             return list(fresh), []
-        now, new, rows, own = self.read(), {row.key: row for row in fresh}, [], []
+        now = self.read()
+        new = {row.key: row for row in fresh}
         keys = {row.key for row in now}
         removed = {
             row.key: row for row in (*self.removed, *self.written.values()) if row.key not in keys
         }
+        old_sides, new_sides = _sides(self.written.values()), _sides(fresh)
+        rows: list[Row] = []
+        own: list[Row] = []
         for row in now:
-            before, after = self.written.get(row.key), new.pop(row.key, None)
-            if before and after:
+            before = self.written.get(row.key)
+            if after := new.pop(row.key, None):
+                # Without a record, it is the user's own row, or one whose record was lost.
+                before = before or Row(row.path, after.span, [], after.held_out)
                 rows.append(_updated(row, before, after))
-            elif after:  # the user's own row, or one whose record was lost
-                rows.append(_updated(row, Row(row.path, after.span, [], after.held_out), after))
-            elif not before or _is_edited(row, before):
+            elif not before or _differences(row, before):
+                was_with_file = old_sides[row.file] == {row.held_out}
+                if was_with_file and new_sides[row.file] == {not row.held_out}:
+                    row.held_out = not row.held_out  # it goes with the rest of its file
+                rows.append(row)
                 own.append(row)
-            elif row.key[0] not in sources and (self.folder / row.key[0]).exists():
-                own.append(_updated(row, before, before))  # from another SOURCE
+            elif row.file not in sources and (self.folder / row.file).exists():
+                rows.append(_updated(row, before, before))  # from another SOURCE
         taken = Spans([*own, *removed.values()])
         rows += (row for row in new.values() if not taken.cover(row.path, row.span))
-        return [*rows, *own], list(removed.values())
+        return rows, list(removed.values())
 
     def write(self, rows: Sequence[Row], fresh: Sequence[Row], removed: Sequence[Row]) -> None:
         """The manifest goes first. After a kill in between, its new rows count as the user's."""
-        table = [row.cells() for row in sorted(rows, key=lambda row: (row.held_out, row.key))]
-        names = list(dict.fromkeys([*COLUMNS, *(name for row in table for name in row)]))
-        writer = csv.DictWriter(text := io.StringIO(), names)
-        writer.writeheader()
-        writer.writerows(table)
+        table = [row.cells() for row in sorted(rows, key=lambda row: (row.held_out, row.key[:3]))]
+        filled = (column for row in table for column, text in row.items() if text)
+        columns = list(dict.fromkeys([*COLUMNS, *self._columns, *filled]))
+        writer = csv.writer(text := io.StringIO())
+        writer.writerow(heading for heading, _ in columns)
+        writer.writerows([row.get(column, "") for column in columns] for row in table)
         data = text.getvalue().encode("utf-8-sig", "replace")  # Excel needs the mark
         if not self.path.exists() or self.path.read_bytes() != data:
             if self.path.exists():
@@ -171,29 +149,76 @@ class Manifest:
                     scratch.write_bytes(self.path.read_bytes())
             with replacing(self.path) as scratch:
                 scratch.write_bytes(data)
-        made, keys = self.written | {row.key: row for row in fresh}, {row.key for row in rows}
+        made = self.written | {row.key: row for row in fresh}
+        keys = {row.key for row in rows}
+        files = {row.file for row in rows}
         record = {
             "format_version": FORMAT_VERSION,
             "share": self.share,
             "sides": self.sides,
             "rows": [row.as_json() for key, row in made.items() if key in keys],
             "removed": [row.as_json() for row in removed],
+            "captioned": [
+                Row(row.path, row.span, [], row.held_out, variant=row.variant).as_json()
+                for row in rows
+                if row.captions or row.origin == "emptied"
+            ],
+            "source_spans": {
+                file: list(map(span_as_json, spans))
+                for file, spans in self.source_spans.items()
+                if file in files
+            },
         }
         write_json(self._record, record)
 
 
-def _is_edited(row: Row, before: Row) -> bool:
-    added = any(value.strip() for name, value in row.more.items() if name not in COLUMNS)
-    now, then = ((one.captions, one.held_out, one.span.crop) for one in (row, before))
-    return added or now != then
+def _sides(rows: Iterable[Row]) -> defaultdict[str, set[bool]]:
+    sides = defaultdict(set)
+    for row in rows:
+        sides[row.file].add(row.held_out)
+    return sides
+
+
+def _number_variants(rows: Sequence[Row], written: Mapping[Key, Row]) -> None:
+    """Of a span's rows, the one most like a written row is that row. The others are the user's."""
+    now, before = defaultdict(list), defaultdict(list)
+    for row in rows:
+        now[row.key[:3]].append(row)
+    for row in written.values():
+        before[row.key[:3]].append(row)
+    for span, same in now.items():
+        pairs = product(enumerate(same), before[span])
+        variants: dict[int, int] = {}
+        for (place, _), old in sorted(pairs, key=lambda pair: _differences(pair[0][1], pair[1])):
+            if place not in variants and old.variant not in variants.values():
+                variants[place] = old.variant
+        unused = count(max((old.variant + 1 for old in before[span]), default=0))
+        for place, row in enumerate(same):
+            row.variant = variants[place] if place in variants else next(unused)
+
+
+def _differences(row: Row, before: Row) -> int:
+    """How many cells the user has changed."""
+    now, then = ([one.captions, one.held_out, one.span.crop] for one in (row, before))
+    own = [cell for cell, old in zip(now, then, strict=True) if cell != old]
+    return len(own) + len(_changed_cells(row, before))
+
+
+def _changed_cells(row: Row, before: Row) -> dict[Column, str]:
+    now, then = row.other_cells, before.other_cells
+    return {name: now.get(name, "") for name in now | then if now.get(name) != then.get(name)}
 
 
 def _updated(row: Row, before: Row, after: Row) -> Row:
-    captioned = after if row.captions in ([], before.captions) else row
+    edited = row.origin == "emptied" or row.captions not in ([], before.captions)
+    captioned = row if edited else after
     held_out = after.held_out if row.held_out == before.held_out else row.held_out
     crop = after.span.crop if row.span.crop == before.span.crop else row.span.crop
-    more = {name: value for name, value in row.more.items() if name not in COLUMNS}
-    span = after.span._replace(crop=crop)
-    return Row(
-        after.path, span, captioned.captions, held_out, captioned.origin, after.identity, more
+    return replace(
+        after,
+        span=after.span._replace(crop=crop),
+        captions=captioned.captions,
+        origin=captioned.origin,
+        held_out=held_out,
+        more=after.more | _changed_cells(row, before),
     )

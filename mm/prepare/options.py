@@ -29,7 +29,7 @@ class Options:
     cut_ratio: float = _flag(2.25, 1e9, "a cut changes the picture this many times its neighbours")
     cut_contrast: float = _flag(15.0, 1e9, "and by at least this many levels of 255")
     min_seconds: float | None = _flag(
-        None, 1e6, "drop shorter spans (default: what fits no bucket; 1 with data.buckets=auto)"
+        None, 1e6, "drop shorter spans (default: 1, or what is too short for a stated length)"
     )
     min_brightness: float = _flag(
         16.0, 255, "black: a quarter of the frames have nothing as bright"

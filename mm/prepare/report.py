@@ -16,8 +16,9 @@ from mm.data.sources.manifests import tidy_path
 from mm.media.base import ClipError
 from mm.prepare import page, previews
 from mm.prepare.analysis import identity_of
-from mm.prepare.manifest import NAME, Row, Spans
+from mm.prepare.manifest import NAME
 from mm.prepare.page import Card
+from mm.prepare.rows import Row, Spans
 from mm.prepare.selection import Clip
 from mm.prepare.sources import Source
 
@@ -28,6 +29,7 @@ _HINT = (
     "edits, and updates this page."
 )
 _ORIGINS = {"you": "", "model": "the captioner's words", "default": "the default caption"}
+_SOURCE_KEYS = ("path_column", "caption_column", "media_root", "spans")  # untrue of clips.csv
 
 
 def _cards(
@@ -41,8 +43,11 @@ def _cards(
     known = {(tidy_path(clip.source.path), clip.span): clip.preview for clip in clips}
     cards = []
     for row in sorted(rows, key=lambda row: (row.held_out, row.key)):
-        note = _ORIGINS[row.origin] if row.captions else "no caption yet"
-        if not (preview := known.get((row.key[0], row.span))):
+        if row.origin == "emptied":
+            note = "you emptied its caption"
+        else:
+            note = _ORIGINS[row.origin] if row.captions else "no caption yet"
+        if not (preview := known.get((row.file, row.span))):
             try:
                 media = row.media(output, data.rate)
                 name = digest_of(row.path, row.span, identity_of(media))[:32]
@@ -51,7 +56,7 @@ def _cards(
                 preview, note = None, f"cannot be read: {error}"
         section = "Held out for validation" if row.held_out else "Training"
         cards.append(
-            Card(section, names.get(row.key[0], row.path), row.span, row.captions, note, preview)
+            Card(section, names.get(row.file, row.path), row.span, row.captions, note, preview)
         )
     listed, dropped = Spans(rows), []
     for clip in clips:
@@ -92,19 +97,19 @@ def report(
     for card in broken[:20]:
         log.warning("Skipping %s%s: %s.", card.file, card.span, card.texts[0])
     log.info("%s\nLook through them in %s, and edit %s.", "\n".join(summary), path, output / NAME)
-    both = {row.key[0] for row in rows if row.held_out} & {
-        row.key[0] for row in rows if not row.held_out
+    both = {row.file for row in rows if row.held_out} & {
+        row.file for row in rows if not row.held_out
     }
     if both:
         log.warning(
             "val_loss will flatter the model: %s both train and validate.", some(sorted(both))
         )
     if not rows:
-        short = " For shorter shots, lower data.frames or set data.buckets=auto." * (
-            "too short" in drops
-        )
+        short = ""
+        if "too short" in drops and not data.auto_length:
+            short = " For shorter shots, lower data.frames or set data.buckets=auto."
         raise UserError(f"No clip is left. {path} gives the reason for each, and its flag.{short}")
-    if bare := sum(not row.captions for row in rows):
+    if bare := len([row for row in rows if not row.captions and row.origin != "emptied"]):
         log.warning(
             "%d clip(s) have no caption, and will not train. Add --captioner MODEL (such as "
             "HuggingFaceTB/SmolVLM2-2.2B-Instruct) or data.default_caption=TEXT, or fill in the "
@@ -112,4 +117,5 @@ def report(
             bare,
         )
     else:
-        log.info("Train with the same config, and %s.", shlex.quote(f"data.path={output}"))
+        unset = [f"data.{key}=null" for key in _SOURCE_KEYS if getattr(data, key) is not None]
+        log.info("Train with the same config, and %s.", shlex.join([f"data.path={output}", *unset]))

@@ -1,7 +1,7 @@
 """The steps of `mm prepare`, in order."""
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,13 +20,17 @@ from mm.data.sources.manifests import tidy_path
 from mm.distributed.world import World, connect
 from mm.families.config import Config
 from mm.media.base import ClipError
+from mm.prepare.analysis import Analysis
 from mm.prepare.captioner import Captioner
-from mm.prepare.manifest import Manifest, Row
+from mm.prepare.manifest import Manifest
+from mm.prepare.migration import looked_like
 from mm.prepare.options import Options
 from mm.prepare.report import report
+from mm.prepare.rows import Key, Row
 from mm.prepare.scanning import scan
-from mm.prepare.selection import Clip, Fit, hold_out, originals, select
-from mm.prepare.sources import list_sources
+from mm.prepare.selection import Clip, Fit, select
+from mm.prepare.sides import choose_sides
+from mm.prepare.sources import Source, earlier_sources, list_sources
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +46,16 @@ def prepare(
         captioner = Captioner(options, work / "captions") if options.captioner else None
         if captioner:
             world.on_main(captioner.check)
-        files = Files(progress=progress, rate=data.rate)
+        files = Files(progress=progress, rate=data.rate, whole_rows=True)
         sources = world.on_main(lambda: list_sources(source, output, data, files))
         manifest = world.on_main(lambda: _claim(output, data, stack))
-        found = scan(sources, work / "files", fit := Fit(data), options, world, progress)
-        clips = select(found, fit, options) if world.is_main else []
-        fresh = _rows(clips, manifest, data, options)
         listed = {tidy_path(one.path) for one in sources}
+        earlier = world.on_main(lambda: earlier_sources(manifest, listed, data.rate))
+        fit = Fit(data)
+        found = scan([*sources, *earlier], work / "files", fit, options, world, progress)
+        clips: list[Clip] = []  # only the main rank needs them
+        world.on_main(lambda: clips.extend(_choose(found, manifest, fit, options)))
+        fresh = _rows(clips, manifest, data)
         captions: dict[tuple[str, object], str] = {}
         if captioner:
             wanted = world.on_main(lambda: _uncaptioned(manifest.merge(fresh, listed)[0]))
@@ -56,11 +63,12 @@ def prepare(
 
         def finish() -> None:
             rows, removed = manifest.merge(fresh, listed)  # again: it may have been edited since
-            for row in (*fresh, *rows):
-                if _needs_caption(row) and (text := captions.get((row.key[0], row.span[:2]))):
+            default = (data.default_caption or "").strip()
+            for row in (*fresh, *rows, *manifest.written.values()):
+                if _needs_caption(row) and (text := captions.get((row.file, row.span[:2]))):
                     row.captions, row.origin = [text], "model"
-                elif not row.captions and (text := (data.default_caption or "").strip()):
-                    row.captions, row.origin = [text], "default"
+                elif _needs_caption(row) and not row.captions and default:
+                    row.captions, row.origin = [default], "default"
             manifest.write(rows, fresh, removed)
             report(sources, clips, rows, output, data)
 
@@ -77,38 +85,56 @@ def _claim(output: Path, data: DataConfig, stack: ExitStack) -> Manifest:
     for folder in (output, output / PREPARED):
         remove_scratch(folder)
     manifest = Manifest(output, data.encoding)
-    manifest.merge([], ())  # so that a bad edit shows before the long work
+    manifest.read()  # so that a bad edit shows before the long work
     return manifest
 
 
-def _rows(
-    clips: Sequence[Clip], manifest: Manifest, data: DataConfig, options: Options
-) -> list[Row]:
-    """The manifest as it would be without anyone's edits."""
-    kept = [clip for clip in clips if not clip.reason]
+def _choose(
+    found: Sequence[tuple[Source, Analysis | str]], manifest: Manifest, fit: Fit, options: Options
+) -> list[Clip]:
+    """The spans of this SOURCE, each kept on one side or dropped. The record is told of them."""
+    clips = select(found, manifest.read(), fit, options)
+    current = [clip for clip in clips if not clip.source.earlier]
+    manifest.follow_moves({clip.source.path: clip.identity for clip in current if not clip.reason})
     if options.held_out not in (None, manifest.share):
-        manifest.share, manifest.sides = options.held_out, {}
-    groups = originals(clips)
-    counts = Counter(groups[clip.source.path] for clip in kept)
-    manifest.sides |= hold_out(counts, manifest.sides, manifest.share)
-    rows = []
-    for clip in kept:
-        path, captions = clip.source.path, clip.source.captions
-        row = Row(path, clip.span, captions, manifest.sides[groups[path]], identity=clip.identity)
-        before = manifest.written.get(row.key)
-        if not captions and before and before.origin != "you" and before.identity == row.identity:
-            replaced = before.origin == "default" and data.default_caption is not None
-            row.captions, row.origin = [] if replaced else before.captions, before.origin
-        rows.append(row)
-    return rows
+        manifest.share = options.held_out
+        manifest.sides = {}
+    manifest.sides |= choose_sides(clips, manifest.sides, manifest.share)
+    spans = defaultdict(list)
+    for source, _ in found:
+        spans[tidy_path(source.path)].append(source.media.span)
+    manifest.source_spans |= spans
+    return current
+
+
+def _rows(clips: Sequence[Clip], manifest: Manifest, data: DataConfig) -> list[Row]:
+    """The manifest as it would be without anyone's edits."""
+    rows: dict[Key, Row] = {}
+    for clip in (clip for clip in clips if not clip.reason):
+        for captions, cells in clip.source.rows:
+            path, held_out = clip.source.path, bool(clip.held_out)
+            row = Row(path, clip.span, captions, held_out, identity=clip.identity, more=cells)
+            while row.key in rows:
+                row.variant += 1
+            rows[row.key] = row
+            before = manifest.written.get(row.key)
+            if captions or not before or before.origin == "you":
+                continue
+            if before.identity == clip.identity or looked_like(before.identity, clip.colours):
+                replaced = before.origin == "default" and data.default_caption is not None
+                row.captions = [] if replaced else before.captions
+                row.origin = before.origin
+    return list(rows.values())
 
 
 def _needs_caption(row: Row) -> bool:
+    if not row.path or row.origin == "emptied":
+        return False
     return not row.captions or row.origin != "you"
 
 
 def _uncaptioned(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.path and _needs_caption(row)]
+    return list(filter(_needs_caption, rows))
 
 
 def _caption(
@@ -125,9 +151,7 @@ def _caption(
         for done, row in enumerate(mine):
             progress("caption", done * world.size, len(rows))
             try:
-                captions[row.key[0], row.span[:2]] = captioner(
-                    row.path, row.media(output, data.rate)
-                )
+                captions[row.file, row.span[:2]] = captioner(row.path, row.media(output, data.rate))
             except (ClipError, FileNotFoundError) as error:
                 log.warning("Cannot caption %s", error)
         progress("caption", len(rows), len(rows))

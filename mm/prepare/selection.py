@@ -9,28 +9,31 @@ from pathlib import Path
 
 import numpy as np
 
-from mm.common.memo import digest_of
 from mm.config.data import DataConfig
+from mm.config.values import Shape
 from mm.data import buckets
 from mm.media.base import TIME_SLACK, too_short
 from mm.media.span import WHOLE, Crop, Span
 from mm.prepare import duplicates
 from mm.prepare.analysis import Analysis, Piece
-from mm.prepare.options import USUAL_HELD_OUT, Options
+from mm.prepare.options import Options
+from mm.prepare.rows import Row, Spans
 from mm.prepare.sources import Source
 
 _STILL_EVERY = 2.0  # seconds of footage for each picture, for an image model
 _SAME_BAR = 0.01  # of a side
 
 
-@dataclass
+@dataclass(eq=False)
 class Clip:
     source: Source
     span: Span = WHOLE
     reason: str = ""  # why it is dropped
     preview: Path | None = None
     identity: str = ""  # of its file
-    original: str = ""  # the path of the file that it duplicates a clip of
+    colours: bytes = b""  # of its first picture
+    original: "Clip | None" = None  # the clip that it duplicates
+    held_out: bool | None = None  # None until it is marked or chosen
 
     @property
     def name(self) -> str:
@@ -40,8 +43,9 @@ class Clip:
 class Fit:
     """What the config's buckets make of a size and a length."""
 
-    def __init__(self, data: DataConfig) -> None:
-        self.data, self.shapes = data, buckets.with_stills(data.shapes)
+    def __init__(self, data: DataConfig, shapes: Sequence[Shape] = ()) -> None:
+        self.data = data
+        self.shapes = buckets.with_stills(shapes or data.shapes)
         self.stills_only = all(shape[0] == 1 for shape in self.shapes)
         self.bucket = cache(self._bucket)
 
@@ -58,7 +62,7 @@ class Fit:
     def shortness(self, seconds: float, least: float | None) -> str:
         """Why it is too short, if it is."""
         frames, rate = min((s[0] for s in self.shapes if s[0] > 1), default=1), self.data.rate
-        if self.data.buckets == "auto" and frames > 1:
+        if self.data.auto_length and frames > 1:
             least = min(1, (frames - 1) / rate) if least is None else least
             frames = self.data.shortest_clip
         if frames > 1 and (frames - 1) / rate >= seconds - 2 * TIME_SLACK:
@@ -69,18 +73,27 @@ class Fit:
             else ""
         )
 
+    def for_clips(self, clips: Sequence[tuple[int, int, float]]) -> "Fit":
+        """With the buckets that training would give clips of these sizes and seconds."""
+        if not self.data.auto_size or not clips:
+            return self
+        return Fit(self.data, buckets.automatic(self.data, *np.array(clips, float).T))
+
     def upscale(self, height: int, width: int, seconds: float) -> float:
-        if self.data.buckets == "auto":  # its bucket will have its own proportions
-            return math.sqrt(math.prod(self.shapes[0][1:]) / (height * width))
         _, rows, columns = self.bucket(height, width, seconds) or self.shapes[0]
         return max(rows / height, columns / width)
 
 
 def select(
-    found: Sequence[tuple[Source, Analysis | str]], fit: Fit, options: Options
+    found: Sequence[tuple[Source, Analysis | str]], rows: Sequence[Row], fit: Fit, options: Options
 ) -> list[Clip]:
-    """Every span, and every file that gave none, in the order of the files."""
-    clips, measured = list[Clip](), dict[int, tuple[Analysis, Piece]]()
+    """Every span, and every file that gave none, in the order of the files.
+
+    `rows` are in the dataset now. An earlier source has only the clips that they cover.
+    """
+    listed = Spans(rows)
+    clips: list[Clip] = []
+    measured: dict[int, tuple[Analysis, Piece]] = {}
     for source, analysis in found:
         if isinstance(analysis, str) or not analysis.pieces:
             reason = analysis if isinstance(analysis, str) else "it holds no frames"
@@ -90,14 +103,28 @@ def select(
             span = Span(
                 round(piece.start, 4), round(piece.end, 4) if analysis.seconds else math.inf, crop
             )
-            size = crop.size if crop else (analysis.height, analysis.width)
-            reason = _reason(piece, size, fit, options)
-            if not reason:
+            clip = Clip(source, span, identity=analysis.identity, held_out=source.held_out)
+            if not source.earlier:
+                clip.reason = _reason(piece, fit, options)
+            elif piece.damage or not listed.cover(source.path, span):
+                continue
+            if not clip.reason:
                 measured[len(clips)] = analysis, piece
-            preview = analysis.preview(index) if piece.shot >= 0 else None
-            clips.append(Clip(source, span, reason, preview, analysis.identity))
-    _drop_duplicates(clips, measured, options.min_difference)
+                clip.colours = analysis.track(piece)[0].tobytes()
+            clip.preview = analysis.preview(index) if piece.shot >= 0 else None
+            clips.append(clip)
+    _drop_small(clips, measured, fit, options)
+    usable = {index: parts for index, parts in measured.items() if not clips[index].reason}
+    _drop_duplicates(clips, usable, options.min_difference)
+    held = Spans(row for row in rows if row.held_out)
+    for clip in clips:  # a row that this run does not make decides the side of its copies
+        if (clip.source.earlier or clip.reason) and listed.cover(clip.source.path, clip.span):
+            clip.held_out = clip.held_out or held.cover(clip.source.path, clip.span)
     return clips
+
+
+def _size(clip: Clip, analysis: Analysis) -> tuple[int, int]:
+    return clip.span.crop.size if clip.span.crop else (analysis.height, analysis.width)
 
 
 def _crops(analysis: Analysis) -> Iterator[Crop | None]:
@@ -119,7 +146,7 @@ def _crops(analysis: Analysis) -> Iterator[Crop | None]:
         yield Crop(*piece.crop) if piece.crop else usual if within else None
 
 
-def _reason(piece: Piece, size: tuple[int, int], fit: Fit, options: Options) -> str:
+def _reason(piece: Piece, fit: Fit, options: Options) -> str:
     seconds = piece.end - piece.start
     if piece.damage:
         return f"damaged: {piece.damage}"
@@ -127,9 +154,6 @@ def _reason(piece: Piece, size: tuple[int, int], fit: Fit, options: Options) -> 
         return f"black: brightness {piece.brightness:g}, under {options.said('min_brightness')}"
     if seconds and (short := fit.shortness(seconds, options.min_seconds)):
         return short
-    if (upscale := fit.upscale(*size, round(seconds, 3))) > options.max_upscale:
-        enlarged = f"{size[1]}x{size[0]} would be enlarged {upscale:.1f} times"
-        return f"too small: {enlarged}, over {options.said('max_upscale')}"
     if piece.motion is not None and piece.motion < options.min_motion and not fit.stills_only:
         return f"frozen: motion {piece.motion:g}, under {options.said('min_motion')}"
     if piece.blur > options.max_blur:
@@ -137,14 +161,30 @@ def _reason(piece: Piece, size: tuple[int, int], fit: Fit, options: Options) -> 
     return ""
 
 
+def _drop_small(
+    clips: list[Clip], measured: Mapping[int, tuple[Analysis, Piece]], fit: Fit, options: Options
+) -> None:
+    sizes = {
+        index: (*_size(clips[index], analysis), round(piece.end - piece.start, 3))
+        for index, (analysis, piece) in measured.items()
+    }
+    fit = fit.for_clips(list(sizes.values()))
+    for index, (height, width, seconds) in sizes.items():
+        upscale = fit.upscale(height, width, seconds)
+        if upscale > options.max_upscale and not clips[index].source.earlier:
+            enlarged = f"{width}x{height} would be enlarged {upscale:.1f} times"
+            clips[index].reason = f"too small: {enlarged}, over {options.said('max_upscale')}"
+
+
 def _drop_duplicates(
     clips: list[Clip], measured: Mapping[int, tuple[Analysis, Piece]], limit: float
 ) -> None:
     def worth(index: int) -> tuple[float, ...]:
-        """The most pixels; then the most bytes for them, which is the least compressed."""
-        (analysis, _), crop = measured[index], clips[index].span.crop
-        pixels = math.prod(crop.size) if crop else analysis.height * analysis.width
-        return -round(math.log(pixels) * 10), -analysis.bytes / (analysis.seconds or 1), index
+        """What is in the dataset or has condition files; the most pixels; the least compressed."""
+        analysis, source = measured[index][0], clips[index].source
+        pixels = round(math.log(math.prod(_size(clips[index], analysis))) * 10)
+        rate = analysis.bytes / (analysis.seconds or 1)
+        return not source.earlier, not source.names_files, -pixels, -rate, index
 
     def track(index: int) -> np.ndarray:
         return measured[index][0].track(measured[index][1])
@@ -155,41 +195,11 @@ def _drop_duplicates(
             (i for i, (_, piece) in measured.items() if piece.track[2] == cells), key=worth
         )
         for index, original in duplicates.find(track, ranked, shots, limit).items():
-            kept = clips[original]
-            clips[index].original = kept.source.path
-            clips[index].reason = f"duplicate: within --min-difference {limit:g} of {kept.name}"
-            if clips[index].source.captions and not kept.source.captions:
-                kept.source = kept.source._replace(captions=clips[index].source.captions)
-
-
-def originals(clips: Sequence[Clip]) -> dict[str, str]:
-    """The file that each is mostly a copy of, or else itself. The two must not be held apart."""
-    sizes = Counter(clip.source.path for clip in clips if clip.original or not clip.reason)
-    shared = Counter((clip.source.path, clip.original) for clip in clips if clip.original)
-    found = {path: path for path in sizes}
-    kept = {clip.source.path for clip in clips if not clip.reason}
-    for (path, original), count in shared.items():
-        if path in kept and 2 * count >= sizes[path]:
-            old, new = found[path], found[original]
-            found |= {one: new for one, group in found.items() if group == old}
-    return found
-
-
-def hold_out(
-    counts: Mapping[str, int], before: Mapping[str, bool], share: float | None
-) -> dict[str, bool]:
-    """Whether each file is for validation, from its number of clips. Files keep their sides.
-
-    A share that was asked for holds out at least one file. At least one always trains.
-    """
-    sides = {name: before[name] for name in counts if name in before}
-    new = sorted(counts.keys() - sides.keys(), key=digest_of)
-    room = (USUAL_HELD_OUT if share is None else share) * sum(counts.values())
-    room -= sum(counts[name] for name, held in sides.items() if held)
-    others = len(counts) - 1 - sum(sides.values())  # that are not held out
-    for name in new:
-        sides[name] = others > 0 and counts[name] < 2 * room  # it brings the share closer
-        room, others = room - counts[name] * sides[name], others - sides[name]
-    if share and new and len(counts) > 1 and not any(sides.values()):
-        sides[min(new, key=counts.__getitem__)] = True
-    return sides
+            copy, kept = clips[index], clips[original]
+            copy.original = kept
+            if copy.source.earlier or copy.source.names_files:  # those files fit no other clip
+                continue
+            copy.reason = f"duplicate: within --min-difference {limit:g} of {kept.name}"
+            if copy.source.captions and not kept.source.captions:
+                rows = [row._replace(captions=copy.source.captions) for row in kept.source.rows]
+                kept.source = kept.source._replace(rows=rows)

@@ -1,6 +1,7 @@
-"""The files that `mm prepare` is given, with any captions that they have."""
+"""The files that `mm prepare` is given, with any captions and other cells that they have."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +15,30 @@ from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
 from mm.data.sources.sidecars import contents, read_sidecars
 from mm.media.base import Media, is_media
+from mm.media.span import WHOLE
+from mm.prepare.carried import Carrier
+from mm.prepare.manifest import Manifest
+from mm.prepare.rows import Column, media_at
+
+
+class SourceRow(NamedTuple):
+    captions: list[str]
+    cells: dict[Column, str]
 
 
 class Source(NamedTuple):
     media: Media
     name: str  # within the source folder
     path: str  # from the output folder, so that the two can move together
-    captions: list[str]
-    problem: str
+    rows: list[SourceRow]  # each of its clips gets all of them
+    problem: str = ""
+    held_out: bool | None = None  # as its manifest says
+    names_files: bool = False  # whether it has a control, mask or reference file
+    earlier: bool = False  # it came with another SOURCE, and is read only to find its copies
+
+    @property
+    def captions(self) -> list[str]:
+        return [text for row in self.rows for text in row.captions]
 
     @property
     def key(self) -> str:
@@ -50,20 +67,54 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
     if not listed:
         raise UserError(f"SOURCE: {source} holds no videos or images.")
     found: dict[str, Source] = {}
+    carrier = Carrier(dataset)
     for entry in listed:
-        folder, name = os.path.split(entry.media.file)
-        path = os.path.relpath(Path(folder).resolve() / name, output.resolve())
-        path = path if path.startswith("../") else f"./{path}"  # so no name starts a formula
+        path = _path_from(output, entry.media)
         title = entry.name.removesuffix(str(entry.media.span))
-        one = Source(entry.media, title, path, entry.written(dataset), _problem(entry, path, data))
-        found.setdefault(one.key, one)
+        one = Source(entry.media, title, path, [], _problem(entry, path, data))
+        if one.key in found and not found[one.key].problem:
+            if one.problem:
+                continue
+            one = found[one.key]
+        named = {f.kind: _path_from(output, f.media) for f in entry.named if not f.problem}
+        _add(one.rows, SourceRow(entry.written(dataset), carrier.cells(*entry.row, named)))
+        if carrier.marks_held_out(entry.row[0]):
+            one = one._replace(held_out=one.held_out or entry.held_out)
+        found[one.key] = one._replace(names_files=one.names_files or bool(named))
+    if any(one.held_out is not None for one in found.values()):  # a JSON row may leave it out
+        return [one._replace(held_out=bool(one.held_out)) for one in found.values()]
     return list(found.values())
+
+
+def earlier_sources(manifest: Manifest, current: Collection[str], rate: float) -> list[Source]:
+    """The files that the dataset holds, apart from the `current` ones."""
+    paths = {row.file: row.path for row in manifest.read() if row.path and row.file not in current}
+    return [
+        Source(media_at(manifest.folder, path, span, rate), path, path, [], earlier=True)
+        for file, path in paths.items()
+        if os.path.exists(manifest.folder / file)  # noqa: PTH110
+        for span in manifest.source_spans.get(file, [WHOLE])
+    ]
+
+
+def _path_from(output: Path, media: Media) -> str:
+    folder, name = os.path.split(media.file)
+    path = os.path.relpath(Path(folder).resolve() / name, output.resolve())
+    return path if path.startswith("../") else f"./{path}"  # so no name starts a formula
+
+
+def _add(rows: list[SourceRow], new: SourceRow) -> None:
+    """Rows that differ only in their captions become one."""
+    if same := next((row for row in rows if row.cells == new.cells), None):
+        same.captions.extend(text for text in new.captions if text not in same.captions)
+    else:
+        rows.append(new)
 
 
 def _problem(entry: Entry, path: str, data: DataConfig) -> str:
     if not entry.lacks_only_a_caption:
         return entry.problem or ""
-    if entry.media.member:
+    if entry.media.member or any(file.media.member for file in entry.named):
         return "it is inside a tar file. Unpack that, or train on it as it is"
     if entry.media.is_folder and entry.media.rate != data.rate:
         return "it is a folder of frames at another rate than data.fps"

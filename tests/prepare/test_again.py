@@ -3,13 +3,18 @@
 import csv
 import json
 import shutil
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from mm.prepare import analysis
-from tests.support import runs
+from mm.prepare.captioner import Captioner
+from tests.support import released_0_2, runs
 from tests.support.checking import SIZE, check, listed, run
-from tests.support.preparing import Page, prepare, write_shots
+from tests.support.preparing import Page, prepare, rows_of, save_table, table_of, write_shots
+
+CP1252 = "data.encoding=cp1252"
 
 
 @pytest.fixture
@@ -31,9 +36,26 @@ def decoded(monkeypatch):
     return names
 
 
-def rows_of(out):
-    with (out / "clips.csv").open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
+@pytest.fixture
+def described(monkeypatch):
+    """Every caption that a stand-in for the captioner's model has made."""
+    captions = []
+
+    def describe(self, frames):
+        captions.append(f"machine {len(captions)}")
+        return captions[-1]
+
+    monkeypatch.setattr(Captioner, "check", lambda self: None)
+    monkeypatch.setattr(Captioner, "_describe", describe)
+    return captions
+
+
+def captions_of(out):
+    return [row["caption"] for row in rows_of(out)]
+
+
+def copy_without_times(folders, home):
+    return [shutil.copytree(one, home / one.name, copy_function=shutil.copy) for one in folders]
 
 
 def save_as_excel(out, rows):
@@ -55,7 +77,7 @@ def test_edits_outlive_new_files_new_defaults_and_a_move(raw, tmp_path, decoded)
     (home := tmp_path / "moved").mkdir()
     raw, out = (shutil.move(folder, home) for folder in (raw, out))
     for _ in range(2):
-        report = check(out := prepare(raw, home / "set", "data.default_caption=y"))
+        report = check(out := prepare(raw, home / "set", "data.default_caption=y", CP1252))
         assert listed(report, "start", "captions") == [
             *(("a.mp4", 0, ["=café"]), ("a.mp4", 2.3, ["x"])),
             *(("a.mp4", 4.5, ["y"]), ("b.mp4", 0, ["y"])),
@@ -85,6 +107,85 @@ def test_sources_may_be_added_changed_and_removed(raw, tmp_path, decoded):
     write_shots(raw / "a.mp4", [30], seed=2).with_suffix(".txt").write_text("new")
     assert listed(check(prepare(raw, out)), "captions") == [("a.mp4", ["new"])]
     assert decoded == ["a.mp4", "b.mp4", "a.mp4"]
+
+
+def test_columns_with_equal_or_blank_headings_stay(raw, tmp_path):
+    head, *rows = table_of(out := prepare(raw, tmp_path / "set"))
+    table = [[*head, "note", "", "note", "", "held_out", "unused"]]
+    table += [[*row, *(f"{letter}{n}" for letter in "abcde"), ""] for n, row in enumerate(rows)]
+    save_table(out, table)
+    assert table_of(prepare(raw, out)) == table
+
+
+def test_a_row_inserted_above_its_twin_and_an_emptied_caption_stay(raw, tmp_path, described):
+    words = ["--captioner", tmp_path]
+    table = table_of(out := prepare(raw, tmp_path / "set", *words))
+    table.insert(1, [*table[1][:3], "inserted", *table[1][4:]])
+    table[3][3] = ""
+    save_table(out, table)
+    for again in (words, [], words):
+        assert table_of(prepare(raw, out, *again)) == table
+    assert len(described) == 5
+
+
+def test_captions_follow_a_files_content_and_not_its_time_or_name(
+    raw, tmp_path, described, decoded
+):
+    words = ["--captioner", tmp_path]
+    table = table_of(out := prepare(raw, tmp_path / "set", *words))
+    table[1][3] = "mine"
+    save_table(out, table[:-1])
+    expected = ["mine", *described[1:4]]
+    raw, out = copy_without_times([raw, out], tmp_path / "copy")
+    for again in ([], words):
+        assert captions_of(prepare(raw, out, *again)) == expected
+    assert len(described) == 5 and decoded == ["a.mp4"]
+    (raw / "a.mp4").rename(raw / "b.mp4")
+    assert captions_of(prepare(raw, out)) == expected
+    assert {row["path"] for row in rows_of(out)} == {"../raw/b.mp4"}
+    write_shots(raw / "b.mp4", [27] * 5, seed=1)
+    assert captions_of(prepare(raw, out)) == ["mine", "x", "x", "x"]
+
+
+def test_a_copy_of_format_1_keeps_the_captions_of_footage_that_is_the_same(tmp_path):
+    released = Path(__file__).parents[1] / "released/4db8ebb"
+    raw, out = copy_without_times([released / "footage", released / "prepared"], tmp_path)
+    write_shots(raw / "plain.mp4", [20], seed=2)
+    table = table_of(out)
+    table[2][3] = ""
+    save_table(out, table)
+    for _ in range(2):  # with no default caption, only the record has them
+        assert run("prepare", raw, *released_0_2.PREPARE, "--output", out)[0] == 0
+        assert captions_of(out) == [released_0_2.EDITED_CAPTION, "", "blocks", ""]
+
+
+def test_a_copy_in_another_source_is_not_held_out_from_its_original(raw, tmp_path):
+    out = prepare(raw, tmp_path / "set", "--held-out", 0.5)
+    other = write_shots(tmp_path / "other/longer.mp4", [27] * 6).parent
+    write_shots(other / "new.mp4", [27] * 12, seed=1)
+    for source in (other, raw, other):
+        rows = rows_of(prepare(source, out))
+        assert Counter((Path(row["path"]).stem, row["held_out"]) for row in rows) == {
+            ("a", "no"): 5,
+            ("longer", "no"): 1,
+            ("new", "yes"): 12,
+        }
+
+
+def test_a_better_copy_and_an_edited_row_stay_on_the_side_of_their_file(tmp_path):
+    def sides():
+        return {(Path(row["path"]).stem, row["held_out"]) for row in rows_of(out)}
+
+    raw = write_shots(tmp_path / "raw/a.mp4", [27] * 2).parent
+    write_shots(raw / "b.mp4", [27] * 3, seed=1)
+    table = table_of(out := prepare(raw, tmp_path / "set", "--held-out", 0))
+    table[1][1] = "0.05"
+    save_table(out, table)
+    prepare(raw, out, "--held-out", 0.01)
+    assert sides() == {("a", "yes"), ("b", "no")}
+    write_shots(raw / "big.mp4", [27] * 2, change=lambda one: one.repeat(2, 0).repeat(2, 1))
+    prepare(raw, out)
+    assert sides() == {("a", "yes"), ("big", "yes"), ("b", "no")}
 
 
 def test_the_users_files_and_a_bad_edit_stay_as_they_are(raw, tmp_path):

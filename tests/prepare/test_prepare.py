@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import json
 import re
 import shutil
 
@@ -16,7 +17,7 @@ from PIL import Image
 from scenedetect import AdaptiveDetector, detect
 
 import mm
-from mm.prepare.selection import hold_out
+from mm.prepare.sides import hold_out
 from tests.support import media, runs
 from tests.support.checking import SIZE, check, listed, run
 from tests.support.preparing import Page, prepare, texture, write_shots
@@ -147,6 +148,24 @@ def test_stills_spans_and_short_shots_for_automatic_buckets(tmp_path):
     assert listed(check(out, "data.buckets=auto"), "start", "captions") == [
         *(("a.mp4", 1.25, ["mine"]), ("a.mp4", 2.5, ["mine"])),
         *(("b.png", 0, ["x"]), ("d.png", 0, ["x"])),
+    ]
+
+
+def test_with_no_size_stated_short_and_portrait_shots_are_kept_and_usable(tmp_path):
+    raw = write_shots(tmp_path / "raw/wide.mp4", [30, 60, 6]).parent
+    write_shots(raw / "tall.mp4", [45], seed=1, change=lambda one: one.swapaxes(0, 1).copy())
+    words = ["wan2.1-t2v-1.3b", "data.default_caption=x"]
+    out = tmp_path / "set"
+    assert run("prepare", raw, *words, "--output", out)[0] == 0
+    status, printed, said = run(
+        "check", *words, f"data.path={out}", f"train.output_dir={tmp_path / 'run'}", "--json"
+    )
+    assert status == 0, said
+    # The most frames of the form 4n + 1 that 1.875, 1.25 and 2.5 seconds have at 16 fps.
+    assert listed(json.loads(printed), "bucket") == [
+        ("tall.mp4", [29, 128, 96]),
+        ("wide.mp4", [17, 96, 128]),
+        ("wide.mp4", [37, 96, 128]),
     ]
 
 

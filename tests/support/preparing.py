@@ -1,5 +1,6 @@
 """Footage with cuts at known frames, and what `mm prepare` makes of it."""
 
+import csv
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -32,6 +33,21 @@ def prepare(source, output, *more):
     status, _, said = run("prepare", source, *words)
     assert status == 0, said
     return output
+
+
+def table_of(output):
+    with (output / "clips.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+def rows_of(output):
+    headings, *rows = table_of(output)
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
+def save_table(output, table):
+    with (output / "clips.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(table)
 
 
 class Page(HTMLParser):

@@ -1,0 +1,121 @@
+"""One row of clips.csv, and the form in which the record keeps it."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mm.data.sources import cells
+from mm.data.sources.columns import HELD_OUT
+from mm.data.sources.manifests import tidy_path
+from mm.media.base import Media
+from mm.media.span import Crop, Span
+
+Column = tuple[str, int]  # its heading, and how many columns before it have the same one
+Key = tuple[str, float, float, int]
+COLUMNS = [(name, 0) for name in ("path", "start", "end", "caption", HELD_OUT, "crop")]
+
+
+def numbered(headings: Iterable[str]) -> list[Column]:
+    """Headings may be equal or blank, so they alone cannot tell columns apart."""
+    counts: dict[str, int] = {}
+    columns = []
+    for heading in headings:
+        counts[heading] = counts.get(heading, -1) + 1
+        columns.append((heading, counts[heading]))
+    return columns
+
+
+def span_as_json(span: Span) -> list[Any]:
+    return list(span._replace(end=span.end if span.end < math.inf else None))  # type: ignore[arg-type]
+
+
+def span_from_json(values: Sequence[Any]) -> Span:
+    start, end, crop, *frames = values
+    return Span(start, math.inf if end is None else end, crop and Crop(*crop), *frames)
+
+
+def media_at(folder: Path, path: str, span: Span, rate: float) -> Media:
+    """The file or folder of frames that a path in the manifest leads to."""
+    path = os.path.normpath(folder.resolve() / path)
+    if Path(path).is_dir():
+        return Media(f"{path}/", span=span, rate=rate)
+    return Media(path, span=span)
+
+
+@dataclass
+class Row:
+    path: str
+    span: Span
+    captions: list[str]
+    held_out: bool
+    origin: str = "you"  # of its captions: or "model", "default", or "emptied" by the user
+    identity: str = ""  # of its file, when the row was made
+    more: dict[Column, str] = field(default_factory=dict)  # cells that are written as they are
+    variant: int = 0  # tells apart the rows of one span, such as one for each control file
+
+    @property
+    def file(self) -> str:
+        return tidy_path(self.path)
+
+    @property
+    def key(self) -> Key:
+        return self.file, round(self.span.start, 4), round(self.span.end, 4), self.variant
+
+    @property
+    def other_cells(self) -> dict[Column, str]:
+        """The filled cells outside mm's own columns."""
+        more = self.more.items()
+        return {column: text for column, text in more if column not in COLUMNS and text.strip()}
+
+    def media(self, folder: Path, rate: float) -> Media:
+        return media_at(folder, self.path, self.span, rate)
+
+    def cells(self) -> dict[Column, str]:
+        # With three decimals, some spreadsheets would take the point for a thousands mark.
+        timed = self.span.end < math.inf
+        start, end = (f"{time:.4f}" if timed else "" for time in self.span[:2])
+        crop = str(list(self.span.crop)) if self.span.crop else ""
+        caption = cells.guarded(cells.as_cell(self.captions))
+        values = (self.path, start, end, caption, "yes" if self.held_out else "no", crop)
+        return dict(zip(COLUMNS, values, strict=True)) | self.more
+
+    def as_json(self) -> list[Any]:
+        return [
+            self.path,
+            *span_as_json(self.span)[:3],
+            self.captions,
+            self.held_out,
+            self.origin,
+            self.identity,
+            [[*column, text] for column, text in self.more.items()],
+            self.variant,
+        ]
+
+    @classmethod
+    def from_json(cls, values: Sequence[Any]) -> "Row":
+        path, start, end, crop, captions, held_out, origin, identity, others, variant = values
+        span = span_from_json([start, end, crop])
+        more = {(heading, number): text for heading, number, text in others}
+        return cls(path, span, captions, held_out, origin, identity, more, variant)
+
+
+class Spans:
+    """Rows by file, to ask whether they cover a span."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        times = defaultdict(list)
+        for row in rows:
+            times[row.file].append(row.span[:2])
+        self._times = {path: np.array(own).T for path, own in times.items()}
+
+    def cover(self, path: str, span: Span) -> bool:
+        """Whether one of them shares half of itself or of the span."""
+        starts, ends = self._times.get(tidy_path(path), np.zeros((2, 0)))
+        shared = np.minimum(ends, span.end) - np.maximum(starts, span.start)
+        return bool((shared >= np.minimum(ends - starts, span.end - span.start) / 2).any())
