@@ -222,6 +222,7 @@ class ModelSpec:
         text_tokens, tokens = self.text_encoders[0].max_states, self.sequence_length(shape)
         blocks = self.predictor.dimensions.blocks
         routed = len(routed_blocks(blocks)) / blocks
+        sparsity = (sparsity or self.predictor.sparse).for_clip(tokens)
         flops = self._flops(tokens, sparsity)
         if routing:
             flops += routed * (self._flops(kept_tokens(tokens, routing), sparsity) - flops)

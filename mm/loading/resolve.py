@@ -18,13 +18,14 @@ from mm.families.spec import ModelSpec
 from mm.loading import parent
 from mm.loading.conditions import complete_conditions
 from mm.loading.data_defaults import complete_buckets, complete_data, shape_keys
+from mm.loading.exported import apply_exported
 from mm.loading.lora import locate, start
 from mm.loading.own_encoders import check_own_encoders
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, refuse_unused, schema_of
 from mm.loading.sections import KINDS, PART_KEYS, PartReader, conditioner
 from mm.loading.single_files import check_files
-from mm.loading.skipping import check_model
+from mm.loading.skipping import check_model, choose_sparsity, without_auto_sparsity
 from mm.loading.training_defaults import complete_training
 from mm.nn.lora import targets
 from mm.parts.location import Location
@@ -70,6 +71,7 @@ def resolve(
     """
     stated = frozenset(flatten(tree)) if stated is None else stated
     recipe = schema_of(tree, stored=not read_published)
+    tree, auto_sparsity = without_auto_sparsity(tree)
     if read_published:
         stored = partial(resolve, read_published=False)
         tree = parent.inherit(recipe.with_defaults(tree), stated, stored)
@@ -82,6 +84,8 @@ def resolve(
     if "predictor" in recipe.sections:
         _complete_model(config, tree, stated, read_published)
     recipe.complete(config, read_published)
+    if auto_sparsity:
+        choose_sparsity(config)
     return config
 
 
@@ -95,6 +99,8 @@ def _complete_model(
     files = PublishedConfigs(pipeline, stated)
     files.check_index()
     predictor = _read_parts(config, tree, PartReader(files, read_published))
+    if predictor and read_published:
+        apply_exported(config, files)
     files.warn_of_unread()
     complete_data(config, predictor)
     if predictor:

@@ -121,7 +121,7 @@ class PartReader(NamedTuple):
             model_id = model_id or _recognise(key, kind, template, published, defaults)
         model_id = model_id or defaults.get("model_id")
         if model_id is None:
-            if own.keys() - {"sparsity"}:  # `fast` sets that for whichever model it joins
+            if own.keys() - {"sparse_min_tokens", "sparsity"}:  # `fast` joins any model
                 raise UserError(
                     f"{key} sets {', '.join(own)}, but needs from_pretrained or a model_id "
                     f"({', '.join(kind.registry)})."

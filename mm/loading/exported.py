@@ -1,0 +1,108 @@
+"""The settings that an exported model carries, for which diffusers' files have no place.
+
+They are in the predictor's config.json, or in a single file's metadata, so that they follow its
+weights. They overrule a preset, but not the user.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from mm.common.errors import UserError
+from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
+from mm.config.parsing import parse_json
+from mm.config.schema import Part
+from mm.config.sources import Tree
+from mm.config.validation import validate
+from mm.families.base import PredictorConfig
+from mm.families.config import Config
+from mm.loading.published import PublishedConfigs
+from mm.loading.trained import Trained
+from mm.parts.hub import MissingFile
+from mm.parts.stored import open_stored
+
+_IN_CONFIG = "_mm_settings"  # diffusers passes over keys with an underscore
+_IN_METADATA = "mm_settings"
+_STUDENT_KEYS = {"sampler", "sample_steps", "sample_guidance"}
+_DIFFUSION_KEYS = _STUDENT_KEYS | {
+    *("sample_negative_prompt", "sample_shift", "even_sigmas", "linear_quadratic"),
+    *("decode_timestep", "decode_noise_scale", "distilled_guidance"),
+}
+AnyPart = TypeVar("AnyPart", bound=Part)
+
+
+def config_entry(config: Config) -> Tree:
+    """For a pipeline, which also holds the text encoders."""
+    lengths = [encoder.max_length for encoder in config.spec.text_encoders]
+    return {_IN_CONFIG: {"diffusion": _diffusion(config), "max_lengths": lengths}}
+
+
+def file_metadata(config: Config) -> dict[str, str]:
+    return {_IN_METADATA: json.dumps({"diffusion": _diffusion(config)})}
+
+
+def _diffusion(config: Config) -> Tree:
+    return config.spec.diffusion.model_dump(mode="json", include=_DIFFUSION_KEYS, exclude_none=True)
+
+
+def apply_exported(config: Config, files: PublishedConfigs) -> None:
+    """Give the config's parts what the predictor's weights carry."""
+    spec = config.spec
+    metadata = _metadata(spec.predictor)
+    spec.predictor.adopt_sparse_metadata(metadata, files.stated)
+    carried = _read(spec.predictor, files, metadata)
+    diffusion, lengths = carried.get("diffusion", {}), carried.get("max_lengths", [])
+    if not (isinstance(diffusion, dict) and isinstance(lengths, list)):
+        raise _damaged(spec.predictor)
+    known = {key: value for key, value in diffusion.items() if key in _DIFFUSION_KEYS}
+    config.diffusion = _updated(spec.diffusion, "diffusion", known, files.stated)
+    for index, (encoder, length) in enumerate(zip(spec.text_encoders, lengths, strict=False)):
+        own = {"max_length": length}
+        config.text_encoder[index] = _updated(encoder, "text_encoder", own, files.stated)
+
+
+def _metadata(predictor: PredictorConfig) -> Mapping[str, Any]:
+    """Of a single file that is on this machine. Loading a config downloads no weights."""
+    location = predictor.location
+    if location and location.is_file and predictor.is_cached():
+        return open_stored(location.weight_files()).metadata
+    return {}
+
+
+def _read(predictor: PredictorConfig, files: PublishedConfigs, metadata: Mapping[str, Any]) -> Tree:
+    name, location = predictor.from_pretrained, predictor.location
+    if not (name and location):
+        return {}
+    if names_checkpoint(name):
+        saved = Trained.open(name).manifest.config if is_checkpoint(split_ema(name)[0]) else {}
+        if not saved.get("distill"):
+            return {}
+        return {"diffusion": {key: saved["diffusion"].get(key) for key in _STUDENT_KEYS}}
+    carried = parse_json(str(metadata.get(_IN_METADATA, "{}")), f"{_IN_METADATA} in {location}")
+    if not location.is_file:
+        with suppress(MissingFile):  # the authors' own folder need not have one
+            carried = files.read(location, "config.json").get(_IN_CONFIG, {})
+    if not isinstance(carried, dict):
+        raise _damaged(predictor)
+    return carried
+
+
+def _damaged(predictor: PredictorConfig) -> UserError:
+    return UserError(
+        f"predictor.from_pretrained: the {_IN_METADATA} of {predictor.location} are damaged. "
+        "Export it again."
+    )
+
+
+def _updated(
+    part: AnyPart, section: str, values: Mapping[str, Any], stated: frozenset[str]
+) -> AnyPart:
+    changes = {
+        key: value
+        for key, value in values.items()
+        if key in type(part).model_fields and f"{section}.{key}" not in stated
+    }
+    if not changes:
+        return part
+    return validate(type(part), part.model_dump(exclude_unset=True) | changes, section)
