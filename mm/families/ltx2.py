@@ -83,6 +83,7 @@ class Ltx2Config(WrappedConfig):
             "timesteps": "shifted_logit_normal",
         },
         other_components=("connectors", "vocoder"),
+        peft_keys=True,
         original_names={
             r"^(audio_)?proj_in": r"\1patchify_proj",
             r"^(audio_)?time_embed": r"\1adaln_single",
