@@ -1,12 +1,12 @@
 """From parsed arguments to the functions that do the work. Each imports only what it needs."""
 
 import gc
-import logging
 from argparse import Namespace
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
 
+from mm.cli.display import show
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.common.outputs import check_named
@@ -31,7 +31,7 @@ def sample(arguments: Namespace, progress: Progress) -> None:
     given = {name: getattr(a, name) for name in KIND_OF}
     check_named(a.output, (*given.values(), a.prompts, a.latents), "--output")
     if a.prompts:
-        prompts = files.read_prompts(a.prompts)
+        prompts = files.read_prompts(a.prompts, a.overrides)
         paths, ledger = files.numbered_outputs(a.output, len(prompts))
         jobs = list(zip(prompts, paths, strict=True))
     pipeline = load(a.model, *a.overrides, lora=a.lora, ema=a.ema, offload=a.offload)
@@ -64,7 +64,7 @@ def eval(arguments: Namespace, progress: Progress) -> None:
     options = Options(**{own.name: getattr(a, own.name) for own in fields(Options)})
     names = [word for word in a.models if word not in a.overrides]
     if report := evaluate(candidates(names, options), options, progress):
-        print(reports.evaluation(report))
+        show(reports.evaluation(report))
 
 
 def prepare(arguments: Namespace, progress: Progress) -> None:
@@ -92,13 +92,11 @@ def check(arguments: Namespace, progress: Progress) -> None:
 
     config = load_config(arguments.config)
     report = check(config, arguments.sheet, arguments.decode_all, progress)
-    print(reports.check(report, as_json=arguments.json))
+    show(reports.check(report, as_json=arguments.json))
     try:
         report.require_usable()
     except UserError as error:
-        if config.data.on_error == "fail" or len(report.dataset) == len(report.failed):
-            raise
-        logging.getLogger("mm").warning("Training would stop. %s", error)
+        raise UserError(f"Training would stop. {error}") from None
 
 
 def encode(arguments: Namespace, progress: Progress) -> None:
@@ -121,7 +119,7 @@ def search(arguments: Namespace, progress: Progress) -> None:
 
     a = arguments
     found = search(load_config(a.config), a.compression, a.max_parameters, a.memory_gb * GIB)
-    print(reports.search(found))
+    show(reports.search(found))
 
 
 def plan(arguments: Namespace, progress: Progress) -> None:
@@ -135,7 +133,7 @@ def plan(arguments: Namespace, progress: Progress) -> None:
         raise UserError("--memory-gb is missing: the memory of one device, in GiB.")
     links = (a.node_size, a.node_bandwidth, a.network_bandwidth)
     cluster = Cluster(a.devices, min(limits), a.host_gb, a.tflops, *links)
-    print(reports.plan(plan(config, cluster), as_json=a.json))
+    show(reports.plan(plan(config, cluster), as_json=a.json))
 
 
 def doctor(arguments: Namespace, progress: Progress) -> int:
@@ -146,7 +144,7 @@ def doctor(arguments: Namespace, progress: Progress) -> int:
 
     here = device.select(load_config(arguments.overrides).train.device)
     findings = examine(here)
-    print(reports.doctor(here, findings))
+    show(reports.doctor(here, findings))
     return 0 if all(finding.passed for finding in findings) else 1
 
 

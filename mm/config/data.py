@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from mm.common.errors import UserError
+from mm.common.text import system_encoding
 from mm.config.values import (
     Caption,
     CodePage,
@@ -80,6 +81,7 @@ class DataConfig(DatasetOptions):
     crop: Literal["center", "random"] = "center"
     cache_dir: LocalPath | None = None
     caption_dropout: Share = 0.1
+    skip_stills: bool | None = None  # left out, true for a model that is given every first frame
     on_error: Literal["skip", "fail"] = "skip"
     max_skipped: Share = 0.5
     on_change: Literal["refuse", "continue"] = "refuse"
@@ -88,6 +90,12 @@ class DataConfig(DatasetOptions):
     workers: Annotated[int, Field(ge=0, le=256), Number] = 4
     _multiples: Shape = PrivateAttr(default=(4, 16, 16))  # Wan's, where there is no model
     _first_frames: int = PrivateAttr(default=1)
+
+    @model_validator(mode="after")
+    def _resolve_encoding(self) -> Self:
+        """A run stores it, and so reads its captions the same on any system."""
+        self.encoding = self.encoding or system_encoding()
+        return self
 
     @model_validator(mode="after")
     def _weights(self) -> Self:

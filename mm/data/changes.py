@@ -1,5 +1,6 @@
 """How a dataset differs from the one that a run trained on."""
 
+import json
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -8,15 +9,19 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mm.common.errors import some
+from mm.common.errors import UserError, some
 from mm.data import arrow
-from mm.data.dataset import Dataset, bucketed
+from mm.data.dataset import Dataset, Place, bucketed
+from mm.data.fingerprint import Fingerprint
 from mm.data.index import FACTS
+from mm.data.listing import Listing
 from mm.media.base import ABSENT, ClipError, Framing
 from mm.media.clips import read_frames
 
 CLIP_LISTS = "clips-*.arrow"
 _DECODED = 32  # changed clips to test by decoding; any more are assumed to be readable
+_OTHER_FILES = "with other control, mask or reference files"
+_CONTENTS = {"content": "replaced", "named_content": _OTHER_FILES}  # as in `Listing.contents`
 
 
 class Lost(NamedTuple):
@@ -36,8 +41,17 @@ class Changes(NamedTuple):
         return "; ".join(kinds) or "its clips are listed in another order, or more or less often"
 
 
+def different_dataset(checkpoint: Path, changes: Changes | None) -> UserError:
+    what = changes or "clips or captions under data.path were added, removed or changed"
+    return UserError(
+        f"{checkpoint} was trained on a different dataset: {what}. Restore that, or set "
+        "data.on_change=continue to go on with the data as it is now."
+    )
+
+
 def _stem(fingerprint: str) -> str:
-    return f"clips-{fingerprint[:16]}"
+    parts = Fingerprint.parse(fingerprint)
+    return f"clips-{parts.contents or parts.listed[:16]}"
 
 
 def keep_clip_list(folder: Path, dataset: Dataset) -> None:
@@ -48,8 +62,27 @@ def keep_clip_list(folder: Path, dataset: Dataset) -> None:
     columns |= {"mark": listing.marks[rows], **dict(zip(FACTS, listing.facts[rows].T, strict=True))}
     if (named := listing.pairing.marks[rows]).any():
         columns["named"] = named
-    table = pa.table(columns)
+    for name, contents in zip(_CONTENTS, listing.contents[rows].T, strict=True):
+        if contents.any():
+            columns[name] = contents
+    left_out = [(*place, int(listing.marks[place[0]])) for place in sorted(dataset.left_out)]
+    table = pa.table(columns, metadata={"left_out": json.dumps(left_out)})
     arrow.write_table(folder, _stem(dataset.fingerprint), table.schema, table.to_batches())
+
+
+def left_out_of(folder: Path, fingerprint: str, listing: Listing) -> frozenset[Place] | None:
+    """The clips that the run left out since they validated. None if their rows have changed."""
+    if not (path := arrow.find_table(folder, _stem(fingerprint))):
+        return frozenset()
+    recorded = json.loads((arrow.mapped(path).schema.metadata or {}).get(b"left_out", "[]"))
+    if any(row >= len(listing) or listing.marks[row] != mark for row, _, mark in recorded):
+        return None
+    return frozenset((row, window) for row, window, _ in recorded)
+
+
+def as_trained(folder: Path, fingerprint: str, dataset: Dataset) -> Dataset:
+    """A fresh scan of a run's data, without the clips that the run is known to have left out."""
+    return dataset.without(left_out_of(folder, fingerprint, dataset.listing) or ())
 
 
 def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
@@ -74,7 +107,7 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
         elif listing.text_marks[row] != old["text"]:
             names["with another caption"].append(name)
         elif listing.pairing.marks[row] != old.get("named", 0):
-            names["with other control, mask or reference files"].append(name)
+            names[_OTHER_FILES].append(name)
         elif reason := listing.errors.get(row) or (
             row in clip_at
             and len(names.get("replaced", ())) < _DECODED
@@ -86,6 +119,13 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
     for data, rows in rows_named.items():
         if added := [arrow.decoded(data) for row in rows if row in clip_at]:
             names["added"] += added
+    _, old_places, clips = np.intersect1d(before, now, return_indices=True)
+    same_rows = dataset.rows[clips]
+    for column, (key, kind) in enumerate(_CONTENTS.items()):
+        if key in table.column_names:
+            then, since = table[key].to_numpy()[old_places], listing.contents[same_rows, column]
+            for row in np.sort(same_rows[(then != since) & (then != 0) & (since != 0)]).tolist():
+                names[kind].append(arrow.decoded(listing.names[row].as_py()))
     return Changes(dict(names), lost)
 
 
@@ -110,7 +150,7 @@ def with_lost(dataset: Dataset, lost: dict[int, Lost]) -> Dataset:
     errors = {row: why for row, why in listing.errors.items() if row not in lost}
     whole = bucketed(
         dataset.config, replace(listing, marks=marks, facts=facts, errors=errors), dataset.own
-    )
+    ).without(dataset.left_out)
     for row, clip in lost.items():
         for place in range(*np.searchsorted(whole.rows, [row, row + 1])):
             whole.unreadable[place] = ClipError(whole[place].media.name, clip.reason)

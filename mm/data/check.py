@@ -13,18 +13,21 @@ from mm.common.errors import UserError
 from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
+from mm.config.conditions import Kinds
 from mm.config.registry import is_plugin
-from mm.data.condition_files import read_condition_file
+from mm.config.schema import TrainConfig
+from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
-from mm.data.loader import SampleReader, prefetch
+from mm.data.loader import SampleReader, prefetch, read_sample
 from mm.data.order import clips_of, order_of
+from mm.data.splits import Clips
+from mm.distributed.world import World
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.config import Config
-from mm.loading.conditions import with_named_files
 from mm.media.base import ClipError, Framing, Media
-from mm.media.clips import read_frames
 from mm.media.sheets import grid, strip
 from mm.media.writing import check_output, write_video
+from mm.storage.format import Manifest, latest_readable
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Report:
     sheet: Path | None
 
     held_out: Dataset | None  # the rows that are marked so
+    refusal: UserError | None  # why training would stop, apart from the clips in `failed`
 
     @property
     def failures(self) -> dict[str, str]:
@@ -59,6 +63,7 @@ class Report:
         held = {} if self.held_out is None else self.held_out.errors
         rows = sorted((self.dataset.errors | held).items())
         late = [(self.dataset[clip].media, error.reason) for clip, error in self.failed.items()]
+        rows += [(row, "it also validates") for row, _ in sorted(self.dataset.left_out)]
         return [*((self.dataset.listing[row].media, why) for row, why in rows), *late]
 
     def require_usable(self) -> None:
@@ -66,8 +71,11 @@ class Report:
         self.dataset.require_usable(self.failures)
         if len(self.failed) > self.dataset.config.max_skipped * self.decoded:
             raise UserError(
-                f"{len(self.failed)} of the {self.decoded} clips that were decoded failed."
+                f"{len(self.failed)} of the {self.decoded} clips that were decoded failed. To "
+                "train on the rest, set data.max_skipped=1."
             )
+        if self.refusal:
+            raise self.refusal
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -113,11 +121,16 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     dataset = scan(
         config.data, progress=progress, needs_captions=config.is_diffusion, condition_kinds=kinds
     )
-    with_named_files(config, dataset.condition_counts())  # refuses as training would
     if not ledger:
         _check_sheet(sheet, config, dataset)
+    refusal = None
+    try:
+        dataset = _as_training_starts(config, dataset, progress)
+    except UserError as error:  # the report comes first, since it often shows the cause
+        refusal = error
     decoded = len(dataset) if decode_all else min(len(dataset), DECODED_CLIPS)
-    failures = _decode(dataset, decoded, progress)
+    spread = np.linspace(0, len(dataset), decoded, endpoint=False).astype(int).tolist()
+    failures = _decode(config, dataset, spread, progress)
     drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet, ledger)
     steps = math.ceil(dataset.samples / config.train.global_batch_size)
     listing = dataset.listing
@@ -130,7 +143,30 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
         steps,
         sheet if drawn else None,
         held,
+        refusal,
     )
+
+
+def _run_to_continue(config: Config) -> tuple[Path, Manifest] | None:
+    """A run on another path in the default folder is not meant: the user has chosen none yet."""
+    last = latest_readable(Path(config.train.output_dir))
+    if not last or config.train.output_dir != TrainConfig().output_dir:
+        return last
+    path = config.data.model_dump(mode="json")["path"]
+    return last if last[1].config["data"]["path"] == path else None
+
+
+def _as_training_starts(config: Config, scanned: Dataset, progress: Progress) -> Dataset:
+    """The clips that would train. Raises what training would, on the data and its validation."""
+    data = Clips(config, World(), progress, scanned=scanned)
+    data.completed(config)
+    last = _run_to_continue(config)
+    if last and last[1].data != data.fingerprint and config.data.on_change == "refuse":
+        raise different_dataset(last[0], data.changes_since(last[1].data))
+    if data.held_out is not None:
+        failures = _decode(config, data.held_out, data.held_out_clips, progress)
+        data.note_failures(list(failures.values()), data.held_out)
+    return data.train
 
 
 def _check_sheet(sheet: Path, config: Config, dataset: Dataset) -> None:
@@ -149,29 +185,25 @@ def _check_sheet(sheet: Path, config: Config, dataset: Dataset) -> None:
     check_named(sheet, inputs, "--sheet")
 
 
-def _decode(dataset: Dataset, clips: int, progress: Progress) -> dict[int, ClipError]:
+def _decode(
+    config: Config, dataset: Dataset, clips: list[int], progress: Progress
+) -> dict[int, ClipError]:
+    """With their sound and all of their condition files, as far as the model takes those."""
+    spec = config.spec if config.is_diffusion and config.predictor else None
+
     def attempt(clip: int) -> ClipError | None:
-        media, framing = dataset[clip].media, Framing(*dataset.shape(clip), dataset.config.rate)
+        framing = Framing(*dataset.shape(clip), dataset.config.rate)
         try:
-            read_frames(media, framing)
+            read_sample(dataset, clip, framing, Kinds(config.file_kinds), spec)
         except ClipError as error:
             return error
-        for kind, file in dataset.condition_files(clip).items():
-            try:
-                read_condition_file(kind, file, framing)
-            except ClipError as error:
-                row = int(dataset.rows[clip])
-                return ClipError(
-                    media.name, dataset.listing.pairing.explain(row, kind, error.reason)
-                )
         return None
 
     failures, workers = {}, dataset.config.workers
-    spread = np.linspace(0, len(dataset), clips, endpoint=False).astype(int).tolist()
-    for done, error in enumerate(prefetch(attempt, spread, workers, 2 * workers), 1):
-        progress("decode", done, clips)
+    for done, error in enumerate(prefetch(attempt, clips, workers, 2 * workers), 1):
+        progress("decode", done, len(clips))
         if error:
-            failures[spread[done - 1]] = error
+            failures[clips[done - 1]] = error
     return failures
 
 

@@ -17,19 +17,25 @@ def _files(media: Media) -> list[Media]:
 
 def describe(media: Media) -> tuple[float, ...]:
     """Its facts, and a checksum that tells a replaced clip from the old one."""
-    facts, files = probe(media), _files(media)
+    return *probe(media), checksum(media)
+
+
+def checksum(media: Media) -> int:
+    """Of its file's size and the bytes in its middle, which take one read."""
+    files = _files(media)
     with files[len(files) // 2].open() as file:
         size = file.seek(0, io.SEEK_END)
         file.seek(max(0, size // 2 - 32768))
-        return *facts, zlib.crc32(file.read(65536), size & 0xFFFFFFFF)
+        return zlib.crc32(file.read(65536), size & 0xFFFFFFFF)
 
 
 def measure(media: Media) -> tuple[float, ...]:
-    """The height, width, seconds, frame rate, revision and kind of a whole file."""
+    """The height, width, seconds, frame rate, revision, kind and checksum of a whole file."""
     with open_footage(media, threads=1) as footage:
         rate = footage.frame_rate() if footage else 0.0
     facts = probe_whole(media)
-    return facts.height, facts.width, facts.seconds, rate, facts.revision, float(media.is_folder)
+    sizes = facts.height, facts.width, facts.seconds, rate, facts.revision, float(media.is_folder)
+    return *sizes, checksum(media)
 
 
 def content_digest(media: Media) -> str:

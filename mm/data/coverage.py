@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+LONG_SECONDS = 60  # a file that is longer is footage, and no longer one clip
+
 
 class Coverage(NamedTuple):
     used: float  # seconds

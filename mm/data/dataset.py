@@ -8,7 +8,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from mm.config.data import DataConfig
 from mm.config.values import Shape
 from mm.data import arrow, buckets, preferences
 from mm.data.coverage import Coverage, coverage
+from mm.data.fingerprint import Fingerprint
 from mm.data.index import SLOTS, Indexer, Record, clips_in, unshared
 from mm.data.listing import Listing
 from mm.data.pairing import item_of
@@ -32,10 +34,13 @@ from mm.media.span import Span
 
 log = logging.getLogger(__name__)
 
+Place = tuple[int, int]  # a row of the listing, and which of its windows
 _NAMED_SKIPS = 20
+_A_STILL = "a still: this model is given the first frame, so it has nothing to learn from one"
 _HINTS = {
     "too short": "Lower data.frames, add a shorter bucket, or set data.buckets=auto.",
     "no caption": "Write captions, set data.default_caption, or run mm prepare with --captioner.",
+    "a still": "Train stills on a text-to-video model, or set data.skip_stills=false.",
     ABSENT: "If the files are in another folder, set data.media_root.",
 }
 
@@ -51,11 +56,11 @@ class Dataset:
     seconds: np.ndarray
     source: np.ndarray  # index into `config.datasets`
     skipped: list[tuple[str, str]]  # name and cause
-    fingerprint: str  # of the usable clips and their captions, wherever they are kept
     rows: np.ndarray  # in `listing`, in order. The windows of one row follow each other
     own: np.ndarray  # for each row of `listing`, whether it is on this side of the hold-out
     listing: Listing
     errors: dict[int, str]  # why each unusable row of `listing` is skipped
+    left_out: frozenset[Place] = frozenset()  # usable clips that validate, and so are not here
     # Clips that broke in the middle of a run. They keep their places, so the order does not change.
     unreadable: dict[int, ClipError] = field(default_factory=dict)
     contents: Path | None = None  # the table of their digests, once a feature store has asked
@@ -70,6 +75,30 @@ class Dataset:
     def samples(self) -> int:
         """How many an epoch has. A pair is one: clip 2i is chosen, and the next one rejected."""
         return len(self) // self.config.clips_per_sample
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the usable clips and their captions, wherever they are kept."""
+        is_automatic = isinstance(self.config.buckets, str)
+        shapes = np.array(self.shapes)[self.bucket] if is_automatic else None
+        return str(Fingerprint.of(self.listing, self.rows, shapes))
+
+    def place(self, clip: int) -> Place:
+        row = int(self.rows[clip])
+        return row, clip - int(np.searchsorted(self.rows, row))
+
+    def without(self, places: Collection[Place]) -> "Dataset":
+        """It must have all of its clips still, since those number a row's windows."""
+        if not places:
+            return self
+        assert not (self.left_out or self.unreadable)
+        rows, windows = np.array(list(places)).T
+        clips = np.searchsorted(self.rows, rows) + windows
+        kept = np.ones(len(self), bool)
+        kept[clips[clips < np.searchsorted(self.rows, rows, "right")]] = False
+        names = ("bucket", "starts", "seconds", "source", "rows")
+        arrays = {name: getattr(self, name)[kept] for name in names}
+        return replace(self, **arrays, left_out=frozenset(places))
 
     def __getitem__(self, clip: int) -> Record:
         media, captions = self.listing[int(self.rows[clip])]
@@ -189,12 +218,15 @@ class Dataset:
 
     def require_usable(self, later: Mapping[str, str]) -> None:
         """Raise if too little is usable. `later` has the clips that failed only when decoded."""
-        skipped, total = [*self.skipped, *later.items()], len(self) + len(self.skipped)
+        skipped = [*self.skipped, *later.items()]
+        total = len(self) + len(self.skipped) + len(self.left_out)
         if skipped and self.config.on_error == "fail":
             name, reason = skipped[0]
             raise UserError(f"{name}: {reason}. Mend it, or set data.on_error=skip.")
         if len(skipped) > self.config.max_skipped * total or len(skipped) == total > 0:
             raise _mostly_unusable(skipped, total)
+        if self.left_out:  # the sources were checked before, and one may validate as a whole
+            return
         for index, dataset in enumerate(self.config.datasets):
             own = self.own[self.listing.source == index]
             if not (own.any() or self.listing.held_out[self.own].any()):
@@ -283,6 +315,9 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
     usable = bucket != buckets.NONE
     for row in rows[~usable].tolist():
         errors.setdefault(row, too_short(listing.facts[row, 2], shortest, config.rate))
+    if config.skip_stills:
+        stills = usable & (np.array([shape[0] for shape in shapes])[bucket] == 1)
+        errors = dict.fromkeys(rows[stills].tolist(), _A_STILL) | errors
     places = np.flatnonzero(usable)
     if config.window == "all":
         frames = np.array([shape[0] for shape in shapes])[bucket]
@@ -313,7 +348,6 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
         seconds,
         listing.source[rows],
         [(listing[row].media.name, why) for row, why in sorted(errors.items())],
-        digest_of(hashlib.sha256(listing.marks[rows].tobytes()).hexdigest()),
         rows,
         own,
         listing,

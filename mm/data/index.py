@@ -1,7 +1,8 @@
 """What a dataset lists and what its clips hold, kept on disk and refreshed where it has changed.
 
 A dataset's tables are its `entries`, the `sources` that they were read from, the `probes` of its
-clips, the `sizes` of the files named beside them, and the `contents` of both for a feature store.
+clips, the `checks` of some whose sizes a large manifest states, the `sizes` of the files named
+beside them, and the `contents` of both for a feature store.
 All but the first hold each file's stamp, so a restart opens none of the data.
 """
 
@@ -33,8 +34,9 @@ from mm.data.workers import Workers, chunks
 from mm.media.base import ABSENT, ClipError, Facts, Media
 from mm.media.span import WHOLE, Crop, Span
 
-VERSION = 2  # raise it when the same files start to give other entries or probes
-# Up to this many clips, every file is probed. Above it, sizes that a manifest states are used.
+VERSION = 3  # raise it when the same files start to give other entries or probes
+# Up to this many clips, every file is probed. Above it, sizes that a manifest states are used,
+# except for spans: only the file can tell which frames a span means.
 PROBE_ALL_UP_TO = 10_000
 _SPOT_CHECKS = 200  # of those clips are probed, to learn whether the manifest can be trusted
 _MOST_BROKEN = 0.1  # of them, for it to be
@@ -43,21 +45,21 @@ SIZES = ("height", "width", "seconds", "rate", "revision", "is_folder")
 # An item is a file of a row: row * SLOTS for its clip's, and then one for each kind.
 SLOTS = 1 + len(FILE_KINDS)
 
-_TABLES = re.compile(r"(entries|sources|probes|sizes|contents)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow")
+_TABLES = re.compile(
+    r"(entries|sources|probes|checks|sizes|contents)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow"
+)
 _BYTES = pa.large_binary()
 _LOOKS = [("mark", pa.uint32()), *((n, pa.float64()) for n in FACTS), ("problem", _BYTES)]
 _FILE = [("file_mark", pa.uint32()), ("file_id", pa.uint64())]
 _NAMED = [("named", pa.binary()), ("named_bits", pa.uint8()), ("named_mark", pa.uint32())]
+_FLAGS = [("held_out", pa.bool_()), ("is_timed", pa.bool_())]
 _NONE_NAMED = None, 0, 0
-_ENTRIES = pa.schema(
-    [("record", _BYTES), ("name", _BYTES), *_FILE, ("held_out", pa.bool_()), *_LOOKS, *_NAMED]
-)
+_ENTRIES = pa.schema([("record", _BYTES), ("name", _BYTES), *_FILE, *_FLAGS, *_LOOKS, *_NAMED])
 _UNKNOWN = Facts(0, 0, 0)
 _SOURCES = pa.schema([("path", _BYTES), ("stamp", pa.int64())])
 _PROBES = pa.schema([*_SOURCES, ("row", pa.int64()), *_LOOKS])
-_SIZES = pa.schema(
-    [*_SOURCES, ("item", pa.int64()), *((n, pa.float64()) for n in SIZES), ("problem", _BYTES)]
-)
+_MEASURES = [*((n, pa.float64()) for n in SIZES), ("mark", pa.uint32())]
+_SIZES = pa.schema([*_SOURCES, ("item", pa.int64()), *_MEASURES, ("problem", _BYTES)])
 _CONTENTS = pa.schema([*_SOURCES, ("digest", pa.binary(32)), ("problem", _BYTES)])
 # A clip's path and stamp, and what was found or else why nothing was.
 _Found = tuple[tuple[bytes, int], Any, bytes | None]
@@ -110,6 +112,7 @@ class Tables(NamedTuple):
     entries: Path
     probes: Path | None = None
     sizes: Path | None = None
+    checks: Path | None = None
 
 
 @dataclass
@@ -130,10 +133,8 @@ class Indexer:
             if not count:
                 raise UserError(f"data.path: {dataset.path} holds no videos or images.")
         every = sum(counts) <= PROBE_ALL_UP_TO
-        return [
-            own._replace(probes=self._probe(own.entries, every), sizes=self._measure(own.entries))
-            for own in listed
-        ]
+        probed = [self._probe(tables, every) for tables in listed]
+        return [tables._replace(sizes=self._measure(tables.entries)) for tables in probed]
 
     def _list(self, dataset: DatasetConfig) -> Tables:
         settings = dataset.model_dump(exclude={"weight"})
@@ -165,7 +166,8 @@ class Indexer:
             path = encoded(media.file)
             file = file_mark(media), zlib.crc32(path) << 32 | zlib.adler32(path)
             others = _named_columns(named, self.condition_kinds) if named else _NONE_NAMED
-            yield Record(media, captions).packed(), encoded(name), *file, held_out, *looks, *others
+            flags = held_out, media.span.is_timed
+            yield Record(media, captions).packed(), encoded(name), *file, *flags, *looks, *others
 
     def _changed(self, table: Path) -> np.ndarray:
         """The rows whose files are not as they were."""
@@ -175,24 +177,33 @@ class Indexer:
             raise unshared(self.folder)
         return np.array([row for rows in found for row in rows], np.int64)
 
-    def _probe(self, entries: Path, every: bool) -> Path | None:
-        listed = arrow.mapped(entries).read_all()
+    def _probe(self, tables: Tables, every: bool) -> Tables:
+        listed = arrow.mapped(tables.entries).read_all()
         records, fine = listed["record"], listed["problem"].is_null().to_numpy()
         unknown = (listed["height"].to_numpy() == 0) | every
-        absent, broken = self._spot_check(records, np.flatnonzero(fine & ~unknown))
+        sample = _sample(np.flatnonzero(fine & ~unknown))
+        absent, broken = self._spot_check(records, sample)
         unknown |= broken
-        rows = np.flatnonzero(fine & (unknown | absent))
+        checked = listed["is_timed"].to_numpy().copy()
+        checked[sample] = True
 
-        def probed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
-            opened = self._describe(records, rows[unknown[rows]])
-            looked_for = self._look_for(records, rows[~unknown[rows]])
-            for row in rows.tolist():
-                source, value, problem = next(opened if unknown[row] else looked_for)
-                *facts, mark = value or (*_UNKNOWN, 0)
-                yield *source, row, mark, *facts, problem
+        def table(kind: str, wanted: np.ndarray, to_open: np.ndarray) -> Path | None:
+            def probed(rows: np.ndarray) -> Iterator[tuple[Any, ...]]:
+                opened = self._describe(records, rows[to_open[rows]])
+                looked_for = self._look_for(records, rows[~to_open[rows]])
+                for row in rows.tolist():
+                    source, value, problem = next(opened if to_open[row] else looked_for)
+                    *facts, mark = value or (*_UNKNOWN, 0)
+                    yield *source, row, mark, *facts, problem
 
-        stem = f"probes-{digest_of(entries.name, every, absent, broken)[:16]}"
-        return self._kept(stem, _PROBES, rows, probed) if len(rows) else None
+            stem = f"{kind}-{digest_of(tables.entries.name, every, absent, broken)[:16]}"
+            rows = np.flatnonzero(fine & wanted)
+            return self._kept(stem, _PROBES, rows, probed) if len(rows) else None
+
+        return tables._replace(
+            probes=table("probes", unknown | absent, unknown),
+            checks=table("checks", checked & ~unknown, checked),
+        )
 
     def _measure(self, entries: Path) -> Path | None:
         """Opens the named files that are in use, and the files of their clips."""
@@ -212,15 +223,13 @@ class Indexer:
         def measured(items: np.ndarray) -> Iterator[tuple[Any, ...]]:
             found = self._survey("probe", f"sizes-{VERSION}", contents.measure, file_of, items)
             for item, (source, value, problem) in zip(items.tolist(), found, strict=True):
-                yield *source, item, *(value or [0] * len(SIZES)), problem
+                yield *source, item, *(value or [0] * len(_MEASURES)), problem
 
         stem = f"sizes-{digest_of(entries.name)[:16]}"
         return self._kept(stem, _SIZES, items, measured) if len(items) else None
 
-    def _spot_check(self, records: Any, rows: np.ndarray) -> tuple[bool, bool]:
+    def _spot_check(self, records: Any, some: np.ndarray) -> tuple[bool, bool]:
         """Of rows that state their sizes: whether any file is missing, and whether many are bad."""
-        places = np.random.PCG64(0).random_raw(_SPOT_CHECKS) % max(1, len(rows))
-        some = rows if len(rows) <= _SPOT_CHECKS else rows[np.unique(places).astype(np.int64)]
         problems = [problem for *_, problem in self._describe(records, some) if problem]
         absent = problems.count(encoded(ABSENT))
         return absent > 0, len(problems) - absent > _MOST_BROKEN * (len(some) - absent)
@@ -298,6 +307,12 @@ class Indexer:
                     yield (os.fsencode(media.path), mark), None, encoded(why)
                 else:
                     yield (os.fsencode(media.path), mark), value, None
+
+
+def _sample(rows: np.ndarray) -> np.ndarray:
+    """The same few of these rows every time."""
+    places = np.random.PCG64(0).random_raw(_SPOT_CHECKS) % max(1, len(rows))
+    return rows if len(rows) <= _SPOT_CHECKS else rows[np.unique(places).astype(np.int64)]
 
 
 def _memo_key(media: Media) -> str:

@@ -29,11 +29,18 @@ class Listing:
     text_marks: np.ndarray  # checksums of the name and captions
     marks: np.ndarray  # the same, mixed with the content's checksum where the clip was probed,
     # and with the names of its condition files that are in use
+    # Two more checksums of content, each 0 where it is not known: of the clip's file, where it was
+    # only checked and so is not in `marks`, and of its condition files that are in use.
+    contents: np.ndarray
+    file_checksums: np.ndarray  # of the clip's file wherever it was opened, or else 0
     facts: np.ndarray  # the fields of `Facts`
     source: np.ndarray  # which dataset
     errors: dict[int, str]  # why a row is unusable
     files: list[Path]
     pairing: Pairing
+    # Runs that began in 0.2.0 took a large manifest's spans as they are written.
+    as_released: "Listing | None" = None  # where that makes a difference
+    spans_as_stated: bool = False  # whether this is such a listing
 
     def __len__(self) -> int:
         return len(self.marks)
@@ -59,14 +66,34 @@ class Listing:
         table, sizes = pa.concat_tables(parts), [part.num_rows for part in parts]
         text_marks, facts, errors = table["mark"].to_numpy(), _facts(table), errors_of(table)
         marks = text_marks.copy()
+        checksums = np.zeros(len(marks), np.uint32)
+        contents = np.zeros((len(marks), 2), np.uint32)
+        is_timed = table["is_timed"].to_numpy()
+        has_checked_spans = False
         for index, tables in enumerate(datasets):
+            first = sum(sizes[:index])
             if tables.probes:
                 probes = arrow.mapped(tables.probes).read_all()
-                rows = probes["row"].to_numpy() + sum(sizes[:index])
+                rows = probes["row"].to_numpy() + first
                 opened = probes["height"].to_numpy() > 0  # the others were only looked for
                 facts[rows[opened]] = _facts(probes)[opened]
-                marks[rows[opened]] = _mixed(marks[rows[opened]], probes["mark"].to_numpy()[opened])
+                checksums[rows] = probes["mark"].to_numpy()
+                marks[rows[opened]] = _mixed(marks[rows[opened]], checksums[rows[opened]])
                 errors |= {int(rows[place]): why for place, why in errors_of(probes).items()}
+            if tables.checks:
+                checks = arrow.mapped(tables.checks).read_all()
+                rows = checks["row"].to_numpy() + first
+                checksums[rows] = checks["mark"].to_numpy()
+                contents[rows, 0] = checksums[rows]
+                timed = is_timed[rows]  # the others stay like the rows that were not sampled
+                if timed.any():
+                    spans.append((rows[timed], checks.filter(timed)))
+            if tables.sizes:
+                named = arrow.mapped(tables.sizes).read_all()
+                rows, slots = np.divmod(named["item"].to_numpy(), SLOTS)
+                # An odd factor for each kind, so that swapping two files is a change too.
+                weighted = named["mark"].to_numpy() * (2 * slots + 1).astype(np.uint32)
+                np.add.at(contents[:, 1], rows[slots > 0] + first, weighted[slots > 0])
         pairing, unreadable = _pairing(table, datasets, sizes, condition_kinds)
         errors = pairing.problems(unreadable) | errors
         paired = np.flatnonzero(pairing.marks)
@@ -79,8 +106,10 @@ class Listing:
             table["file_id"],
             table["held_out"].to_numpy(),
         )
-        files = [path for tables in datasets for path in tables if path]
-        return cls(*columns, text_marks, marks, facts, source, errors, files, pairing)
+        all_marks = text_marks, marks, contents, checksums
+        return cls(
+            *columns, *all_marks, facts, source, errors, datasets, pairing, has_checked_spans
+        )
 
 
 def _pairing(

@@ -154,7 +154,13 @@ def read_sample(
     """A clip's pixels; and by name, those of its files of these kinds, and its audio."""
     media, named = dataset[clip].media, dataset.condition_files(clip)
     pixels = channels_first(read_frames(media, framing))
-    files = {kind: read_condition_file(kind, named[kind], framing) for kind in kinds & set(named)}
+    files = {}
+    for kind in sorted(kinds & set(named)):
+        try:
+            files[kind] = read_condition_file(kind, named[kind], framing)
+        except ClipError as error:
+            reason = dataset.listing.pairing.explain(int(dataset.rows[clip]), kind, error.reason)
+            raise ClipError(media.name, reason) from None
     moving = "reference" in files and files["reference"].shape[1] > 1
     if spec and moving and not spec.conditioning.reference_videos:
         reason = f"it is a video, and {spec.predictor.model_id} takes a picture as reference"

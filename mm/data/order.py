@@ -119,6 +119,7 @@ def order_of(dataset: Dataset, batch_size: int, seed: int) -> Order:
     weights = [source.weight for source in dataset.config.datasets]
     stride = dataset.config.clips_per_sample
     mix = [(np.flatnonzero(dataset.source[::stride] == i), w) for i, w in enumerate(weights) if w]
+    mix = [(samples, weight) for samples, weight in mix if len(samples)]  # it may all validate
     return Order(dataset.shapes, dataset.bucket[::stride], batch_size, seed, mix, stride)
 
 

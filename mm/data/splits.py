@@ -1,10 +1,12 @@
 """The clips of a job: those that train, those held out, and those that turn out unreadable."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
@@ -15,16 +17,19 @@ from mm.config.schema import ValidationConfig
 from mm.data import changes
 from mm.data.base import Data
 from mm.data.changes import Changes
-from mm.data.dataset import Dataset, bucketed, scan
+from mm.data.coverage import LONG_SECONDS
+from mm.data.dataset import Dataset, Place, bucketed, scan
+from mm.data.fingerprint import Fingerprint
 from mm.data.index import drop_unused
 from mm.data.listing import Listing
-from mm.data.order import Sample, fixed_samples
-from mm.data.overlap import shared_clips
+from mm.data.order import Sample, clips_of, fixed_samples
+from mm.data.overlap import shared_places
 from mm.distributed.world import World
 from mm.families.config import Config
-from mm.families.spec import ModelSpec
 from mm.loading.conditions import with_named_files
-from mm.media.base import ClipError
+from mm.media.base import TIME_SLACK, ClipError
+from mm.nn.routing import kept_tokens
+from mm.storage.format import latest_readable
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +57,41 @@ def held_out_of(config: Config, train: Dataset, read: Callable[..., Dataset] = s
         return read(data, validating=True)
 
 
-def _check_buckets(spec: ModelSpec, train: Dataset) -> None:
+def _require_cut(train: Dataset) -> None:
+    """Refuse to train on nothing but the first seconds of long files, unless the user asks to."""
+    if train.config.window:
+        return
+    file_seconds = train.listing.column("file_seconds")[train.rows]
+    is_whole = (train.starts == 0) & (train.seconds >= file_seconds - TIME_SLACK)
+    uncut = np.flatnonzero(is_whole & (train.seconds > LONG_SECONDS))
+    if not len(uncut):
+        return
+    _, firsts = np.unique(train.listing.file_ids.to_numpy()[train.rows[uncut]], return_index=True)
+    uncut, found = uncut[np.sort(firsts)], train.coverage()
+    if 2 * train.seconds[uncut].sum() > found.total and 10 * found.used < found.total:
+        whole = "random" if train.config.pairs else "all"
+        raise UserError(
+            f"data.path: only {found}, since it is mostly in {len(uncut)} uncut file(s) of over a "
+            f"minute, such as {train[int(uncut[0])].media.name}, and only their starts would "
+            f"train. Cut them into shots with mm prepare, or set data.window: {whole} trains on "
+            "all of each file, and start on its start alone."
+        )
+
+
+def _check_buckets(config: Config, train: Dataset) -> None:
     """Automatic ones and those of stills, which loading the config could not know."""
+    spec, sharers = config.spec, config.parallel.cp
     for (frames, *size), count in train.counts().items():
         check = partial(spec.predictor.check_shape, spatial_factor=spec.ae.spatial_factor)
         names = [f"data.buckets {[frames, *size]}: {key}" for key in ("frames", "height", "width")]
         check((max(frames, 2), size[0], size[1]), names=names)
+        if sharers > 1:
+            tokens = kept_tokens(spec.tokens((1, size[0], size[1])), config.train.token_routing)
+            if tokens < sharers:
+                raise UserError(
+                    f"parallel.cp={sharers} is more than the {tokens} tokens of one frame of the "
+                    f"bucket {[frames, *size]}. Lower it."
+                )
         try:
             check((frames, size[0], size[1]), names=["frames"] * 3)
         except UserError as error:
@@ -74,67 +108,129 @@ def _about_validation() -> Iterator[None]:
 
 class Clips(Data):
     def __init__(
-        self, config: Config, world: World, progress: Progress, index: Path | None = None
+        self,
+        config: Config,
+        world: World,
+        progress: Progress,
+        index: Path | None = None,
+        scanned: Dataset | None = None,
     ) -> None:
-        """The index is kept in the run, unless `index` or the config names another place."""
+        """The index is kept in the run, unless `index` or the config names another place.
+
+        A caller that has `scanned` the data reports on it by itself, and nothing is written.
+        """
         self.world, self.unreadable = world, dict[str, str]()
-        self._folder = Path(config.train.output_dir, INDEX)
+        run = Path(config.train.output_dir)
+        self._folder = run / INDEX
+        self._quiet = scanned is not None
         read = partial(
             scan,
             world=world,
             progress=progress,
             needs_captions=config.is_diffusion,
-            index=index or self._folder,
+            index=None if self._quiet else index or self._folder,
             condition_kinds=config.file_kinds,
         )
-        self.train = read(config.data)
-        self.train.announce()
-        self.fingerprint, self.shape = self.train.fingerprint, self.train.usual_shape()
+        self._whole = read(config.data) if scanned is None else scanned
+        self._announce(self._whole, "Data")
+        _require_cut(self._whole)
+        last = world.on_main(lambda: latest_readable(run))
         self.held_out: Dataset | None = None
         self.held_out_samples: list[Sample] = []
-        config = with_validation(config, self.train)
+        shared = frozenset[Place]()
+        config = with_validation(config, self._whole)
         if config.validation:
-            held = held_out_of(config, self.train, read)
+            held = held_out_of(config, self._whole, read)
             with _about_validation():
-                held.announce("Validation")
+                self._announce(held, "Validation")
             self.held_out = held
             self.held_out_samples = fixed_samples(held, config.validation.max_clips)
+            if (count := len(self.held_out_samples)) < held.samples:
+                log.info("Validating on %d of them, as validation.max_clips says.", count)
             method = config.validation.model_dump(exclude={"path", "every"})
             self.held_out_fingerprint = digest_of(held.fingerprint, method)
-            world.on_main(lambda: self._comment_on(held))
+            released = digest_of(Fingerprint.parse(held.fingerprint).listed, method)
+            if last and last[1].held_out == released:  # its best checkpoints are ranked under that
+                self.held_out_fingerprint = released
+            if config.data.on_overlap == "skip":
+                media = [held[clip].media for clip in self.held_out_clips]
+                shared = world.on_main(lambda: shared_places(media, self._whole))
+        self.train = self._whole.without(shared)
+        self.fingerprint = self.train.fingerprint
+        if last and last[1].data != self.fingerprint:  # now, since an epoch's length follows
+            self.changes_since(last[1].data)
+        self._comment_on(shared)
+        self.shape = self.train.usual_shape()
+
+    def _announce(self, dataset: Dataset, title: str) -> None:
+        if self._quiet:
+            dataset.require_usable({})
+        else:
+            dataset.announce(title)
+
+    @property
+    def held_out_clips(self) -> list[int]:
+        """Those that validate, with both clips of a pair."""
+        size = self._whole.config.clips_per_sample
+        return [sample.clip for sample in clips_of(self.held_out_samples, size)]
 
     def __len__(self) -> int:
         return self.train.samples
 
     def completed(self, config: Config) -> Config:
-        if config.is_diffusion:
-            _check_buckets(config.spec, self.train)
+        if config.is_diffusion and config.predictor:
+            _check_buckets(config, self.train)
         config = with_named_files(config, counts := self.train.condition_counts())
         for kind in (kind for kind in config.file_kinds if kind in counts):
             others = " The others train without one." * (counts[kind] < (total := len(self.train)))
             log.info("%d of %d clips have a %s file.%s", counts[kind], total, kind, others)
         return with_validation(super().completed(config), self.train)
 
-    def _comment_on(self, held: Dataset) -> None:
-        clips = [sample.clip for sample in self.held_out_samples]
-        if len(clips) < held.samples:
-            log.info("Validating on %d of them, as validation.max_clips says.", len(clips))
-        if names := shared_clips([held[clip].media for clip in clips], self.train):
+    def _comment_on(self, shared: frozenset[Place]) -> None:
+        """`shared` are the clips of the training data that also validate."""
+
+        def names(places: Collection[Place]) -> str:
+            rows = sorted({row for row, _ in places})
+            return some([self._whole.listing[row].media.name for row in rows])
+
+        left_out = self.train.left_out
+        if not len(self.train):
+            raise UserError(
+                f"validation.path: every training clip also validates, so none is left to train "
+                f"on: {names(shared)}. Hold out other clips. To measure the loss on clips that "
+                "train, set data.on_overlap=keep."
+            )
+        if left_out and not self._quiet:
+            log.info("Leaving out %d clip(s) that validate: %s.", len(left_out), names(left_out))
+        if trained := shared - left_out:
             log.warning(
-                "%d validation clip(s) are in the training data too, so val_loss will flatter "
-                "the model: %s.",
-                *(len(names), some(names)),
+                "This run has trained on %d clip(s) that validate, and keeps its data, so val_loss "
+                "will flatter the model: %s.",
+                *(len(trained), names(trained)),
             )
 
     def changes_since(self, fingerprint: str) -> Changes | None:
-        found = self.world.on_main(lambda: changes.compare(self._folder, fingerprint, self.train))
-        if not (found and found.lost):
+        saved, folder, whole = Fingerprint.parse(fingerprint), self._folder, self._whole
+        if not saved.contents and whole.listing.has_checked_spans:
+            whole = bucketed(whole.config, whole.listing.as_released(), whole.own)
+        places = self.world.on_main(lambda: changes.left_out_of(folder, fingerprint, whole.listing))
+        data = self.train if places is None else whole.without(places)
+        found = self.world.on_main(lambda: changes.compare(folder, fingerprint, data))
+        restored = changes.with_lost(data, found.lost) if found and found.lost else data
+        now = Fingerprint.parse(restored.fingerprint)
+        if now.listed != saved.listed or (found and found.names):
             return found
-        whole = changes.with_lost(self.train, found.lost)
-        if whole.fingerprint == fingerprint:
-            self.train, self.fingerprint, self.shape = whole, fingerprint, whole.usual_shape()
-            self.unreadable |= {error.name: error.reason for error in whole.unreadable.values()}
-            whole.require_usable(self.unreadable)
+        if saved.buckets not in ("", now.buckets):
+            shapes = ["x".join(map(str, shape)) for shape in restored.counts()]
+            return Changes({"bucket(s) now, as the held-out clips have changed": shapes}, {})
+        # With the list of clips, a checksum that is merely no longer known has not counted.
+        if saved.contents not in ("", now.contents) and not found:
+            return None
+        self.train, self.fingerprint = restored, fingerprint
+        self.shape = restored.usual_shape()
+        if restored.unreadable:
+            self.unreadable |= {error.name: error.reason for error in restored.unreadable.values()}
+            restored.require_usable(self.unreadable)
             log.warning(
                 "%d clip(s) can no longer be read, and get stand-ins: %s.",
                 *(
@@ -145,10 +241,12 @@ class Clips(Data):
         return found
 
     def record(self) -> None:
+        # A fingerprint that was taken over may say less. The main rank writes the next manifest.
+        self.fingerprint = self.train.fingerprint
         changes.keep_clip_list(self._folder, self.train)
         tables = (
             path
-            for data in self.datasets
+            for data in (self._whole, *self.datasets)
             for path in (*data.listing.files, data.contents, data.condition_contents)
         )
         drop_unused(self._folder, list(filter(None, tables)))

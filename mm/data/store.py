@@ -34,6 +34,7 @@ from mm.media.base import ClipError
 from mm.media.span import WHOLE
 from mm.nn.features import Latents
 from mm.parts.config import WeightedConfig
+from mm.parts.digests import is_digest_of
 
 FORMAT_VERSION = 1
 DECODER_VERSION = 1  # raise it when the same file and settings start to give other pixels
@@ -84,6 +85,16 @@ def recorded_digests(config: Config) -> dict[str, str]:
     return {key: recorded[source] for key, source in sources.items() if source in recorded}
 
 
+def _as_recorded(config: Config, digests: Mapping[str, str]) -> Mapping[str, str]:
+    """Entries are named by the form of digest that the store was filled with."""
+    recorded, kept = read_index(config), dict(digests)
+    for key, part in stored_parts(config).items():
+        stored = recorded.get(str(part.location), digests[key])
+        if stored != digests[key] and part.is_cached() and is_digest_of(stored, part):
+            kept[key] = stored
+    return kept
+
+
 def _settings(part: WeightedConfig) -> dict[str, Any]:
     settings = part.model_dump(mode="json", exclude={"from_pretrained", "subfolder", "tokenizer"})
     if not settings.get("quantize"):  # so that stores from before that key keep their names
@@ -96,6 +107,7 @@ class Store:
 
     def __init__(self, config: Config, dataset: Dataset, digests: Mapping[str, str]) -> None:
         assert config.data.cache_dir, "the commands require it"
+        digests = _as_recorded(config, digests)
         self.config, self.dataset, self.digests = config, dataset, digests
         self.root = Path(config.data.cache_dir)
         self.video, self.text = config.load_video_features, config.load_text_features

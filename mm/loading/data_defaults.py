@@ -32,9 +32,12 @@ def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
 def complete_buckets(config: Config, stated: Collection[str]) -> None:
     """What the user does not state of a clip's size and length comes from the data.
 
-    Not for a stored config, in which null means the one size that its run trains at.
+    Stills get no bucket if the model has nothing to learn from them. This is not for a stored
+    config, in which null means one size, and that stills train.
     """
     data = config.data
+    if config.predictor and data.skip_stills is None:
+        data.skip_stills = "first_frame" in config.spec.conditioning.required
     if "data.buckets" in stated or data.listed_buckets:
         return
     if "buckets" not in data.model_fields_set and not _takes_one_size(config):

@@ -100,7 +100,11 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
         clips = {shape: sum(job.workload.clips.values())}
         if attempt(same | text, replace(job.workload, clips=clips)):
             sizes = dict(zip(("data.frames", "data.height", "data.width"), shape, strict=True))
-            buckets = {"data.buckets": None} if config.data.listed_buckets else {}
+            buckets: dict[str, object] = {}
+            if config.data.buckets:  # automatic ones stay, which stated sizes would switch off
+                buckets["data.buckets"] = (
+                    None if config.data.listed_buckets else config.data.buckets
+                )
             yield as_overrides(same | text | buckets | sizes)
             return
 

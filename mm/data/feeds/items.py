@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mm.common.errors import UserError, first_line
 from mm.common.progress import Progress
+from mm.common.runs import list_checkpoints
 from mm.common.seeding import derive
 from mm.config.registry import RECIPES
 from mm.data import items
@@ -23,6 +25,16 @@ from mm.loading import trainable
 log = logging.getLogger(__name__)
 
 
+def _refuse_overlap(config: Config, world: World) -> None:
+    """A run that is under way goes on as it began."""
+    if not world.on_main(lambda: list_checkpoints(Path(config.train.output_dir))):
+        raise UserError(
+            "validation.path is the training data. Hold out other items. To measure the loss on "
+            "items that train, set data.on_overlap=keep."
+        )
+    log.warning("validation.path is the training data, so val_loss will flatter the model.")
+
+
 class Items(Data):
     """A `TrainableModule`, and the datasets that it opens."""
 
@@ -35,10 +47,8 @@ class Items(Data):
                 raise UserError("validation.path is missing.")
             self.held_out = self._open(config.validation.path, "validation.path")
             self.held_out_fingerprint = items.fingerprint(self.held_out)
-            if self.held_out_fingerprint == self.fingerprint:
-                log.warning(
-                    "validation.path is the training data, so val_loss will flatter the model."
-                )
+            if self.held_out_fingerprint == self.fingerprint and config.data.on_overlap == "skip":
+                _refuse_overlap(config, world)
 
     def __len__(self) -> int:
         return len(self.train)
