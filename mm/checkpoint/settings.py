@@ -34,6 +34,8 @@ _NOT_KEPT = {
 }
 # The device chooses these again, unless the user chose them when the run began.
 _KEPT_IF_STATED = {"train.precision", "train.tf32"}
+# A new job may be asked to state these, where its parts look mismatched. A run has settled them.
+_SETTLED = {"ae.model_id", "text_encoder.model_id", "diffusion.from_pretrained"}
 _SIZES = {"data.frames", "data.height", "data.width"}
 
 
@@ -55,7 +57,7 @@ def load_job(*sources: ConfigSource) -> Config:
         stated -= {"data.encoding"}
     first_stated = frozenset(saved.stated or ())
     kept = _left_out_settings(stored, tree, stated, first_stated)
-    kept |= _left_out_model_keys(stored, first_stated - stated)
+    kept |= _left_out_model_keys(stored, (first_stated | _settled(tree, saved)) - stated)
     omitted = first_stated.intersection(flatten(kept))
     if omitted:
         log.info("Keys that are left out keep the run's values: %s.", some(sorted(omitted), 12))
@@ -84,6 +86,18 @@ def _output_dir(tree: Tree) -> Path:
 
 def _has(section: Any, name: str) -> bool:
     return isinstance(section, dict) and name in section
+
+
+def _settled(tree: Tree, saved: Manifest) -> set[str]:
+    predictor = saved.config.get("predictor")
+    if not predictor or flatten(tree).get("predictor.model_id") not in (
+        None,
+        [predictor["model_id"]],
+    ):
+        return set()
+    if "boundary_ratio" in predictor:
+        return _SETTLED | {"predictor.boundary_ratio"}
+    return _SETTLED
 
 
 def _stored_settings(run: Path, saved: Manifest) -> Tree:

@@ -15,6 +15,7 @@ from mm.families.base import Expert
 from mm.families.config import Config
 from mm.job import Job
 from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
+from mm.loading.stages import check_student
 from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import VIDEO, Features, Tensors, by_name
 from mm.nn.model import OWN_ADAPTER, Model
@@ -64,6 +65,7 @@ class SoraRecipe(Recipe):
     @classmethod
     def check(cls, config: Config) -> None:
         config.spec.check_libraries()
+        check_student(config)
         config.spec.predictor.check_training()
         if config.spec.predictor.dtype not in (None, "fp32"):
             raise UserError(

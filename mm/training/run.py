@@ -33,6 +33,7 @@ from mm.job import Job
 from mm.loading.recipe import recipe_of
 from mm.loading.resolve import ConfigSource
 from mm.loading.skipping import check_recipe
+from mm.loading.stages import check_parts, keep_vae
 from mm.optim.adamw import LOSS_SCALE
 from mm.optim.ema import TOTAL_WEIGHT, Ema
 from mm.parallel.layouts import layout_for
@@ -175,7 +176,7 @@ def _start(
     done, fitter = saved.step if saved else 0, None
     finite = done if not saved or saved.last_finite is None else saved.last_finite
     record = _Record(redact_config(config.as_tree()), finite, notes)
-    used = _with_parents(config, world, not saved)
+    used = keep_vae(_with_parents(config, world, not saved), saved, world)
     # The groups' buffers take the device's memory, so they come before the plan.
     mesh = Mesh(layout, config.parallel.timeout_seconds)
     if config.enable_encoder_dp:
@@ -186,8 +187,11 @@ def _start(
     if folder and saved:
         world.on_main(lambda: resume.check_weights(folder, saved, config, digests))
         digests = saved.weights | digests
-    elif key := kind.missing_weights(config):
-        log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
+    else:
+        if config.is_diffusion:
+            world.on_main(lambda: check_parts(config, digests))
+        if key := kind.missing_weights(config):
+            log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
     job = Job(used, world, mesh, progress, digests, done, stated=stated)
     while error := _attempt(kind, job, record, data, fitter, folder):

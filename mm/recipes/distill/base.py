@@ -49,7 +49,9 @@ class DistillRecipe(SoraRecipe):
             if location.is_local and not location.file(PIPELINE_INDEX):
                 raise UserError(f"distill.teacher: {location} holds no trained diffusion model.")
             return tree | {"from_pretrained": location.root, "distill": section | {"teacher": None}}
-        saved, section = found.manifest.config, section | ({"teacher_ema": True} if ema else {})
+        other = isinstance(data := tree.get("data"), dict) and data.get("path")
+        saved = found.handed_on(found.manifest.config, same_data=not other)
+        section = section | ({"teacher_ema": True} if ema else {})
         if (own := saved.get("distill") or {}).get("teacher") == found.name:
             # This is the student's own checkpoint, whose sampling settings are not the teacher's.
             section = {key: own[key] for key in ("teacher_steps", "guidance")} | section
@@ -58,7 +60,6 @@ class DistillRecipe(SoraRecipe):
         base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
         base["data"].pop("on_change", None)  # consent to that is for one run
         if base["data"].pop("pairs", None):
-            other = isinstance(data := tree.get("data"), dict) and data.get("path")
             base["data"]["path_column"] = None if other else "chosen"
         given = data if isinstance(data := tree.get("data"), dict) else {}
         listed = isinstance(base["data"].get("buckets"), list)  # automatic ones yield by themselves
