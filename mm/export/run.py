@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from mm.common.runs import names_checkpoint
 from mm.config.data import DataConfig
 from mm.config.sources import combine
 from mm.config.validation import validate
-from mm.export.single_file import write_single_files
+from mm.export.privacy import remove_local_paths
+from mm.export.single_file import check_autoencoder, write_single_files
 from mm.export.vae import write_vae
 from mm.export.weights import write_weights
-from mm.families.base import Expert, PredictorConfig
+from mm.families.base import Expert
 from mm.families.spec import ModelSpec
+from mm.loading.exported import config_entry
 from mm.loading.lora import locate, writing
 from mm.loading.resolve import resolve
 from mm.loading.source import ModelSource, find_checkpoint
@@ -27,6 +29,8 @@ from mm.parts.location import MODULAR_INDEX, PIPELINE_INDEX, Location
 from mm.storage.parents import base_of
 
 log = logging.getLogger(__name__)
+
+_APPLIED_BY_LOADING = ("model_id", "width", "quantize", "config")  # of a text encoder's settings
 
 
 def export(
@@ -52,22 +56,38 @@ def export(
             write_vae(config, checkpoint, scratch, ema)
         else:
             source = ModelSource.of(*found, overrides, ema)
+            if comfyui:
+                _check_dense(source)
             if adapters_only:
                 _write_adapters(source, scratch, comfyui, manifest.step)
             elif comfyui:
                 write_single_files(source, scratch)
             else:
-                _write_pipeline(source, scratch, output)
-            _announce_attention(source.config.spec.predictor)
+                _write_pipeline(source, scratch)
+            _announce_sampling(source.config.spec, manifest.config)
+        remove_local_paths(scratch)
     log.info("Exported %s to %s.", checkpoint, output)
 
 
-def _announce_attention(predictor: PredictorConfig) -> None:
-    if predictor.sparsity:
+def _check_dense(source: ModelSource) -> None:
+    if sparsity := source.config.spec.predictor.sparsity:
+        raise UserError(
+            f"This run has predictor.sparsity={sparsity:g}, and ComfyUI cannot attend sparsely, so "
+            "it would give other videos. Resume the run for some steps with predictor.sparsity=0, "
+            "and export that. To export it as it is, add predictor.sparsity=0 here."
+        )
+
+
+def _announce_sampling(spec: ModelSpec, saved: Mapping[str, Any]) -> None:
+    """What mm reads from the export, and other programs have to be told."""
+    if saved.get("distill"):
+        steps, guidance = spec.sampling_defaults()
+        log.info("Outside mm, sample it in %d Euler steps at a guidance of %s.", steps, guidance)
+    if spec.predictor.sparsity:
         log.warning(
-            "This export needs sparse sampling: %s. diffusers and ComfyUI attend densely, and will "
-            "give other videos. For those, end the run with some steps at predictor.sparsity=0.",
-            predictor.sparse_overrides,
+            "This export needs sparse sampling: %s. mm applies that, but diffusers attends densely "
+            "and gives other videos. For it, end the run with some steps at predictor.sparsity=0.",
+            spec.predictor.sparse_overrides,
         )
     else:
         log.info("It samples with ordinary dense attention.")
@@ -113,11 +133,12 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
             shutil.copyfile(path, usual)
 
 
-def _write_pipeline(source: ModelSource, folder: Path, output: Path) -> None:
+def _write_pipeline(source: ModelSource, folder: Path) -> None:
     import diffusers
 
     spec = source.config.spec
     _check_portable(spec)
+    source.check_parts()
     index: dict[str, Any] = {
         "_class_name": spec.predictor.family.pipelines[source.config.task or "t2v"],
         "_diffusers_version": diffusers.__version__,
@@ -161,19 +182,18 @@ def _write_pipeline(source: ModelSource, folder: Path, output: Path) -> None:
     for expert in spec.predictor.experts():
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
-        write_json(
-            target / "config.json", expert.config.to_published() | expert.config.sparse_entry()
-        )
+        carried = expert.config.sparse_entry() | config_entry(source.config)
+        write_json(target / "config.json", expert.config.to_published() | carried)
         write_weights(target, expert.config.tensor_shapes(), source.weights(expert))
     if "_blocks_class_name" in index:
-        write_json(folder / MODULAR_INDEX, _modular(index, output))
+        write_json(folder / MODULAR_INDEX, _modular(index))
     else:
         write_json(folder / PIPELINE_INDEX, index)
 
 
-def _modular(index: dict[str, Any], output: Path) -> dict[str, Any]:
-    """A modular pipeline's index also says where each part is."""
-    home = {"pretrained_model_name_or_path": str(output)}
+def _modular(index: dict[str, Any]) -> dict[str, Any]:
+    """A modular index may name another home for each part. diffusers looks beside it first."""
+    home = {"pretrained_model_name_or_path": None}
     return index | {
         name: [*kind, home | {"subfolder": name, "type_hint": kind}]
         for name, kind in index.items()
@@ -186,6 +206,7 @@ def _check_portable(spec: ModelSpec) -> None:
     for key, part in spec.parts.items():
         if not part.published_as and key != "diffusion":  # an objective brings its scheduler
             raise UserError(f"{key}.model_id={part.model_id} does not exist in diffusers.")
+    check_autoencoder(spec, "diffusers")
     usual = spec.predictor.text_defaults()
     if len(spec.text_encoders) != len(usual):
         raise UserError(
@@ -195,8 +216,8 @@ def _check_portable(spec: ModelSpec) -> None:
         expected = type(encoder).model_validate(defaults).identity()
         for key, value in encoder.identity().items():
             if key == "max_length" and value != expected[key]:
-                log.warning("Call the pipeline with max_sequence_length=%d, as in training.", value)
-            elif key not in ("model_id", "width", "quantize", "config") and value != expected[key]:
+                log.warning("In diffusers, pass max_sequence_length=%d, as in training.", value)
+            elif key not in _APPLIED_BY_LOADING and value != expected.get(key):
                 raise UserError(f"diffusers' pipeline cannot apply text_encoder.{key}={value}.")
 
 

@@ -3,12 +3,29 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from mm.common.errors import UserError
 from mm.export.weights import write_file
+from mm.families.spec import ModelSpec
+from mm.loading.exported import file_metadata
 from mm.loading.source import ModelSource
+from mm.loading.weights import RunWeights
 from mm.parts.naming import Naming, Shapes
 from mm.storage.shards import Shard
 from mm.storage.source import WeightSource
+
+_MEASURED_LAYERS = 16
+_LEAST_KEPT = 0.8  # of a merged adapter
+
+
+def check_autoencoder(spec: ModelSpec, program: str) -> None:
+    """Other programs run each family with its own kind of VAE."""
+    if (usual := spec.predictor.family.ae) != spec.ae.model_id:
+        raise UserError(
+            f"ae.model_id={spec.ae.model_id}: {program} runs {spec.predictor.model_id} only with a "
+            f"{usual}, so it could not load this model. Sample the run itself with mm."
+        )
 
 
 def write_single_files(source: ModelSource, folder: Path) -> None:
@@ -19,16 +36,39 @@ def write_single_files(source: ModelSource, folder: Path) -> None:
     if spec.plugin_conditioners:
         raise UserError("ComfyUI has no place for this run's conditioner.")
     spec.predictor.to_pipeline(spec.frame_conditioned)  # refuses what only mm can compute
+    check_autoencoder(spec, "ComfyUI")
     for expert in spec.predictor.experts():
         if expert.config.absence:  # the run has one expert alone
             continue
         shapes, settings = expert.config.tensor_shapes(), expert.config.model_dump()
         naming = (*file_spec.namings(settings, shapes), Naming())[0]
-        renamed = _Renamed(source.weights(expert), naming, shapes)
+        weights = source.weights(expert)
+        _check_rounding(weights, shapes)
+        renamed = _Renamed(weights, naming, shapes)
         stem = f"{expert.name}_noise_model" if expert.name else "diffusion_model"
         path = folder / f"{stem}.safetensors"
-        metadata = file_spec.metadata(settings) | expert.config.sparse_metadata()
+        metadata = file_spec.metadata(settings) | file_metadata(source.config)
         write_file(path, renamed.shapes, renamed, "BF16", metadata)
+
+
+def _check_rounding(weights: WeightSource, shapes: Shapes) -> None:
+    """A change of less than half a step leaves a bf16 weight as it was."""
+    if not (isinstance(weights, RunWeights) and weights.base and weights.adapter):
+        return
+    names = [f"{layer}.weight" for layer in weights.adapter]
+    kept = whole = 0.0
+    for name in names[:: max(1, len(names) // _MEASURED_LAYERS)]:
+        base, merged = torch.empty(shapes[name]), torch.empty(shapes[name])
+        weights.base.read({name: Shard.of(base)})
+        weights.read({name: Shard.of(merged)})
+        update, rounded = merged - base, merged.bfloat16().float() - base.bfloat16().float()
+        kept += (rounded * update).sum().item()
+        whole += update.square().sum().item()
+    if kept < _LEAST_KEPT * whole:
+        raise UserError(
+            f"--merge: ComfyUI's file is in bf16, which would round away {1 - kept / whole:.0%} of "
+            "this small adapter. Leave out --merge to export it as a LoRA."
+        )
 
 
 class _Renamed(WeightSource):

@@ -48,7 +48,7 @@ def test_an_export_says_that_it_is_sparse_and_samples_so(job, wan, tmp_path, cap
     run = mm.train(job, SPARSE, "lora.rank=2", "train.steps=1")
     expected, dense = video(run), video(run, "predictor.sparsity=0")
     assert np.abs(expected - dense).max() > 2e-3
-    kinds = {"whole": ["--merge"], "lora": [], "file": ["--merge", "--format", "comfyui"]}
+    kinds = {"whole": ["--merge"], "lora": []}
     for name, flags in kinds.items():
         assert main(["export", str(run), "--output", str(tmp_path / name), *flags]) == 0
         assert f"needs sparse sampling: {' '.join(SPARSE)}" in capsys.readouterr().err
@@ -56,13 +56,11 @@ def test_an_export_says_that_it_is_sparse_and_samples_so(job, wan, tmp_path, cap
     np.testing.assert_allclose(video(tmp_path / "whole", "predictor.sparsity=0"), dense, atol=2e-4)
     assert families.open_pipeline(tmp_path / "whole", "t2v").transformer.config.num_layers == 4
 
-    adapter, file = (next((tmp_path / name).glob("*.safetensors")) for name in ("lora", "file"))
-    for path in (adapter, file):
-        with safe_open(path, "pt") as opened:
-            assert opened.metadata()["sparse_attention"].split() == SPARSE
+    with safe_open(adapter := next((tmp_path / "lora").glob("*.safetensors")), "pt") as opened:
+        assert opened.metadata()["sparse_attention"].split() == SPARSE
     sample = ["sample", wan, "--prompt", "a", "--steps", 1, "--frames", 1, "--height", 32]
     sample += ["--width", 32, "--output", tmp_path / "a.npy"]
-    for source in (["--lora", adapter], ["--lora", run], [f"predictor.from_pretrained={file}"]):
+    for source in (["--lora", adapter], ["--lora", run]):
         for settings in ([], SPARSE):
             assert main(list(map(str, [*sample, *source, *settings]))) == 0
             assert ("trained with sparse attention" in capsys.readouterr().err) == (not settings)
