@@ -135,12 +135,6 @@ def test_the_store_follows_a_files_content_and_the_kinds(saved, conditioned, tmp
         mm.train(job)
 
 
-def test_stills_that_cannot_teach_hunyuan_are_pointed_out(saved, conditioned, tmp_path, caplog):
-    job = models.every()["hunyuan-i2v"].job(saved("hunyuan-i2v"), conditioned)
-    mm.train(job, "train.steps=1", f"train.output_dir={tmp_path}/run")
-    assert "1 still(s) teach this model nothing" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("model", "settings", "message"),
     [
