@@ -85,6 +85,15 @@ def as_trained(folder: Path, fingerprint: str, dataset: Dataset) -> Dataset:
     return dataset.without(left_out_of(folder, fingerprint, dataset.listing) or ())
 
 
+def in_clip_list(folder: Path, fingerprint: str, dataset: Dataset) -> np.ndarray:
+    """For each clip, whether the run's list has it with the same name, caption and content."""
+    if not (path := arrow.find_table(folder, _stem(fingerprint))):
+        return np.zeros(len(dataset), bool)
+    table, listing = arrow.mapped(path).read_all(), dataset.listing
+    before = _joined(table["text"].to_numpy(), table["mark"].to_numpy())
+    return np.isin(_joined(listing.text_marks, listing.marks)[dataset.rows], before)
+
+
 def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
     """The changes since the run saved its list of clips, or None if it saved none."""
     if not (path := arrow.find_table(folder, _stem(fingerprint))):

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,7 @@ class Listing:
         checksums = np.zeros(len(marks), np.uint32)
         contents = np.zeros((len(marks), 2), np.uint32)
         is_timed = table["is_timed"].to_numpy()
-        has_checked_spans = False
+        spans = []
         for index, tables in enumerate(datasets):
             first = sum(sizes[:index])
             if tables.probes:
@@ -107,9 +107,20 @@ class Listing:
             table["held_out"].to_numpy(),
         )
         all_marks = text_marks, marks, contents, checksums
-        return cls(
-            *columns, *all_marks, facts, source, errors, datasets, pairing, has_checked_spans
-        )
+        files = [path for tables in datasets for path in tables if path]
+        listing = cls(*columns, *all_marks, facts, source, errors, files, pairing)
+        return _with_spans(listing, spans) if spans else listing
+
+
+def _with_spans(stated: Listing, spans: Sequence[tuple[np.ndarray, Any]]) -> Listing:
+    """`spans` holds rows and their probes, which overrule what the manifest states."""
+    facts, errors = stated.facts.copy(), dict(stated.errors)
+    for rows, probes in spans:
+        opened = probes["height"].to_numpy() > 0
+        facts[rows[opened]] = _facts(probes)[opened]
+        errors |= {int(rows[place]): why for place, why in errors_of(probes).items()}
+    released = replace(stated, spans_as_stated=True)
+    return replace(stated, facts=facts, errors=errors, as_released=released)
 
 
 def _pairing(

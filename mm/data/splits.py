@@ -211,8 +211,8 @@ class Clips(Data):
 
     def changes_since(self, fingerprint: str) -> Changes | None:
         saved, folder, whole = Fingerprint.parse(fingerprint), self._folder, self._whole
-        if not saved.contents and whole.listing.has_checked_spans:
-            whole = bucketed(whole.config, whole.listing.as_released(), whole.own)
+        if not saved.contents and whole.listing.as_released is not None:
+            whole = bucketed(whole.config, whole.listing.as_released, whole.own)
         places = self.world.on_main(lambda: changes.left_out_of(folder, fingerprint, whole.listing))
         data = self.train if places is None else whole.without(places)
         found = self.world.on_main(lambda: changes.compare(folder, fingerprint, data))
