@@ -12,6 +12,7 @@ from mm.storage.format import Manifest
 
 log = logging.getLogger(__name__)
 
+_EARLIER_DATA = {"encoding": "cp1252", "skip_stills": False}
 _SOURCE = {"model_id", "from_pretrained", "subfolder"}
 # The parts' keys that the weights do not fix. None stands for all of a section's settings.
 _KEPT: dict[str, tuple[str, ...] | None] = {
@@ -28,10 +29,10 @@ _KEPT: dict[str, tuple[str, ...] | None] = {
 
 
 def stored_config(saved: Manifest) -> Config:
-    """The checkpoint's config. Up to 0.2.0, a run without an encoding read 8-bit text as cp1252."""
+    """The checkpoint's config, with what earlier releases did where they stored no value."""
     data = saved.config["data"]
-    data = data | {"encoding": data.get("encoding") or "cp1252"}
-    return resolve(saved.config | {"data": data}, read_published=False)
+    earlier = {key: value for key, value in _EARLIER_DATA.items() if data.get(key) is None}
+    return resolve(saved.config | {"data": data | earlier}, read_published=False)
 
 
 def keep_defaults(config: Config, saved: Manifest, stated: frozenset[str]) -> Config:

@@ -115,3 +115,16 @@ def test_a_module_that_would_not_train_is_refused(job, monkeypatch):
         mm.train(job)
     heads["head"].requires_grad_(False)
     assert len(runs.metrics(mm.train(job, "train.steps=1"))) == 1
+
+
+@pytest.mark.parametrize("given", ["command", "config.json"])
+def test_a_released_run_keeps_reading_cp1252(given, tmp_path):
+    run = shutil.copytree(RELEASED / "lora", tmp_path / "run")
+    clips = shutil.copytree(RELEASED / "clips", tmp_path / "clips")
+    min(clips.glob("*.txt")).write_bytes("a café".encode("cp1252"))
+    job = [*released.wan_job(RELEASED), f"data.path={clips}", "data.on_change=continue"]
+    first = [run / given] if given == "config.json" else []
+    mm.train(first, job, f"train.output_dir={run}", "train.steps=3")
+    assert json.loads((run / "config.json").read_text())["data"]["encoding"] == "cp1252"
+    with pytest.raises(mm.UserError, match="data.encoding"):
+        mm.train(job, f"train.output_dir={tmp_path}/new")
