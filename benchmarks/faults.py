@@ -198,6 +198,7 @@ def main(count: int = 100, first_seed: int = 0) -> int:
         root = Path(scratch)
         harness.use_cache(root / "cache")
         data = [harness.clips(root / "clips", (5, 16, 16)), f"validation.path={root}/clips"]
+        data += ["data.on_overlap=keep"]
         trials = [Trials(root, data, ranks) for ranks in (1, 2)]
         for seed in range(first_seed, first_seed + count):
             kind, own = KINDS[seed % 4], trials[seed // 4 % 2]

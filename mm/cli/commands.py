@@ -5,12 +5,16 @@ from argparse import Namespace
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mm.cli.display import show
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.common.outputs import check_named
 from mm.common.progress import Progress
+
+if TYPE_CHECKING:
+    from mm.families.config import Config
 
 
 def train(arguments: Namespace, progress: Progress) -> None:
@@ -85,12 +89,20 @@ def prepare(arguments: Namespace, progress: Progress) -> None:
     prepare(a.source, load_config(a.config), a.output, options, progress)
 
 
+def _as_it_would_train(sources: list[str]) -> "Config":
+    from mm.checkpoint.settings import load_job
+    from mm.data.check import meets_another_run
+    from mm.loading.resolve import load_config
+
+    config = load_job(sources)
+    return load_config(sources) if meets_another_run(config) else config
+
+
 def check(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
     from mm.data.check import check
-    from mm.loading.resolve import load_config
 
-    config = load_config(arguments.config)
+    config = _as_it_would_train(arguments.config)
     report = check(config, arguments.sheet, arguments.decode_all, progress)
     show(reports.check(report, as_json=arguments.json))
     try:
@@ -124,11 +136,10 @@ def search(arguments: Namespace, progress: Progress) -> None:
 
 def plan(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
-    from mm.loading.resolve import load_config
     from mm.planning.cluster import Cluster
     from mm.planning.plan import plan
 
-    a, config = arguments, load_config(arguments.config)
+    a, config = arguments, _as_it_would_train(arguments.config)
     if not (limits := [gb for gb in (a.memory_gb, config.train.memory_gb) if gb is not None]):
         raise UserError("--memory-gb is missing: the memory of one device, in GiB.")
     links = (a.node_size, a.node_bandwidth, a.network_bandwidth)

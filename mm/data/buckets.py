@@ -64,18 +64,18 @@ def automatic(
 ) -> list[Shape]:
     """A few sizes and lengths that suit these clips, within the config's area and frames.
 
-    What `data.buckets` does not leave to the data is the config's own.
+    `auto_size` keeps the config's length, and `auto_length` its size.
     """
-    if not (len(seconds) and (config.auto_size or config.auto_length)):
+    if not len(seconds):
         return config.shapes
     most, rows, columns = config.shapes[0]
     step, *sides = config.multiples
     lengths = [most]
-    if config.auto_length:
+    if config.buckets != "auto_size":
         available = np.ceil((seconds - TIME_SLACK) * config.rate).clip(1, most).astype(np.int64)
         lengths = _lengths(available - (available - config.first_frames) % step) or [most]
     sizes = [(rows, columns)]
-    if config.auto_size:
+    if config.buckets != "auto_length":
         sizes = _sizes(np.log(width / height), height * width, rows * columns, sides)
     return [(frames, *size) for size in sizes for frames in lengths]
 

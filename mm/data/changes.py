@@ -45,7 +45,8 @@ def different_dataset(checkpoint: Path, changes: Changes | None) -> UserError:
     what = changes or "clips or captions under data.path were added, removed or changed"
     return UserError(
         f"{checkpoint} was trained on a different dataset: {what}. Restore that, or set "
-        "data.on_change=continue to go on with the data as it is now."
+        "data.on_change=continue to go on with the data as it is now. A new run needs another "
+        "train.output_dir."
     )
 
 
@@ -129,12 +130,16 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
         if added := [arrow.decoded(data) for row in rows if row in clip_at]:
             names["added"] += added
     _, old_places, clips = np.intersect1d(before, now, return_indices=True)
-    same_rows = dataset.rows[clips]
     for column, (key, kind) in enumerate(_CONTENTS.items()):
-        if key in table.column_names:
-            then, since = table[key].to_numpy()[old_places], listing.contents[same_rows, column]
-            for row in np.sort(same_rows[(then != since) & (then != 0) & (since != 0)]).tolist():
-                names[kind].append(arrow.decoded(listing.names[row].as_py()))
+        if key not in table.column_names:
+            continue
+        then = table[key].to_numpy()[old_places]
+        since = listing.contents[dataset.rows[clips], column]
+        changed = np.sort(clips[(then != since) & (then != 0) & (since != 0)]).tolist()
+        for count, clip in enumerate(changed):
+            # A clip that was damaged is no change: it gets a stand-in when it is read.
+            if kind == _OTHER_FILES or count >= _DECODED or not _failure(dataset, clip):
+                names[kind].append(arrow.decoded(listing.names[int(dataset.rows[clip])].as_py()))
     return Changes(dict(names), lost)
 
 

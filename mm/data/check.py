@@ -27,7 +27,7 @@ from mm.families.config import Config
 from mm.media.base import ClipError, Framing, Media
 from mm.media.sheets import grid, strip
 from mm.media.writing import check_output, write_video
-from mm.storage.format import Manifest, latest_readable
+from mm.storage.format import latest_readable
 
 log = logging.getLogger(__name__)
 
@@ -147,20 +147,20 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     )
 
 
-def _run_to_continue(config: Config) -> tuple[Path, Manifest] | None:
-    """A run on another path in the default folder is not meant: the user has chosen none yet."""
+def meets_another_run(config: Config) -> bool:
+    """Whether the user has chosen no folder yet, and the default one holds a run on other data."""
+    if config.train.output_dir != TrainConfig().output_dir:
+        return False
     last = latest_readable(Path(config.train.output_dir))
-    if not last or config.train.output_dir != TrainConfig().output_dir:
-        return last
     path = config.data.model_dump(mode="json")["path"]
-    return last if last[1].config["data"]["path"] == path else None
+    return last is not None and last[1].config["data"]["path"] != path
 
 
 def _as_training_starts(config: Config, scanned: Dataset, progress: Progress) -> Dataset:
     """The clips that would train. Raises what training would, on the data and its validation."""
     data = Clips(config, World(), progress, scanned=scanned)
     data.completed(config)
-    last = _run_to_continue(config)
+    last = None if meets_another_run(config) else latest_readable(Path(config.train.output_dir))
     if last and last[1].data != data.fingerprint and config.data.on_change == "refuse":
         raise different_dataset(last[0], data.changes_since(last[1].data))
     if data.held_out is not None:

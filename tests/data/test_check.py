@@ -37,7 +37,8 @@ def test_the_report_counts_steps_and_truncated_captions(job, tmp_path, capsys):
 
 
 def test_nothing_usable_exits_2_with_the_fix(clips, tmp_path, capsys):
-    assert main(["check", f"data.path={clips}", f"train.output_dir={tmp_path}"]) == 2
+    job = [f"data.path={clips}", "data.frames=81", f"train.output_dir={tmp_path}"]
+    assert main(["check", *job]) == 2
     assert "Lower data.frames" in capsys.readouterr().err
 
 

@@ -196,7 +196,7 @@ def test_coverage_counts_each_moment_and_each_file_once(spans):
     assert found == (len(moments), 30 * len(set(files)))
 
 
-def test_a_large_manifest_places_its_cuts_by_its_own_rate(folder, monkeypatch):
+def test_a_large_manifest_places_its_cuts_as_a_small_one_does(folder, monkeypatch):
     monkeypatch.setattr(index, "PROBE_ALL_UP_TO", 0)
     rows(
         folder,
@@ -210,10 +210,12 @@ def test_each_span_has_its_own_latents_and_only_an_overlap_leaks(job, folder, tm
     job += [f"data.path={rows(folder, *own)}", "train.steps=2", "validation.draws=1"]
     job += [f"validation.path={rows(folder, {'start': 2}, name='v.json')}"]
     stored = mm.train(job, "encode_once=true")
-    assert len(list(stored.glob("features/video/*/*"))) == 4 and "flatter" not in caplog.text
+    assert len(list(stored.glob("features/video/*/*"))) == 4 and "validate" not in caplog.text
     rows(folder, {"start": 1.5}, name="v.json")
-    runs.assert_same_curve(stored, mm.train(job, f"train.output_dir={tmp_path}/online"))
-    assert "1 validation clip(s) are in the training data" in caplog.text
+    online = mm.train(job, f"train.output_dir={tmp_path}/online", "data.on_overlap=keep")
+    runs.assert_same_curve(stored, online)
+    mm.train(job)
+    assert "has trained on 2 clip(s) that validate" in caplog.text
     rows(folder, {"start": 0.1, "end": 1}, *own[1:])
     with pytest.raises(mm.UserError, match=r"1 added \(a.mp4 \(0.1 s to 1 s\)"):
         mm.train(job, "train.steps=3")

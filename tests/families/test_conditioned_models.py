@@ -90,7 +90,7 @@ def test_the_flop_count_is_near_torchs(name, job):
 def test_the_store_previews_and_validation_change_no_step(name, job, conditioned, tmp_path):
     plain = mm.train(job, "encode_once=false", f"train.output_dir={tmp_path}/plain")
     watched = [f"validation.path={conditioned}", "validation.draws=1", "validation.max_clips=3"]
-    watched += ["preview.prompts=a", "preview.batch=1", "preview.steps=2"]
+    watched += ["preview.prompts=a", "preview.batch=1", "preview.steps=2", "data.on_overlap=keep"]
     job = [*job, *watched, f"data.cache_dir={tmp_path}/store"]
     models.run("encode", *job)
     run = mm.train(job, "load_video_features=true", "load_text_features=true")

@@ -65,6 +65,7 @@ def jobs(wan, saved, clips, held_out, features, tmp_path_factory):
     pairs = media.write_pairs(root / "pairs.csv", clips)
     dpo = [*watched, *pipelines.DPO, f"from_pretrained={wan}", "preview.steps=1"]
     dpo += [f"data.path={pairs}", f"validation.path={pairs}", "validation.max_clips=3"]
+    dpo += ["data.on_overlap=keep"]
     bases = {
         "dmd2": dmd2,
         "dmd2-lora": [*dmd2, "lora.rank=2"],

@@ -58,7 +58,12 @@ class Jobs:
             ],
             "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
             "dmd2": [*DMD2, "lora.rank=2", "train.stream_blocks=2", "train.recompute=full"],
-            "dpo": [*DPO, *(f"{key}.path={self.pairs}" for key in ("data", "validation"))],
+            "dpo": [
+                *DPO,
+                f"data.path={self.pairs}",
+                f"validation.path={self.pairs}",
+                "data.on_overlap=keep",
+            ],
         }
         model = {"parked": "wan-i2v", "streamed": "a14b-t2v"}.get(name, "wan-t2v")
         return [*self.settings(model), *watched, *more[name]]
