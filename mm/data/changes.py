@@ -29,6 +29,7 @@ class Lost(NamedTuple):
 
     mark: int
     facts: list[float]
+    contents: list[int]
     reason: str
 
 
@@ -123,7 +124,8 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
             and len(names.get("replaced", ())) < _DECODED
             and _failure(dataset, clip_at[row])
         ):
-            lost[row] = Lost(old["mark"], [old.get(key, 0) for key in FACTS], reason)
+            facts, contents = ([old.get(key, 0) for key in keys] for keys in (FACTS, _CONTENTS))
+            lost[row] = Lost(old["mark"], facts, contents, reason)
         else:
             names["replaced"].append(name)
     for data, rows in rows_named.items():
@@ -159,12 +161,13 @@ def with_lost(dataset: Dataset, lost: dict[int, Lost]) -> Dataset:
     """Lost clips keep their places in the order, where they get stand-ins."""
     listing = dataset.listing
     marks, facts = listing.marks.copy(), listing.facts.copy()
+    contents = listing.contents.copy()
     for row, clip in lost.items():
         marks[row], facts[row] = clip.mark, clip.facts
+        contents[row] = clip.contents
     errors = {row: why for row, why in listing.errors.items() if row not in lost}
-    whole = bucketed(
-        dataset.config, replace(listing, marks=marks, facts=facts, errors=errors), dataset.own
-    ).without(dataset.left_out)
+    listing = replace(listing, marks=marks, facts=facts, contents=contents, errors=errors)
+    whole = bucketed(dataset.config, listing, dataset.own).without(dataset.left_out)
     for row, clip in lost.items():
         for place in range(*np.searchsorted(whole.rows, [row, row + 1])):
             whole.unreadable[place] = ClipError(whole[place].media.name, clip.reason)
