@@ -304,12 +304,12 @@ STORED = ["load_text_features=true", "load_video_features=true"]
         ("ltx-video", "ltx", OLD_LTX),
         ("ltx-video", "ltx-0.9.5", [*OLD_LTX, *OLD_095]),
         ("wan2.2-t2v-a14b", "a14b", ["diffusion.shift=3", "diffusion.sample_shift=null"]),
-        ("wan2.1-t2v-14b", "a14b", ["predictor.boundary_ratio=null"]),
     ],
 )
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(
     job, saved, tmp_path, caplog, capsys, preset, model, old
 ):
+    caplog.set_level("INFO", "mm")
     sizes = families.tiny_preset(preset, saved(model))
     job = [preset, *job, *sizes, *STORED, f"data.cache_dir={tmp_path}/store"]
     assert main(["encode", *job, *old]) == 0
@@ -323,16 +323,22 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(
     run = mm.train(job)
     runs.assert_same_curve(run, whole, 1e-6)
     assert f"began with: {old[0].partition('=')[0]}" in caplog.text.replace(", ", " began with: ")
-    assert ("on all noise" in caplog.text) == ("predictor.boundary_ratio=null" in old)
     as_first_released(run)
     small = {"frames": 1, "height": 16, "width": 16, "steps": 3}
     moved = f"from_pretrained={shutil.copytree(saved(model), tmp_path / 'moved')}"
     assert_same(mm.load(run, moved).generate("a", **small), mm.load(whole).generate("a", **small))
 
 
-def test_what_the_user_set_then_or_sets_now_is_still_checked(job, tmp_path):
+def test_a_first_release_run_on_one_of_two_experts_does_not_go_on(job, saved):
+    job = [*job, f"from_pretrained={saved('a14b')}"]
+    as_first_released(mm.train(job, "predictor.boundary_ratio=null", "train.steps=1"))
+    with pytest.raises(mm.UserError, match="high-noise expert alone, on all noise"):
+        mm.train(job)
+
+
+def test_what_the_user_sets_now_is_still_checked(job, tmp_path):
     mm.train(job, "diffusion.shift=5", "train.steps=1")
-    for more in ([], ["diffusion.shift=4"], ["diffusion.shift=5", "diffusion.weighting=bell"]):
+    for more in (["diffusion.shift=4"], ["diffusion.shift=5", "diffusion.weighting=bell"]):
         with pytest.raises(mm.UserError, match="different model: diffusion"):
             mm.train(job, more)
     config = mm.load_config(job, "diffusion.shift=5")
