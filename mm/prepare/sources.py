@@ -1,14 +1,15 @@
 """The files that `mm prepare` is given, with any captions and other cells that they have."""
 
 import os
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import PREPARED
-from mm.config.data import DataConfig
+from mm.config.data import DataConfig, DatasetConfig
 from mm.data.sources import read_entries
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
@@ -61,7 +62,7 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
             entries = read_sidecars(source.parent.absolute(), beside, dataset, files)
             listed = [entry for entry in entries if entry.name == source.name]
         else:
-            listed = list(read_entries(dataset, files))
+            listed = _with_sidecars(list(read_entries(dataset, files)), dataset, files)
     except UserError as error:
         raise UserError(str(error).replace("data.path", "SOURCE")) from None
     if not listed:
@@ -84,6 +85,28 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
     if any(one.held_out is not None for one in found.values()):  # a JSON row may leave it out
         return [one._replace(held_out=bool(one.held_out)) for one in found.values()]
     return list(found.values())
+
+
+def _with_sidecars(entries: Sequence[Entry], dataset: DatasetConfig, files: Files) -> list[Entry]:
+    """A manifest's row that has no caption takes the one in the file beside its clip."""
+    folders = defaultdict(set)
+    for entry in entries:
+        if entry.row[0] and not entry.written(dataset):
+            folder, name = os.path.split(entry.media.path)
+            folders[Path(folder)].add(name)
+    captions = {}
+    for home, clips in folders.items():
+        texts = (
+            [n for n in contents(home)[1] if n.lower().endswith(".txt")] if home.is_dir() else []
+        )
+        for beside in read_sidecars(home, sorted({*clips, *texts}), dataset, files):
+            captions[home / beside.name] = beside.captions
+    return [
+        entry
+        if entry.written(dataset)
+        else entry._replace(captions=captions.get(Path(entry.media.path), ()))
+        for entry in entries
+    ]
 
 
 def earlier_sources(manifest: Manifest, current: Collection[str], rate: float) -> list[Source]:

@@ -77,3 +77,11 @@ def test_no_row_of_a_clip_is_lost_and_copies_with_their_own_files_share_a_side(t
             ("a", "two", "../raw/right.png", "yes"),
             ("copy", "five", "../raw/top.png", "yes"),
         ]
+
+
+def test_a_manifest_without_captions_keeps_those_beside_its_clips(tmp_path):
+    raw = write_shots(tmp_path / "raw/a.mp4", [27]).parent
+    (raw / "a.txt").write_text("mine")
+    (raw / "m.csv").write_text("path,mask_path\na.mp4,mask.png\nnowhere/b.mp4,\n")
+    (row,) = rows_of(prepare(raw, tmp_path / "set"))
+    assert (row["caption"], row["mask_path"]) == ("mine", "../raw/mask.png")
