@@ -13,7 +13,7 @@ from mm.data.dataset import scan
 from mm.loading.resolve import load_config
 from mm.media.base import Framing
 from mm.media.clips import read_frames
-from tests.support.checking import SIZE
+from tests.support.checking import SIZE, run
 from tests.support.preparing import prepare, rows_of, save_table, table_of, write_shots
 
 
@@ -85,3 +85,10 @@ def test_a_manifest_without_captions_keeps_those_beside_its_clips(tmp_path):
     (raw / "m.csv").write_text("path,mask_path\na.mp4,mask.png\nnowhere/b.mp4,\n")
     (row,) = rows_of(prepare(raw, tmp_path / "set"))
     assert (row["caption"], row["mask_path"]) == ("mine", "../raw/mask.png")
+
+
+def test_a_manifest_whose_captions_are_unclear_is_not_passed_over(tmp_path):
+    raw = write_shots(tmp_path / "raw/a.mp4", [27]).parent
+    (raw / "m.csv").write_text("path,held_out,notes\na.mp4,yes,mine\n")
+    status, _, said = run("prepare", raw, *SIZE, "--output", tmp_path / "set")
+    assert status == 2 and "m.csv" in said and "data.caption_column" in said

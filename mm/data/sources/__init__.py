@@ -101,6 +101,9 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
     rejected: list[UserError] = []
     if found := _manifest_among(root, top, dataset, files, rejected):
         return _noting_sidecars(_read_files(found, dataset, files), found[0])
+    for error in rejected:
+        if files.whole_rows and isinstance(error, NoManifest) and error.marks_clips:
+            raise UserError(f"{error} If it has no captions, add an empty column named caption.")
     names = walk(root, files)
     sidecars, tars = Sidecars(names), [root / name for name in names if suffix_of(name) == ".tar"]
     if any(sidecars.find(name) for name in names if is_media(name)):

@@ -42,6 +42,8 @@ _FLAGS |= dict.fromkeys(("no", "n", "false", "0"), False)
 class NoManifest(UserError):
     """The file does not list clips with captions. In a folder, it may just be something else."""
 
+    marks_clips = False  # whether it holds clips out or names their condition files all the same
+
 
 def plain(name: object) -> str:
     """`Video Path`, `video-path` and `videoPath` are one name."""
@@ -110,11 +112,13 @@ class Columns:
                 f"{manifest} needs the columns chosen, rejected and caption. It has: {has}."
             )
         pairs = " For pairs, set recipe=dpo." * bool(not self.paths and self._find(REJECTED))
-        return NoManifest(
+        error = NoManifest(
             f"{manifest} has no column {expected}. Its columns are: {has}."
             f"{did_you_mean(asked, self.names) if asked else ''} Name one with data.{kind}_column."
             f"{pairs}"
         )
+        error.marks_clips = bool(self.paths and (self.conditions or self.held_out))
+        return error
 
     def pick(self, kind: str, indices: list[int], row: Sequence[Any], manifest: object) -> Any:
         """A row may use either of two plausible columns, as for videos and images, but not both."""
