@@ -112,7 +112,7 @@ def _lasting(dataset: Dataset, framing: Framing) -> np.ndarray:
 def prompts_for(held: Dataset, clips: Sequence[int], options: Options) -> list[Prompt]:
     """Sample 0 of prompt i has the seed that `mm sample --prompts` gives line i."""
     if options.prompts:
-        texts = read_prompts(options.prompts)[: options.max_prompts]
+        texts = read_prompts(options.prompts, options.overrides)[: options.max_prompts]
     else:
         texts = [held[clip].captions[0] for clip in clips[: options.max_prompts or _USUAL_PROMPTS]]
     if len(texts) > MAX_PROMPTS or len(texts) * options.samples > MAX_VIDEOS:

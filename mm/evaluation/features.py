@@ -95,6 +95,7 @@ class TextModel(VisionModel):
         self.to(current().torch_device)
         length = self.model.config.text_config.max_position_embeddings
         # SigLIP reads its last position, so it needs the padding.
+        prompt = prompt[: 100 * length]  # the tokenizer reads all of it before it truncates
         words = self._tokenizer(prompt, padding="max_length", truncation=True, max_length=length)
         pictures = self.normalise(_pictures(clip, min(len(clip), _FRAMES), self.side))
         ids = current().upload(torch.tensor([words.input_ids]))
