@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mm.common.errors import UserError, first_line, some
+from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.config.data import DataConfig
-from mm.data.dataset import Dataset, scan
+from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.order import shuffled
-from mm.data.overlap import shared_clips
 from mm.data.splits import marked_rows
 from mm.distributed.world import World
 from mm.evaluation.models import Model
@@ -33,36 +32,49 @@ class Prompt(NamedTuple):
     group: int  # that clip's, if the text is its caption; else one of its own
 
 
-def common_framing(models: Sequence[Model]) -> Framing:
-    """The first model's proportions and rate, for as long as the shortest video lasts."""
+def common_framing(models: Sequence[Model], held: Dataset) -> Framing:
+    """The first model's proportions and rate, for as long as the shortest video lasts.
+
+    It is shortened until half of the real clips last that long, unless a model is given a whole
+    clip's worth of control or mask.
+    """
     sizes = [(own.pipeline.config.data.shapes[0], own.pipeline.fps) for own in models]
     (_, height, width), fps = sizes[0]
     seconds = min((frames - 1) / rate for (frames, _, _), rate in sizes)
+    frames = 1 + math.floor(seconds * fps + 1e-6)
+    lengths = held.seconds[held.seconds > 0]
+    given = {kind for model in models for kind in model.given_kinds(held.condition_counts())}
+    if len(lengths) and given <= {"first_frame", "reference"}:
+        frames = min(frames, math.ceil(float(np.median(lengths)) * fps - 1e-6))
     scale = min(1, _SIDE / min(height, width))
-    return Framing(
-        1 + math.floor(seconds * fps + 1e-6), round(height * scale), round(width * scale), fps
-    )
+    return Framing(frames, round(height * scale), round(width * scale), fps)
 
 
 class Scanner:
     """Collective. Each dataset is listed once."""
 
     def __init__(self, index: Path, world: World, progress: Progress) -> None:
-        self._index, self._world, self._progress = index, world, progress
+        self.world = world
+        self._index = index
+        self._progress = progress
         self._held_out: dict[str, Dataset] = {}
 
-    def _scan(self, data: DataConfig, **options: object) -> Dataset:
-        return scan(data, self._world, self._progress, index=self._index, **options)  # type: ignore[arg-type]
+    def scan(self, data: DataConfig, **options: Any) -> Dataset:
+        return scan(data, self.world, self._progress, index=self._index, **options)
 
-    def held_out(self, model: Model) -> Dataset:
-        """The rows that are marked so, or else all, as training's validation reads them."""
-        data, kinds = model.config.held_out, model.config.file_kinds
+    def held_out(self, model: Model, others: Sequence[Model] = ()) -> Dataset:
+        """The rows that are marked so, or else all, as training's validation reads them.
+
+        It has the condition files that the model or any of the others takes.
+        """
+        data = model.config.held_out
+        kinds = sorted({kind for own in (model, *others) for kind in own.config.file_kinds})
         assert data
         if (
             key := digest_of(data.model_dump(mode="json"), data.multiples, kinds)
         ) not in self._held_out:
             try:
-                found = self._scan(data, validating=True, condition_kinds=kinds)
+                found = self.scan(data, validating=True, condition_kinds=kinds)
                 if found.listing.held_out.any():
                     found = marked_rows(data, found.listing)
                 found.announce("Held out")
@@ -71,26 +83,9 @@ class Scanner:
             self._held_out[key] = found
         return self._held_out[key]
 
-    def training(
-        self, models: Sequence[Model], held: Dataset, framing: Framing, options: Options
-    ) -> tuple[list[Dataset], list[str]]:
-        """What the models trained on, as far as is known, and notes on what is missing."""
-        named = [DataConfig(path=str(options.train_data))] if options.train_data else []
-        if not named:
-            named = [held.config] * bool(held.listing.held_out.any())
-            named += [data for model in models for data in model.data]
-        size = dict[str, object](zip(("frames", "height", "width", "fps"), framing, strict=False))
-        size |= {"buckets": None, "index_dir": None}
-        by_path = {digest_of(own.model_dump(mode="json")["path"]): own for own in named}
-        found, notes = [], []
-        for data in by_path.values() if options.train_clips else ():
-            try:
-                found.append(self._scan(data.model_copy(update=size), needs_captions=False))
-            except UserError as error:
-                if options.train_data:
-                    raise UserError(str(error).replace("data.path:", "--train-data:")) from None
-                notes.append(f"Some training data is not searched for copies: {first_line(error)}")
-        return found, notes
+
+def unmarked_rows(held: Dataset) -> Dataset:
+    return bucketed(held.config, held.listing, ~held.listing.held_out)
 
 
 def real_clips(held: Dataset, framing: Framing, most: int) -> list[int]:
@@ -132,7 +127,7 @@ def prompts_for(held: Dataset, clips: Sequence[int], options: Options) -> list[P
 
 
 def training_clips(
-    datasets: Sequence[Dataset], held: Sequence[Media], framing: Framing, most: int
+    datasets: Sequence[Dataset], framing: Framing, most: int
 ) -> tuple[list[Media], list[str]]:
     """Those that are searched for copies, and notes."""
     found, notes, whole = dict[Media, None](), [], True
@@ -143,11 +138,6 @@ def training_clips(
         whole &= len(order) <= most
     every = list(found)
     clips = [every[index] for index in shuffled(len(every), "copies")[:most]]
-    if len(every) > most or not whole:
+    if most and (len(every) > most or not whole):
         notes.append(f"Only {most} training clips are searched for copies. Raise --train-clips.")
-    if shared := sorted({name for own in datasets for name in shared_clips(held, own)}):
-        notes.append(
-            f"{len(shared)} held-out clip(s) are in the training data too, so the figures flatter "
-            f"the models: {some([Path(name).name for name in shared], 3)}."
-        )
     return clips, notes

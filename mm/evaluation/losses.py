@@ -1,7 +1,7 @@
 """`val_loss`, from the samples, noise and code of training's own validation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from mm.data.loader import SampleReader, held_out_draws
 from mm.data.order import Sample, fixed_samples
 from mm.device import current
 from mm.evaluation.models import Model
-from mm.evaluation.samples import version_of
+from mm.evaluation.samples import version_of, versions_by_kind
 from mm.evaluation.statistics import Estimate, mean
 from mm.evaluation.workspace import Workspace
 from mm.families.base import Expert
@@ -37,15 +37,25 @@ class Losses(NamedTuple):
     by_noise: dict[float, Estimate]
 
 
-def validation_losses(model: Model, identity: str, held: Dataset, space: Workspace) -> Losses:
-    """Collective."""
+def validation_samples(model: Model, held: Dataset) -> list[Sample]:
+    assert model.config.validation
+    return fixed_samples(held, model.config.validation.max_clips)
+
+
+def validation_losses(
+    model: Model, identity: str, held: Dataset, trained: Collection[str], space: Workspace
+) -> Losses:
+    """Collective. `trained` names the clips to leave out."""
     config, spec = model.config, model.config.spec
     assert config.validation
-    samples, draws = fixed_samples(held, config.validation.max_clips), config.validation.draws
+    samples = [s for s in validation_samples(model, held) if held[s.clip].media.name not in trained]
+    if not samples:
+        return Losses(None, {})
+    draws = config.validation.draws
     task = space.world.on_main(
         lambda: digest_of(
             [[*version_of(held[own.clip].media), held[own.clip].captions, own] for own in samples],
-            [[version_of(m) for m in held.condition_files(own.clip).values()] for own in samples],
+            [versions_by_kind(held.condition_files(own.clip)) for own in samples],
             [draws, config.data.rate, config.chances.model_dump(), LEVELS],
         )
     )

@@ -1,15 +1,17 @@
 """The models that are compared: what each name means, and how it reads the data."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mm import __version__
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import names_run, split_ema
+from mm.config.conditions import Kinds
 from mm.config.data import DataConfig
 from mm.config.schema import ValidationConfig
 from mm.config.sources import Tree
@@ -34,10 +36,11 @@ class Candidate(NamedTuple):
     loras: tuple[str, ...]
     steps: int | None
     guidance: float | None
+    is_lora: bool = False
 
 
 def candidates(names: Sequence[str], options: Options) -> list[Candidate]:
-    """A LoRA goes on the last whole model before it."""
+    """A LoRA's `model` is the last whole one before it."""
     if not 0 < len(names) <= MAX_MODELS:
         raise UserError(f"mm eval takes 1 to {MAX_MODELS} models, and got {len(names)}.")
     found, base = [], None
@@ -47,7 +50,7 @@ def candidates(names: Sequence[str], options: Options) -> list[Candidate]:
         if base is None:
             raise UserError(f"{name} is taken for a LoRA. Give its base model before it.")
         loras = (*options.lora, *[name] * lora)
-        found.append(Candidate(name, base, loras, options.steps, options.guidance))
+        found.append(Candidate(name, base, loras, options.steps, options.guidance, lora))
     return found
 
 
@@ -64,8 +67,12 @@ class Model:
     candidate: Candidate
     options: Options
     pipeline: Pipeline
-    run: Trained | None
+    source: ModelSource
     config: Config  # the pipeline's, with the data and validation sections of training
+
+    @property
+    def run(self) -> Trained | None:
+        return self.source.run
 
     @property
     def name(self) -> str:
@@ -80,21 +87,44 @@ class Model:
         """What it trained on, if that is known."""
         return [validate(DataConfig, self.trained_with["data"], "data")] if self.run else []
 
+    def given_kinds(self, files: Collection[str]) -> Kinds:
+        """What it cannot do without, and those of a clip's kinds of file that it follows."""
+        conditioning = self.config.spec.conditioning
+        kinds = conditioning.required | (
+            conditioning.followed & set(files) & set(self.config.file_kinds)
+        )
+        return kinds | {"first_frame"} if self.config.task == "i2v" else kinds
+
+    def with_own_trigger(self, caption: str, other: str | None) -> str:
+        """A caption that was read with the other trigger, as this model would have read it."""
+        own = (self.config.data.trigger or "").strip()
+        other = (other or "").strip()
+        if not own or own == other:
+            return caption
+        caption = caption.removeprefix(f"{other} ")
+        return caption if caption.startswith(f"{own} ") else f"{own} {caption}"
+
     def request(self, given: Mapping[str, Source], seed: int) -> Request:
         steps, guidance = self.candidate.steps, self.candidate.guidance
         negative = self.options.negative_prompt
-        return self.pipeline.request(negative, given, [None] * 3, None, steps, guidance, seed, 1)
+        return self.pipeline.request(
+            negative, given, [None] * 3, None, steps, guidance, seed, 1, as_baseline=True
+        )
 
     def identity(self) -> str:
         """All that decides its videos, bar the request. It reads each weight file once."""
         tree, run = self.pipeline.config.as_tree(), self.run
         parts = self.config.spec.weighted_parts.items()
         weights = {k: p.weights_digest() for k, p in parts if not (run and "predictor" in k)}
+        for expert in self.config.spec.predictor.experts():
+            if run and (base := run.base(expert)):
+                weights[f"predictor{expert.suffix}"] = base.config.weights_digest()
         return digest_of(
+            __version__,
             [tree[key] for key in ("task", "lora", "sampling", *PARTS)],
             [tree["train"][key] for key in ("precision", "seed")],
             weights,
-            run and [run.manifest.files, run.manifest.weights, run.ema],
+            run and [run.manifest.files, run.manifest.weights, run.ema, self.source.adapted],
             [lora.digest() for lora in self.pipeline.loras],
         )
 
@@ -111,12 +141,17 @@ def about(name: str) -> Iterator[None]:
 def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
     """No weights load yet. A published model follows the first run's data settings."""
     any_run = any(names_run(candidate.model) for candidate in chosen)
-    sources = []
-    for name, model, *_ in chosen:
-        folder, ema = split_ema(model)
-        ema |= options.ema and (names_run(model) or not any_run)
-        with about(name):
-            sources.append(ModelSource.find(folder if ema else model, options.overrides, ema))
+    sources, base = list[ModelSource](), None
+    for candidate in chosen:
+        if candidate.is_lora and base:
+            sources.append(base)
+            continue
+        folder, ema = split_ema(candidate.model)
+        ema |= options.ema and (names_run(candidate.model) or not any_run)
+        with about(candidate.name):
+            source = ModelSource.find(folder if ema else candidate.model, options.overrides, ema)
+        sources.append(source)
+        base = _base_for_loras(source, base)
     lead = next((source for source in sources if source.run), None)
     models = []
     for candidate, source in zip(chosen, sources, strict=True):
@@ -132,8 +167,17 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
                 bool(source.run) or alike,
                 options,
             )
-        models.append(Model(candidate, options, pipeline, source.run, config))
+        models.append(Model(candidate, options, pipeline, source, config))
     return models
+
+
+def _base_for_loras(source: ModelSource, before: ModelSource | None) -> ModelSource:
+    """A LoRA stands in for a LoRA run's own adapter, so that the run's export equals the run."""
+    if not (source.run and source.run.lora):
+        return source
+    if before and source.run.manifest.config.get("distill"):  # its few steps suit no other LoRA
+        return before
+    return source.without_adapter()
 
 
 def _family(source: ModelSource) -> list[object]:
@@ -158,6 +202,11 @@ def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Co
         known = any(_is_same(path, own) for own in (data.path, validation.path))
         keys = [*_CAPTIONS, *(*_SIZE, "buckets") * (sized and not resized), *_OF_ITS_FILES * known]
         values = {f"data.{key}": getattr(data, key) for key in keys}
+        if data.datasets and not _is_same(path, validation.path):  # each may have its own trigger
+            same = (own for own in data.datasets if _is_same(path, own.path))
+            values["data.trigger"] = next(same, data.datasets[0]).trigger
+        if sized and resized:  # a published model would choose its own, unlike the run
+            values["data.buckets"] = None
         if data.pairs and known:
             values["data.path_column"] = data.path_column or "chosen"
     own = config.validation.model_dump(exclude_unset=True) if config.validation else {}

@@ -1,10 +1,11 @@
 """`report.json`. The page and the terminal's table show this and nothing else."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mm.common.errors import some
 from mm.common.runs import CHECKPOINTS
 from mm.evaluation.clips import Prompt
 from mm.evaluation.metrics import METRICS, Figures
@@ -44,13 +45,38 @@ def notes_on(models: Sequence[Model], prompts: Sequence[Prompt], framing: Framin
         size = "x".join(map(str, framing[:3]))
         notes.append(f"The models make videos of different sizes. All are measured at {size}.")
     if len({model.config.data.trigger for model in models}) > 1 and not models[0].options.prompts:
-        notes.append("The runs have different triggers, and the prompts have the first one's.")
-    if any(model.trained_with.get("recipe", "sora") != "sora" for model in models):
+        notes.append("Each run sampled with its own trigger. The prompts show the first one's.")
+    if not _have_plain_loss(models):
         notes.append(
             "val_loss is the plain diffusion loss, which a distilled or preference-tuned model "
-            "does not train on. Judge such a model by its samples."
+            "does not train on. So it does not rank these models."
         )
     return notes
+
+
+def _have_plain_loss(models: Sequence[Model]) -> bool:
+    return all(model.trained_with.get("recipe", "sora") == "sora" for model in models)
+
+
+def notes_on_training(trained: Collection[str], has_held_out: bool) -> list[str]:
+    """`trained` names the clips of --data that a model trained on."""
+    if not has_held_out:
+        return [
+            "The real clips are in the training data too, where a model that copies them scores "
+            "best. So there is no val_loss and no verdict. For those, give --data clips that did "
+            "not train."
+        ]
+    if not trained:
+        return []
+    names = some(sorted(Path(name).name for name in trained), 3)
+    return [f"{len(trained)} clip(s) of --data trained a model, and are left out: {names}."]
+
+
+def ranked_by(models: Sequence[Model], has_held_out: bool) -> list[str]:
+    """The metrics that can tell which of these models is best."""
+    if not has_held_out:
+        return []
+    return ["distance", "val_loss"] if _have_plain_loss(models) else ["distance"]
 
 
 def labels_of(names: Sequence[str]) -> list[str]:
@@ -88,7 +114,7 @@ def build(
     models, labels = [], labels_of([result.model.name for result in results])
     for number, (result, label) in enumerate(zip(results, labels, strict=True), 1):
         model, settings, figures, by_noise, _, closest = result
-        # With a LoRA of its own on top, it is no point on that run's curve.
+        # With another LoRA, it is no point on that run's curve.
         run = model.run if model.candidate.name == model.candidate.model else None
         models.append(
             {"name": model.name, **_figures(figures)}

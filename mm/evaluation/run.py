@@ -15,12 +15,13 @@ from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
 from mm.distributed.world import connect
 from mm.evaluation import clips, report, samples
-from mm.evaluation.losses import validation_losses
+from mm.evaluation.losses import Losses, validation_losses, validation_samples
 from mm.evaluation.measuring import Measurer
 from mm.evaluation.metrics import Measured, diversity, figures_of
 from mm.evaluation.models import Candidate, Model, about, open_models
 from mm.evaluation.options import Options
 from mm.evaluation.page import render
+from mm.evaluation.trained_on import TrainingData
 from mm.evaluation.workspace import CACHE, Workspace
 from mm.media.base import ClipError, Media
 
@@ -39,6 +40,7 @@ def evaluate(
     with connect(first.device, first.config.parallel.timeout_seconds) as world:
         space = Workspace(options.output, world, progress if world.is_main else silent)
         world.on_main(lambda: _check_output(models, options, ledger))
+        world.on_main(lambda: _check_parts(models))
         evaluation = Evaluation(models, options, space)
         results = [evaluation.result_of(model) for model in models]
         whole = world.on_main(lambda: evaluation.publish(results, ledger))
@@ -58,21 +60,35 @@ def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> 
     )
 
 
+def _check_parts(models: Sequence[Model]) -> None:
+    """Also where every video is there already, so that no weights would load."""
+    for model in models:
+        with about(model.name):
+            model.source.check_parts()
+
+
 class Evaluation:
     """Every method but `publish` is collective."""
 
     def __init__(self, models: Sequence[Model], options: Options, space: Workspace) -> None:
-        self.options, self.space, self.framing = options, space, clips.common_framing(models)
+        self.options = options
+        self.space = space
         self.scanner = clips.Scanner(space.folder / CACHE / "index", space.world, space.progress)
         lead = next((model for model in models if model.run), models[0])
-        self.held = held = self.scanner.held_out(lead)
+        self.held = held = self.scanner.held_out(lead, models)
+        self.framing = clips.common_framing(models, held)
         assert lead.config.validation
         most = max(lead.config.validation.max_clips, options.max_prompts or 0)
         chosen = clips.real_clips(held, self.framing, most)
+        training = TrainingData(models, held, self.scanner, options)
+        self.trained = self._trained_clips(models, chosen, training)
+        unseen = [clip for clip in chosen if held[clip].media.name not in self.trained]
+        self.has_held_out = bool(unseen)
+        self.notes = training.notes + report.notes_on_training(self.trained, self.has_held_out)
+        chosen = unseen or chosen
         prompts = clips.prompts_for(held, chosen, options)
         for model in models:
             with about(model.name), suppress(ClipError):  # such a clip is left out below
-                self.scanner.held_out(model)
                 samples.request_for(model, held, prompts[0].clip, 0)
         self.measure = Measurer(options, self.framing, space)
         space.world.on_main(space.create)
@@ -83,14 +99,24 @@ class Evaluation:
             raise UserError(f"--data: none of the held-out clips of {options.data} can be read.")
         self.prompts = clips.prompts_for(held, self.real.groups.tolist(), options)
 
-        datasets, self.notes = self.scanner.training(models, held, self.framing, options)
         self.trained_on, notes = space.world.on_main(
-            lambda: clips.training_clips(datasets, media, self.framing, options.train_clips)
+            lambda: clips.training_clips(training.searched, self.framing, options.train_clips)
         )
         self.train = self._readable("training clips", self.trained_on, range(len(self.trained_on)))
         self.notes += notes + report.notes_on(models, self.prompts, self.framing)
         for note in self.notes:
             log.warning("%s", note)
+
+    def _trained_clips(
+        self, models: Sequence[Model], real: Sequence[int], training: TrainingData
+    ) -> set[str]:
+        """The names of those that would be measured against, and that any model trained on."""
+        candidates = [(self.held, real)]
+        for model in models:
+            with about(model.name):
+                own = self.scanner.held_out(model)
+            candidates.append((own, [sample.clip for sample in validation_samples(model, own)]))
+        return self.space.world.on_main(lambda: training.among(candidates))
 
     def _readable(
         self,
@@ -112,7 +138,10 @@ class Evaluation:
         space, each = self.space, [prompt for prompt in self.prompts for _ in prompt.seeds]
         with about(model.name):
             identity = space.world.on_main(model.identity)
-            losses = validation_losses(model, identity, self.scanner.held_out(model), space)
+            losses = Losses(None, {})
+            if self.has_held_out:
+                held = self.scanner.held_out(model)
+                losses = validation_losses(model, identity, held, self.trained, space)
             paths = samples.generate(model, identity, self.prompts, self.held, space)
             settings = samples.request_for(model, self.held, each[0].clip, 0).settings
         model.pipeline.unload()
@@ -147,6 +176,7 @@ class Evaluation:
         shown = [None if p.group != p.clip else held[p.clip].media for p in self.prompts]
         whole = report.build(results, real, self.prompts, shown, link)
         whole["notes"] = self.notes
+        whole["ranked_by"] = report.ranked_by([own.model for own in results], self.has_held_out)
         whole["settings"] = {
             "data": str(self.options.data),
             "features": self.options.features,

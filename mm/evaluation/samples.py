@@ -14,7 +14,6 @@ from torch import Tensor
 from mm.common.files import write_json
 from mm.common.memo import settled_stamp
 from mm.common.outputs import Ledger, remove_files
-from mm.config.conditions import Kinds
 from mm.data.dataset import Dataset
 from mm.data.loader import read_sample
 from mm.evaluation.clips import Prompt
@@ -32,15 +31,8 @@ _NAME_BYTES = 230  # of the 255 that file systems allow
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^[.\-]')
 
 
-def given_kinds(model: Model, held: Dataset, clip: int) -> Kinds:
-    """What it cannot do without, and the clip's own files of the kinds that it follows."""
-    conditioning, starts = model.config.spec.conditioning, model.config.task == "i2v"
-    named = conditioning.followed & set(held.condition_files(clip))
-    return conditioning.required | named | Kinds(["first_frame"] * starts)
-
-
 def request_for(model: Model, held: Dataset, clip: int, seed: int) -> Request:
-    if not (kinds := given_kinds(model, held, clip)):
+    if not (kinds := model.given_kinds(held.condition_files(clip))):
         return model.request({}, seed)
     framing = Framing(*model.pipeline.config.data.shapes[0], model.pipeline.fps)
     framing = framing._replace(frames=1) if kinds == {"first_frame"} else framing
@@ -57,7 +49,11 @@ def _as_array(pixels: Tensor) -> np.ndarray:
 
 
 def version_of(media: Media) -> list[object]:
-    return [media.name, settled_stamp(media.path)]
+    return [media.name, media.rate, settled_stamp(media.path)]
+
+
+def versions_by_kind(files: Mapping[str, Media]) -> dict[str, list[object]]:
+    return {kind: version_of(media) for kind, media in files.items()}
 
 
 def generate(
@@ -67,16 +63,26 @@ def generate(
     pipeline, request = model.pipeline, request_for(model, held, prompts[0].clip, 0)
     jobs = [(prompt, seed) for prompt in prompts for seed in prompt.seeds]
 
+    def text_of(prompt: Prompt) -> str:
+        if model.options.prompts:
+            return prompt.text
+        return model.with_own_trigger(prompt.text, held.config.trigger)
+
     def path_of(prompt: Prompt, seed: int) -> Path:
-        sources = [held[prompt.clip].media, *held.condition_files(prompt.clip).values()]
-        given = given_kinds(model, held, prompt.clip) and list(map(version_of, sources))
+        files = held.condition_files(prompt.clip)
+        given = {
+            kind: version_of(files.get(kind, held[prompt.clip].media))
+            for kind in model.given_kinds(files)
+        }
+        if "mask" in given:
+            given[VIDEO] = version_of(held[prompt.clip].media)
         settings = [request.settings, request.negative_prompt]
-        return space.video(identity, settings, prompt.text, seed, given or None)
+        return space.video(identity, settings, text_of(prompt), seed, given)
 
     def make(place: int) -> None:
         prompt, seed = jobs[place]
         latents, generator = pipeline.latents(
-            prompt.text, request_for(model, held, prompt.clip, seed)
+            text_of(prompt), request_for(model, held, prompt.clip, seed)
         )
         frames, sound = pipeline.decode(latents[VIDEO], generator), pipeline.decode_sound(latents)
         write_video(paths[place], frames, pipeline.fps, sound=sound)

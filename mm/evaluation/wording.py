@@ -7,7 +7,6 @@ from typing import Any
 from mm.evaluation.metrics import METRICS
 
 Report = Mapping[str, Any]
-_RANKED = ("distance", "val_loss")
 
 
 def with_margin(value: float | None, interval: list[float] | None, sign: str = "") -> str:
@@ -37,7 +36,9 @@ def differences(report: Report) -> dict[tuple[int, int, str], Mapping[str, Any]]
 def verdicts(report: Report) -> list[str]:
     """Which model is best, and which cannot be told from it."""
     models, paired, labels, said = report["models"], differences(report), names(report), []
-    for metric in _RANKED:
+    if len(models) > 1 and not report["ranked_by"]:
+        return ["No clip is held out from training, so the models are not ranked."]
+    for metric in report["ranked_by"]:
         ranked = sorted((m[metric], n) for n, m in enumerate(models) if m[metric] is not None)
         if len(ranked) < 2:
             continue

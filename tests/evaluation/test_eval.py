@@ -94,11 +94,15 @@ def test_val_loss_is_trainings_with_sound_and_conditions(
     saved, conditioned, evaluate, tmp_path, name
 ):
     model = models.every()[name]
-    watched = [f"validation.path={conditioned}", "validation.max_clips=2", "train.steps=1"]
-    run = mm.train(model.job(saved(name), conditioned), watched, f"train.output_dir={tmp_path}/r")
-    report = evaluate(run, "--samples", 1, data=conditioned)
+    rows = [json.loads(line) for line in conditioned.read_text().splitlines()]
+    for number, row in enumerate(rows):
+        row |= {key: str(conditioned.parent / row[key]) for key in row if key != "caption"}
+        row["held_out"] = number in (2, 3)
+    (tmp_path / "data").mkdir()
+    (data := tmp_path / "data/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run = mm.train(model.job(saved(name), data), "train.steps=1", f"train.output_dir={tmp_path}/r")
+    report = evaluate(run, "--samples", 1, data=data)
     assert report["models"][0]["val_loss"] == pytest.approx(runs.val_losses(run)[-1], rel=1e-5)
-    assert any("in the training data too" in note for note in report["notes"])
 
 
 @slow
@@ -116,7 +120,7 @@ def test_marked_rows_are_the_real_clips_and_the_rest_is_searched(job, clips, eva
     assert report["models"][0]["val_loss"] == pytest.approx(runs.val_losses(run)[-1], rel=1e-5)
     assert sorted(row["prompt"] for row in report["prompts"]) == ["clip 0", "clip 1", "clip 2"]
     assert re.search(r"clip[345]", report["models"][0]["closest"]["training_clip"])
-    assert not any("training data too" in note for note in report["notes"])
+    assert not any("trained a model" in note for note in report["notes"])
 
 
 @slow

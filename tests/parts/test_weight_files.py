@@ -1,6 +1,7 @@
 """Headers are read as the formats' own libraries read them, and damaged files are refused."""
 
 import json
+import shutil
 import struct
 
 import gguf
@@ -10,7 +11,9 @@ import safetensors
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
+import mm
 from mm.common.errors import UserError
 from mm.parts.headers import read_header
 from mm.parts.stored import StoredFile
@@ -203,3 +206,14 @@ def test_a_gguf_block_is_finite_where_gguf_decodes_it_so(kind):
     expected = np.isfinite(gguf.dequantize(blocks, KINDS[kind])).all(1)
     found = [format.is_finite(block[None]) for block in torch.tensor(blocks).view(torch.int8)]
     assert found == expected.tolist() and not all(found)
+
+
+@pytest.mark.parametrize("part", ["transformer", "text_encoder"])
+def test_a_folders_weights_that_are_not_finite_name_their_place(wan, tmp_path, part):
+    folder = shutil.copytree(wan, tmp_path / "model")
+    tensors = load_file(file := min((folder / part).glob("*.safetensors")))
+    name = max(tensors)
+    tensors[name] = torch.full_like(tensors[name], torch.nan)
+    files.save(file.with_suffix(".new"), tensors, {"format": "pt"}).replace(file)
+    with pytest.raises(UserError, match=f"{name} in .*model.{part}.* are not finite"):
+        mm.load(folder, "train.device=cpu").generate("a", frames=1, height=16, width=16, steps=1)
