@@ -19,7 +19,7 @@ _KEPT: dict[str, tuple[str, ...] | None] = {
     "diffusion": None,
     "predictor": (
         *("boundary_ratio", "expand_timesteps", "expert", "causal_stride", "quantize"),
-        *("sparsity", "sparse_tile", "sparse_min_tokens"),
+        *("sparsity", "sparse_tile", "sparse_min_tokens", "step_distilled"),
     ),
     "text_encoder": ("max_length", "padding", "dtype", "quantize"),
     "ae": ("dtype", "tiling"),

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from mm.checkpoint.defaults import keep_defaults, stored_config
 from mm.common.errors import some
@@ -65,6 +64,8 @@ def load_job(*sources: ConfigSource) -> Config:
     names_a_model = any(tree.get(key) for key in ("from_pretrained", "predictor", "distill"))
     needs_model = "from_pretrained" in kept or not names_a_model
     model = {key: stored[key] for key in _MODEL if needs_model and stored[key]}
+    if model.get("predictor", {}).get("boundary_ratio", 0) is None:
+        del model["predictor"]["boundary_ratio"]  # so that a second expert is still noticed
     config = keep_defaults(load_config(model, *flat, kept), saved, stated)
     config.record_stated(stated | omitted)
     return config
@@ -79,13 +80,8 @@ def _flat(sources: tuple[ConfigSource, ...]) -> Iterator[Source | Config]:
 
 
 def _output_dir(tree: Tree) -> Path:
-    train = tree.get("train")
-    given = {"output_dir": train["output_dir"]} if _has(train, "output_dir") else {}
+    given = {"output_dir": value for value in flatten(tree).get("train.output_dir", ())}
     return Path(validate(TrainConfig, given, "train").output_dir)
-
-
-def _has(section: Any, name: str) -> bool:
-    return isinstance(section, dict) and name in section
 
 
 def _settled(tree: Tree, saved: Manifest) -> set[str]:
@@ -95,7 +91,7 @@ def _settled(tree: Tree, saved: Manifest) -> set[str]:
         [predictor["model_id"]],
     ):
         return set()
-    if "boundary_ratio" in predictor:
+    if predictor.get("boundary_ratio"):
         return _SETTLED | {"predictor.boundary_ratio"}
     return _SETTLED
 
@@ -122,7 +118,7 @@ def _left_out_settings(
 ) -> Tree:
     """The run's values for all that is not its model, by dotted key."""
     skipped = {*_MODEL, *_NOT_KEPT, *(_KEPT_IF_STATED - first_stated), *stated}
-    if _has(tree.get("train"), "micro_batch_size") and "train.micro_batch_size" not in stated:
+    if "train.micro_batch_size" in flatten(tree) and "train.micro_batch_size" not in stated:
         skipped.remove("train.micro_batch_size")  # a preset's may not divide the run's batch
     if "train.epochs" in stated or stored["train"]["epochs"]:
         skipped.add("train.steps")
@@ -145,7 +141,7 @@ def _left_out_settings(
 
 def _left_out_model_keys(stored: Tree, omitted: frozenset[str]) -> Tree:
     """Of the model's keys, only the user's come from the run. The weights supply the others."""
-    kept = {key: stored[key] for key in ("task", "from_pretrained") if key in omitted}
+    kept: Tree = {key: stored[key] for key in ("task", "from_pretrained") if key in omitted}
     for name in _PARTS:
         sections = stored[name] if isinstance(stored[name], list) else [stored[name] or {}]
         for index, section in enumerate(sections):
