@@ -10,6 +10,8 @@ from hf_xet import hash_files
 from huggingface_hub import file_download
 from safetensors.numpy import save_file
 
+import mm
+from mm.cli import main
 from mm.common.errors import UserError
 from mm.parts.digests import is_digest_of
 from mm.parts.location import Location
@@ -77,3 +79,21 @@ def test_a_damaged_index_of_shards_is_refused(folder, listed):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": listed}))
     with pytest.raises(UserError, match="is damaged"):
         Location(str(folder)).weight_files()
+
+
+def test_a_run_and_a_store_that_hold_xet_hashes_still_open(job, tmp_path, monkeypatch):
+    def xet_hashes(files):
+        return sorted(info.hash for info in hash_files(list(map(str, files))))
+
+    job += [f"data.cache_dir={tmp_path}/store", "lora.rank=2"]
+    stored = ["load_video_features=true", "load_text_features=true"]
+    with monkeypatch.context() as released:
+        released.setattr("mm.parts.location.weight_hashes", xet_hashes)
+        assert main(["encode", *job]) == 0
+        run = mm.train(job, stored, "train.steps=1")
+    entries = set(tmp_path.glob("store/*/*/*"))
+    assert main(["encode", *job]) == 0
+    assert set(tmp_path.glob("store/*/*/*")) == entries
+    mm.train(job, stored, "train.steps=2")
+    assert (run / "checkpoints/step-000002").is_dir()
+    assert mm.load(run, "train.device=cpu").generate("a", steps=1).shape == (5, 32, 48, 3)
