@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mm import __version__
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import names_run, split_ema
@@ -120,7 +119,6 @@ class Model:
             if run and (base := run.base(expert)):
                 weights[f"predictor{expert.suffix}"] = base.config.weights_digest()
         return digest_of(
-            __version__,
             [tree[key] for key in ("task", "lora", "sampling", *PARTS)],
             [tree["train"][key] for key in ("precision", "seed")],
             weights,
