@@ -65,7 +65,7 @@ def assert_gives(model, expected):
         ([f"pair/{LOW}"], None, ("", "b"), ""),
         ([f"old/transformer_2/{WEIGHTS}"], None, ("", "b"), ""),
         (["lone@high"], None, ("b", ""), "made for the low-noise expert"),
-        (["one"], None, ("a", ""), "goes to the high-noise expert"),
+        (["one@high"], None, ("a", ""), ""),
     ],
     ids=str,
 )
@@ -83,6 +83,7 @@ def test_an_adapter_lands_on_the_expert_that_is_named(
     ("model", "lora", "message"),
     [
         *(("a14b", name, "say which expert") for name in ("a.safetensors", "single", "foreign")),
+        ("a14b", "one", "say which expert"),
         ("a14b", "many", r"Name one, as in .*many/a.safetensors"),
         ("wan", "pair", "high and low pair, but this model has no experts"),
         ("wan", "old", "high and low pair, but this model has no experts"),
@@ -95,6 +96,11 @@ def test_an_adapter_lands_on_the_expert_that_is_named(
 def test_no_expert_is_guessed_and_no_file_dropped(saved, files, hub, model, lora, message):
     with pytest.raises(mm.UserError, match=message):
         mm.load(saved(model), lora=lora)
+
+
+def test_a_file_for_the_other_expert_is_refused(saved, files):
+    with pytest.raises(mm.UserError, match="made for the low-noise expert.*add @high"):
+        mm.load(saved("a14b"), "predictor.expert=high", lora="lone")
 
 
 def test_a_file_that_a_folder_holds_besides_is_named(saved, files, caplog):

@@ -15,7 +15,7 @@ WEIGHTS = "pytorch_lora_weights.safetensors"
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 DIFFUSERS_PAIR = {"high": WEIGHTS, "low": f"transformer_2/{WEIGHTS}"}
 _SUFFIX = ".safetensors"
-_UNSAID, _PRESUMED = "", "presumed"  # the labels of a file with no or an assumed expert
+_UNSAID = ""  # the label of a file that names no expert
 
 Say = Callable[..., None]  # a logger's method
 Item = TypeVar("Item")
@@ -43,13 +43,7 @@ def find(source: str, requested: str, key: str, say: Say) -> dict[str, Path]:
     for inside in map(PurePosixPath, chosen.values()):
         if inside.name == PEFT_WEIGHTS or not name:  # its alpha may be there
             place.file(str(inside.with_name(PEFT_CONFIG)))
-    if _UNSAID not in files:
-        return files
-    label = _label(path := files[_UNSAID])
-    # An unlabelled export of the high expert alone looks like this, and has to keep loading.
-    if not (label or name) and path.name == WEIGHTS and _metadata(path) == {"format": "pt"}:
-        label = _PRESUMED
-    return {label: path}
+    return {label or _label(path): path for label, path in files.items()}
 
 
 def _locate(source: str, key: str) -> tuple[Location, str | None]:
@@ -93,13 +87,13 @@ def _named(name: str) -> str:
     return said.pop() if len(said) == 1 else _UNSAID
 
 
-def _metadata(path: Path) -> dict[str, str]:
+def metadata_of(path: Path) -> dict[str, str]:
     with open_safetensors(path) as file:
         return dict(file.metadata() or {})
 
 
 def _label(path: Path) -> str:
-    stated = _metadata(path).get("expert", "low" * path.match(DIFFUSERS_PAIR["low"]))
+    stated = metadata_of(path).get("expert", "low" * path.match(DIFFUSERS_PAIR["low"]))
     return stated if stated in DIFFUSERS_PAIR else _named(path.name)
 
 
@@ -112,7 +106,8 @@ def route(
     firm: bool = True,
 ) -> list[tuple[Expert, Item]]:
     """Assign each file to an expert. For a single file the order of precedence is: `requested`
-    (from `@high` or `@low`), `predictor.expert` if `firm`, the file's label, `predictor.expert`."""
+    (from `@high` or `@low`), the file's label, `predictor.expert`. If `firm`, the last two must
+    agree."""
     experts = {expert.name: expert for expert in config.experts()}
     if len(experts) == 1:
         if requested or len(found) > 1:
@@ -123,13 +118,15 @@ def route(
         return [(experts[name], item) for name, item in found.items() if requested in ("", name)]
     ((label, item),) = found.items()
     chosen = [name for name, expert in experts.items() if expert.chosen]
-    if not requested and len(chosen) == 1 and (firm or label not in experts):
-        requested = chosen[0]
     if requested and label in experts and label != requested:
         say("%s is made for the %s-noise expert, and goes to the %s one.", what, label, requested)
-    if not requested and label == _PRESUMED:
-        say("%s goes to the high-noise expert, as in diffusers. Add @high or @low.", what)
-        requested = "high"
+    if not requested and len(chosen) == 1:
+        if firm and label in experts and label != chosen[0]:
+            raise UserError(
+                f"{what} is made for the {label}-noise expert, but predictor.expert={chosen[0]}. "
+                f"Give that expert's file, or add @{chosen[0]} to use this one there."
+            )
+        requested = label or chosen[0]
     if not (requested or label):
         raise UserError(
             f"{what}: say which expert it is for. Add @high or @low, or set predictor.expert."
