@@ -34,11 +34,16 @@ def write_comfyui(
             continue
         ups = [f.up[piece.rows] if f else torch.zeros(piece.size, 0) for piece, f in pieces]
         down = torch.cat([factors.down for factors in present])
-        kohya = config.family.kohya_keys
+        up, scale, kohya = torch.block_diag(*ups), present[0].scale, config.family.kohya_keys
         key = f"lora_unet_{original.replace('.', '_')}" if kohya else f"diffusion_model.{original}"
-        tensors |= {
-            f"{key}.lora_down.weight": down,
-            f"{key}.lora_up.weight": torch.block_diag(*ups),
-            f"{key}.alpha": torch.tensor(present[0].scale * len(down)),
-        }
+        if config.family.peft_keys:
+            tensors |= {f"{key}.{DOWN}": down, f"{key}.{UP}": up * scale}
+        else:
+            tensors |= {
+                f"{key}.lora_down.weight": down,
+                f"{key}.lora_up.weight": up,
+                f"{key}.alpha": torch.tensor(scale * len(down)),
+            }
+    if config.family.peft_keys and "rank" in facts:  # the scale is in the tensors
+        facts = {**facts, "alpha": facts["rank"]}
     save_file(tensors, path, {"format": "pt", **facts})
