@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from mm.common.errors import UserError, did_you_mean
-from mm.common.runs import is_checkpoint
+from mm.common.runs import is_checkpoint, names_checkpoint
 from mm.config.sources import Tree, combine, find_preset, merge, merge_sources, presets
 from mm.distributed.world import World
 from mm.families.base import Expert
 from mm.families.config import Config
+from mm.loading import stages
 from mm.loading.lora.names import own_layers
 from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.parent import PARTS
@@ -28,6 +29,7 @@ from mm.nn.predictor import Predictor
 from mm.nn.quantized import fill, quantize
 from mm.parts.config import WeightedConfig
 from mm.parts.location import PIPELINE_INDEX, Location
+from mm.storage import parents
 from mm.storage.format import Manifest, latest_intact, verify
 from mm.storage.source import WeightSource
 
@@ -111,6 +113,7 @@ class ModelSource:
         saved = before.as_tree()  # with any later keys, so that those get no new default
         # The model and its clip size carry over. The machine it was trained on does not.
         tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *PARTS)}
+        tree["ae"] = parents.with_kept_vae(parents.run_of(folder), tree["ae"])
         if not tree["ae"].get("tiling"):  # so decoding may still be tiled to fit this machine
             tree["ae"] = tree["ae"] | {"tiling": None}
         tree["data"] = dict(zip(("frames", "height", "width"), manifest.shape, strict=True))
@@ -127,6 +130,14 @@ class ModelSource:
         config.record_stated(merge_sources(overrides).stated)
         return cls(config, run, named_parts(config, combine(overrides)))
 
+    @property
+    def trained(self) -> Trained | None:
+        """The run that it is, or that its config takes the predictor from."""
+        name = self.config.spec.predictor.from_pretrained
+        if not self.run and name and names_checkpoint(name):
+            return Trained.open(name)
+        return self.run
+
     def without_adapter(self) -> "ModelSource":
         """A LoRA run's base, with the run's parts and settings."""
         return replace(self, adapted=False)
@@ -136,7 +147,9 @@ class ModelSource:
 
         `keys` choose among the autoencoders and encoders. Without any, the base is checked too.
         """
-        if not self.run:
+        if not self.run:  # its config may start from one, though
+            if keys is None:
+                stages.check_parts(self.config, {})
             return
         for key, part in self.config.spec.parts.items():
             wanted = key != "predictor" and (keys is None or key in keys)
@@ -166,7 +179,7 @@ class ModelSource:
         predictor.store_matrices_in(dtype)
         fill(predictor, predictor.to_empty(device=device).shards(), source)
         layers = own_layers(expert.config.build())
-        updates = (Update(layers[name]["weight"], factors) for name, factors in adapter.items())
+        updates = [Update(layers[name]["weight"], factors) for name, factors in adapter.items()]
         merge_updates(predictor, updates, 1.0)
         return predictor
 

@@ -58,9 +58,6 @@ class Trained:
     def holds(self, expert: Expert) -> bool:
         return any(own.chosen and own.suffix == expert.suffix for own in self.predictor.experts())
 
-    def warn_if_changed(self, key: str, part: WeightedConfig) -> None:
-        """`check_base` has decided already."""
-
     def check_unchanged(self, key: str, part: WeightedConfig, remedy: str = "") -> None:
         """Refuse a part, by its key in `weighted_parts`, whose weights the run did not train with.
 
@@ -124,7 +121,7 @@ class Trained:
         fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
         if not (adapters and fits and theirs.dimensions == config.dimensions):
             raise UserError(f"{what} is not a LoRA run of this architecture.")
-        config.warn_if_denser(what, theirs.sparse_metadata())
+        config.check_adapter(what, theirs.adapter_metadata)
         return adapters
 
     def read(self, shards: Mapping[str, Shard]) -> None:

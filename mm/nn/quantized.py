@@ -70,22 +70,57 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-class QuantizedLinear(nn.Linear):
-    """`weight` is packed. A change merged into it would round away, so changes stay beside it."""
+class FrozenLinear(nn.Linear):
+    """A change merged into its weight would round away, so changes stay beside it."""
 
     down: Tensor | None
     up: Tensor | None
-    change: Tensor | None
+    change: Tensor | None  # a second matrix, packed in int8
 
-    def __init__(self, layer: nn.Linear, format: Format) -> None:
+    def __init__(
+        self, layer: nn.Linear, weight: Tensor, bias: Tensor | None, factor_dtype: torch.dtype
+    ) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.format, self._format_name = format, format.name
-        shape = (self.out_features, format.row_bytes(self.in_features))
-        self.weight = _frozen(torch.empty(shape, dtype=torch.int8, device="meta"))
-        self.bias = layer.bias if layer.bias is None else _frozen(layer.bias)
+        self.weight = _frozen(weight)
+        self.register_parameter("bias", None if bias is None else _frozen(bias))
+        self._factor_dtype = factor_dtype
         for name in ("down", "up", "change"):
             self.register_parameter(name, None)
+
+    def _base(self) -> Tensor:
+        """A copy of `weight` in fp32."""
+        raise NotImplementedError
+
+    def dense(self) -> Tensor:
+        """The matrix that it multiplies by, in fp32."""
+        matrix = self._base()
+        if self.change is not None:
+            matrix += INT8.unpack(self.change, torch.float32)
+        if self.down is not None and self.up is not None:
+            matrix += self.up.float() @ self.down.float()
+        return matrix
+
+    def add_product(self, up: Tensor, down: Tensor) -> None:
+        up, down = (factor.to(self.weight.device, self._factor_dtype) for factor in (up, down))
+        if self.down is not None and self.up is not None:
+            up, down = torch.cat([self.up, up], dim=1), torch.cat([self.down, down])
+        self.up, self.down = _frozen(up), _frozen(down)
+
+    def add(self, change: Tensor) -> None:
+        if self.change is not None:
+            change = change + INT8.unpack(self.change, torch.float32)
+        self.change = _frozen(INT8.pack(change))
+
+
+class QuantizedLinear(FrozenLinear):
+    """`weight` is packed."""
+
+    def __init__(self, layer: nn.Linear, format: Format) -> None:
+        shape = (layer.out_features, format.row_bytes(layer.in_features))
+        packed = torch.empty(shape, dtype=torch.int8, device="meta")
+        super().__init__(layer, packed, layer.bias, torch.float32)
+        self.format, self._format_name = format, format.name
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
@@ -98,25 +133,8 @@ class QuantizedLinear(nn.Linear):
             output = output + F.linear(F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype))
         return output
 
-    def dense(self) -> Tensor:
-        """The matrix that it multiplies by, in fp32."""
-        matrix = self.format.unpack(self.weight, torch.float32)[:, : self.in_features]
-        if self.change is not None:
-            matrix += INT8.unpack(self.change, torch.float32)
-        if self.down is not None and self.up is not None:
-            matrix += self.up @ self.down
-        return matrix
-
-    def add_product(self, up: Tensor, down: Tensor) -> None:
-        up, down = (factor.to(self.weight.device, torch.float32) for factor in (up, down))
-        if self.down is not None and self.up is not None:
-            up, down = torch.cat([self.up, up], dim=1), torch.cat([self.down, down])
-        self.up, self.down = _frozen(up), _frozen(down)
-
-    def add(self, change: Tensor) -> None:
-        if self.change is not None:
-            change = change + INT8.unpack(self.change, torch.float32)
-        self.change = _frozen(INT8.pack(change))
+    def _base(self) -> Tensor:
+        return self.format.unpack(self.weight, torch.float32)[:, : self.in_features]
 
 
 def quantize(model: nn.Module, formats: Mapping[str, Format]) -> None:

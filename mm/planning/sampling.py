@@ -1,7 +1,7 @@
 """The settings with which one video fits a device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from mm.config.conditions import NO_KINDS, Kinds
 from mm.config.values import Shape
 from mm.device.memory import USABLE
 from mm.families.config import Config
+from mm.loading.lora.updates import Beside, Update, kept_beside
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights
 from mm.planning.settings import given
@@ -36,12 +37,37 @@ class SamplingSettings(NamedTuple):
 
 class SamplingMemory:
     def __init__(
-        self, config: Config, precision: torch.dtype, on_host: bool, from_files: bool = True
+        self,
+        config: Config,
+        precision: torch.dtype,
+        on_host: bool,
+        from_files: bool = True,
+        updates: Mapping[str, Sequence[Update]] = {},
     ) -> None:
+        """`updates` are the adapters', by part."""
         self.config, self.precision, self.on_host = config, precision, on_host
         self.spec = config.spec
         self._encoders = EncoderMemory(self.spec, precision, on_host)
         self._predictor = PredictorMemory(config, precision, config.data.shapes[0], from_files)
+        beside = {part: kept_beside(own) for part, own in updates.items()}
+        experts = [own for part, own in beside.items() if part.startswith("predictor")]
+        text = [own for part, own in beside.items() if part.startswith("text_encoder")]
+        self._text_adapters = sum(4 * k.factors + k.matrix for own in text for k in own.values())
+        self._decoded_change = 0.0
+        for name in {name for own in experts for name in own}:
+            self._count_beside(name, [own[name] for own in experts if name in own])
+
+    def _count_beside(self, name: str, by_expert: Sequence[Beside]) -> None:
+        """It counts with its layer's weight, since it is offloaded and streamed with that."""
+        weight = self._predictor.weights.get(name)
+        if not weight or weight.frozen == 4 * weight.total:  # one in fp32 takes the change in
+            return
+        quantized = weight.frozen != self.precision.itemsize * weight.total
+        itemsize = 4 if quantized else self.precision.itemsize
+        size = max(kept.factors * itemsize + kept.matrix for kept in by_expert)
+        self._predictor.weights[name] = weight._replace(frozen=weight.frozen + size)
+        if any(kept.matrix for kept in by_expert):
+            self._decoded_change = max(self._decoded_change, weight.total * self.precision.itemsize)
 
     def peak(self, video: Video, settings: SamplingSettings) -> float:
         encoders = self._encoders
@@ -55,7 +81,7 @@ class SamplingMemory:
             experts = 1 if settings.stream_blocks else len(self.spec.predictor.experts())
             weights = self._weights(settings.stream_blocks)
             parts += [(weights, self._denoising(video, settings))] * experts
-            parts.append((encoders.text_weights, encoders.text_work))
+            parts.append((encoders.text_weights + self._text_adapters, encoders.text_work))
         if settings.offload and not self.on_host:
             return max(map(sum, parts))
         return sum(weights for weights, _ in parts) + max(work for _, work in parts)
@@ -76,7 +102,7 @@ class SamplingMemory:
         text *= not settings.stream_blocks and "pp" in self.spec.predictor.layouts
         kinds = video.given & self.spec.conditioning.kinds | self.spec.conditioning.required
         forward = self._predictor.forward(video.shape, batch, kinds) / video.cp
-        return forward + video.prompts * text * self.precision.itemsize
+        return forward + self._decoded_change + video.prompts * text * self.precision.itemsize
 
     def fit(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
         """The fastest settings that fit, keeping any that the user set."""

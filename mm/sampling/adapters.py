@@ -1,43 +1,52 @@
-"""`--lora PATH[:STRENGTH][@high|@low]`."""
+"""`--lora PATH[:STRENGTH][@high|@low]`, and a LoRA run's own adapter."""
 
 import hashlib
 import logging
 import math
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from mm.common.errors import UserError
 from mm.common.paths import user_path
-from mm.common.runs import is_checkpoint, is_run
+from mm.common.runs import names_run, refuse_pruned, split_ema
+from mm.device.cpu import HOST
 from mm.families.base import Expert
+from mm.families.config import Config
 from mm.families.spec import ModelSpec
 from mm.loading.lora import locate
+from mm.loading.lora.metadata import Metadata, export_metadata, read_metadata, run_id
 from mm.loading.lora.names import by_flattened_name, own_layers, predictor_layers
 from mm.loading.lora.reading import PREDICTOR, has_text_layers, read
 from mm.loading.lora.updates import Update, merge_updates
+from mm.loading.skipping import check_model
 from mm.loading.source import ModelSource
-from mm.nn.lora import Adapter
+from mm.nn.lora import Adapter, Factors
 
 log = logging.getLogger(__name__)
 
 LoraSource = str | os.PathLike[str]
+_SAME = 0.02  # the relative distance within which an adapter is a copy, perhaps in bf16
 
 
 class Lora(NamedTuple):
+    name: str
     updates: dict[str, list[Update]]  # by part: predictor, predictor_2, text_encoder.0, ...
-    strength: float
+    strength: float = 1.0
+    metadata: tuple[Metadata, ...] = ()  # of each of its files
 
     def merge_into(self, model: nn.Module, part: str) -> None:
         merge_updates(model, self.updates.get(part, ()), self.strength)
 
     def digest(self) -> str:
         digest = hashlib.sha256(repr(sorted(self.updates)).encode())
-        for leaf in tree_leaves(self):
+        for leaf in tree_leaves((self.updates, self.strength)):
             is_tensor = isinstance(leaf, Tensor)
             digest.update(leaf.float().numpy().tobytes() if is_tensor else repr(leaf).encode())
         return digest.hexdigest()
@@ -46,12 +55,15 @@ class Lora(NamedTuple):
 def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     user_path(os.fspath(source), "--lora")
     spec, (name, requested, strength) = model.config.spec, split_source(os.fspath(source))
+    refuse_pruned(name, "--lora")
     found: dict[str, Path] | dict[str, Adapter]
-    if is_run(Path(name)) or is_checkpoint(Path(name)):
-        run = ModelSource.find(name, ()).run
-        found = run.adapters_for(spec.predictor, f"--lora: {name}") if run else {}
+    if names_run(name):
+        theirs = _open_run(name, model)
+        found = theirs.run.adapters_for(spec.predictor, f"--lora: {name}") if theirs.run else {}
+        entries = {name: export_metadata(theirs)}
     else:
-        found = locate.find(name, requested, "--lora", log.warning)
+        found = files = locate.find(name, requested, "--lora", log.warning)
+        entries = {str(path): locate.metadata_of(path) for path in files.values()}
     # A run's own predictor.expert says what it trained, not what this adapter is for.
     firm = "predictor.expert" in model.config.stated_keys()
     updates = defaultdict[str, list[Update]](list)
@@ -59,10 +71,19 @@ def read_lora(source: LoraSource, model: ModelSource) -> Lora:
         found, requested, spec.predictor, f"--lora {name}", log.warning, firm
     ):
         for part, own in _updates(item, expert, spec).items():
-            updates[part + expert.suffix * (part == PREDICTOR)] += own
+            updates[part + expert.suffix if part == PREDICTOR else part] += own
         if expert.name:
             log.info("--lora %s applies to the %s-noise expert.", name, expert.name)
-    return Lora(dict(updates), strength)
+    metadata = tuple(read_metadata(file, own, model.config) for file, own in entries.items())
+    return Lora(name, dict(updates), strength, metadata)
+
+
+def _open_run(name: str, model: ModelSource) -> ModelSource:
+    """`--ema` also holds where the model's own checkpoint is given for its strength."""
+    theirs = ModelSource.find(split_ema(name)[0], (), split_ema(name)[1])
+    if model.run and theirs.run and model.run.folder.samefile(theirs.run.folder):
+        return theirs if theirs.run.ema else model
+    return theirs
 
 
 def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Update]]:
@@ -75,6 +96,69 @@ def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Up
         for index, encoder in enumerate(spec.text_encoders):
             parts[f"text_encoder.{index}"] = by_flattened_name(own_layers(encoder.outline()))
     return read(item, parts, expert.config, log.warning)
+
+
+def own_adapter(model: ModelSource, loras: Sequence[Lora]) -> Lora:
+    """What applies of a LoRA run's own. An adapter from that same run takes its place."""
+    if not ((run := model.trained) and run.lora and model.adapted):
+        return Lora("", {})
+    spec, identity, updates = model.config.spec, run_id(run), {}
+    for expert in spec.predictor.experts():
+        if not (adapter := run.adapter(expert)):
+            continue
+        part, own = PREDICTOR + expert.suffix, _updates(adapter, expert, spec)[PREDICTOR]
+        for lora in (lora for lora in loras if part in lora.updates):
+            same_run = any(entry.run == identity for entry in lora.metadata)
+            if same_run or _is_copy(lora.updates[part], own):
+                log.info("--lora %s takes the place of the run's own adapter.", lora.name)
+                break
+        else:
+            updates[part] = own
+    return Lora(str(run.folder), updates)
+
+
+def _is_copy(updates: Sequence[Update], original: Sequence[Update]) -> bool:
+    """For an export that does not name its run. Layouts differ, so the effects are compared."""
+    found, expected = _effects(updates), _effects(original)
+    return all(
+        name in found and (found[name] - effect).norm() <= _SAME * effect.norm()
+        for name, effect in expected.items()
+    )
+
+
+def _effects(updates: Sequence[Update]) -> dict[str, Tensor]:
+    """What plain LoRA adds to each layer's output, for one fixed input."""
+    pieces = defaultdict[str, dict[int, Tensor]](dict)
+    for target, delta, _ in updates:
+        if isinstance(delta, Factors):
+            probe = torch.arange(delta.down.shape[1], device=HOST).cos()
+            effect = delta.scale * (delta.up.float() @ (delta.down.float() @ probe))
+            for piece, rows in zip(target, effect.split([p.size for p in target]), strict=True):
+                pieces[piece.name][piece.start] = rows
+    return {name: torch.cat([own[start] for start in sorted(own)]) for name, own in pieces.items()}
+
+
+def with_their_settings(config: Config, loras: Sequence[Lora]) -> Config:
+    """Sample as the adapters were trained to, except where the user says otherwise."""
+    stated, settings, owners = config.stated_keys(), dict[str, Any](), dict[str, str]()
+    for lora in (lora for lora in loras if lora.strength):
+        carried = (item for entry in lora.metadata for item in entry.settings.items())
+        own = {key: value for key, value in carried if key not in stated}
+        for key, value in own.items():
+            if settings.setdefault(key, value) != value:
+                raise UserError(
+                    f"--lora: {owners[key]} needs {key}={settings[key]}, and {lora.name} needs "
+                    f"{value}. Set {key} to choose."
+                )
+            owners[key] = lora.name
+        if own:
+            words = " ".join(f"{key}={value}" for key, value in own.items() if value)
+            log.info("--lora %s brings the defaults %s.", lora.name, words)
+    if not settings:
+        return config
+    config = config.with_values(settings)
+    check_model(config)
+    return config
 
 
 def split_source(text: str) -> tuple[str, str, float]:

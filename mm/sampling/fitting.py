@@ -1,6 +1,8 @@
 """Fitting each size of video to the device."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -9,8 +11,10 @@ from mm.common.files import GIB
 from mm.device import current
 from mm.distributed.world import World
 from mm.families.config import Config
+from mm.loading.lora.updates import Update
 from mm.planning.sampling import SamplingMemory, SamplingSettings, Video, as_arguments
 from mm.planning.settings import TILED
+from mm.sampling.adapters import Lora
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +23,19 @@ class Fitter:
     """`settings` are those for the last `video`. Once parts are offloaded, they stay so."""
 
     def __init__(
-        self, config: Config, precision: torch.dtype, offload: bool | None, from_files: bool
+        self,
+        config: Config,
+        precision: torch.dtype,
+        offload: bool | None,
+        from_files: bool,
+        adapters: Sequence[Lora],
     ) -> None:
         self._config, self._precision, self._offload = config, precision, offload
         self._from_files = from_files
+        self._updates = defaultdict[str, list[Update]](list)
+        for lora in (lora for lora in adapters if lora.strength):
+            for part, updates in lora.updates.items():
+                self._updates[part] += updates
         self.video: Video | None = None
         own, streamed = config.sampling, config.train.stream_blocks or 0
         self._given = self.settings = SamplingSettings(
@@ -35,7 +48,11 @@ class Fitter:
     @cached_property
     def _memory(self) -> SamplingMemory:
         return SamplingMemory(
-            self._config, self._precision, not current().accelerator, self._from_files
+            self._config,
+            self._precision,
+            not current().accelerator,
+            self._from_files,
+            self._updates,
         )
 
     def fit(self, video: Video, world: World) -> None:

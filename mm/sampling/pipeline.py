@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,11 +31,12 @@ from mm.nn.features import AUDIO, VIDEO, Features, Tensors, by_name
 from mm.nn.predictor import Inputs, Predictor, Transformer
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
-from mm.sampling.adapters import LoraSource, read_lora
+from mm.sampling.adapters import LoraSource, own_adapter, read_lora, with_their_settings
 from mm.sampling.conditions import Sources, encode_sources, read_sources, require_adapter
 from mm.sampling.denoise import Pass, Settings, sample_latents
 from mm.sampling.fitting import Fitter
 from mm.sampling.step_cache import StepCache
+from mm.sampling.triggers import Triggers
 from mm.transforms.compile import compile_block
 from mm.transforms.streaming import Slots, Stream
 
@@ -75,16 +77,20 @@ class Pipeline:
     def __init__(
         self, source: ModelSource, loras: Sequence[LoraSource], offload: bool | None
     ) -> None:
+        self.loras = [read_lora(lora, source) for lora in loras]
+        self._own_adapter = own_adapter(source, self.loras)
+        source = replace(source, config=with_their_settings(source.config, self.loras))
         self._source, self.spec = source, source.config.spec
+        self._triggers = Triggers(source, self.loras)
         self.spec.check_libraries()
         if source.config.train.stream_blocks and not self.spec.predictor.family.splittable:
             raise UserError("train.stream_blocks is for the video transformers only. Remove it.")
-        self.loras = [read_lora(lora, source) for lora in loras]
         self.device = device.select(source.config.train.device)
         self.config = source.config.for_device(self.device)
         stored_in = self.spec.predictor.dtype
         self.precision = DTYPES[stored_in] if stored_in else self.config.dtype
-        self._fitter = Fitter(self.config, self.precision, offload, source.from_files)
+        adapters = [self._own_adapter, *self.loras]
+        self._fitter = Fitter(self.config, self.precision, offload, source.from_files, adapters)
         self._slots = Slots()
         self._query: tuple[int, ...] = ()
         self._meshes: dict[tuple[int, int], SamplingMesh] = {}
@@ -185,6 +191,8 @@ class Pipeline:
         device.use(self.device)
         prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
         world = world or World()
+        if world.is_main:
+            self._triggers.check(prompt)
         if not self._meshes:  # before the first video, since its decoder loads only at the end
             world.on_main(self._source.check_parts)
         if (key := (world.size, len(prompts))) not in self._meshes:
@@ -338,9 +346,12 @@ class Pipeline:
         predictors, waits = [], self._offload or self._streamed
         home = HOST if waits else self.device.torch_device
         for expert in self.spec.predictor.experts():
-            predictor = self._source.predictor(expert, self.precision, home)
+            part, source = f"predictor{expert.suffix}", self._source
+            if part not in self._own_adapter.updates:
+                source = source.without_adapter()
+            predictor = source.predictor(expert, self.precision, home)
             for lora in self.loras:
-                lora.merge_into(predictor, f"predictor{expert.suffix}")
+                lora.merge_into(predictor, part)
             predictor.chunk_feed_forwards(self.config.train.feed_forward_chunks or 1)
             for block in predictor.own_blocks() if self.config.train.compile else ():
                 compile_block(block)

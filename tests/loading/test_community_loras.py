@@ -93,14 +93,16 @@ def test_every_layer_takes_factors_and_differences(check, tmp_path, model, spell
     check(model, lambda pipeline: adapters.add(pipeline.transformer, changes, 0.7), f"{path}:0.7")
 
 
-def test_in_bf16_each_weight_is_rounded_once(saved, tmp_path):
+def test_in_bf16_each_change_is_kept_whole(saved, tmp_path):
     tensors, changes = adapters.random_adapter(adapters.SHAPES["wan"], differences=True)
     path = adapters.save(tmp_path / "a.safetensors", tensors)
     plain, adapted = (mm.load(saved("wan"), "train.precision=bf16", lora=own) for own in ((), path))
     assert adapted._predictors[0].blocks[0].ffn.net[2].weight.dtype == torch.bfloat16
     for name, change in adapters.in_diffusers("wan", changes).items():
         before, after = (model._predictors[0].get_parameter(name) for model in (plain, adapted))
-        torch.testing.assert_close(after.float(), before.float() + change, rtol=2**-8, atol=1e-6)
+        if after.dtype == torch.bfloat16:
+            after = adapted._predictors[0].get_submodule(name.removesuffix(".weight")).dense()
+        assert (after - before.float() - change).norm() <= 2**-7 * change.norm()
 
 
 def test_image_attention_is_skipped_with_a_warning_where_there_is_none(check, tmp_path, caplog):

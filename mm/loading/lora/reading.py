@@ -1,22 +1,19 @@
 """An adapter file from diffusers, peft, ComfyUI, kohya or LyCORIS, as updates to our tensors."""
 
-import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mm.common.errors import UserError, first_line, some
-from mm.common.text import read_json
 from mm.families.base import PredictorConfig
-from mm.loading.lora.locate import PEFT_CONFIG, Say
+from mm.loading.lora.locate import Say
 from mm.loading.lora.names import Layer, Layers, Target, flattened
+from mm.loading.lora.scaling import PeftSettings, Scaling, peft_settings, stated_alpha
 from mm.loading.lora.updates import Delta, Difference, Hadamard, Kronecker, Update, matrix_shape
 from mm.nn.lora import Factors
 from mm.parts.location import open_safetensors
@@ -24,6 +21,7 @@ from mm.parts.location import open_safetensors
 PREDICTOR = "predictor"
 Tensors = dict[str, Tensor]  # of one layer, by role
 
+_BAD_TENSOR = (ValueError, TypeError, RuntimeError, IndexError, ArithmeticError)
 _PREFIX = re.compile(
     r"(?:base_model\.model\.|model\.|pipe\.)?"
     r"(?:(?P<text>text_encoder(?:_\d)?\.|lora_te\d?_)"
@@ -75,7 +73,6 @@ def read(
     groups: defaultdict[_Place, Tensors] = defaultdict(dict)
     with open_safetensors(path) as file:
         config.check_adapter(str(path), file.metadata() or {})
-        config.warn_if_denser(path, file.metadata() or {})
         parsed = {key: _parse(key) for key in file.keys()}  # noqa: SIM118
         homes = {found[0]: _find(found[0], parts) for found in parsed.values() if found}
         known = {key: found for key, found in parsed.items() if found and homes[found[0]]}
@@ -83,21 +80,25 @@ def read(
         for key, (place, role) in known.items():
             if role in groups[place]:
                 raise UserError(f"{path} has two adapters for {place.layer}.")
-            groups[place][role] = tensor = config.read_lora_tensor(key, file.get_tensor(key))
-            if not tensor.float().isfinite().all():
+            try:
+                groups[place][role] = tensor = config.read_lora_tensor(key, file.get_tensor(key))
+                finite = tensor.float().isfinite().all()
+            except _BAD_TENSOR as error:
+                raise UserError(f"{path}: {key} cannot be read: {first_line(error)}.") from None
+            if not finite:
                 raise UserError(f"{path}: {key} has values that are not finite.")
         metadata = file.metadata() or {}
-        settings = _peft_settings(path, metadata)
+        settings = peft_settings(path, metadata)
     if config.family.alpha_in_metadata and not any("alpha" in own for own in groups.values()):
-        settings = settings or _stated_alpha(path, metadata.get("alpha"))
+        settings = settings or stated_alpha(path, metadata.get("alpha"))
 
     updates: dict[str, list[Update]] = {part: [] for part in parts}
     taken = set[tuple[str, str]]()
     for place, tensors in groups.items():
         part, layer = homes[place] or ("", {})
         try:
-            found = _updates(tensors, layer, _Scaling.of(place, tensors, settings))
-        except (ValueError, TypeError, RuntimeError, IndexError, ZeroDivisionError) as error:
+            found = _updates(tensors, layer, _scaling(place, tensors, settings))
+        except _BAD_TENSOR as error:
             raise UserError(f"{path}: {place.layer} {first_line(error)}.") from None
         if taken & (own := {(part, piece.name) for update in found for piece in update.target}):
             raise UserError(f"{path} has two adapters for {place.layer}.")
@@ -149,54 +150,13 @@ def _check_rest(
         )
 
 
-def _peft_settings(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
-    """Alpha and rank settings: diffusers stores them in the metadata, peft in a JSON file."""
-    if text := metadata.get("lora_adapter_metadata"):
-        try:
-            return {
-                re.sub(r"^(transformer(_ref)?|unet)\.", "", k): v
-                for k, v in json.loads(text).items()
-            }
-        except (ValueError, AttributeError):
-            raise UserError(f"{path}: its lora_adapter_metadata is not a JSON object.") from None
-    beside = path.with_name(PEFT_CONFIG)
-    return read_json(beside) if beside.is_file() else {}
+def _scaling(place: _Place, tensors: Tensors, settings: Mapping[str, PeftSettings]) -> Scaling:
+    if "alpha" in tensors:
+        return Scaling(float(tensors.pop("alpha")))
+    return settings.get(place.component, PeftSettings()).scaling(place.layer)
 
 
-def _stated_alpha(path: Path, text: str | None) -> dict[str, Any]:
-    with suppress(ValueError):
-        if text is None or math.isfinite(float(text)):
-            return {"alpha": text and float(text)}
-    raise UserError(f"{path}: the alpha in its metadata is not a number.")
-
-
-class _Scaling(NamedTuple):
-    alpha: float | None = None
-    rank: int | None = None  # where peft states it, since whole LoKr factors do not show it
-    root: bool = False  # rsLoRA divides by the root of the rank
-
-    @classmethod
-    def of(cls, place: _Place, tensors: Tensors, settings: Mapping[str, Any]) -> "_Scaling":
-        if "alpha" in tensors:
-            return cls(float(tensors.pop("alpha")))
-        start = place.component and f"{place.component}."
-
-        def setting(patterns: str, *names: str) -> Any:
-            own = (settings.get(start + patterns) or {}).items()
-            values = [value for ending, value in own if f".{place.layer}".endswith(f".{ending}")]
-            values += [settings.get(start + name) for name in names]
-            return next((value for value in values if value is not None), None)
-
-        alpha, rank = setting("alpha_pattern", "lora_alpha", "alpha"), setting("rank_pattern", "r")
-        return cls(alpha, rank, bool(settings.get(f"{start}use_rslora")))
-
-    def at(self, rank: int | None) -> float:
-        if self.alpha is None or rank is None:
-            return 1.0
-        return self.alpha / (math.sqrt(rank) if self.root else rank)
-
-
-def _updates(tensors: Tensors, layer: Layer, scaling: _Scaling) -> list[Update]:
+def _updates(tensors: Tensors, layer: Layer, scaling: Scaling) -> list[Update]:
     """Pops the tensors that it uses. The caller puts the layer's name before a ValueError."""
     shapes = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in tensors.items())
     weight, updates = layer["weight"], []
@@ -215,7 +175,7 @@ def _updates(tensors: Tensors, layer: Layer, scaling: _Scaling) -> list[Update]:
     return updates
 
 
-def _delta(tensors: Tensors, scaling: _Scaling) -> Delta | None:
+def _delta(tensors: Tensors, scaling: Scaling) -> Delta | None:
     if {"down", "up"} <= set(tensors):
         down, up = tensors.pop("down").flatten(1), tensors.pop("up").flatten(1)
         scale = scaling.at(len(down))

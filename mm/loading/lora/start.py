@@ -7,7 +7,7 @@ from typing import cast
 import torch
 
 from mm.common.errors import UserError, some
-from mm.common.runs import names_checkpoint
+from mm.common.runs import names_checkpoint, refuse_pruned
 from mm.config.schema import LoraConfig
 from mm.families.base import PredictorConfig
 from mm.loading.lora import locate
@@ -25,7 +25,10 @@ def adapters(source: str, config: PredictorConfig, say: locate.Say) -> dict[str,
     name, requested = locate.split_expert(source)
     found: Mapping[str, Path | Adapter]
     if names_checkpoint(name):
-        found = Trained.open(name).adapters_for(config, f"{_KEY}: {name}")
+        refuse_pruned(name, _KEY)
+        run = Trained.open(name)
+        found = run.adapters_for(config, f"{_KEY}: {name}")
+        config.warn_if_denser(name, run.predictor.sparse_metadata())
     else:
         found = locate.find(name, requested, _KEY, say)
     routed = locate.route(found, requested, config, f"{_KEY}={name}", say)
@@ -47,6 +50,7 @@ def adapters(source: str, config: PredictorConfig, say: locate.Say) -> dict[str,
 
 
 def read_adapter(path: Path, config: PredictorConfig, say: locate.Say) -> Adapter:
+    config.warn_if_denser(path, locate.metadata_of(path))
     updates = read(path, {PREDICTOR: predictor_layers(config)}, config, say)[PREDICTOR]
     layers = {f"{name}.weight": m for name, m in linear_layers(config.build()).items()}
     plain = {

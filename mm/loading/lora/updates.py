@@ -1,7 +1,7 @@
 """The ways in which an adapter changes a tensor, and merging one in for sampling."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.loading.lora.names import Piece, Target
+from mm.nn.adapted import protect_from_rounding
 from mm.nn.lora import Factors
-from mm.nn.quantized import quantized_layers
+from mm.nn.quantized import FrozenLinear
+from mm.storage.quantization import INT8
 
 
 class Difference(NamedTuple):
@@ -62,17 +64,43 @@ def matrix_shape(target: Target) -> tuple[int, int]:
     return sum(piece.size for piece in target), math.prod(target[0].row_shape)
 
 
+class Beside(NamedTuple):
+    """What a weight keeps beside it, if it cannot take changes in."""
+
+    factors: int = 0  # values
+    matrix: int = 0  # bytes
+
+
+def kept_beside(updates: Sequence[Update]) -> dict[str, Beside]:
+    """By the name of each matrix that these change."""
+    kept: dict[str, Beside] = {}
+    for target, delta, magnitude in updates:
+        for piece in (piece for piece in target if len(piece.row_shape) == 1):
+            rows = sum(other.size for other in target if other.name == piece.name)
+            (columns,), (factors, matrix) = piece.row_shape, kept.get(piece.name, Beside())
+            if isinstance(delta, Factors) and magnitude is None:
+                factors += len(delta.down) * (rows + columns)
+            else:
+                matrix = rows * INT8.row_bytes(columns)
+            kept[piece.name] = Beside(factors, matrix)
+    return kept
+
+
 @torch.no_grad()
-def merge_updates(model: nn.Module, updates: Iterable[Update], strength: float) -> None:
+def merge_updates(model: nn.Module, updates: Sequence[Update], strength: float) -> None:
     """The model must be whole. Strength 0 leaves it as it is, with DoRA too."""
+    if not strength:
+        return
+    for name in {piece.name.rpartition(".")[0] for update in updates for piece in update.target}:
+        protect_from_rounding(model, name)
     weights: Mapping[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    quantized = quantized_layers(model)
+    frozen = {f"{n}.weight": m for n, m in model.named_modules() if isinstance(m, FrozenLinear)}
     for update in updates:
         sizes, delta = [piece.size for piece in update.target], update.delta
-        layers = [quantized.get(piece.name) for piece in update.target]
+        layers = [frozen.get(piece.name) for piece in update.target]
         if all(layers) and isinstance(delta, Factors) and update.magnitude is None:
             for piece, up in zip(update.target, delta.up.split(sizes), strict=True):
-                layer, scale = quantized[piece.name], strength * delta.scale
+                layer, scale = frozen[piece.name], strength * delta.scale
                 layer.add_product(_among_zeros(up.float() * scale, piece, layer), delta.down)
             continue
         parts = [
@@ -82,7 +110,7 @@ def merge_updates(model: nn.Module, updates: Iterable[Update], strength: float) 
         whole = torch.cat(parts).float()
         merged = whole.lerp_(update.applied_to(whole), strength)
         for piece, part, rows in zip(update.target, parts, merged.split(sizes), strict=True):
-            if own := quantized.get(piece.name):
+            if own := frozen.get(piece.name):
                 own.add(_among_zeros(rows - part, piece, own))
             else:
                 part.copy_(rows)

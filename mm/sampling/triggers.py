@@ -1,0 +1,36 @@
+"""Telling the user of a prompt that lacks the words that a model was trained with."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from mm.loading.lora.metadata import triggers
+from mm.loading.source import ModelSource
+from mm.sampling.adapters import Lora
+
+log = logging.getLogger(__name__)
+
+
+class Triggers:
+    """A prompt needs one of each model's. It is never changed, since leaving one out is a test."""
+
+    def __init__(self, source: ModelSource, loras: Sequence[Lora]) -> None:
+        found = [
+            (lora.name, own.triggers) for lora in loras if lora.strength for own in lora.metadata
+        ]
+        if (run := source.trained) and source.adapted:
+            found.append((str(run.folder), triggers(run)))
+        self._unmentioned = {words: name for name, words in found if words}
+
+    def check(self, prompt: str) -> None:
+        """Each trigger is mentioned once."""
+        for words, name in list(self._unmentioned.items()):
+            # Only ASCII letters continue a word, since not every script has spaces.
+            if not re.search(
+                rf"(?<!\w)({'|'.join(map(re.escape, words))})(?!\w)", prompt, re.ASCII
+            ):
+                del self._unmentioned[words]
+                log.warning(
+                    "The prompt %.60r lacks the trigger that %s was trained with: %s.",
+                    *(prompt, name, " or ".join(words)),
+                )
