@@ -10,9 +10,7 @@ from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import filling
 from mm.common.runs import names_checkpoint
-from mm.config.data import DataConfig
 from mm.config.sources import combine
-from mm.config.validation import validate
 from mm.export.privacy import remove_local_paths
 from mm.export.single_file import check_autoencoder, write_single_files
 from mm.export.vae import write_vae
@@ -21,6 +19,7 @@ from mm.families.base import Expert
 from mm.families.spec import ModelSpec
 from mm.loading.exported import config_entry
 from mm.loading.lora import locate, writing
+from mm.loading.lora.metadata import export_metadata
 from mm.loading.resolve import resolve
 from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.trained import Trained
@@ -101,12 +100,6 @@ def _base_name(expert: Expert, run: Trained) -> str | None:
     return (Path(base.root).name if base.is_local else base.root) if base else None
 
 
-def _triggers(run: Trained) -> str:
-    datasets = validate(DataConfig, run.manifest.config["data"], "data").datasets
-    words = ((dataset.trigger or "").strip(" ,") for dataset in datasets)
-    return ", ".join(dict.fromkeys(filter(None, words)))
-
-
 def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> None:
     assert source.config.lora and source.run
     rank, alpha = source.config.lora.sizes
@@ -120,9 +113,7 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
             "step": step,
             "expert": expert.name,
             **expert.config.adapter_metadata,
-            **expert.config.sparse_metadata(),
-            # The second is the name that LoRA browsers look for.
-            **dict.fromkeys(("trigger", "modelspec.trigger_phrase"), _triggers(source.run)),
+            **export_metadata(source),
         }
         path = folder / locate.file_name(expert)
         write = writing.write_comfyui if comfyui else writing.write_diffusers

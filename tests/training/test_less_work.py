@@ -58,12 +58,8 @@ def test_an_export_says_that_it_is_sparse_and_samples_so(job, wan, tmp_path, cap
 
     with safe_open(adapter := next((tmp_path / "lora").glob("*.safetensors")), "pt") as opened:
         assert opened.metadata()["sparse_attention"].split() == SPARSE
-    sample = ["sample", wan, "--prompt", "a", "--steps", 1, "--frames", 1, "--height", 32]
-    sample += ["--width", 32, "--output", tmp_path / "a.npy"]
-    for source in (["--lora", adapter], ["--lora", run]):
-        for settings in ([], SPARSE):
-            assert main(list(map(str, [*sample, *source, *settings]))) == 0
-            assert ("trained with sparse attention" in capsys.readouterr().err) == (not settings)
+    for lora in (adapter, run):
+        np.testing.assert_allclose(video(wan, "data.fps=8", lora=lora), expected, atol=2e-4)
 
 
 def test_a_teacher_keeps_the_attention_that_it_was_trained_with(job, wan, tmp_path, monkeypatch):
