@@ -152,7 +152,7 @@ def _tuning(config: Config) -> dict[str, Any]:
     names = ("train", "data", "vae", "distill", "dpo", "ema")
     sections = {name: getattr(config, name) for name in names}
     weights = [dataset.weight for dataset in config.data.datasets]
-    keys = ("quantize", "sparsity", "sparse_tile")
+    keys = ("quantize", "sparsity", "sparse_tile", "sparse_min_tokens")
     predictor = {f"predictor.{key}": getattr(config.predictor, key, None) for key in keys}
     chances = {
         f"conditions.{key}": 1.0 if key in FILE_KINDS and value is None else value

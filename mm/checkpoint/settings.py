@@ -80,7 +80,8 @@ def _flat(sources: tuple[ConfigSource, ...]) -> Iterator[Source | Config]:
 
 
 def _output_dir(tree: Tree) -> Path:
-    given = {"output_dir": value for value in flatten(tree).get("train.output_dir", ())}
+    stated = flatten(tree).get("train.output_dir")
+    given = {"output_dir": stated[0]} if stated else {}
     return Path(validate(TrainConfig, given, "train").output_dir)
 
 
