@@ -14,7 +14,7 @@ from mm.data.dataset import bucketed, scan
 from mm.data.splits import Clips
 from mm.distributed.world import World
 from mm.storage.format import latest_readable, write_manifest
-from tests.support import media, runs
+from tests.support import media, recipes, runs
 from tests.support.checking import check, listed, run
 
 
@@ -123,6 +123,21 @@ def test_nothing_left_to_train_is_refused(job, clips):
     data = clips_of(job, "validation.max_clips=2")
     held = {trained(data.held_out)[clip] for clip in data.held_out_clips}
     assert len(held) == 2 and set(trained(data.train)) == {f"clip{n}.mp4" for n in range(6)} - held
+
+
+def test_a_recipe_with_its_own_dataset_does_not_validate_on_it(tmp_path):
+    job = [*recipes.job(tmp_path), f"train.output_dir={tmp_path}/run"]
+    with pytest.raises(mm.UserError, match="is the training data.*data.on_overlap=keep"):
+        mm.train(job, f"validation.path={tmp_path}/train.pt")
+
+
+def test_a_store_has_the_buckets_of_training_and_the_clips_that_were_left_out(wan, mixed, tmp_path):
+    held = write_rows(tmp_path / "v.jsonl", [{"path": f"{mixed}/b.mp4"}])
+    job = [f"from_pretrained={wan}", f"data.path={mixed}", "data.fps=8", "train.device=cpu"]
+    job += [f"data.cache_dir={tmp_path}/store", f"train.output_dir={tmp_path}/run"]
+    assert run("encode", *job, f"validation.path={held}")[0] == 0
+    stored = ["load_video_features=true", "load_text_features=true", "train.steps=1"]
+    assert len(runs.metrics(mm.train(job, stored))) == 1
 
 
 def test_only_the_windows_and_pairs_that_validate_are_left_out(job, clips, tmp_path):
