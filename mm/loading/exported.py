@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from mm.common.errors import UserError
-from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
+from mm.common.runs import names_checkpoint
 from mm.config.parsing import parse_json
 from mm.config.schema import Part
 from mm.config.sources import Tree
@@ -19,31 +19,46 @@ from mm.families.base import PredictorConfig
 from mm.families.config import Config
 from mm.loading.published import PublishedConfigs
 from mm.loading.trained import Trained
+from mm.objectives.base import Objective
 from mm.parts.hub import MissingFile
 from mm.parts.stored import open_stored
 
 _IN_CONFIG = "_mm_settings"  # diffusers passes over keys with an underscore
 _IN_METADATA = "mm_settings"
-_STUDENT_KEYS = {"sampler", "sample_steps", "sample_guidance"}
-_DIFFUSION_KEYS = _STUDENT_KEYS | {
-    *("sample_negative_prompt", "sample_shift", "even_sigmas", "linear_quadratic"),
-    *("decode_timestep", "decode_noise_scale", "distilled_guidance"),
-}
+_STUDENT = "student_guidance"  # the teacher's, which a distilled student has built in
 AnyPart = TypeVar("AnyPart", bound=Part)
 
 
-def config_entry(config: Config) -> Tree:
+def config_entry(config: Config, run: Trained | None = None) -> Tree:
     """For a pipeline, which also holds the text encoders."""
     lengths = [encoder.max_length for encoder in config.spec.text_encoders]
-    return {_IN_CONFIG: {"diffusion": _diffusion(config), "max_lengths": lengths}}
+    return {_IN_CONFIG: _carried(config, run) | {"max_lengths": lengths}}
 
 
-def file_metadata(config: Config) -> dict[str, str]:
-    return {_IN_METADATA: json.dumps({"diffusion": _diffusion(config)})}
+def file_metadata(config: Config, run: Trained | None = None) -> dict[str, str]:
+    return {_IN_METADATA: json.dumps(_carried(config, run))}
 
 
-def _diffusion(config: Config) -> Tree:
-    return config.spec.diffusion.model_dump(mode="json", include=_DIFFUSION_KEYS, exclude_none=True)
+def _carried(config: Config, run: Trained | None) -> Tree:
+    objective = config.spec.diffusion
+    keys = _sampling_keys(objective)
+    carried = {"diffusion": objective.model_dump(mode="json", include=keys, exclude_none=True)}
+    if run and (distill := run.manifest.config.get("distill")):
+        carried[_STUDENT] = distill["guidance"]
+    return carried
+
+
+def _sampling_keys(objective: Objective) -> set[str]:
+    return {*objective.neutral, "distilled_guidance"} - {"from_pretrained", "subfolder"}
+
+
+def student_guidance(predictor: PredictorConfig) -> float | None:
+    """None unless these weights are the export of a distilled student."""
+    files = PublishedConfigs(predictor.location, frozenset())  # so that the hub is not asked
+    guidance = _read(predictor, files, _metadata(predictor)).get(_STUDENT)
+    if not isinstance(guidance, int | float | None):
+        raise _damaged(predictor)
+    return guidance
 
 
 def apply_exported(config: Config, files: PublishedConfigs) -> None:
@@ -55,7 +70,7 @@ def apply_exported(config: Config, files: PublishedConfigs) -> None:
     diffusion, lengths = carried.get("diffusion", {}), carried.get("max_lengths", [])
     if not (isinstance(diffusion, dict) and isinstance(lengths, list)):
         raise _damaged(spec.predictor)
-    known = {key: value for key, value in diffusion.items() if key in _DIFFUSION_KEYS}
+    known = {key: diffusion[key] for key in diffusion.keys() & _sampling_keys(spec.diffusion)}
     config.diffusion = _updated(spec.diffusion, "diffusion", known, files.stated)
     for index, (encoder, length) in enumerate(zip(spec.text_encoders, lengths, strict=False)):
         own = {"max_length": length}
@@ -72,13 +87,8 @@ def _metadata(predictor: PredictorConfig) -> Mapping[str, Any]:
 
 def _read(predictor: PredictorConfig, files: PublishedConfigs, metadata: Mapping[str, Any]) -> Tree:
     name, location = predictor.from_pretrained, predictor.location
-    if not (name and location):
+    if not location or names_checkpoint(name):  # a run hands on its settings as a parent
         return {}
-    if names_checkpoint(name):
-        saved = Trained.open(name).manifest.config if is_checkpoint(split_ema(name)[0]) else {}
-        if not saved.get("distill"):
-            return {}
-        return {"diffusion": {key: saved["diffusion"].get(key) for key in _STUDENT_KEYS}}
     carried = parse_json(str(metadata.get(_IN_METADATA, "{}")), f"{_IN_METADATA} in {location}")
     if not location.is_file:
         with suppress(MissingFile):  # the authors' own folder need not have one

@@ -207,9 +207,10 @@ def _without_history(config: Settings) -> dict[str, Any]:
 def check_files(config: Config, predictor: PredictorConfig, stated: frozenset[str]) -> None:
     """Each expert that is needed has weights, and those that are here fit the settings."""
     for expert in predictor.experts():
+        if expert.config.absence and (expert.chosen or config.preview):
+            raise UserError(expert.config.absence + " Previews need both." * (not expert.chosen))
+    for expert in predictor.experts():
         own = expert.config
-        if own.absence and (expert.chosen or config.preview):
-            raise UserError(own.absence + " Previews need both." * (not expert.chosen))
         if own.absence or not own.location:
             continue
         if own.is_single_file and own.is_cached():

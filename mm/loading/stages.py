@@ -1,19 +1,25 @@
 """What a new run has to share with the runs that it starts from."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mm.common.errors import UserError
-from mm.common.runs import is_checkpoint, split_ema
+from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.distributed.world import World
 from mm.families.config import Config
+from mm.loading.exported import student_guidance
+from mm.loading.lora import locate
 from mm.loading.lora.locate import split_expert
 from mm.loading.resolve import resolve
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.parts.digests import is_digest_of
+from mm.parts.location import open_safetensors
 from mm.storage import parents
 from mm.storage.format import Manifest, latest_readable
+
+log = logging.getLogger(__name__)
 
 _SOURCE_KEYS = ("from_pretrained", "subfolder", "tokenizer", LOW_NOISE)
 
@@ -74,14 +80,31 @@ def check_student(config: Config) -> None:
     settled = stated and config.spec.diffusion.distilled_guidance
     if config.distill or settled or latest_readable(Path(config.train.output_dir)):
         return
+    for student, guidance in _students(config):
+        value = "to the distill.guidance that it was made with"
+        if guidance is not None:
+            value = f"to {max(1.0, config.spec.predictor.cfg_scale(guidance)):g}"
+        raise UserError(
+            f"{student} is a distilled student, and recipe={config.recipe} would undo that. Train "
+            f"its teacher and distil again, or set diffusion.distilled_guidance {value}, which "
+            "keeps the student's guidance but wears down its few steps."
+        )
+
+
+def _students(config: Config) -> Iterator[tuple[object, float | None]]:
+    """The distilled runs and exports that the config starts from, and their built-in guidance."""
     for run, _ in _starting_points(config):
         if distill := run.manifest.config.get("distill"):
-            built_in = max(1.0, config.spec.predictor.cfg_scale(distill["guidance"]))
-            raise UserError(
-                f"{run.folder} is a distilled student, and recipe={config.recipe} would undo that. "
-                f"Train its teacher and distil again, or set diffusion.distilled_guidance="
-                f"{built_in:g}, which keeps the student's guidance but wears down its few steps."
-            )
+            yield run.folder, distill["guidance"]
+    predictor = config.spec.predictor
+    if (guidance := student_guidance(predictor)) is not None:
+        yield predictor.location, guidance
+    name, expert = split_expert(config.lora.from_pretrained or "") if config.lora else ("", "")
+    if name and not names_checkpoint(name):
+        for path in locate.find(name, expert, "lora.from_pretrained", log.debug).values():
+            with open_safetensors(path) as file:
+                if "few_step_sampling" in (file.metadata() or {}):
+                    yield path, None
 
 
 def keep_vae(config: Config, saved: Manifest | None, world: World) -> Config:
