@@ -9,7 +9,7 @@ from mm.checkpoint.defaults import stored_config
 from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
 from mm.config.conditions import FILE_KINDS
-from mm.data.changes import Changes
+from mm.data.changes import Changes, different_dataset
 from mm.families.config import Config
 from mm.parts.digests import is_digest_of
 from mm.storage.format import Manifest
@@ -73,13 +73,9 @@ def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
 
 def accept_new_data(folder: Path, config: Config, changes: Changes | None) -> dict[str, object]:
     """Refuse changed data, or warn of it and return the changes for metrics.jsonl."""
-    what = changes or "clips or captions under data.path were added, removed or changed"
     if config.data.on_change == "refuse":
-        raise UserError(
-            f"{folder} was trained on a different dataset: {what}. Restore that, or set "
-            "data.on_change=continue to go on with the data as it is now. A new run needs another "
-            "train.output_dir."
-        )
+        raise different_dataset(folder, changes)
+    what = changes or "clips or captions were added, removed or changed"
     log.warning("The data has changed: %s. Going on with it, in a new order.", what)
     named = changes.names.items() if changes else ()
     return {kind: {"count": len(names), "clips": names[:_LOGGED_CLIPS]} for kind, names in named}

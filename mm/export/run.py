@@ -173,7 +173,7 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
     for expert in spec.predictor.experts():
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
-        carried = expert.config.sparse_entry() | config_entry(source.config)
+        carried = expert.config.sparse_entry() | config_entry(source.config, source.run)
         write_json(target / "config.json", expert.config.to_published() | carried)
         write_weights(target, expert.config.tensor_shapes(), source.weights(expert))
     if "_blocks_class_name" in index:

@@ -47,7 +47,7 @@ def write_single_files(source: ModelSource, folder: Path) -> None:
         renamed = _Renamed(weights, naming, shapes)
         stem = f"{expert.name}_noise_model" if expert.name else "diffusion_model"
         path = folder / f"{stem}.safetensors"
-        metadata = file_spec.metadata(settings) | file_metadata(source.config)
+        metadata = file_spec.metadata(settings) | file_metadata(source.config, source.run)
         write_file(path, renamed.shapes, renamed, "BF16", metadata)
 
 

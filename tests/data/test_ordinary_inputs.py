@@ -280,7 +280,7 @@ def test_a_large_manifest_that_is_mostly_not_there_stops_training(make, job, mon
         csv.writer(file).writerows(
             [("path", "text", "num_frames", "height", "width", "fps"), *rows]
         )
-    report = check(root)
+    report = check(root, status=2)
     assert (len(report["clips"]), len(report["skipped"])) == (12, 108)
     with pytest.raises(mm.UserError, match="unusable: 108 of 120"):
         mm.train(job, f"data.path={root}")
@@ -289,7 +289,7 @@ def test_a_large_manifest_that_is_mostly_not_there_stops_training(make, job, mon
 def test_a_downloaded_part_of_a_manifest_is_found_and_can_train(make, job):
     rows = "video,caption\n" + "".join(f"{n}.mp4,x\n" for n in range(44))
     root = make({"m.csv": rows} | {f"video/{n}.mp4": None for n in range(40, 44)})
-    report = check(root)
+    report = check(root, status=2)
     assert len(report["clips"]) == 4 and "data.media_root" in report["said"]
     assert "data.max_skipped=1" in report["said"]
     mm.train(job, f"data.path={root}", "data.max_skipped=1", "train.steps=1")

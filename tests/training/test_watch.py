@@ -90,15 +90,15 @@ def test_val_loss_is_the_mean_over_fixed_noise(job, validation, held_out):
     assert runs.val_losses(run) == pytest.approx([np.mean(losses)] * 2, 1e-5)
 
 
-def test_overlap_with_the_training_data_warns(job, validation, held_out, clips, tmp_path, caplog):
+def test_a_run_under_way_warns_of_a_new_overlap(job, validation, held_out, clips, tmp_path, caplog):
     mm.train(job, validation, "train.steps=1")
-    assert "training data too" not in caplog.text
+    assert "that validate" not in caplog.text
     leaky = shutil.copytree(held_out, tmp_path / "leaky")
     shutil.copy(clips / "clip1.mp4", leaky / "renamed.mp4")
     (leaky / "renamed.txt").write_text("other words")
     mm.train(job, f"validation.path={leaky}", "train.steps=2")
-    assert "1 validation clip(s) are in the training data too" in caplog.text
-    assert "renamed.mp4" in caplog.text
+    assert "has trained on 1 clip(s) that validate" in caplog.text
+    assert "clip1.mp4" in caplog.text
 
 
 def test_the_best_checkpoints_stay_beside_the_latest(job, validation, monkeypatch):
