@@ -110,7 +110,7 @@ def test_a_lora_samples_alike_from_its_run_and_its_exports(name, job, saved, tmp
         return np.load(tmp_path / "out.npy")
 
     trained = frames(run)
-    assert np.abs(trained - frames(saved(name))).max() > 1e-3
+    assert np.abs(trained - frames(saved(name), "--lora", f"{run}:0")).max() > 1e-3
     for form in ("diffusers", "comfyui"):
         models.run("export", run, "--format", form, "--output", tmp_path / form)
         (file,) = (tmp_path / form).glob("*.safetensors")
