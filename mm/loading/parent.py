@@ -124,12 +124,12 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
                 f"lora.from_pretrained={name} is merged into the base already, since that comes "
                 "from the same run. Give from_pretrained the base that it was trained on."
             )
-        if not (saved := start.manifest.config.get("lora")):
+        if not (adapters := start.manifest.config.get("lora")):
             raise UserError(f"lora.from_pretrained: {name} is not a LoRA run. Use from_pretrained.")
         given = {key: value for key, value in own.items() if value is not None}
         source = {"from_pretrained": f"{start.name}{expert and '@'}{expert}"}
         tree = tree | {
-            "lora": saved | ({"alpha": None} if "rank" in given else {}) | given | source
+            "lora": adapters | ({"alpha": None} if "rank" in given else {}) | given | source
         }
     return tree
 

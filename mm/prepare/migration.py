@@ -31,10 +31,11 @@ def from_format_1(saved: Mapping[str, Any], work: Path) -> dict[str, Any]:
                 found[round(piece["start"], 4)] = tracks[offset : offset + columns].hex()
         return found
 
-    rows, removed = (
-        [[*row[:7], _LOOKS + colours(row[0]).get(row[1], ""), [], 0] for row in saved.get(name, ())]
-        for name in ("rows", "removed")
-    )
+    def upgraded_row(row: list[Any]) -> list[Any]:
+        return [*row[:7], _LOOKS + colours(row[0]).get(row[1], ""), [], 0]
+
+    rows = [upgraded_row(row) for row in saved.get("rows", ())]
+    removed = [upgraded_row(row) for row in saved.get("removed", ())]
     captioned = [row for row in rows if row[4]]
     return {**saved, "format_version": 2, "rows": rows, "removed": removed, "captioned": captioned}
 
