@@ -9,14 +9,11 @@ from mm.common.errors import UserError
 from mm.export.weights import write_file
 from mm.families.spec import ModelSpec
 from mm.loading.exported import file_metadata
+from mm.loading.rounding import MOST_LOST, share_lost
 from mm.loading.source import ModelSource
-from mm.loading.weights import RunWeights
 from mm.parts.naming import Naming, Shapes
 from mm.storage.shards import Shard
 from mm.storage.source import WeightSource
-
-_MEASURED_LAYERS = 16
-_LEAST_KEPT = 0.8  # of a merged adapter
 
 
 def check_autoencoder(spec: ModelSpec, program: str) -> None:
@@ -52,21 +49,9 @@ def write_single_files(source: ModelSource, folder: Path) -> None:
 
 
 def _check_rounding(weights: WeightSource, shapes: Shapes) -> None:
-    """A change of less than half a step leaves a bf16 weight as it was."""
-    if not (isinstance(weights, RunWeights) and weights.base and weights.adapter):
-        return
-    names = [f"{layer}.weight" for layer in weights.adapter]
-    kept = whole = 0.0
-    for name in names[:: max(1, len(names) // _MEASURED_LAYERS)]:
-        base, merged = torch.empty(shapes[name]), torch.empty(shapes[name])
-        weights.base.read({name: Shard.of(base)})
-        weights.read({name: Shard.of(merged)})
-        update, rounded = merged - base, merged.bfloat16().float() - base.bfloat16().float()
-        kept += (rounded * update).sum().item()
-        whole += update.square().sum().item()
-    if kept < _LEAST_KEPT * whole:
+    if (lost := share_lost(weights, shapes, torch.bfloat16)) > MOST_LOST:
         raise UserError(
-            f"--merge: ComfyUI's file is in bf16, which would round away {1 - kept / whole:.0%} of "
+            f"--merge: ComfyUI's file is in bf16, which would round away {lost:.0%} of "
             "this small adapter. Leave out --merge to export it as a LoRA."
         )
 

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _IN_CONTEXT = ("last_frame", "control", "reference")  # in the order that they follow the video
 _DOWNSCALE, _SLOWDOWN = "reference_downscale_factor", "reference_temporal_scale_factor"
 _STG_BLOCK = 28
+_DISTILLED_STEPS = 8
 _HOW_IT_IS_CALLED = ("exact_last_frame", "marks_first_frame", "reference_downscale")
 
 
@@ -150,7 +151,10 @@ class Ltx2Config(WrappedConfig):
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
         """diffusers' STG changes nothing in a model that lacks its block or its processor."""
         works = self.perturbed_attn and self.num_layers > _STG_BLOCK
-        return {**self.family.diffusion, "stg_blocks": [_STG_BLOCK] * works}
+        defaults = {**self.family.diffusion, "stg_blocks": [_STG_BLOCK] if works else []}
+        if self.step_distilled:
+            defaults |= {"sample_steps": _DISTILLED_STEPS, "sample_guidance": 1.0}
+        return defaults
 
     def prepare(self, model: Any) -> None:
         """Any version can then skip a block's self-attention, as the authors' STG does."""

@@ -15,6 +15,7 @@ from mm.families.base import Expert
 from mm.families.config import Config
 from mm.job import Job
 from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
+from mm.loading.rounding import check_frozen_base
 from mm.loading.stages import check_student
 from mm.loading.weights import fill_adapters, fill_base
 from mm.nn.features import VIDEO, Features, Tensors, by_name
@@ -282,6 +283,8 @@ class SoraRecipe(Recipe):
         self, expert: Expert, prefix: str, frozen: bool, slots: Slots | None = None
     ) -> Network:
         config, resuming, first = self.config, self._job.done > 0, self._first_weights(expert)
+        if (frozen or config.lora) and not resuming:
+            check_frozen_base(first, config.train.seed, config.dtype)
 
         def fill(predictor: Model) -> None:
             """What a checkpoint will set stays empty."""

@@ -75,6 +75,16 @@ def test_a_merge_that_bf16_would_undo_is_refused(job, wan, tmp_path, capsys):
     assert export(run, tmp_path / "out", *COMFYUI, "--merge") == 2
     assert "Leave out --merge" in capsys.readouterr().err
 
+    job += [
+        f"from_pretrained={run}",
+        "lora.rank=2",
+        "train.steps=1",
+        f"train.output_dir={tmp_path}/b",
+    ]
+    with pytest.raises(mm.UserError, match="would round away.*lora.from_pretrained="):
+        mm.train(job, "train.precision=bf16")
+    mm.train(job, "train.precision=fp32")
+
 
 def test_wan_with_an_image_vae_is_refused(job, tmp_path, capsys):
     from diffusers import AutoencoderKL

@@ -67,5 +67,6 @@ def test_the_distilled_weights_of_a_bare_pipeline_do_not_train(conditioned, tmp_
     job = ltx2.MODELS["ltx2"].job(folder, conditioned)
     with pytest.raises(mm.UserError, match=r"distilled.*predictor\.step_distilled=false"):
         mm.train(job, f"train.output_dir={tmp_path}/run")
+    assert mm.load_config(f"from_pretrained={folder}").spec.sampling_defaults() == (8, 1)
     for key in ("predictor.subfolder=transformer_full", "predictor.step_distilled=false"):
         mm.load_config(job, key).predictor.check_training()
