@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 _PARTS = tuple(KINDS)
 _MODEL = ("task", "from_pretrained", *_PARTS)
+_CHOOSING_A_MODEL = (
+    *("from_pretrained", "predictor.model_id", "predictor.from_pretrained", "distill.teacher"),
+)
 # These describe one machine or one job, so that a run can go on anywhere.
 _NOT_KEPT = {
     *("parallel", "sampling", "enable_encoder_dp", "encode_once", "encoder_offload_interval"),
@@ -60,15 +63,24 @@ def load_job(*sources: ConfigSource) -> Config:
     omitted = first_stated.intersection(flatten(kept))
     if omitted:
         log.info("Keys that are left out keep the run's values: %s.", some(sorted(omitted), 12))
-    # The run's model lies beneath any preset, so that a preset of another model is refused.
-    names_a_model = any(tree.get(key) for key in ("from_pretrained", "predictor", "distill"))
-    needs_model = "from_pretrained" in kept or not names_a_model
-    model = {key: stored[key] for key in _MODEL if needs_model and stored[key]}
-    if model.get("predictor", {}).get("boundary_ratio", 0) is None:
-        del model["predictor"]["boundary_ratio"]  # so that a second expert is still noticed
-    config = keep_defaults(load_config(model, *flat, kept), saved, stated)
+    beneath = _beneath(stored, tree, "from_pretrained" in kept)
+    config = keep_defaults(load_config(beneath, *flat, kept), saved, stated)
     config.record_stated(stated | omitted)
     return config
+
+
+def _beneath(stored: Tree, tree: Tree, own_pipeline: bool) -> Tree:
+    """What lies beneath any preset too, so that a preset of another model is refused."""
+    given = flatten(tree)
+    names_a_model = any(value for key in _CHOOSING_A_MODEL for value in given.get(key, ()))
+    beneath = Tree()
+    if own_pipeline or not names_a_model:
+        beneath = {key: stored[key] for key in _MODEL if stored[key]}
+    if beneath.get("predictor", {}).get("boundary_ratio", 0) is None:
+        del beneath["predictor"]["boundary_ratio"]  # so that a second expert is still noticed
+    if isinstance(stored["data"]["path"], list):  # for a key such as data.path.1.weight
+        beneath["data"] = {"path": stored["data"]["path"]}
+    return beneath
 
 
 def _flat(sources: tuple[ConfigSource, ...]) -> Iterator[Source | Config]:

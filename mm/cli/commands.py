@@ -90,12 +90,14 @@ def prepare(arguments: Namespace, progress: Progress) -> None:
 
 
 def _as_it_would_train(sources: list[str]) -> "Config":
+    """With the values of the run that the sources name. The default folder may hold any other."""
     from mm.checkpoint.settings import load_job
-    from mm.data.check import meets_another_run
+    from mm.config.origins import flatten
+    from mm.config.sources import combine
     from mm.loading.resolve import load_config
 
-    config = load_job(sources)
-    return load_config(sources) if meets_another_run(config) else config
+    names_a_run = "train.output_dir" in flatten(combine(sources))
+    return load_job(sources) if names_a_run else load_config(sources)
 
 
 def check(arguments: Namespace, progress: Progress) -> None:

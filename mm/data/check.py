@@ -15,7 +15,6 @@ from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.conditions import Kinds
 from mm.config.registry import is_plugin
-from mm.config.schema import TrainConfig
 from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.loader import SampleReader, prefetch, read_sample
@@ -147,20 +146,12 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     )
 
 
-def meets_another_run(config: Config) -> bool:
-    """Whether the user has chosen no folder yet, and the default one holds a run on other data."""
-    if config.train.output_dir != TrainConfig().output_dir:
-        return False
-    last = latest_readable(Path(config.train.output_dir))
-    path = config.data.model_dump(mode="json")["path"]
-    return last is not None and last[1].config["data"]["path"] != path
-
-
 def _as_training_starts(config: Config, scanned: Dataset, progress: Progress) -> Dataset:
     """The clips that would train. Raises what training would, on the data and its validation."""
     data = Clips(config, World(), progress, scanned=scanned)
     data.completed(config)
-    last = None if meets_another_run(config) else latest_readable(Path(config.train.output_dir))
+    run = config.given("train.output_dir")  # the default folder may hold any other job's run
+    last = latest_readable(Path(run)) if run else None
     if last and last[1].data != data.fingerprint and config.data.on_change == "refuse":
         raise different_dataset(last[0], data.changes_since(last[1].data))
     if data.held_out is not None:

@@ -159,7 +159,7 @@ class Clips(Data):
         self.fingerprint = self.train.fingerprint
         if last and last[1].data != self.fingerprint:  # now, since an epoch's length follows
             self.changes_since(last[1].data)
-        self._comment_on(shared)
+        self._comment_on(shared, bool(last and last[1].held_out == self.held_out_fingerprint))
         self.shape = self.train.usual_shape()
 
     def _announce(self, dataset: Dataset, title: str) -> None:
@@ -186,7 +186,7 @@ class Clips(Data):
             log.info("%d of %d clips have a %s file.%s", counts[kind], total, kind, others)
         return with_validation(super().completed(config), self.train)
 
-    def _comment_on(self, shared: frozenset[Place]) -> None:
+    def _comment_on(self, shared: frozenset[Place], same_validation: bool) -> None:
         """`shared` are the clips of the training data that also validate."""
 
         def names(places: Collection[Place]) -> str:
@@ -202,7 +202,14 @@ class Clips(Data):
             )
         if left_out and not self._quiet:
             log.info("Leaving out %d clip(s) that validate: %s.", len(left_out), names(left_out))
-        if trained := shared - left_out:
+        trained = shared - left_out
+        if trained and not same_validation:
+            raise UserError(
+                f"validation: this run has trained on {len(trained)} clip(s) that would validate "
+                f"now: {names(trained)}. Validate on others. To measure the loss on clips that "
+                "train, set data.on_overlap=keep."
+            )
+        if trained:
             log.warning(
                 "This run has trained on %d clip(s) that validate, and keeps its data, so val_loss "
                 "will flatter the model: %s.",

@@ -17,6 +17,7 @@ from mm.config.sources import Tree
 from mm.config.validation import validate
 from mm.evaluation.options import MAX_MODELS, Options
 from mm.families.config import Config
+from mm.loading.exported import exported_triggers
 from mm.loading.parent import PARTS
 from mm.loading.source import ModelSource
 from mm.loading.trained import Trained
@@ -165,8 +166,18 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
                 bool(source.run) or alike,
                 options,
             )
+            triggers = _triggers_in_files(candidate, source, pipeline)
+        if triggers and "data.trigger" not in source.config.stated_keys():
+            config = config.with_values({"data.trigger": triggers[0]})
         models.append(Model(candidate, options, pipeline, source, config))
     return models
+
+
+def _triggers_in_files(candidate: Candidate, source: ModelSource, pipeline: Pipeline) -> list[str]:
+    """Those of an export. A file that names none gets that of the run it is compared with."""
+    if candidate.is_lora:
+        return [trigger for entry in pipeline.loras[-1].metadata for trigger in entry.triggers]
+    return [] if source.run else list(exported_triggers(source.config.spec.predictor))
 
 
 def _base_for_loras(source: ModelSource, before: ModelSource | None) -> ModelSource:
@@ -186,7 +197,9 @@ def _family(source: ModelSource) -> list[object]:
 def _at_size_of(lead: ModelSource, source: ModelSource) -> ModelSource:
     """So that a base and its fine-tune make videos of one size."""
     size = {f"data.{key}": getattr(lead.config.data, key) for key in _SIZE}
-    return replace(source, config=source.config.with_values(size))
+    config = source.config.with_values(size)
+    config.record_stated(source.config.stated_keys())  # the size is not the user's own
+    return replace(source, config=config)
 
 
 def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Config:

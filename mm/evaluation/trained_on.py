@@ -1,6 +1,6 @@
 """Which clips the models trained on. A figure from those would reward a model that copies them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,20 +13,23 @@ from mm.data.overlap import shared_clips
 from mm.evaluation.clips import Scanner, unmarked_rows
 from mm.evaluation.models import Model
 from mm.evaluation.options import Options
+from mm.loading.lora.locate import split_expert
 from mm.loading.resolve import resolve
 from mm.loading.source import find_checkpoint
 from mm.loading.trained import Trained
 from mm.media.base import Media
 from mm.sampling.adapters import split_source
-from mm.storage.parents import run_of
+from mm.storage.parents import kept, run_of
 
 
-def _parent(run: Trained) -> Trained | None:
-    """The run that this one started from, if that is still there."""
-    with suppress(UserError):
-        if (name := run.predictor.from_pretrained) and names_checkpoint(name):
-            return Trained.open(name)
-    return None
+def _parents(run: Trained) -> Iterator[Trained]:
+    """The runs that gave this one its weights, adapters or teacher, if they are still there."""
+    adapters = split_expert(run.lora.from_pretrained or "")[0] if run.lora else None
+    teacher = (run.manifest.config.get("distill") or {}).get("teacher")
+    for name in (run.predictor.from_pretrained, adapters, kept(run_of(run.folder), teacher)):
+        with suppress(UserError):
+            if name and names_checkpoint(name):
+                yield Trained.open(name)
 
 
 def _runs(models: Sequence[Model]) -> list[Trained]:
@@ -38,9 +41,10 @@ def _runs(models: Sequence[Model]) -> list[Trained]:
             runs.append(Trained(*found, ema=False))
     seen = {run.folder for run in runs}
     for run in runs:  # which grows
-        if (parent := _parent(run)) and parent.folder not in seen:
-            seen.add(parent.folder)
-            runs.append(parent)
+        for parent in _parents(run):
+            if parent.folder not in seen:
+                seen.add(parent.folder)
+                runs.append(parent)
     return list({run.manifest.data: run for run in runs}.values())
 
 

@@ -45,6 +45,8 @@ def _carried(config: Config, run: Trained | None) -> Tree:
     carried = {"diffusion": objective.model_dump(mode="json", include=keys, exclude_none=True)}
     if run and (distill := run.manifest.config.get("distill")):
         carried[_STUDENT] = distill["guidance"]
+    if run and run.triggers:
+        carried["triggers"] = list(run.triggers)
     return carried
 
 
@@ -54,11 +56,23 @@ def _sampling_keys(objective: Objective) -> set[str]:
 
 def student_guidance(predictor: PredictorConfig) -> float | None:
     """None unless these weights are the export of a distilled student."""
-    files = PublishedConfigs(predictor.location, frozenset())  # so that the hub is not asked
-    guidance = _read(predictor, files, _metadata(predictor)).get(_STUDENT)
+    guidance = _carried_by(predictor).get(_STUDENT)
     if not isinstance(guidance, int | float | None):
         raise _damaged(predictor)
     return guidance
+
+
+def exported_triggers(predictor: PredictorConfig) -> tuple[str, ...]:
+    """Those of the run that these weights were exported from."""
+    triggers = _carried_by(predictor).get("triggers", [])
+    if not (isinstance(triggers, list) and all(isinstance(word, str) for word in triggers)):
+        raise _damaged(predictor)
+    return tuple(triggers)
+
+
+def _carried_by(predictor: PredictorConfig) -> Tree:
+    files = PublishedConfigs(predictor.location, frozenset())  # so that the hub is not asked
+    return _read(predictor, files, _metadata(predictor))
 
 
 def apply_exported(config: Config, files: PublishedConfigs) -> None:

@@ -9,6 +9,7 @@ import torch
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import EMA_MARK, split_ema
+from mm.config.data import DataConfig
 from mm.config.registry import PREDICTORS
 from mm.config.schema import LoraConfig
 from mm.config.validation import validate
@@ -54,6 +55,12 @@ class Trained:
     def lora(self) -> LoraConfig | None:
         section = self.manifest.config.get("lora")
         return validate(LoraConfig, section) if section else None
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        datasets = validate(DataConfig, self.manifest.config["data"], "data").datasets
+        words = ((dataset.trigger or "").strip(" ,") for dataset in datasets)
+        return tuple(dict.fromkeys(filter(None, words)))
 
     def holds(self, expert: Expert) -> bool:
         return any(own.chosen and own.suffix == expert.suffix for own in self.predictor.experts())

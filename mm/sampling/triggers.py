@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 
-from mm.loading.lora.metadata import triggers
+from mm.loading.exported import exported_triggers
 from mm.loading.source import ModelSource
 from mm.sampling.adapters import Lora
 
@@ -19,7 +19,10 @@ class Triggers:
             (lora.name, own.triggers) for lora in loras if lora.strength for own in lora.metadata
         ]
         if (run := source.trained) and source.adapted:
-            found.append((str(run.folder), triggers(run)))
+            found.append((str(run.folder), run.triggers))
+        elif not run:
+            predictor = source.config.spec.predictor
+            found.append((str(predictor.location), exported_triggers(predictor)))
         self._unmentioned = {words: name for name, words in found if words}
 
     def check(self, prompt: str) -> None:

@@ -80,10 +80,12 @@ def run_job(
         raise UserError(f"train.cuda_graph does not work with recipe={config.recipe}. Remove it.")
     layout = layout_for(config, launched_size())
     target = device.select(config.train.device)
+    stated = config.stated_keys()
     own = {key: value for key, value in kind.device_defaults.items() if config.given(key) is None}
     config = config.with_values(own)
     # Recompute stays open until it is fitted to the device.
     config = config.for_device(target).with_values({"train.recompute": config.train.recompute})
+    config.record_stated(stated)  # what the device chose is not the user's choice
 
     run, logs = Path(config.train.output_dir), config.logging
     with ExitStack() as stack:

@@ -10,10 +10,13 @@ import pytest
 import torch
 
 import mm
+from mm.checkpoint.settings import load_job
+from mm.cli import main
 from mm.recipes.sora import SoraRecipe
 from tests.support import pipelines, released, runs
 
 RELEASED = Path(__file__).parent.parent / "released/b5a4d8d"
+ONE = "train.micro_batch_size=1"
 CHOSEN = [
     *("lora.rank=2", "ema.decay=0.5", "diffusion.shift=5", "train.seed=3", "data.trigger=zwx"),
     *("text_encoder.max_length=8", "checkpoint.every=1", "train.weight_decay=0.5"),
@@ -128,3 +131,33 @@ def test_a_released_run_keeps_reading_cp1252(given, tmp_path):
     assert json.loads((run / "config.json").read_text())["data"]["encoding"] == "cp1252"
     with pytest.raises(mm.UserError, match="data.encoding"):
         mm.train(job, f"train.output_dir={tmp_path}/new")
+
+
+def test_one_key_of_the_model_or_of_a_source_is_enough_to_resume(clips, held_out, tmp_path):
+    run = f"train.output_dir={tmp_path}/run"
+    sources = {"data": {"path": [{"path": own, "weight": 1} for own in (clips, held_out)]}}
+    mm.train("demo", sources, pipelines.SMALL_JOB, run, "preview=null", "train.steps=1", ONE)
+    config = load_job(run, "predictor.sparsity=0", "data.path.1.weight=3")
+    assert config.predictor == mm.load_config("demo").predictor
+    assert [(own.path, own.weight) for own in config.data.path] == [
+        (str(clips), 1),
+        (str(held_out), 3),
+    ]
+
+
+def test_the_device_chooses_the_precision_again_unless_the_user_did(job, unbroken):
+    chosen, stated = (
+        mm.train(job, "train.steps=1"),
+        unbroken("train.steps=1", "train.precision=fp32"),
+    )
+    assert load_job(f"train.output_dir={chosen}").train.precision is None
+    assert load_job(f"train.output_dir={stated}").train.precision == "fp32"
+
+
+def test_a_run_in_the_default_folder_does_not_decide_a_check(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    job = [word for word in job if not word.startswith("train.output_dir=")]
+    mm.train(job, "data.trigger=zwx", "train.steps=1")
+    for more, has_trigger in (([], False), (["train.output_dir=runs/default"], True)):
+        assert main(["check", *job, *more, "--json"]) == 0
+        assert ("zwx" in capsys.readouterr().out) == has_trigger

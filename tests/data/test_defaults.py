@@ -111,8 +111,9 @@ def test_a_clip_that_validates_does_not_train_and_stays_out(job, clips, leaky, t
 
 
 def test_a_run_under_way_keeps_the_clips_that_it_trained_on(job, leaky):
-    shutil.rmtree(mm.train(job, "train.steps=1") / "index")
-    assert len(clips_of(job, leaky)) == 6
+    validation = [*leaky, "validation.draws=1"]
+    shutil.rmtree(mm.train(job, validation, "data.on_overlap=keep", "train.steps=1") / "index")
+    assert len(clips_of(job, validation)) == 6
 
 
 def test_nothing_left_to_train_is_refused(job, clips):

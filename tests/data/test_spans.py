@@ -214,8 +214,9 @@ def test_each_span_has_its_own_latents_and_only_an_overlap_leaks(job, folder, tm
     rows(folder, {"start": 1.5}, name="v.json")
     online = mm.train(job, f"train.output_dir={tmp_path}/online", "data.on_overlap=keep")
     runs.assert_same_curve(stored, online)
-    mm.train(job)
-    assert "has trained on 2 clip(s) that validate" in caplog.text
+    with pytest.raises(mm.UserError, match="has trained on 2 clip"):
+        mm.train(job)
+    rows(folder, {"start": 2}, name="v.json")
     rows(folder, {"start": 0.1, "end": 1}, *own[1:])
     with pytest.raises(mm.UserError, match=r"1 added \(a.mp4 \(0.1 s to 1 s\)"):
         mm.train(job, "train.steps=3")

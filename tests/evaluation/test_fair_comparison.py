@@ -118,3 +118,30 @@ def test_the_plain_loss_does_not_rank_a_student():
     plain, student = (SimpleNamespace(trained_with={"recipe": r}) for r in ("sora", "distill"))
     assert ranked_by([plain, plain], has_held_out=True) == ["distance", "val_loss"]
     assert ranked_by([plain, student], has_held_out=True) == ["distance"]
+
+
+def test_a_base_reads_the_automatic_buckets_of_its_run(wan, evaluate, tmp_path):
+    for name, seed in (("train", 0), ("held", 10)):
+        media.write_clip(tmp_path / name / "long.mp4", seed, seconds=1.125, size=(16, 32))
+        media.write_clip(tmp_path / name / "short.mp4", seed + 1, seconds=0.625, size=(16, 32))
+    unsized = [
+        word for word in LORA if not word.startswith(("data.frames", "data.height", "data.width"))
+    ]
+    places = [f"data.path={tmp_path}/train", f"train.output_dir={tmp_path}/run"]
+    run = mm.train(unsized, f"from_pretrained={wan}", places, "train.lr=0")
+    base, untrained = evaluate(tmp_path / "held", wan, run)[0]["models"]
+    assert base["val_loss"] == pytest.approx(untrained["val_loss"], rel=1e-6)
+
+
+def test_what_a_run_hands_on_keeps_its_trigger_and_its_clips(
+    wan, own_clips, held_out, evaluate, tmp_path
+):
+    run = train(wan, own_clips, tmp_path / "run", "data.trigger=zwx")
+    assert main(["export", str(run), "--output", f"{tmp_path}/lora"]) == 0
+    assert main(["export", str(run), "--merge", "--output", f"{tmp_path}/merged"]) == 0
+    size = [*pipelines.SMALL_JOB[:4], "validation.max_clips=1"]
+    _, made = evaluate(held_out, wan, tmp_path / "lora", tmp_path / "merged", *size)
+    assert [prompt.startswith("zwx ") for prompt, _ in made] == [False, True, True]
+
+    later = train(wan, held_out, tmp_path / "later", f"lora.from_pretrained={run}")
+    assert evaluate(own_clips, later)[0]["models"][0]["val_loss"] is None

@@ -90,15 +90,13 @@ def test_val_loss_is_the_mean_over_fixed_noise(job, validation, held_out):
     assert runs.val_losses(run) == pytest.approx([np.mean(losses)] * 2, 1e-5)
 
 
-def test_a_run_under_way_warns_of_a_new_overlap(job, validation, held_out, clips, tmp_path, caplog):
+def test_a_run_under_way_refuses_a_new_overlap(job, validation, held_out, clips, tmp_path):
     mm.train(job, validation, "train.steps=1")
-    assert "that validate" not in caplog.text
     leaky = shutil.copytree(held_out, tmp_path / "leaky")
     shutil.copy(clips / "clip1.mp4", leaky / "renamed.mp4")
     (leaky / "renamed.txt").write_text("other words")
-    mm.train(job, f"validation.path={leaky}", "train.steps=2")
-    assert "has trained on 1 clip(s) that validate" in caplog.text
-    assert "clip1.mp4" in caplog.text
+    with pytest.raises(mm.UserError, match="has trained on 1 clip.*clip1.mp4.*on_overlap=keep"):
+        mm.train(job, f"validation.path={leaky}", "train.steps=2")
 
 
 def test_the_best_checkpoints_stay_beside_the_latest(job, validation, monkeypatch):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
-from mm.config.data import DataConfig
 from mm.config.sources import combine, is_override
 from mm.config.validation import validate
 from mm.families.config import Config
@@ -38,17 +37,11 @@ def run_id(run: Trained) -> str:
     return digest_of(run.manifest.config["train"]["output_dir"], run.manifest.data)[:16]
 
 
-def triggers(run: Trained) -> tuple[str, ...]:
-    datasets = validate(DataConfig, run.manifest.config["data"], "data").datasets
-    words = ((dataset.trigger or "").strip(" ,") for dataset in datasets)
-    return tuple(dict.fromkeys(filter(None, words)))
-
-
 def export_metadata(source: ModelSource) -> dict[str, str]:
     assert source.run
     spec = source.config.spec
     entries = {_RUN: run_id(source.run), **spec.predictor.sparse_metadata()}
-    if words := triggers(source.run):
+    if words := source.run.triggers:
         entries |= dict.fromkeys(_TRIGGERS, ", ".join(words))
     if source.run.manifest.config.get("distill") and isinstance(spec.diffusion, FlowMatching):
         entries[_STUDENT] = _schedule(spec.diffusion)
