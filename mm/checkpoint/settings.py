@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mm.checkpoint.defaults import keep_defaults, stored_config
-from mm.common.errors import some
+from mm.common.errors import UserError, some
 from mm.common.runs import recorded_config
 from mm.config.moved import moved_to
 from mm.config.origins import flatten
@@ -64,7 +64,14 @@ def load_job(*sources: ConfigSource) -> Config:
     if omitted:
         log.info("Keys that are left out keep the run's values: %s.", some(sorted(omitted), 12))
     beneath = _beneath(stored, tree, "from_pretrained" in kept)
-    config = keep_defaults(load_config(beneath, *flat, kept), saved, stated)
+    try:
+        config = load_config(beneath, *flat, kept)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThe keys that are left out come from the run in {run}. A new run needs "
+            "another train.output_dir."
+        ) from None
+    config = keep_defaults(config, saved, stated)
     config.record_stated(stated | omitted)
     return config
 

@@ -25,8 +25,8 @@ _SAMPLES_PER_PROMPT = 2
 
 def demo(output: Path, overrides: Sequence[str] = (), progress: Progress = silent) -> None:
     clips = output / "clips"
-    config = load_job("demo", {"data": {"path": clips}, "train": {"output_dir": output}}, overrides)
     _check_folder(output, clips)
+    config = load_job("demo", {"data": {"path": clips}, "train": {"output_dir": output}}, overrides)
 
     def make_data() -> None:
         make_folder(clips, "--output")

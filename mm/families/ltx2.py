@@ -311,7 +311,9 @@ class Ltx2Config(WrappedConfig):
         length, width = shape[1], self.audio_num_attention_heads * self.audio_attention_head_dim
         between = 8 * width * (tokens * self.width + length * width + tokens * length)
         own = self._stream_flops(length, text_tokens, width, self.audio_in_channels)
-        return own + self.num_layers * between
+        # Each token's timestep is embedded from 256 sines, and gives two scales and two shifts.
+        modulation = 2 * tokens * self.width * (256 + 5 * self.width)
+        return own + self.num_layers * between + modulation
 
     def _stream_flops(self, tokens: int, text_tokens: int, d: int, channels: int) -> int:
         block = (14 * tokens + 2 * text_tokens) * d * d + 2 * tokens * (tokens + text_tokens) * d

@@ -83,7 +83,8 @@ def keep(run: Path, config: Mapping[str, Any], fresh: bool) -> None:
             return
         else:
             files = [Path(file).name for file in (MANIFEST, *read_manifest(source).files)]
-            _link(source, files, place, CHECKPOINT_FILES)
+            is_ours = is_checkpoint(place) and read_manifest(place)
+            _link(source, files, place, CHECKPOINT_FILES if is_ours else None)
         name, holder = base_of(read_manifest(source).config, training=False), run_of(source)
 
 
@@ -118,19 +119,21 @@ def keep_vae(run: Path, folder: Path, weights: Sequence[Path]) -> Path:
     """Returns the run's own copy of the VAE in that folder."""
     place = _vae_place(run, folder)
     if place.resolve() != folder.resolve():
-        _link(folder, [CONFIG, *(path.name for path in weights)], place, _VAE_FILES)
+        is_ours = (place / CONFIG).is_file() and any(place.glob("*.safetensors"))
+        names = [CONFIG, *(path.name for path in weights)]
+        _link(folder, names, place, _VAE_FILES if is_ours else None)
     return place
 
 
-def _link(source: Path, names: Sequence[str], place: Path, ours: re.Pattern[str]) -> None:
-    """`ours` matches the files of an earlier copy in that place, which is replaced."""
+def _link(source: Path, names: Sequence[str], place: Path, ours: re.Pattern[str] | None) -> None:
+    """`ours` matches the files of an earlier copy in that place, if there is one to replace."""
     make_folder(place.parent, _KEY)
     remove_scratch(place.parent)
     try:
         with scratch_folder(place.parent, _KEY) as scratch:
             for name in names:
                 _link_or_copy(source / name, scratch / name)
-            if place.is_dir():
+            if ours:
                 remove_folder(place, ours)
             scratch.rename(place)
     except OSError as error:

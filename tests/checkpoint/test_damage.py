@@ -45,7 +45,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(job, unbroken,
     assert "step-000003 is damaged" in caplog.text
     aside, *others = runs.checkpoints(run)
     assert aside.startswith("damaged-step-000003")
-    assert others == ["step-000001", "step-000002", "step-000004"]
+    assert others == ["step-000002", "step-000003", "step-000004"]
 
 
 def test_no_flipped_bit_of_a_manifest_passes_for_another_one(job):

@@ -43,7 +43,7 @@ def test_the_wheel_works_outside_the_checkout(site, clips, tmp_path):
     assert str(site) in outside(sys.executable, "-c", where)
     outside(site / "bin/mm", "train", "demo", f"data.path={clips}", "train.steps=2")
     outside(site / "bin/mm", "sample", "runs/default", "--prompt", "a", "--output", "a.npy")
-    assert np.load(tmp_path / "a.npy").shape[1:] == (64, 64, 3)
+    assert np.load(tmp_path / "a.npy").shape[1:] == (48, 64, 3)  # the clips' own size
 
 
 @pytest.mark.slow

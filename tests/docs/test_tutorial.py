@@ -132,7 +132,7 @@ def test_the_tutorial_leads_from_footage_to_a_lora(
     assert "Saved step 3 and stopped" in stopped
     assert re.search(r"Resuming from \S+step-000003", resumed)
     assert [line["step"] for line in runs.metrics(run)] == [*range(1, 9)]
-    assert runs.checkpoints(run) == ["step-000004", "step-000006", "step-000008"]
+    assert runs.checkpoints(run) == [f"step-{step:06d}" for step in (2, 3, 4, 6, 8)]
     previews = re.findall(r"`(previews/\S+)`", PAGE)
     assert len(previews) == 2
     for name in previews:

@@ -137,8 +137,11 @@ def test_a_lora_checkpoint_holds_only_adapters_and_resumes(job, tmp_path):
     run = mm.train(job, LORA)
     runs.assert_same_curve(run, mm.train(job, LORA, f"train.output_dir={tmp_path}/whole"), 1e-6)
     names = stored_names(run / "checkpoints/step-000004")
-    assert {name for name in names if ".lora_" not in name} == {"optimizer.step"}
-    assert len(names) == 1 + 3 * 2 * 10 * pipelines.WAN["num_layers"]
+    assert {name for name in names if ".lora_" not in name} == {
+        "optimizer.step",
+        "optimizer.first_loss",
+    }
+    assert len(names) == 2 + 3 * 2 * 10 * pipelines.WAN["num_layers"]
 
 
 def test_the_frozen_base_is_kept_in_bf16(job):

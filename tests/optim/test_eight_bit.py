@@ -52,7 +52,7 @@ def test_a_second_moment_keeps_decaying_beside_a_large_one():
 def test_a_run_resumes_exactly_and_keeps_its_optimizer(job, unbroken):
     mm.train(job, SMALL, "train.steps=2")
     with pytest.raises(mm.UserError, match="train.optimizer was adamw8bit and is now adamw"):
-        mm.train(job, SMALL[1:])
+        mm.train(job, SMALL, "train.optimizer=adamw")
     run, reference = mm.train(job, SMALL), unbroken(*SMALL)
     runs.assert_same_curve(run, reference, 0)
     name = "optimizer.exp_avg.predictor.blocks.0.ffn.net.2.weight"

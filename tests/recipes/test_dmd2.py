@@ -84,8 +84,9 @@ def test_all_of_it_resumes_and_the_student_exports(job, saved, unbroken, tmp_pat
     for key in (name, f"optimizer.exp_avg_sq.{name}"):
         assert torch.equal(runs.stored(run, key), runs.stored(whole, key))
     assert (runs.stored(run, "optimizer.step"), runs.stored(run, "optimizer.step.critic")) == (4, 8)
+    consistency = ["distill=null", "distill.method=consistency"]
     with pytest.raises(mm.UserError, match="distill.method was dmd2"):
-        mm.train(job, own[2:3], own[6:-2], "recipe=distill", more)
+        mm.train(job, own[2:3], own[6:-2], "recipe=distill", *consistency, more)
 
     assert main(["export", str(run), "--merge", "--output", f"{tmp_path}/out"]) == 0
     ours = families.our_frames(run, "t2v", tmp_path, "a")

@@ -75,7 +75,7 @@ def test_it_starts_at_ln_2_and_resumes_without_its_parent(job, pairs, unbroken, 
     runs.assert_same_curve(mm.train(job, pairs, more), whole, 0)
     if start == "its own lora":
         with pytest.raises(mm.UserError, match="lora.from_pretrained was set"):
-            mm.train(job, pairs, "lora.rank=2")
+            mm.train(job, pairs, "lora.rank=2", "lora.from_pretrained=null")
 
 
 @pytest.mark.slow

@@ -96,12 +96,14 @@ def poison(monkeypatch, which, steps):
 
 @pytest.mark.parametrize("which", ["loss", "gradient"])
 def test_a_non_finite_step_never_reaches_the_weights(job, monkeypatch, which):
-    before = saved_weights(mm.train(job, "train.steps=2"), job)
+    run = mm.train(job, "train.steps=2")
     poison(monkeypatch, which, {1})
-    run = mm.train(job, "train.steps=3")
-    torch.testing.assert_close(saved_weights(run, job), before, atol=0, rtol=0)
+    mm.train(job, "checkpoint.every=1")
+    stored = saved_weights(run, job).keys()
+    before, after = (runs.stored_many(run, stored, step) for step in (2, 3))
+    torch.testing.assert_close(after, before, atol=0, rtol=0)
     assert runs.metrics(run)[2]["loss" if which == "loss" else "grad_norm"] is None
-    assert math.isfinite(runs.metrics(mm.train(job))[3]["loss"])
+    assert math.isfinite(runs.metrics(run)[3]["loss"])
 
 
 def test_several_non_finite_steps_stop_the_run_with_the_clips(job, monkeypatch):

@@ -159,5 +159,5 @@ def test_a_setting_without_a_meaning_is_refused(job, setting, cause):
 def test_resuming_in_another_format_warns_and_a_child_chooses_its_own(job, caplog):
     run = mm.train(job, LORA, INT8, "train.steps=1")
     assert mm.load_config(f"from_pretrained={run}").predictor.quantize is None
-    mm.train(job, LORA, "train.steps=2")
+    mm.train(job, LORA, "predictor.quantize=null", "train.steps=2")
     assert "predictor.quantize was int8 and is now None" in caplog.text
