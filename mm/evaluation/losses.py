@@ -63,9 +63,9 @@ def validation_losses(
         measured = _measure(model, held, samples, space)
         found = space.world.on_main(lambda: space.keep([identity, task], measured))
     # A loss says nothing about another that has other latents, noise or targets.
-    trained = [expert.noise for expert in spec.predictor.experts() if expert.chosen]
+    noise_ranges = [expert.noise for expert in spec.predictor.experts() if expert.chosen]
     parts = [spec.ae.identity(), spec.ae.from_pretrained and spec.ae.weights_digest()]
-    basis = digest_of(task, parts, spec.diffusion.identity(), trained)
+    basis = digest_of(task, parts, spec.diffusion.identity(), noise_ranges)
 
     def estimate(losses: Tensor) -> Estimate | None:
         return mean(losses.double().numpy(), np.arange(len(losses)), basis)

@@ -42,7 +42,8 @@ def file_metadata(config: Config, run: Trained | None = None) -> dict[str, str]:
 def _carried(config: Config, run: Trained | None) -> Tree:
     objective = config.spec.diffusion
     keys = _sampling_keys(objective)
-    carried = {"diffusion": objective.model_dump(mode="json", include=keys, exclude_none=True)}
+    settings = objective.model_dump(mode="json", include=keys, exclude_none=True)
+    carried: Tree = {"diffusion": settings}
     if run and (distill := run.manifest.config.get("distill")):
         carried[_STUDENT] = distill["guidance"]
     if run and run.triggers:

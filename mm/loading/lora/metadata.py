@@ -82,7 +82,7 @@ def _parse(text: str, allowed: set[str], config: Config) -> dict[str, Any]:
     known = all(is_override(word) and word.partition("=")[0] in allowed for word in words)
     if len(text) > _MAX_ENTRY or not known:
         raise UserError(f"It should hold only KEY=VALUE for {', '.join(sorted(allowed))}.")
-    settings = {}
+    settings: dict[str, Any] = {}
     for section, values in combine(words).items():
         part = getattr(config, section)
         checked = validate(type(part), part.model_dump() | values, section)
