@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mm.checkpoint.defaults import stored_config
 from mm.common.errors import UserError, first_line
 from mm.common.runs import INDEX, names_checkpoint, names_run
 from mm.config.data import DataConfig
@@ -14,7 +15,6 @@ from mm.evaluation.clips import Scanner, unmarked_rows
 from mm.evaluation.models import Model
 from mm.evaluation.options import Options
 from mm.loading.lora.locate import split_expert
-from mm.loading.resolve import resolve
 from mm.loading.source import find_checkpoint
 from mm.loading.trained import Trained
 from mm.media.base import Media
@@ -63,7 +63,7 @@ class TrainingData:
         self._known = list[Dataset]()
         for run in self._runs:
             try:
-                config = resolve(run.manifest.config, read_published=False)
+                config = stored_config(run.manifest)
                 data = config.data.model_copy(update={"index_dir": None})
                 listed = scanner.scan(data, condition_kinds=config.file_kinds)
                 self._known.append(as_trained(_index(run), run.manifest.data, listed))

@@ -10,6 +10,7 @@ import mm
 from mm.cli import main
 from mm.evaluation.report import ranked_by
 from mm.sampling.pipeline import Pipeline
+from mm.storage.format import latest_readable, write_manifest
 from tests.support import media, pipelines, runs
 
 QUICK = ["--steps", 1, "--guidance", 1, "--samples", 1, "--train-clips", 0, "validation.draws=1"]
@@ -67,6 +68,20 @@ def test_clips_that_trained_give_no_loss_and_no_verdict(
     assert sorted(row["prompt"].split()[1] for row in report["prompts"]) == ["100", "101", "102"]
     assert "2 clip(s) of --data trained a model" in report["notes"][0]
     assert report["models"][0]["val_loss"] == pytest.approx(runs.val_losses(run)[-1], rel=1e-5)
+
+
+def test_a_released_runs_clips_are_known_though_their_captions_are_in_cp1252(
+    wan, own_clips, evaluate, tmp_path
+):
+    (own_clips / "clip0.txt").write_bytes("a café".encode("cp1252"))
+    run = train(wan, own_clips, tmp_path / "run", "data.encoding=cp1252")
+    folder, manifest = latest_readable(run)
+    manifest.config["data"]["encoding"] = None  # as release 0.2.0 stored it
+    write_manifest(folder, manifest)
+    (copies := tmp_path / "copies").mkdir()
+    shutil.copy(own_clips / "clip0.mp4", copies / "copy.mp4")
+    (copies / "copy.txt").write_text("a copy")
+    assert evaluate(copies, run)[0]["models"][0]["val_loss"] is None
 
 
 def test_an_export_equals_its_run_and_another_base_makes_new_videos(
