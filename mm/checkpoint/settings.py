@@ -1,7 +1,6 @@
 """On a resume, the keys that are left out keep the run's values."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 from mm.checkpoint.defaults import keep_defaults, stored_config
@@ -11,11 +10,11 @@ from mm.config.moved import moved_to
 from mm.config.origins import flatten
 from mm.config.registry import is_plugin
 from mm.config.schema import TrainConfig
-from mm.config.sources import Source, Tree, merge_sources
+from mm.config.sources import Tree, merge_sources
 from mm.config.validation import validate
 from mm.families.config import Config
 from mm.loading.recipe import import_parts
-from mm.loading.resolve import ConfigSource, load_config
+from mm.loading.resolve import ConfigSource, flat_sources, load_config
 from mm.loading.sections import KINDS
 from mm.storage.format import Manifest, latest_readable
 
@@ -43,7 +42,7 @@ _SIZES = {"data.frames", "data.height", "data.width"}
 
 def load_job(*sources: ConfigSource) -> Config:
     """`load_config`, with the values of the run in `train.output_dir`, if one is under way."""
-    flat = list(_flat(sources))
+    flat = flat_sources(sources)
     tree, stated = merge_sources(flat)
     run = _output_dir(tree)
     if not (found := latest_readable(run)):
@@ -88,14 +87,6 @@ def _beneath(stored: Tree, tree: Tree, own_pipeline: bool) -> Tree:
     if isinstance(stored["data"]["path"], list):  # for a key such as data.path.1.weight
         beneath["data"] = {"path": stored["data"]["path"]}
     return beneath
-
-
-def _flat(sources: tuple[ConfigSource, ...]) -> Iterator[Source | Config]:
-    for source in sources:
-        if isinstance(source, list | tuple):
-            yield from source
-        else:
-            yield source  # type: ignore[misc]
 
 
 def _output_dir(tree: Tree) -> Path:

@@ -16,15 +16,15 @@ from mm.parts.config import WeightedConfig
 log = logging.getLogger(__name__)
 
 _Side = Annotated[int, Field(gt=0, le=64), Number]
-_KEYS = {"sparsity", "sparse_tile", "sparse_min_tokens"}
+SPARSE_KEYS = {"sparsity", "sparse_tile", "sparse_min_tokens"}
 _IN_CONFIG = "_sparse_attention"  # diffusers passes over keys with an underscore
-_IN_METADATA = "sparse_attention"
+SPARSE_ENTRY = "sparse_attention"  # in a file's metadata
 
 
 class SparseConfig(WeightedConfig):
     """The weights are the same with and without it, so it is not part of a model's identity."""
 
-    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | _KEYS
+    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | SPARSE_KEYS
 
     sparsity: Beta = 0.0
     sparse_tile: tuple[_Side, _Side, _Side] = (4, 8, 8)  # in tokens
@@ -44,22 +44,27 @@ class SparseConfig(WeightedConfig):
 
     def sparse_entry(self) -> dict[str, Any]:
         """For an exported config.json."""
-        return {_IN_CONFIG: self.model_dump(mode="json", include=_KEYS)} if self.sparsity else {}
+        if not self.sparsity:
+            return {}
+        return {_IN_CONFIG: self.model_dump(mode="json", include=SPARSE_KEYS)}
 
     @staticmethod
     def read_sparse_entry(published: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(entry := published.get(_IN_CONFIG, {}), dict) or entry.keys() - _KEYS:
-            raise UserError(f"predictor: config.json's {_IN_CONFIG} should have {sorted(_KEYS)}.")
+        entry = published.get(_IN_CONFIG, {})
+        if not isinstance(entry, dict) or entry.keys() - SPARSE_KEYS:
+            raise UserError(
+                f"predictor: config.json's {_IN_CONFIG} should have {sorted(SPARSE_KEYS)}."
+            )
         return entry
 
     def sparse_metadata(self) -> dict[str, str]:
         """For an exported file that has no config.json."""
-        return {_IN_METADATA: self.sparse_overrides} if self.sparsity else {}
+        return {SPARSE_ENTRY: self.sparse_overrides} if self.sparsity else {}
 
     def adopt_sparse_metadata(self, metadata: Mapping[str, Any], stated: Collection[str]) -> None:
         """Take what a file says, but for the config keys that the user set."""
-        keys = {f"predictor.{key}" for key in _KEYS}.difference(stated)
-        words = str(metadata.get(_IN_METADATA, "")).split()
+        keys = {f"predictor.{key}" for key in SPARSE_KEYS}.difference(stated)
+        words = str(metadata.get(SPARSE_ENTRY, "")).split()
         overrides = [word for word in words if "=" in word and word.partition("=")[0] in keys]
         entry = combine(overrides).get("predictor", {})
         checked = validate(SparseConfig, {"model_id": self.model_id, **entry}, "predictor")
@@ -67,5 +72,5 @@ class SparseConfig(WeightedConfig):
             setattr(self, key, getattr(checked, key))
 
     def warn_if_denser(self, name: object, metadata: Mapping[str, Any]) -> None:
-        if (needed := metadata.get(_IN_METADATA)) and not self.sparsity:
+        if (needed := metadata.get(SPARSE_ENTRY)) and not self.sparsity:
             log.warning("%s was trained with sparse attention. Add %.100s.", name, ascii(needed))

@@ -23,6 +23,7 @@ from mm.objectives.base import Objective
 from mm.parts.hub import MissingFile
 from mm.parts.stored import open_stored
 
+FEW_STEP_ENTRY = "few_step_sampling"  # in the metadata of a student's adapter file
 _IN_CONFIG = "_mm_settings"  # diffusers passes over keys with an underscore
 _IN_METADATA = "mm_settings"
 _STUDENT = "student_guidance"  # the teacher's, which a distilled student has built in

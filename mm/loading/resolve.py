@@ -36,18 +36,23 @@ ConfigSource = Source | Config | Sequence[Source]
 _ROUNDING = 0.00501  # of a noise level that is written with two decimals
 
 
-def load_config(*sources: ConfigSource) -> Config:
-    """Merge files, presets, mappings and configs left to right, then `key=value` overrides.
-
-    Raises `mm.UserError`, naming the key, if the result could not train.
-    """
+def flat_sources(sources: Sequence[ConfigSource]) -> list[Source | Config]:
+    """The sources in order, with each list of them unpacked."""
     flat: list[Source | Config] = []
     for source in sources:
         if isinstance(source, Sequence) and not isinstance(source, str):
             flat.extend(source)
         else:
             flat.append(source)
-    tree, stated = merge_sources(flat)
+    return flat
+
+
+def load_config(*sources: ConfigSource) -> Config:
+    """Merge files, presets, mappings and configs left to right, then `key=value` overrides.
+
+    Raises `mm.UserError`, naming the key, if the result could not train.
+    """
+    tree, stated = merge_sources(flat_sources(sources))
     import_parts(tree)
     config = resolve(tree, stated=stated)
     # A run that is under way may have best checkpoints to keep from when it did validate.

@@ -8,14 +8,13 @@ from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.distributed.world import World
 from mm.families.config import Config
-from mm.loading.exported import student_guidance
+from mm.loading.exported import FEW_STEP_ENTRY, student_guidance
 from mm.loading.lora import locate
 from mm.loading.lora.locate import split_expert
 from mm.loading.resolve import resolve
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.parts.digests import is_digest_of
-from mm.parts.location import open_safetensors
 from mm.storage import parents
 from mm.storage.format import Manifest, latest_readable
 
@@ -102,9 +101,8 @@ def _students(config: Config) -> Iterator[tuple[object, float | None]]:
     name, expert = split_expert(config.lora.from_pretrained or "") if config.lora else ("", "")
     if name and not names_checkpoint(name):
         for path in locate.find(name, expert, "lora.from_pretrained", log.debug).values():
-            with open_safetensors(path) as file:
-                if "few_step_sampling" in (file.metadata() or {}):
-                    yield path, None
+            if FEW_STEP_ENTRY in locate.metadata_of(path):
+                yield path, None
 
 
 def keep_vae(config: Config, saved: Manifest | None, world: World) -> Config:

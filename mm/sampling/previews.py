@@ -4,7 +4,6 @@ Each data-parallel group samples its own rows. All of them run the same number o
 sharded weights make every pass collective.
 """
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -31,6 +30,7 @@ from mm.nn.predictor import Inputs
 from mm.objectives.base import Guidance
 from mm.parallel.network import Network
 from mm.sampling.denoise import Pass, Settings, sample_latents
+from mm.sampling.triggers import has_trigger
 
 
 @dataclass
@@ -67,8 +67,7 @@ def _with_trigger(prompt: str, data: DataConfig) -> str:
     triggers = [word for own in data.datasets if (word := (own.trigger or "").strip())]
     if not (triggers and prompt.strip()):
         return prompt
-    words = "|".join(re.escape(trigger.rstrip(",")) for trigger in triggers)
-    if re.search(rf"(?<!\w)({words})(?!\w)", prompt, re.ASCII):  # not every script has spaces
+    if has_trigger(prompt, (trigger.rstrip(",") for trigger in triggers)):
         return prompt
     return f"{triggers[0]} {prompt}"
 

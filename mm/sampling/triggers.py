@@ -2,13 +2,19 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from mm.loading.exported import exported_triggers
 from mm.loading.source import ModelSource
 from mm.sampling.adapters import Lora
 
 log = logging.getLogger(__name__)
+
+
+def has_trigger(prompt: str, triggers: Iterable[str]) -> bool:
+    """Only ASCII letters continue a word, since not every script has spaces."""
+    words = "|".join(map(re.escape, triggers))
+    return bool(re.search(rf"(?<!\w)({words})(?!\w)", prompt, re.ASCII))
 
 
 class Triggers:
@@ -28,10 +34,7 @@ class Triggers:
     def check(self, prompt: str) -> None:
         """Each trigger is mentioned once."""
         for words, name in list(self._unmentioned.items()):
-            # Only ASCII letters continue a word, since not every script has spaces.
-            if not re.search(
-                rf"(?<!\w)({'|'.join(map(re.escape, words))})(?!\w)", prompt, re.ASCII
-            ):
+            if not has_trigger(prompt, words):
                 del self._unmentioned[words]
                 log.warning(
                     "The prompt %.60r lacks the trigger that %s was trained with: %s.",

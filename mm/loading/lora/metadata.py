@@ -9,19 +9,19 @@ from mm.common.memo import digest_of
 from mm.config.sources import combine, is_override
 from mm.config.validation import validate
 from mm.families.config import Config
+from mm.families.sparsity import SPARSE_ENTRY, SPARSE_KEYS
+from mm.loading.exported import FEW_STEP_ENTRY
 from mm.loading.source import ModelSource
 from mm.loading.trained import Trained
 from mm.objectives.flow import FlowMatching
 
-_RUN, _STUDENT = "training_run", "few_step_sampling"
+_RUN = "training_run"
 _TRIGGERS = ("trigger", "modelspec.trigger_phrase")  # LoRA browsers look for the second
 _SCHEDULE = ("sampler", "sample_steps", "sample_guidance", "even_sigmas", "linear_quadratic")
 # Each of these entries holds overrides, and may set only these keys.
 _SETTINGS = {
-    _STUDENT: {f"diffusion.{key}" for key in (*_SCHEDULE, "sample_shift")},
-    "sparse_attention": {
-        f"predictor.{key}" for key in ("sparsity", "sparse_tile", "sparse_min_tokens")
-    },
+    FEW_STEP_ENTRY: {f"diffusion.{key}" for key in (*_SCHEDULE, "sample_shift")},
+    SPARSE_ENTRY: {f"predictor.{key}" for key in SPARSE_KEYS},
 }
 _MAX_ENTRY = 1000  # characters
 
@@ -44,7 +44,7 @@ def export_metadata(source: ModelSource) -> dict[str, str]:
     if words := source.run.triggers:
         entries |= dict.fromkeys(_TRIGGERS, ", ".join(words))
     if source.run.manifest.config.get("distill") and isinstance(spec.diffusion, FlowMatching):
-        entries[_STUDENT] = _schedule(spec.diffusion)
+        entries[FEW_STEP_ENTRY] = _schedule(spec.diffusion)
     return entries
 
 
