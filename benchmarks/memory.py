@@ -24,15 +24,15 @@ from mm.data.splits import Clips
 from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import connect
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.parallel.layouts import layout_for
 from mm.planning.memory import TrainingMemory
 from mm.planning.settings import Settings
 from mm.planning.workload import Workload
 from mm.recipes.sora import SoraRecipe
-from mm.storage import tensors
-from mm.storage.format import Manifest
+from mm.weights import tensors
+from mm.weights.checkpoint import Manifest
 
 MODEL = {"num_attention_heads": 12, "attention_head_dim": 64, "ffn_dim": 2304}
 PHASES = ("load", "step", "save")

@@ -7,7 +7,7 @@ from mm.common.progress import Progress
 from mm.config.values import Recompute
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import World
-from mm.families.config import Config
+from mm.loading.config import Config
 
 
 @dataclass(frozen=True)

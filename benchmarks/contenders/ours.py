@@ -11,9 +11,9 @@ from mm.common.progress import silent
 from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import World
-from mm.families.config import Config
 from mm.job import Job
 from mm.loading import weights
+from mm.loading.config import Config
 from mm.loading.source import ModelSource
 from mm.nn.features import Features, Latents
 from mm.nn.predictor import Inputs, Predictor

@@ -6,9 +6,9 @@ from typing import Any
 
 from mm.common.errors import UserError, some
 from mm.config.conditions import FILE_KINDS
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.resolve import resolve
-from mm.storage.format import Manifest
+from mm.weights.checkpoint import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def keep_defaults(config: Config, saved: Manifest, stated: frozenset[str]) -> Co
         )
     if "conditions" not in saved.config:  # it began before a manifest's files were read
         unread = [kind for kind in FILE_KINDS if f"conditions.{kind}" not in stated]
-        config.conditions = config.chances.model_copy(update=dict.fromkeys(unread, 0.0))
+        config.conditions = config.condition_probs.model_copy(update=dict.fromkeys(unread, 0.0))
     if kept:
         log.info("This run keeps the defaults that it began with: %s.", some(kept, 12))
     return config

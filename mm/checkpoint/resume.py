@@ -10,10 +10,10 @@ from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
 from mm.config.conditions import FILE_KINDS
 from mm.data.changes import Changes, different_dataset
-from mm.families.config import Config
-from mm.parts.digests import is_digest_of
-from mm.storage.format import Manifest
-from mm.storage.parents import base_of
+from mm.loading.config import Config
+from mm.weights.checkpoint import Manifest
+from mm.weights.digests import is_digest_of
+from mm.weights.parents import base_of
 
 log = logging.getLogger(__name__)
 
@@ -150,11 +150,11 @@ def _tuning(config: Config) -> dict[str, Any]:
     weights = [dataset.weight for dataset in config.data.datasets]
     keys = ("quantize", "sparsity", "sparse_tile", "sparse_min_tokens")
     predictor = {f"predictor.{key}": getattr(config.predictor, key, None) for key in keys}
-    chances = {
+    condition_probs = {
         f"conditions.{key}": 1.0 if key in FILE_KINDS and value is None else value
-        for key, value in config.chances
+        for key, value in config.condition_probs
     }
-    return {"the weights in data.path": weights, **predictor, **chances} | {
+    return {"the weights in data.path": weights, **predictor, **condition_probs} | {
         f"{name}.{key}": value
         for name, section in sections.items()
         if section

@@ -13,7 +13,7 @@ from mm.common.outputs import remove_files, remove_folder, remove_scratch
 from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, list_checkpoints, step_of
 from mm.config.schema import CheckpointConfig
 from mm.distributed.world import World
-from mm.storage.format import Damaged, Manifest, read_manifest, verify, verify_once
+from mm.weights.checkpoint import Damaged, Manifest, read_manifest, verify, verify_once
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from mm.device.cpu import HOST
 from mm.device.launch import local_size
 from mm.device.memory import USABLE, free_host_memory
 from mm.distributed.world import World
-from mm.storage import tensors
-from mm.storage.format import Manifest, trust, write_manifest
-from mm.storage.shards import Shard
+from mm.weights import tensors
+from mm.weights.checkpoint import Manifest, trust, write_manifest
+from mm.weights.shards import Shard
 
 log = logging.getLogger(__name__)
 

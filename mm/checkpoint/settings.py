@@ -12,11 +12,11 @@ from mm.config.registry import is_plugin
 from mm.config.schema import TrainConfig
 from mm.config.sources import Tree, merge_sources
 from mm.config.validation import validate
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import ConfigSource, flat_sources, load_config
 from mm.loading.sections import KINDS
-from mm.storage.format import Manifest, latest_readable
+from mm.weights.checkpoint import Manifest, latest_readable
 
 log = logging.getLogger(__name__)
 

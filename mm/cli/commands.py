@@ -14,7 +14,7 @@ from mm.common.outputs import check_named
 from mm.common.progress import Progress
 
 if TYPE_CHECKING:
-    from mm.families.config import Config
+    from mm.loading.config import Config
 
 
 def train(arguments: Namespace, progress: Progress) -> None:

@@ -13,7 +13,7 @@ from mm.config.schema import TrainConfig
 from mm.device.base import DTYPES, Device
 from mm.device.cpu import HOST
 from mm.optim.adamw import create
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2}  # of the largest expected value
 Operator = Callable[..., Tensor]

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from mm.encoders.frozen import Encoders
 from mm.nn.features import Latents, Tensors
-from mm.parts.config import PartConfig
+from mm.weights.part import PartConfig
 
 # By name. None stands for a length that varies, which only the first dimension may.
 StoredShapes = dict[str, tuple[int | None, ...]]

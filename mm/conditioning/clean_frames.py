@@ -46,10 +46,12 @@ def _generated_frames(latents: Tensor, conditions: Tensors) -> tuple[int, int]:
 class CleanFrames(MediaConditioner):
     """They are at timestep zero, and add no loss."""
 
-    neutral: ClassVar = frozenset({"published", "chances", "in_previews", "draws_latents"})
+    ignored_on_resume: ClassVar = frozenset(
+        {"published", "condition_probs", "in_previews", "draws_latents"}
+    )
 
     model_id: str = "clean_frames"
-    chances: list[float] | None = None  # item k: the chance of k clean frames in training
+    condition_probs: list[float] | None = None  # item k: the chance of k clean frames in training
     in_previews: bool = False
     draws_latents: bool = False  # from an image's posterior, in place of its mean
     temporal_factor: int = 1
@@ -75,8 +77,10 @@ class CleanFrames(MediaConditioner):
     def for_training(self, stored: Latents, clean: Tensor, generator: Generator) -> Tensors:
         """Something is always left to learn: a mask that would keep all of the rest is dropped."""
         conditions = {}
-        if self.chances:
-            drawn = int(torch.multinomial(torch.tensor(self.chances), 1, generator=generator))
+        if self.condition_probs:
+            drawn = int(
+                torch.multinomial(torch.tensor(self.condition_probs), 1, generator=generator)
+            )
             conditions[_FRAMES] = clean[:, : min(drawn, clean.shape[1] - 1)]
         if _LATENTS in stored:
             first, stop = _generated_frames(clean, {**stored, **conditions})

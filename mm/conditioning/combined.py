@@ -13,8 +13,10 @@ from mm.nn.features import AUDIO, Latents, Tensors
 
 
 class Conditioning:
-    def __init__(self, conditioners: Sequence[Conditioner], chances: ConditionsConfig) -> None:
-        self.conditioners, self.chances = conditioners, chances
+    def __init__(
+        self, conditioners: Sequence[Conditioner], condition_probs: ConditionsConfig
+    ) -> None:
+        self.conditioners, self.condition_probs = conditioners, condition_probs
         self.media = [one for one in conditioners if isinstance(one, MediaConditioner)]
         self.plugins = [one for one in conditioners if not isinstance(one, MediaConditioner)]
         self.kinds = Kinds(kind for one in self.media for kind in one.kinds)
@@ -25,23 +27,23 @@ class Conditioning:
     def followed(self) -> Kinds:
         """The kinds that the weights have learned, from their authors or in this run."""
         published = {kind for one in self.media for kind in one.published}
-        return self.kinds & (published | self.chances.kinds)
+        return self.kinds & (published | self.condition_probs.kinds)
 
     @cached_property
     def in_use(self) -> list[MediaConditioner]:
         """Those that give any training sample a tensor."""
-        drawn = self.chances.kinds | self.required
+        drawn = self.condition_probs.kinds | self.required
         return [one for one in self.media if one.always or drawn & set(one.kinds)]
 
     @cached_property
     def shown(self) -> Kinds:
         """The kinds that the text encoders see in training."""
         kinds = (kind for one in self.media if one.shows_pictures for kind in one.kinds)
-        return Kinds(kinds) & (self.chances.kinds | self.required)
+        return Kinds(kinds) & (self.condition_probs.kinds | self.required)
 
     def draw(self, seed: int, frames: int, files: Collection[str] = ()) -> Kinds:
         """What one sample is given. `files` are the kinds that its row names."""
-        return self._possible(self.chances.draw(seed), frames, files)
+        return self._possible(self.condition_probs.draw(seed), frames, files)
 
     def choices(self, frames: int, files: Collection[str] = FILE_KINDS) -> set[Kinds]:
         """All that `draw` can give a clip."""
@@ -49,7 +51,7 @@ class Conditioning:
 
     @cached_property
     def _outcomes(self) -> set[Kinds]:
-        return self.chances.outcomes()
+        return self.condition_probs.outcomes()
 
     def _possible(self, kinds: Kinds, frames: int, files: Collection[str]) -> Kinds:
         """A still that was given its own frame would have nothing left to learn."""
@@ -83,8 +85,8 @@ class Conditioning:
             own = sorted({tuple(sorted(kinds & set(one.kinds))) for kinds in self.choices(2)})
             plain = own == [tuple(sorted(one.required))]
             keys.append(one.store_key if plain else [one.identity(), own])
-        if self.chances.extend:
-            keys.append(self.chances.extend_frames)
+        if self.condition_probs.extend:
+            keys.append(self.condition_probs.extend_frames)
         return keys + [one.store_key for one in self.plugins if one.shapes((1, 1, 1, 1))]
 
     def selected(self, stored: Latents) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from mm.config.values import Shape
 from mm.data.changes import Changes
-from mm.families.config import Config
+from mm.loading.config import Config
 
 log = logging.getLogger(__name__)
 

@@ -22,11 +22,11 @@ from mm.data.order import clips_of, order_of
 from mm.data.splits import Clips
 from mm.distributed.world import World
 from mm.encoders.text.base import TextEncoderConfig
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.media.base import ClipError, Framing, Media
 from mm.media.sheets import grid, strip
 from mm.media.writing import check_output, write_video
-from mm.storage.format import latest_readable
+from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
 

@@ -25,11 +25,11 @@ from mm.data.listing import Listing
 from mm.data.order import Sample, clips_of, fixed_samples
 from mm.data.overlap import shared_places
 from mm.distributed.world import World
-from mm.families.config import Config
 from mm.loading.conditions import with_named_files
+from mm.loading.config import Config
 from mm.media.base import TIME_SLACK, ClipError
 from mm.nn.routing import kept_tokens
-from mm.storage.format import latest_readable
+from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
 

@@ -29,12 +29,12 @@ from mm.data.dataset import Dataset
 from mm.data.listing import errors_of
 from mm.device.cpu import HOST
 from mm.distributed.world import World
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.media.base import ClipError
 from mm.media.span import WHOLE
 from mm.nn.features import Latents
-from mm.parts.config import WeightedConfig
-from mm.parts.digests import is_digest_of
+from mm.weights.digests import is_digest_of
+from mm.weights.part import WeightedConfig
 
 FORMAT_VERSION = 1
 DECODER_VERSION = 1  # raise it when the same file and settings start to give other pixels

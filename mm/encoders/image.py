@@ -12,8 +12,8 @@ from mm.common.memo import digest_of
 from mm.common.text import read_json
 from mm.config.values import Size
 from mm.device import current
-from mm.parts.config import WeightedConfig, load_frozen
-from mm.parts.location import Location
+from mm.weights.location import Location
+from mm.weights.part import WeightedConfig, load_frozen
 
 _PROCESSOR = "preprocessor_config.json"
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from mm.common.errors import UserError, first_line
 from mm.device import current
 from mm.nn.quantized import fill, quantize
-from mm.parts.config import WeightedConfig
-from mm.parts.naming import Settings, Shapes
-from mm.storage.quantization import Format
-from mm.storage.shards import Shard
+from mm.weights.naming import Settings, Shapes
+from mm.weights.part import WeightedConfig
+from mm.weights.quantization import Format
+from mm.weights.shards import Shard
 
 
 class LibraryConfig(WeightedConfig, ABC):

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from mm.common.errors import UserError
 from mm.common.text import read_json
 from mm.device.cpu import HOST
-from mm.parts.config import load_frozen
-from mm.parts.location import Location
+from mm.weights.location import Location
+from mm.weights.part import load_frozen
 
 # What a file may hold for classifying or pretraining, beyond the encoder.
 _HEADS = ("classifier.", "fc_norm.", "decoder.", "encoder_to_decoder.", "mask_token")

@@ -56,7 +56,7 @@ def validation_losses(
         lambda: digest_of(
             [[*version_of(held[own.clip].media), held[own.clip].captions, own] for own in samples],
             [versions_by_kind(held.condition_files(own.clip)) for own in samples],
-            [draws, config.data.rate, config.chances.model_dump(), LEVELS],
+            [draws, config.data.rate, config.condition_probs.model_dump(), LEVELS],
         )
     )
     if not (found := space.world.on_main(lambda: space.recall([identity, task]))):

@@ -16,7 +16,7 @@ from mm.config.schema import ValidationConfig
 from mm.config.sources import Tree
 from mm.config.validation import validate
 from mm.evaluation.options import MAX_MODELS, Options
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.exported import exported_triggers
 from mm.loading.parent import PARTS
 from mm.loading.source import ModelSource

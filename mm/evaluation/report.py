@@ -14,7 +14,7 @@ from mm.evaluation.samples import VIDEOS, safe_name
 from mm.evaluation.statistics import Estimate
 from mm.media.base import Framing, Media
 from mm.sampling.denoise import Settings
-from mm.storage.parents import run_of
+from mm.weights.parents import run_of
 
 _ENOUGH_PROMPTS = 10
 

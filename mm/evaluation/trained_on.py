@@ -19,7 +19,7 @@ from mm.loading.source import find_checkpoint
 from mm.loading.trained import Trained
 from mm.media.base import Media
 from mm.sampling.adapters import split_source
-from mm.storage.parents import kept, run_of
+from mm.weights.parents import kept, run_of
 
 
 def _parents(run: Trained) -> Iterator[Trained]:

@@ -23,9 +23,9 @@ from mm.loading.lora.metadata import export_metadata
 from mm.loading.resolve import resolve
 from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.trained import Trained
-from mm.parts.config import WeightedConfig
-from mm.parts.location import MODULAR_INDEX, PIPELINE_INDEX, Location
-from mm.storage.parents import base_of
+from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX, Location
+from mm.weights.parents import base_of
+from mm.weights.part import WeightedConfig
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from mm.families.spec import ModelSpec
 from mm.loading.exported import file_metadata
 from mm.loading.rounding import MOST_LOST, share_lost
 from mm.loading.source import ModelSource
-from mm.parts.naming import Naming, Shapes
-from mm.storage.shards import Shard
-from mm.storage.source import WeightSource
+from mm.weights.naming import Naming, Shapes
+from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
 
 
 def check_autoencoder(spec: ModelSpec, program: str) -> None:

@@ -19,10 +19,10 @@ from mm.data.order import fixed_samples
 from mm.device import current
 from mm.encoders.autoencoders.trainable import TrainedVae
 from mm.encoders.frozen import as_floats
-from mm.families.config import Config
-from mm.storage import tensors
-from mm.storage.format import EMA, verify_once
-from mm.storage.shards import Shard
+from mm.loading.config import Config
+from mm.weights import tensors
+from mm.weights.checkpoint import EMA, verify_once
+from mm.weights.shards import Shard
 
 log = logging.getLogger(__name__)
 

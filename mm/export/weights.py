@@ -10,10 +10,10 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from mm.common.files import MIB, write_json
-from mm.parts.naming import Shapes
-from mm.parts.stored import FLOATS
-from mm.storage.shards import Shard
-from mm.storage.source import WeightSource
+from mm.weights.naming import Shapes
+from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
+from mm.weights.stored import FLOATS
 
 _FILE_BYTES = 5 * 10**9
 _HELD_BYTES = 256 * MIB  # or one tensor, if that is larger

@@ -1,1 +1,1 @@
-"""One module for each family: its predictor, parts, defaults and outside key names."""
+"""One folder for each family: its predictor, encoders, objective, defaults and outside names."""

@@ -20,10 +20,10 @@ from mm.config.values import Depth, Quantize, Shape, Size
 from mm.families.sparsity import SparseConfig
 from mm.nn.features import VIDEO, Tensors
 from mm.nn.predictor import Predictor, Transformer
-from mm.parts.location import PIPELINE_INDEX, Location
-from mm.parts.naming import Settings, Shapes
-from mm.parts.stored import open_stored
-from mm.storage.parents import read_parent
+from mm.weights.location import PIPELINE_INDEX, Location
+from mm.weights.naming import Settings, Shapes
+from mm.weights.parents import read_parent
+from mm.weights.stored import open_stored
 
 # From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
 ReadJson = Callable[[str], dict[str, Any]]
@@ -100,8 +100,10 @@ class PredictorConfig(SparseConfig, ABC):
     family: ClassVar[Family]
     any_tokens: ClassVar[bool] = False  # its blocks take tokens that are packed, routed or in tiles
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
-    ours: ClassVar[frozenset[str]] = frozenset()  # settings that diffusers' model does not have
-    neutral: ClassVar[frozenset[str]] = SparseConfig.neutral | {"quantize"}
+    non_diffusers_keys: ClassVar[frozenset[str]] = (
+        frozenset()
+    )  # settings that diffusers' model does not have
+    ignored_on_resume: ClassVar[frozenset[str]] = SparseConfig.ignored_on_resume | {"quantize"}
 
     quantize: Quantize | None = None
     _absence: str = PrivateAttr("")
@@ -176,7 +178,7 @@ class PredictorConfig(SparseConfig, ABC):
 
     @classmethod
     def _architecture(cls) -> set[str]:
-        return set(cls.model_fields) - set(PredictorConfig.model_fields) - cls.ours
+        return set(cls.model_fields) - set(PredictorConfig.model_fields) - cls.non_diffusers_keys
 
     def to_published(self) -> dict[str, Any]:
         settings = self.model_dump(mode="json", include=self._architecture())

@@ -11,7 +11,7 @@ from mm.config.sources import combine
 from mm.config.validation import validate
 from mm.config.values import Beta, Count, Number
 from mm.nn.tiles import Sparsity
-from mm.parts.config import WeightedConfig
+from mm.weights.part import WeightedConfig
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ SPARSE_ENTRY = "sparse_attention"  # in a file's metadata
 class SparseConfig(WeightedConfig):
     """The weights are the same with and without it, so it is not part of a model's identity."""
 
-    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | SPARSE_KEYS
+    ignored_on_resume: ClassVar[frozenset[str]] = WeightedConfig.ignored_on_resume | SPARSE_KEYS
 
     sparsity: Beta = 0.0
     sparse_tile: tuple[_Side, _Side, _Side] = (4, 8, 8)  # in tokens

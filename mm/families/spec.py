@@ -28,7 +28,7 @@ from mm.nn.features import AUDIO, NOTHING, Latents, Tensors, Text
 from mm.nn.routing import kept_tokens, routed_blocks
 from mm.nn.tiles import DENSE, Sparsity
 from mm.objectives.base import Guidance, Objective
-from mm.parts.config import PartConfig, WeightedConfig
+from mm.weights.part import PartConfig, WeightedConfig
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ModelSpec:
     task: str | None = None
     fps: float = 1.0  # of the training clips
     audio_ae: AudioAutoencoderConfig | None = None
-    chances: ConditionsConfig = field(default_factory=ConditionsConfig)
+    condition_probs: ConditionsConfig = field(default_factory=ConditionsConfig)
 
     @property
     def parts(self) -> dict[str, PartConfig]:
@@ -72,7 +72,7 @@ class ModelSpec:
     def frame_conditioned(self) -> bool:
         """Whether a first frame can be given as a clean latent frame."""
         trained = self.diffusion.condition_frames
-        drawn = self.predictor.clean_kinds and "first_frame" in self.chances.kinds
+        drawn = self.predictor.clean_kinds and "first_frame" in self.condition_probs.kinds
         learned = (drawn and not self.needs_image) or (trained and trained[0] < 1)
         return bool(self.predictor.knows_clean_frames or learned)
 
@@ -88,12 +88,12 @@ class ModelSpec:
         clean_frames = CleanFrames(
             kinds=tuple(kind for kind in predictor.clean_kinds if kind not in taken),
             published=(*predictor.published_clean_kinds, *learned),
-            chances=trained or None,
+            condition_probs=trained or None,
             in_previews="first_frame" not in taken and self.task == "i2v" and bool(trained),
             draws_latents=predictor.family.samples_image_latents,
             temporal_factor=self.ae.temporal_factor,
         )
-        return Conditioning([*own, clean_frames, *self.plugin_conditioners], self.chances)
+        return Conditioning([*own, clean_frames, *self.plugin_conditioners], self.condition_probs)
 
     @property
     def needs_image(self) -> bool:
@@ -107,7 +107,7 @@ class ModelSpec:
 
     def prefix_frames(self, frames: int) -> int:
         """How many of a clip's frames `extend` is given. Some are always left to generate."""
-        asked = self.chances.extend_frames or (frames + 1) // 2
+        asked = self.condition_probs.extend_frames or (frames + 1) // 2
         return self.ae.fitting_frames(min(asked, frames - 1))
 
     def stored_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:

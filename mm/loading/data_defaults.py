@@ -7,7 +7,7 @@ from mm.config.registry import PREDICTORS
 from mm.config.shapes import check_model_size
 from mm.config.values import Shape
 from mm.families.base import PredictorConfig
-from mm.families.config import Config
+from mm.loading.config import Config
 
 
 def shape_keys(config: Config, shape: Shape) -> list[str]:

@@ -16,12 +16,12 @@ from mm.config.schema import Part
 from mm.config.sources import Tree
 from mm.config.validation import validate
 from mm.families.base import PredictorConfig
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.published import PublishedConfigs
 from mm.loading.trained import Trained
 from mm.objectives.base import Objective
-from mm.parts.hub import MissingFile
-from mm.parts.stored import open_stored
+from mm.weights.hub import MissingFile
+from mm.weights.stored import open_stored
 
 FEW_STEP_ENTRY = "few_step_sampling"  # in the metadata of a student's adapter file
 _IN_CONFIG = "_mm_settings"  # diffusers passes over keys with an underscore
@@ -53,7 +53,7 @@ def _carried(config: Config, run: Trained | None) -> Tree:
 
 
 def _sampling_keys(objective: Objective) -> set[str]:
-    return {*objective.neutral, "distilled_guidance"} - {"from_pretrained", "subfolder"}
+    return {*objective.ignored_on_resume, "distilled_guidance"} - {"from_pretrained", "subfolder"}
 
 
 def student_guidance(predictor: PredictorConfig) -> float | None:

@@ -6,12 +6,12 @@ from typing import Any
 from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint, split_ema
 from mm.config.sources import Tree
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.published import PublishedConfigs
 from mm.loading.sections import KINDS
-from mm.parts.config import WeightedConfig, published_name
-from mm.parts.location import Location
-from mm.storage.parents import read_parent
+from mm.weights.location import Location
+from mm.weights.parents import read_parent
+from mm.weights.part import WeightedConfig, published_name
 
 
 def check_own_encoders(config: Config, tree: Tree, files: PublishedConfigs) -> None:

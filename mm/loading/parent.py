@@ -20,12 +20,12 @@ from mm.config.conditions import FILE_KINDS
 from mm.config.schema import TrainConfig
 from mm.config.sources import Tree, merge
 from mm.families.base import PredictorConfig
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.lora.locate import split_expert
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
-from mm.storage import parents
-from mm.storage.format import Manifest, latest_readable, read_manifest
+from mm.weights import parents
+from mm.weights.checkpoint import Manifest, latest_readable, read_manifest
 
 PARTS = (
     *("ae", "audio_ae", "text_encoder", "image_encoder", "predictor", "diffusion"),
@@ -47,10 +47,10 @@ class Parent(NamedTuple):
             return saved
         run = parents.run_of(split_ema(self.name)[0])
         saved = saved | {"ae": parents.with_kept_vae(run, saved["ae"])}
-        if not same_data and (chances := saved.get("conditions")):
+        if not same_data and (condition_probs := saved.get("conditions")):
             # A chance of 0 leaves one dataset's files unread, and says nothing about the model.
-            unread = [kind for kind in FILE_KINDS if chances.get(kind) == 0]
-            saved["conditions"] = chances | dict.fromkeys(unread)
+            unread = [kind for kind in FILE_KINDS if condition_probs.get(kind) == 0]
+            saved["conditions"] = condition_probs | dict.fromkeys(unread)
         return saved
 
 

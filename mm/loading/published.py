@@ -8,8 +8,8 @@ from mm.common.errors import UserError
 from mm.common.text import read_json
 from mm.config.sources import Tree
 from mm.families.base import PredictorConfig
-from mm.parts.hub import MissingFile
-from mm.parts.location import PIPELINE_INDEX, Location
+from mm.weights.hub import MissingFile
+from mm.weights.location import PIPELINE_INDEX, Location
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from mm.families.base import PredictorConfig
 from mm.nn.lora import linear_layers
 from mm.nn.model import Model
-from mm.storage.quantization import FORMATS, Format
+from mm.weights.quantization import FORMATS, Format
 
 
 def formats_of(model: Model, config: PredictorConfig, from_files: bool = True) -> dict[str, Format]:

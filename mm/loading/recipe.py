@@ -8,7 +8,7 @@ from mm.config.origins import flatten
 from mm.config.registry import CONDITIONERS, OBJECTIVES, PREDICTORS, RECIPES, is_plugin
 from mm.config.sources import Tree, merge
 from mm.config.values import Section
-from mm.families.config import Config
+from mm.loading.config import Config
 
 MODEL_SECTIONS = (
     *("task", "from_pretrained", "ae", "text_encoder", "image_encoder", "predictor", "diffusion"),

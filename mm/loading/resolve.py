@@ -13,10 +13,10 @@ from mm.config.schema import OPTIONAL_KEYS, LoraConfig
 from mm.config.sources import Source, Tree, merge, merge_sources
 from mm.config.validation import validate
 from mm.families.base import Expert, PredictorConfig
-from mm.families.config import Config
 from mm.families.spec import ModelSpec
 from mm.loading import parent
 from mm.loading.conditions import complete_conditions
+from mm.loading.config import Config
 from mm.loading.data_defaults import complete_buckets, complete_data, shape_keys
 from mm.loading.exported import apply_exported
 from mm.loading.lora import locate, start
@@ -28,7 +28,7 @@ from mm.loading.single_files import check_files
 from mm.loading.skipping import check_model, choose_sparsity, without_auto_sparsity
 from mm.loading.training_defaults import complete_training
 from mm.nn.lora import targets
-from mm.parts.location import Location
+from mm.weights.location import Location
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from mm.common.errors import UserError
 from mm.common.runs import names_checkpoint
 from mm.families.base import Expert
 from mm.loading.weights import RunWeights, open_weights
-from mm.parts.naming import Shapes
-from mm.storage.shards import Shard
-from mm.storage.source import WeightSource
+from mm.weights.naming import Shapes
+from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
 
 MOST_LOST = 0.2
 _MEASURED_LAYERS = 16

@@ -25,8 +25,8 @@ from mm.families.base import PredictorConfig
 from mm.loading.published import PublishedConfigs, check_listed
 from mm.loading.single_files import SingleFile, in_original_form, with_expert_files
 from mm.objectives.base import SCHEDULER_CONFIG, Objective
-from mm.parts.config import PretrainedConfig, WeightedConfig, published_name
-from mm.parts.location import PIPELINE_INDEX, Location
+from mm.weights.location import PIPELINE_INDEX, Location
+from mm.weights.part import PretrainedConfig, WeightedConfig, published_name
 
 
 class _Kind(NamedTuple):

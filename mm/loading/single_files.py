@@ -14,13 +14,13 @@ from mm.config.registry import AUTOENCODERS, PREDICTORS, TEXT_ENCODERS
 from mm.config.sources import Tree
 from mm.encoders.text.files import SPIECE
 from mm.families.base import PredictorConfig
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.published import PublishedConfigs
-from mm.parts.config import published_name
-from mm.parts.hub import MissingFile
-from mm.parts.location import Location
-from mm.parts.naming import Probe, Settings
-from mm.parts.stored import StoredFile, open_stored
+from mm.weights.hub import MissingFile
+from mm.weights.location import Location
+from mm.weights.naming import Probe, Settings
+from mm.weights.part import published_name
+from mm.weights.stored import StoredFile, open_stored
 
 LOW_NOISE = "low_noise_from_pretrained"
 # How files name their expert: `high_noise` or `HighNoise`, or else a bare `HIGH`.
@@ -64,7 +64,7 @@ def with_expert_files(own: Tree, files: PublishedConfigs) -> Tree:
 def _holdings(file: StoredFile, name: str) -> dict[str, Probe]:
     """The models of one kind that a file holds, the closest match first."""
     specs = {key: schema.file_spec for key, schema in _REGISTRIES[name].items() if schema.file_spec}
-    ranked = sorted(specs, key=lambda key: -len(specs[key].telltales))
+    ranked = sorted(specs, key=lambda key: -len(specs[key].identifying_keys))
     return {key: probe for key in ranked if (probe := specs[key].probe(file))}
 
 
@@ -140,7 +140,9 @@ class SingleFile(NamedTuple):
         known = settings | own
         if template or ("model_id" in own and "predictor.model_id" not in self.files.stated):
             # What a pipeline or a preset leaves out has its default.
-            defaults = {name: schema.model_fields[name].default for name in schema.ours}
+            defaults = {
+                name: schema.model_fields[name].default for name in schema.non_diffusers_keys
+            }
             known = {"model_id": schema.__name__, **defaults, **known}
         if not self.location.is_file:
             known = self.location.json("config.json") | known

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mm.common.errors import UserError
 from mm.config.sources import Tree
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import Roles, recipe_of
 from mm.nn.routing import routed_blocks
 

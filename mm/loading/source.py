@@ -13,8 +13,8 @@ from mm.common.runs import is_checkpoint, names_checkpoint
 from mm.config.sources import Tree, combine, find_preset, merge, merge_sources, presets
 from mm.distributed.world import World
 from mm.families.base import Expert
-from mm.families.config import Config
 from mm.loading import stages
+from mm.loading.config import Config
 from mm.loading.lora.names import own_layers
 from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.parent import PARTS
@@ -27,11 +27,11 @@ from mm.loading.weights import RunWeights, open_weights
 from mm.nn.lora import Adapter
 from mm.nn.predictor import Predictor
 from mm.nn.quantized import fill, quantize
-from mm.parts.config import WeightedConfig
-from mm.parts.location import PIPELINE_INDEX, Location
-from mm.storage import parents
-from mm.storage.format import Manifest, latest_intact, verify
-from mm.storage.source import WeightSource
+from mm.weights import parents
+from mm.weights.checkpoint import Manifest, latest_intact, verify
+from mm.weights.location import PIPELINE_INDEX, Location
+from mm.weights.part import WeightedConfig
+from mm.weights.source import WeightSource
 
 # One sample at a time: no batch size can be at odds with the layout. Nor is any run under way.
 _ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1, "output_dir": os.devnull}}

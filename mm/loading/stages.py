@@ -7,16 +7,16 @@ from pathlib import Path
 from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.distributed.world import World
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.exported import FEW_STEP_ENTRY, student_guidance
 from mm.loading.lora import locate
 from mm.loading.lora.locate import split_expert
 from mm.loading.resolve import resolve
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
-from mm.parts.digests import is_digest_of
-from mm.storage import parents
-from mm.storage.format import Manifest, latest_readable
+from mm.weights import parents
+from mm.weights.checkpoint import Manifest, latest_readable
+from mm.weights.digests import is_digest_of
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mm.common.seeding import derive
 from mm.config.validation import validate_arguments
-from mm.families.config import Config
+from mm.loading.config import Config
 
 
 class TrainableModule(nn.Module, ABC):

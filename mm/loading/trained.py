@@ -16,11 +16,11 @@ from mm.config.validation import validate
 from mm.families.base import Expert, PredictorConfig
 from mm.loading.lora.names import own_layers
 from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, targets
-from mm.parts.config import WeightedConfig
-from mm.parts.digests import is_digest_of
-from mm.storage import parents, tensors
-from mm.storage.format import EMA, Manifest, verify_once
-from mm.storage.shards import Shard
+from mm.weights import parents, tensors
+from mm.weights.checkpoint import EMA, Manifest, verify_once
+from mm.weights.digests import is_digest_of
+from mm.weights.part import WeightedConfig
+from mm.weights.shards import Shard
 
 
 def source_key(part: str) -> str:

@@ -2,7 +2,7 @@
 
 from mm.common.errors import UserError
 from mm.config.origins import flatten
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 
 

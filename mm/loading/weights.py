@@ -14,18 +14,18 @@ from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
 from mm.common.seeding import derive
 from mm.families.base import Expert
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.lora import start
 from mm.loading.trained import Trained
 from mm.nn.lora import DOWN, UP, merge
 from mm.nn.model import Model
 from mm.nn.quantized import fill
-from mm.parts.finite import require_finite
-from mm.parts.location import open_safetensors
-from mm.parts.naming import Shapes
-from mm.storage.format import verify_once
-from mm.storage.shards import Shard
-from mm.storage.source import WeightSource
+from mm.weights.checkpoint import verify_once
+from mm.weights.finite import require_finite
+from mm.weights.location import open_safetensors
+from mm.weights.naming import Shapes
+from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
 
 log = logging.getLogger(__name__)
 

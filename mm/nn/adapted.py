@@ -12,7 +12,7 @@ from mm.device import current
 from mm.nn.layers import PatchEmbedding
 from mm.nn.quantized import FrozenLinear, quantized_linear
 from mm.nn.wrapping import Forward, wrap_forward
-from mm.storage.quantization import INT8
+from mm.weights.quantization import INT8
 
 _AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, PatchEmbedding)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mm.common.errors import UserError, did_you_mean
 from mm.nn.model import Model
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from mm.nn.layers import TokenWise
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 OWN_ADAPTER = "default"  # as peft names it
 _ADAPTER = re.compile(r"(?<=\.lora_[AB])\.(\w+)(?=\.)")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from mm.device import current
 from mm.device.cpu import HOST
-from mm.storage.quantization import INT8, Format, format_named
-from mm.storage.shards import Shard
-from mm.storage.source import WeightSource
+from mm.weights.quantization import INT8, Format, format_named
+from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
 
 _PACKED_AT_ONCE = 1 << 22  # values, which bounds the fp32 copies
 _DECODED_AT_ONCE = 1 << 17  # on the host, so that they stay in its cache

@@ -11,7 +11,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.config.values import Amount, Share, Size
 from mm.nn.features import Tensors
-from mm.parts.config import PretrainedConfig
+from mm.weights.part import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"
 Span = tuple[float, float]  # of noise levels, where 0 is clean and 1 is pure noise
@@ -50,7 +50,7 @@ class Step(NamedTuple):
 
 
 class Objective(PretrainedConfig, ABC):
-    neutral: ClassVar[frozenset[str]] = PretrainedConfig.neutral | {
+    ignored_on_resume: ClassVar[frozenset[str]] = PretrainedConfig.ignored_on_resume | {
         "sample_steps",
         "sample_guidance",
         "sample_negative_prompt",

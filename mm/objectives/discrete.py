@@ -34,7 +34,7 @@ class Discrete(Objective):
     """The defaults are CogVideoX 2B's. The noise schedule is the diffusers scheduler's own."""
 
     published_as: ClassVar = (_DDIM, _DPM, *_PLAIN)
-    neutral: ClassVar = Objective.neutral | {"dynamic_guidance"}
+    ignored_on_resume: ClassVar = Objective.ignored_on_resume | {"dynamic_guidance"}
 
     prediction_type: Literal["epsilon", "v_prediction"] = "v_prediction"
     beta_start: Beta = 0.00085

@@ -25,7 +25,11 @@ def shifted(level: float, shift: float) -> float:
 
 
 class FlowMatching(Objective):
-    neutral: ClassVar = Objective.neutral | {"sample_shift", "even_sigmas", "linear_quadratic"}
+    ignored_on_resume: ClassVar = Objective.ignored_on_resume | {
+        "sample_shift",
+        "even_sigmas",
+        "linear_quadratic",
+    }
 
     shift: Shift = 1.0  # above 1, more of training goes to high noise
     timesteps: Literal["uniform", "logit_normal", "shifted_logit_normal"] = "uniform"

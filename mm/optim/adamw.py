@@ -17,7 +17,7 @@ from mm.device import current
 from mm.optim.eight_bit import MOMENTS, AdamW8bit, empty_state, group_size
 from mm.optim.muon import Muon
 from mm.parallel.network import Network, Totals
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 LOSS_SCALE = "optimizer.loss_scale"
 _FIRST_LOSS_SCALE, _GROWTH_STEPS = 2.0**16, 2000

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from mm.storage.format import EMA
-from mm.storage.shards import Shard
+from mm.weights.checkpoint import EMA
+from mm.weights.shards import Shard
 
 TOTAL_WEIGHT = "optimizer.ema_weight"
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mm.config.schema import TrainConfig
 from mm.parallel.network import Network
-from mm.storage.shards import Shard, is_distributed
+from mm.weights.shards import Shard, is_distributed
 
 _QUINTIC = (3.4445, -4.775, 2.0315)  # Keller Jordan's, as in torch.optim.Muon
 _ITERATIONS = 5

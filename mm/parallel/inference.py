@@ -7,7 +7,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.nn.predictor import Transformer
 from mm.transforms.context_parallel import split_tokens
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mm.common.errors import UserError, nearest
 from mm.config.values import Shape
 from mm.distributed.layout import Layout, divisors
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 from mm.nn.routing import kept_tokens
 

@@ -19,10 +19,10 @@ from mm.nn.model import OWN_ADAPTER, Model
 from mm.nn.predictor import BlockPredictor, Pack, Transformer, hidden_from
 from mm.nn.tiles import Sparsity
 from mm.parallel.schedule import StageForward, schedule_for
-from mm.storage.shards import is_distributed, local
 from mm.transforms.order import TRANSFORMS, Build
 from mm.transforms.recompute import uniform
 from mm.transforms.streaming import Slots
+from mm.weights.shards import is_distributed, local
 
 
 class Batch(NamedTuple):

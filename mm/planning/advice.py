@@ -12,7 +12,7 @@ from mm.config.schema import LoraConfig
 from mm.config.values import Shape
 from mm.device.memory import USABLE
 from mm.distributed.layout import Layout
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.parallel.layouts import valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, fit, fit_each

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mm.data.feeds.features import samples_ahead
 from mm.distributed.layout import Layout
 from mm.encoders.frozen import TEXT_CACHE_BYTES
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
@@ -17,7 +17,7 @@ from mm.planning.predictor import PredictorMemory, Weights
 from mm.planning.settings import Settings, storable
 from mm.planning.streaming import Placement, place
 from mm.planning.workload import Workload
-from mm.storage.tensors import FILE_BYTES
+from mm.weights.tensors import FILE_BYTES
 
 PARTS = (
     *("weights", "gradients", "optimizer", "gathered", "activations"),

@@ -9,8 +9,8 @@ from mm.data.base import with_steps
 from mm.data.dataset import scan
 from mm.data.splits import held_out_of, with_validation
 from mm.device import planned_kind
-from mm.families.config import Config
 from mm.loading.conditions import with_named_files
+from mm.loading.config import Config
 from mm.loading.skipping import check_recipe
 from mm.parallel.layouts import valid_layouts
 from mm.planning.advice import advice, shortage

@@ -14,8 +14,8 @@ from mm.config.conditions import Kinds
 from mm.config.values import Recompute, Shape
 from mm.device import current
 from mm.device.cpu import HOST
-from mm.families.config import Config
-from mm.families.wrapped import WrappedConfig
+from mm.families.diffusers_config import DiffusersConfig
+from mm.loading.config import Config
 from mm.loading.quantized import formats_of
 from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, Text, by_name
 from mm.nn.lora import linear_layers, targets
@@ -201,7 +201,7 @@ class PredictorMemory:
     def _only(self, blocks: Sequence[str]) -> Predictor:
         """A wrapped model cannot run without a kind of block, so it keeps one of each."""
         config = self.spec.predictor
-        predictor = (config.shallow() if isinstance(config, WrappedConfig) else config).build()
+        predictor = (config.shallow() if isinstance(config, DiffusersConfig) else config).build()
         if isinstance(predictor, Transformer):
             predictor.drop_blocks([name for name in predictor.named_blocks() if name not in blocks])
         return predictor

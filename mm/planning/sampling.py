@@ -13,7 +13,7 @@ from mm.common.files import GIB
 from mm.config.conditions import NO_KINDS, Kinds
 from mm.config.values import Shape
 from mm.device.memory import USABLE
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.lora.updates import Beside, Update, kept_beside
 from mm.planning.encoders import EncoderMemory
 from mm.planning.predictor import PredictorMemory, Weights

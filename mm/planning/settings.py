@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mm.config.values import Recompute
-from mm.families.config import Config
+from mm.loading.config import Config
 
 # Each field's config key.
 KEYS = {

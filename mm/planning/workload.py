@@ -11,7 +11,7 @@ from pathlib import Path
 from mm.config.values import Shape
 from mm.data.dataset import Dataset
 from mm.data.store import INDEX
-from mm.families.config import Config
+from mm.loading.config import Config
 
 _DISK_SHARE = 0.5  # of the free space; checkpoints need the rest
 

@@ -14,11 +14,11 @@ from mm.common.files import make_folder, replacing
 from mm.common.memo import digest_of
 from mm.device import current
 from mm.media.base import Media
-from mm.parts.location import Location
 from mm.prepare import previews
 from mm.prepare.analysis import identity_of
 from mm.prepare.migration import former_identity
 from mm.prepare.options import INSTRUCTION, STILL_INSTRUCTION, Options
+from mm.weights.location import Location
 
 _AREA = 640 * 360  # pixels of a frame
 _SETTINGS = ("*.json", "*.txt", "*.jinja", "*.model")

@@ -18,7 +18,7 @@ from mm.config.data import DataConfig
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
 from mm.distributed.world import World, connect
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.media.base import ClipError
 from mm.prepare.analysis import Analysis
 from mm.prepare.captioner import Captioner

@@ -10,12 +10,12 @@ from mm.config.sources import Tree
 from mm.data.base import Data
 from mm.data.feeds.base import Feed
 from mm.data.splits import Clips
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.loading.recipe import RecipeSchema
 from mm.optim.adamw import AdamW, Update
 from mm.sampling.previews import Panel
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 
 class StepResult(NamedTuple):

@@ -16,7 +16,7 @@ from mm.parallel.network import Batch, Network
 from mm.planning.flops import FlopMeter
 from mm.recipes.base import Recipe, StepResult
 from mm.sampling.previews import Panel
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 PREFIX = "module."
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.config.recipes import DpoConfig
 from mm.device import current
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
 from mm.nn.features import Features
 from mm.recipes.noising import NoisedBatch

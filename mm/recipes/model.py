@@ -14,7 +14,7 @@ from mm.device import current
 from mm.distributed.packing import pack, unpack
 from mm.encoders.frozen import Encoders
 from mm.families.base import Expert
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.quantized import formats_of
 from mm.loading.stages import check_parts
 from mm.loading.weights import fill_adapters, fill_base
@@ -23,8 +23,8 @@ from mm.nn.predictor import Hidden, Inputs, Predictor
 from mm.nn.quantized import quantize
 from mm.recipes.guidance import keep_guidance
 from mm.recipes.noising import NoisedBatch, Target, add_noise
-from mm.storage.shards import Shard
 from mm.transforms.lora import inject
+from mm.weights.shards import Shard
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from mm.common.errors import UserError
 from mm.conditioning.base import NoisedSample
 from mm.device import current
-from mm.families.config import Config
 from mm.families.spec import ModelSpec
+from mm.loading.config import Config
 from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, NOTHING, VIDEO, Features, Tensors
 from mm.nn.predictor import Inputs
 from mm.nn.routing import Routing

@@ -12,8 +12,8 @@ from mm.data.feeds.features import FeatureFeed
 from mm.data.splits import Clips
 from mm.data.store import recorded_digests, stored_parts
 from mm.families.base import Expert
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
 from mm.loading.rounding import check_frozen_base
 from mm.loading.stages import check_student
@@ -31,8 +31,8 @@ from mm.recipes.noising import NoisedBatch, add_noise
 from mm.recipes.packing import noise_pack, pack_losses
 from mm.recipes.sound import FIGURES, with_sound
 from mm.sampling.previews import Panel, Previewer, Variant
-from mm.storage.shards import Shard, local
 from mm.transforms.streaming import Slots
+from mm.weights.shards import Shard, local
 
 PREDICTOR = "predictor"
 Loss = Callable[[Tensor, NoisedBatch], Tensor]

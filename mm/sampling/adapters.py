@@ -18,8 +18,8 @@ from mm.common.paths import user_path
 from mm.common.runs import names_run, refuse_pruned, split_ema
 from mm.device.cpu import HOST
 from mm.families.base import Expert
-from mm.families.config import Config
 from mm.families.spec import ModelSpec
+from mm.loading.config import Config
 from mm.loading.lora import locate
 from mm.loading.lora.metadata import Metadata, export_metadata, read_metadata, run_id
 from mm.loading.lora.names import by_flattened_name, own_layers, predictor_layers

@@ -103,7 +103,7 @@ def _check(spec: ModelSpec, flags: Mapping[str, str], strength: float | None, fr
 def require_adapter(spec: ModelSpec, kinds: Collection[str]) -> None:
     """For a model that was given no LoRA: refuse the conditions that it follows only with one."""
     needy = {kind for one in spec.conditioning.media for kind in one.needs_adapter}
-    if lacking := sorted(needy.intersection(kinds) - spec.chances.kinds):
+    if lacking := sorted(needy.intersection(kinds) - spec.condition_probs.kinds):
         kind = lacking[0]
         raise UserError(
             f"--{kind}: this model follows it only with a LoRA that was trained for it. Give one "

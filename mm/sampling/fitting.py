@@ -10,7 +10,7 @@ import torch
 from mm.common.files import GIB
 from mm.device import current
 from mm.distributed.world import World
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.lora.updates import Update
 from mm.planning.sampling import SamplingMemory, SamplingSettings, Video, as_arguments
 from mm.planning.settings import TILED

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 FIRST_LOSS = "optimizer.first_loss"
 

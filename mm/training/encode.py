@@ -20,12 +20,12 @@ from mm.data.splits import Clips
 from mm.data.store import Store, is_done, read_index, stored_parts, write_entry
 from mm.distributed.world import World, connect
 from mm.encoders.frozen import Encoders
-from mm.families.config import Config
 from mm.loading.conditions import with_named_files
+from mm.loading.config import Config
 from mm.loading.resolve import ConfigSource, load_config
 from mm.media.base import ClipError, Framing
 from mm.nn.features import AUDIO, Tensors
-from mm.storage.format import latest_readable
+from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from mm.device.launch import local_size
 from mm.device.memory import USABLE, free_host_memory, whole_host_memory
 from mm.distributed.layout import Layout
 from mm.distributed.world import World
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.planning.advice import advice, shortage
 from mm.planning.cluster import Cluster
 from mm.planning.fit import Estimate, encodes_once, fit, leaner

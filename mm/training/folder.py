@@ -21,7 +21,7 @@ from mm.common.runs import (
     step_of,
 )
 from mm.distributed.world import World
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.training.logs.metrics import check_metrics
 from mm.training.logs.mirror import check_unused
 

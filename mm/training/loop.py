@@ -22,8 +22,8 @@ from mm.recipes.base import Recipe, StepResult
 from mm.training.divergence import LossLimit
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.profile import traced
+from mm.training.monitor import Watcher
 from mm.training.signals import Stopped, stop_requests
-from mm.training.watch import Watcher
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from mm.loading import trainable
 from mm.loading.resolve import resolve
 from mm.loading.source import find_checkpoint
 from mm.recipes.custom import PREFIX
-from mm.storage import tensors
-from mm.storage.format import EMA
-from mm.storage.shards import Shard
+from mm.weights import tensors
+from mm.weights.checkpoint import EMA
+from mm.weights.shards import Shard
 
 
 def predict(

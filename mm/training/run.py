@@ -28,8 +28,8 @@ from mm.device.launch import launched_size
 from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import World, connect
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 from mm.loading.resolve import ConfigSource
 from mm.loading.skipping import check_recipe
@@ -39,9 +39,6 @@ from mm.optim.ema import TOTAL_WEIGHT, Ema
 from mm.parallel.layouts import layout_for
 from mm.recipes.base import Recipe
 from mm.recipes.custom import CustomRecipe
-from mm.storage import parents, tensors
-from mm.storage.format import EMA, Manifest, latest_intact, verify
-from mm.storage.shards import Shard
 from mm.training.divergence import FIRST_LOSS, LossLimit
 from mm.training.fitting import Fitter
 from mm.training.folder import check_folder, claim
@@ -49,7 +46,10 @@ from mm.training.logs.boards import require_wandb
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.mirror import Mirror, check_url
 from mm.training.loop import Loop
-from mm.training.watch import Watcher
+from mm.training.monitor import Watcher
+from mm.weights import parents, tensors
+from mm.weights.checkpoint import EMA, Manifest, latest_intact, verify
+from mm.weights.shards import Shard
 
 log = logging.getLogger(__name__)
 

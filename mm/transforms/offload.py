@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from mm.device.transfer import HostCopy
 from mm.nn.wrapping import Forward
-from mm.storage.shards import local
+from mm.weights.shards import local
 
 _SMALLEST = 1 << 18  # bytes
 

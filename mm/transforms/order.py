@@ -11,13 +11,12 @@ from mm.common.errors import UserError
 from mm.config.values import Recompute
 from mm.distributed.mesh import Mesh
 from mm.families.base import PredictorConfig
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.quantized import formats_of
 from mm.nn.model import Model
 from mm.nn.predictor import BlockPredictor, Transformer
 from mm.nn.quantized import quantize
 from mm.nn.wrapping import wrap_forward
-from mm.storage.shards import is_distributed
 from mm.transforms.compile import compile_block
 from mm.transforms.context_parallel import split_tokens
 from mm.transforms.graphs import Graphs, graphed_blocks, graphed_whole
@@ -25,6 +24,7 @@ from mm.transforms.lora import inject
 from mm.transforms.offload import offloaded
 from mm.transforms.recompute import recompute_block, waiting
 from mm.transforms.streaming import Slots, Stream
+from mm.weights.shards import is_distributed
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from mm.distributed.world import World
 from mm.export import weights as export_weights
 from mm.loading.source import ModelSource
 from mm.loading.weights import RunWeights
-from mm.storage import tensors
-from mm.storage.shards import Shard
+from mm.weights import tensors
+from mm.weights.shards import Shard
 from tests.support import runs
 
 

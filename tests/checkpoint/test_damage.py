@@ -6,7 +6,7 @@ import random
 import pytest
 
 import mm
-from mm.storage.format import Damaged, read_manifest
+from mm.weights.checkpoint import Damaged, read_manifest
 from tests.support import runs
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import mm
-from mm.storage import tensors
+from mm.weights import tensors
 from tests.support import media, pipelines, runs
 
 

@@ -2,7 +2,7 @@ import re
 
 from mm.config.sources import presets
 from mm.config.validation import keys_of
-from mm.families.config import Config
+from mm.loading.config import Config
 from tests.support.runs import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

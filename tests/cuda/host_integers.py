@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mm.encoders.text.qwen3_vl import _Encoder
+from mm.families.minimax_h3.text_encoder import _Encoder
 
 aten = torch.ops.aten
 INDEXING = (aten.index.Tensor, aten.index_put_.default)  # These take indices from the host.

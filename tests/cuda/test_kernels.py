@@ -10,7 +10,7 @@ from diffusers.quantizers.gguf.utils import dequantize_functions
 from mm import device
 from mm.nn.sparse import sparse_attention
 from mm.nn.tiles import Sparsity
-from mm.storage.quantization import FORMATS, format_named
+from mm.weights.quantization import FORMATS, format_named
 from tests.cuda import null_driver, probe
 from tests.support.subsets import in_ci
 

@@ -13,7 +13,7 @@ from mm.data import index
 from mm.data.dataset import bucketed, scan
 from mm.data.splits import Clips
 from mm.distributed.world import World
-from mm.storage.format import latest_readable, write_manifest
+from mm.weights.checkpoint import latest_readable, write_manifest
 from tests.support import media, recipes, runs
 from tests.support.checking import check, listed, run
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import mm
 from mm.cli import main
 from mm.encoders.text.published import T5Config
-from mm.families.wan import WanVaeConfig
+from mm.families.wan.vae import WanVaeConfig
 from tests.support import media, pipelines, runs
 
 VIDEO, TEXT = "load_video_features=true", "load_text_features=true"

@@ -10,7 +10,7 @@ import mm
 from mm.cli import main
 from mm.evaluation.report import ranked_by
 from mm.sampling.pipeline import Pipeline
-from mm.storage.format import latest_readable, write_manifest
+from mm.weights.checkpoint import latest_readable, write_manifest
 from tests.support import media, pipelines, runs
 
 QUICK = ["--steps", 1, "--guidance", 1, "--samples", 1, "--train-clips", 0, "validation.draws=1"]

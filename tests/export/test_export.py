@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import mm
 from mm.cli import main
-from mm.storage.tensors import names as stored_names
+from mm.weights.tensors import names as stored_names
 from tests.support import families, pipelines, runs
 from tests.support.subsets import in_ci
 

@@ -10,7 +10,7 @@ import torch
 from transformers import audio_utils
 
 import mm
-from mm.encoders.autoencoders.ltx2_audio import log_mel, mel_filters
+from mm.families.ltx2.audio_vae import log_mel, mel_filters
 from mm.media.audio import Sound
 from mm.media.writing import write_video
 from mm.recipes.sound import with_sound

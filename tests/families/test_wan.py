@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from mm.device.cpu import Cpu
-from mm.families.wan import WanConfig
+from mm.families.wan.config import WanConfig
 from mm.nn.features import Text
 from mm.nn.predictor import Inputs
 from mm.transforms.recompute import recompute_block

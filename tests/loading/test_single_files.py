@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 import mm
 from mm.cli import main
 from mm.nn.quantized import quantized_layers
-from mm.parts.config import load_frozen
-from mm.parts.stored import StoredFile
-from mm.storage.shards import Shard
+from mm.weights.part import load_frozen
+from mm.weights.shards import Shard
+from mm.weights.stored import StoredFile
 from tests.support import families, runs
 from tests.support import single_files as files
 
@@ -130,7 +130,7 @@ def test_quantised_files_give_the_frames_within_rounding(saved, reference, tmp_p
 
 
 def test_a_rank_reads_its_own_rows_and_columns_of_a_fused_matrix(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("mm.parts.single_file._READ_AT_ONCE", 50)
+    monkeypatch.setattr("mm.weights.single_file._READ_AT_ONCE", 50)
     dense = files.hunyuan(files.state(saved("hunyuan") / "transformer"))
     write_form(path := tmp_path / "model.safetensors", dense, "int8")
     config = predictor_from(saved("hunyuan"), path)

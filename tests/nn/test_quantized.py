@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mm.nn.quantized import QuantizedLinear
-from mm.storage.quantization import FORMATS, FP8, format_named
+from mm.weights.quantization import FORMATS, FP8, format_named
 
 # Appendix E of the QLoRA paper, rounded.
 NF4 = [-1, -0.696193, -0.525073, -0.394917, -0.284441, -0.184773, -0.09105, 0]

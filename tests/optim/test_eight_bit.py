@@ -6,7 +6,7 @@ import torch
 import mm
 from mm.config.schema import TrainConfig
 from mm.optim.adamw import create
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 from tests.support import runs
 
 SMALL = ["train.optimizer=adamw8bit", "predictor.from_pretrained=null", "predictor.ffn_dim=128"]

@@ -17,9 +17,9 @@ from mm.loading import weights
 from mm.nn.features import Features, Latents
 from mm.nn.predictor import run_blocks
 from mm.parallel.network import Network
-from mm.parts import config as parts
 from mm.planning.cluster import Cluster
 from mm.planning.plan import plan
+from mm.weights import part as parts
 from tests.support import families, jobs, runs
 from tests.support.subsets import exhaustive, in_ci
 

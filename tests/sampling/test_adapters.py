@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import mm
 from mm.cli import main
-from mm.families.ltx2 import Ltx2Config
+from mm.families.ltx2.config import Ltx2Config
 from mm.loading.lora import scaling, writing
 from mm.nn.lora import Factors, linear_layers, targets
 from tests.support import adapters, families, pipelines

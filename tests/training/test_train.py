@@ -16,7 +16,7 @@ from mm.data.order import order_of
 from mm.encoders.frozen import Encoders
 from mm.optim.schedule import learning_rate
 from mm.recipes.sora import SoraRecipe
-from mm.storage import tensors
+from mm.weights import tensors
 from tests.support import media, runs
 
 

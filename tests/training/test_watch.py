@@ -16,7 +16,7 @@ from mm.common.seeding import derive
 from mm.encoders.frozen import Encoders
 from mm.media.writing import as_bytes
 from mm.recipes.sora import SoraRecipe
-from mm.training import watch
+from mm.training import monitor as watch
 from tests.support import families, media, runs
 
 WEIGHT = "predictor.proj_out.weight"

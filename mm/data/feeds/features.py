@@ -25,8 +25,8 @@ from mm.data.splits import Clips
 from mm.data.store import Store, stored_parts
 from mm.device import current
 from mm.distributed.packing import CARRIER, pack, unpack
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.media.base import ClipError
 from mm.nn.features import Features, Latents
 

@@ -18,9 +18,9 @@ from mm.data.feeds.base import Feed
 from mm.data.order import Order, Sample
 from mm.device import current
 from mm.distributed.world import World
-from mm.families.config import Config
 from mm.job import Job
 from mm.loading import trainable
+from mm.loading.config import Config
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor, nn
 
-from mm.parts.config import WeightedConfig
+from mm.weights.part import WeightedConfig
 
 
 class AudioAutoencoder(nn.Module, ABC):

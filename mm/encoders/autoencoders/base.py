@@ -8,7 +8,7 @@ from torch import Generator, Tensor, nn
 
 from mm.config.values import Shape, Size
 from mm.nn.features import Latents
-from mm.parts.config import WeightedConfig
+from mm.weights.part import WeightedConfig
 
 
 class DecodeNoise(NamedTuple):

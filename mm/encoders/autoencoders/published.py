@@ -12,12 +12,12 @@ from mm.device import current
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
 from mm.encoders.library import LibraryConfig
 from mm.nn.features import Latents, normal_like
-from mm.parts.config import load_frozen
-from mm.parts.naming import Settings
+from mm.weights.naming import Settings
+from mm.weights.part import load_frozen
 
 
 class PublishedVaeConfig(AutoencoderConfig, LibraryConfig):
-    neutral: ClassVar[frozenset[str]] = AutoencoderConfig.neutral | {"tiling"}
+    ignored_on_resume: ClassVar[frozenset[str]] = AutoencoderConfig.ignored_on_resume | {"tiling"}
     typical_weights: ClassVar[int]
     by_frame: ClassVar[bool] = False  # it is an image model
 

@@ -16,8 +16,8 @@ from mm.config.registry import TRAINABLE_VAES
 from mm.config.validation import validate_arguments
 from mm.device.cpu import HOST
 from mm.nn.model import Model
-from mm.parts.config import load_frozen, published_name
-from mm.parts.location import PIPELINE_INDEX, Location
+from mm.weights.location import PIPELINE_INDEX, Location
+from mm.weights.part import load_frozen, published_name
 
 VaeSettings = Mapping[str, Any]
 SEARCHED_CHANNELS, SEARCHED_DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), (1, 2, 3)

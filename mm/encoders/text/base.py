@@ -18,10 +18,10 @@ from mm.config.values import Quantize, Size
 from mm.device import DTYPES, current
 from mm.encoders.library import LibraryConfig
 from mm.encoders.text.files import SPIECE
-from mm.parts.config import WeightedConfig, load_frozen
-from mm.parts.location import Location
-from mm.parts.naming import Settings
-from mm.storage.quantization import FORMATS, Format
+from mm.weights.location import Location
+from mm.weights.naming import Settings
+from mm.weights.part import WeightedConfig, load_frozen
+from mm.weights.quantization import FORMATS, Format
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
 _TOKENIZER_FILES = (*_VOCABULARIES, "tokenizer_config.json", "*_tokens*.json", "merges.txt")
@@ -37,7 +37,7 @@ class TextEncoderConfig(LibraryConfig, ABC):
     architecture: ClassVar[str]  # its class in transformers
     weights_per_squared_width: ClassVar[int] = 338  # as in UMT5-XXL
     vocabularies: ClassVar[tuple[str, ...]] = _VOCABULARIES  # its tokenizer has one of these files
-    neutral: ClassVar[frozenset[str]] = WeightedConfig.neutral | {"tokenizer"}
+    ignored_on_resume: ClassVar[frozenset[str]] = WeightedConfig.ignored_on_resume | {"tokenizer"}
 
     tokenizer: str | None = None  # found beside the weights when left out
     width: Size | None = None

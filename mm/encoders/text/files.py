@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
-from mm.parts.naming import FileSpec, Naming, Settings
+from mm.weights.naming import FileSpec, Naming, Settings
 
 SPIECE = "spiece_model"  # the tokenizer, as bytes among ComfyUI's tensors
 
@@ -36,7 +36,9 @@ _STANDALONE = {  # the rewrite of UMT5 that video models' own code uses
 
 
 class T5File(FileSpec):
-    telltales: ClassVar[tuple[str, ...]] = ("encoder.block.0.layer.0.SelfAttention.q.weight",)
+    identifying_keys: ClassVar[tuple[str, ...]] = (
+        "encoder.block.0.layer.0.SelfAttention.q.weight",
+    )
     unused: ClassVar = ("embed_tokens.", "decoder.", "dec.", "lm_head.", "logit_scale", SPIECE)
     sizes: ClassVar = [{"model_type": "t5", "vocab_size": 32128, **_XXL_GATED}]
 
@@ -46,15 +48,15 @@ class T5File(FileSpec):
 
 
 class Umt5File(T5File):
-    telltales: ClassVar = (
-        *T5File.telltales,
+    identifying_keys: ClassVar = (
+        *T5File.identifying_keys,
         "encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight",
     )
     sizes: ClassVar = [{"model_type": "umt5", "vocab_size": 256384, **_XXL_GATED}]
 
 
 class ClipFile(FileSpec):
-    telltales: ClassVar = ("embeddings.token_embedding.weight", "final_layer_norm.weight")
+    identifying_keys: ClassVar = ("embeddings.token_embedding.weight", "final_layer_norm.weight")
     unused: ClassVar = ("position_ids", "text_projection", "logit_scale")
     sizes: ClassVar = [
         {

@@ -9,7 +9,7 @@ from typing import TypeVar
 from mm.common.errors import UserError, some
 from mm.common.paths import user_path
 from mm.families.base import Expert, PredictorConfig
-from mm.parts.location import Location, open_safetensors
+from mm.weights.location import Location, open_safetensors
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
 PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -8,8 +8,8 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.config.sources import combine, is_override
 from mm.config.validation import validate
-from mm.families.config import Config
 from mm.families.sparsity import SPARSE_ENTRY, SPARSE_KEYS
+from mm.loading.config import Config
 from mm.loading.exported import FEW_STEP_ENTRY
 from mm.loading.source import ModelSource
 from mm.loading.trained import Trained

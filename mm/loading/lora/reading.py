@@ -16,7 +16,7 @@ from mm.loading.lora.names import Layer, Layers, Target, flattened
 from mm.loading.lora.scaling import PeftSettings, Scaling, peft_settings, stated_alpha
 from mm.loading.lora.updates import Delta, Difference, Hadamard, Kronecker, Update, matrix_shape
 from mm.nn.lora import Factors
-from mm.parts.location import open_safetensors
+from mm.weights.location import open_safetensors
 
 PREDICTOR = "predictor"
 Tensors = dict[str, Tensor]  # of one layer, by role

@@ -15,7 +15,7 @@ from mm.loading.lora.names import predictor_layers
 from mm.loading.lora.reading import PREDICTOR, read
 from mm.loading.trained import Trained
 from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 _KEY = "lora.from_pretrained"
 

@@ -12,7 +12,7 @@ from mm.loading.lora.names import Piece, Target
 from mm.nn.adapted import protect_from_rounding
 from mm.nn.lora import Factors
 from mm.nn.quantized import FrozenLinear
-from mm.storage.quantization import INT8
+from mm.weights.quantization import INT8
 
 
 class Difference(NamedTuple):

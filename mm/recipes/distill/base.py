@@ -17,19 +17,19 @@ from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
 from mm.config.validation import validate
 from mm.families.base import Expert
-from mm.families.config import NO_TEACHER, Config
 from mm.families.sparsity import SparseConfig
 from mm.loading import parent
+from mm.loading.config import NO_TEACHER, Config
 from mm.loading.recipe import MODEL_SECTIONS, RecipeSchema, Roles
 from mm.loading.trained import Trained
 from mm.nn.features import Features
 from mm.nn.predictor import Inputs
 from mm.nn.tiles import Sparsity
 from mm.objectives.flow import FlowMatching
-from mm.parts.location import PIPELINE_INDEX, Location
 from mm.recipes.sora import SoraRecipe
 from mm.sampling.previews import Panel, Variant
-from mm.storage.format import read_manifest
+from mm.weights.checkpoint import read_manifest
+from mm.weights.location import PIPELINE_INDEX, Location
 
 
 class DistillRecipe(SoraRecipe):

@@ -14,7 +14,7 @@ import torch
 
 from mm.common.seeding import derive
 from mm.device import current
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import Passes
 from mm.nn.features import Features
 from mm.recipes.distill.base import DistillRecipe

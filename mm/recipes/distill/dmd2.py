@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mm.common.seeding import derive
 from mm.device import current
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.loading.recipe import Passes, Roles
 from mm.nn.features import Features, normal_like
 from mm.objectives.flow import shifted

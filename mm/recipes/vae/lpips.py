@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
-from mm.parts.location import Location, open_safetensors
+from mm.weights.location import Location, open_safetensors
 
 SMALLEST_SIDE = 16  # pixels, since the last stage comes after four poolings
 _STAGES = ((64, 64), (128, 128), (256, 256, 256), (512, 512, 512), (512, 512, 512))

@@ -23,8 +23,8 @@ from mm.encoders.autoencoders import trainable
 from mm.encoders.autoencoders.trainable import TrainedVae, source_of
 from mm.encoders.frozen import as_floats
 from mm.export.vae import check_run_vae, write_run_vae
-from mm.families.config import Config
 from mm.job import Job
+from mm.loading.config import Config
 from mm.loading.data_defaults import complete_data, shape_keys
 from mm.media.sheets import as_picture
 from mm.optim.adamw import AdamW
@@ -36,7 +36,7 @@ from mm.recipes.vae.losses import PatchGan, Perceptual, adaptive_weights, hinge
 from mm.recipes.vae.networks import Reconstructor
 from mm.recipes.vae.quality import psnr, ssim
 from mm.sampling.previews import Panel
-from mm.storage.shards import Shard
+from mm.weights.shards import Shard
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from mm.common.errors import UserError
 from mm.config.registry import TRAINABLE_VAES
 from mm.config.values import Shape
 from mm.encoders.autoencoders.trainable import TrainedVae, VaeSettings
-from mm.families.config import Config
+from mm.loading.config import Config
 
 _SHOWN = 8
 

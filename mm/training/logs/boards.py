@@ -13,7 +13,7 @@ from mm.common.errors import UserError
 from mm.common.files import replacing
 from mm.common.text import read_text
 from mm.common.urls import redact_config, redact_url
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.media.writing import gif_bytes
 from mm.training.logs.pictures import Written
 

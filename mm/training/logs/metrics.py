@@ -11,7 +11,7 @@ from mm.common.errors import first_line
 from mm.common.files import replacing
 from mm.common.outputs import not_ours, unused
 from mm.common.runs import METRICS, is_run
-from mm.families.config import Config
+from mm.loading.config import Config
 from mm.training.logs.boards import Board, TensorBoard, Wandb
 from mm.training.logs.pictures import Written
 

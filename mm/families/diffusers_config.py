@@ -1,0 +1,82 @@
+"""The base of a family whose predictor is diffusers' own transformer."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from inspect import signature
+from typing import Any, ClassVar, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from mm.common.errors import UserError, first_line
+from mm.families.base import TransformerConfig
+from mm.nn.diffusers_transformer import Wrapped
+from mm.nn.features import Tensors
+from mm.nn.predictor import Inputs, ParallelStyle, Predictor
+
+
+class DiffusersConfig(TransformerConfig, ABC):
+    """`published_as` names the class. A family declares as fields only the settings that it reads
+    or that a preset states."""
+
+    non_diffusers_keys: ClassVar[frozenset[str]] = frozenset({"settings"})
+    block_lists: ClassVar[tuple[str, ...]] = ()  # where they run in another order than defined
+    tensor_parallel_plan: ClassVar[Mapping[str, ParallelStyle]] = {}  # for each block's layers
+
+    settings: dict[str, Any] = Field(default_factory=dict)  # the others, unless at their defaults
+
+    @abstractmethod
+    def predict(self, model: Any, inputs: Inputs) -> Tensor | Tensors:
+        """Call the diffusers model. With sound, return `video` and `audio` by name."""
+
+    def prepare(self, model: Any) -> None:
+        """Change the fresh model, as by giving it another attention processor."""
+
+    def shallow(self) -> Self:
+        """The fewest layers that have each kind of block, which is what `mm plan` traces."""
+        return self.model_copy(update={"num_layers": 1})
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return ("tp",) if self.tensor_parallel_plan else ()
+
+    @property
+    def clean_kinds(self) -> tuple[str, ...]:
+        return ()
+
+    @classmethod
+    def _class(cls) -> Any:
+        import diffusers
+
+        return getattr(diffusers, cls.published_as[0])
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        known = signature(cls._class().__init__).parameters
+        others = (published.keys() & known.keys()) - cls._architecture() - set(cls.fixed)
+        changed = {
+            key: published[key]
+            for key in sorted(others)
+            if published[key] != json.loads(json.dumps(known[key].default))
+        }
+        return super().read_published(published) | {"settings": changed}
+
+    def to_published(self) -> dict[str, Any]:
+        return self.settings | super().to_published()
+
+    def create(self) -> Predictor:
+        from accelerate import init_empty_weights
+
+        settings = {key: value for key, value in self.to_published().items() if key[0] != "_"}
+        try:
+            with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+                model = self._class()(**settings)
+        except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
+            raise UserError(f"predictor: {first_line(error)}") from None
+        self.prepare(model)
+        return Wrapped(self, model, self.predict, self.block_lists, self.tensor_parallel_plan)
+
+    def build(self) -> Predictor:
+        return self.create()

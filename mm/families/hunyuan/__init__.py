@@ -1,0 +1,1 @@
+"""HunyuanVideo 1."""

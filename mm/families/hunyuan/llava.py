@@ -1,0 +1,113 @@
+"""The text encoder of HunyuanVideo's image-to-video models, which reads the first frame too."""
+
+import math
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mm.common.errors import UserError
+from mm.common.memo import digest_of
+from mm.common.text import read_json
+from mm.config.values import Size
+from mm.device import current
+from mm.encoders.frozen import as_picture
+from mm.encoders.text.base import TextEncoder
+from mm.families.hunyuan.config import LlamaConfig
+from mm.families.hunyuan.files import LlavaFile
+from mm.weights.location import Location
+
+_PROCESSOR = "preprocessor_config.json"
+_HEADER_END = "<|end_header_id|>"
+_ANSWER_HEADER = 4  # the tokens that end the user's turn and announce the assistant's
+_BLANK_INTERLEAVE = 2  # diffusers' for a negative prompt, whatever the prompt's is
+
+
+class LlavaConfig(LlamaConfig):
+    """Some of the picture's states, then the caption's."""
+
+    published_as: ClassVar = ("llava",)
+    architecture: ClassVar = "LlavaForConditionalGeneration"
+    unused_weights: ClassVar = ()
+    weights_per_squared_width: ClassVar = 499
+    file_spec: ClassVar = LlavaFile()
+
+    picture_tokens: Size = 576
+    interleave: Size = 2  # one of so many of them is kept
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        text, vision = (published.get(f"{part}_config") or {} for part in ("text", "vision"))
+        side = vision.get("image_size", 336) // vision.get("patch_size", 14)
+        return {"width": text.get("hidden_size", 4096), "picture_tokens": side**2}
+
+    @staticmethod
+    def _template() -> dict[str, Any]:
+        from diffusers.pipelines.hunyuan_video import pipeline_hunyuan_video_image2video as module
+
+        return module.DEFAULT_PROMPT_TEMPLATE
+
+    @property
+    def max_states(self) -> int:
+        densest = min(self.interleave, _BLANK_INTERLEAVE)
+        return self.max_length + math.ceil(self.picture_tokens / densest)
+
+    def processor_file(self) -> Path:
+        """Beside the tokenizer, which a single file lacks too."""
+        folder, beside = self.from_pretrained or "", self.subfolder
+        if self.is_single_file and self.tokenizer:
+            folder, _, beside = self.tokenizer.rstrip("/").rpartition("/")
+        location = Location(folder, beside and "image_processor")
+        if not (path := location.file(_PROCESSOR)):
+            raise UserError(f"text_encoder: {location} has no {_PROCESSOR}.")
+        return path
+
+    def weights_digest(self) -> str:
+        return digest_of(super().weights_digest(), read_json(self.processor_file()))
+
+    def build(self, precision: torch.dtype) -> TextEncoder:
+        from transformers import CLIPImageProcessorPil
+
+        processor = CLIPImageProcessorPil.from_dict(read_json(self.processor_file()))
+        plain = super().build(precision)
+        return Llava(self, plain.tokenizer, plain.model, processor).eval()
+
+
+class Llava(TextEncoder):
+    config: LlavaConfig
+
+    def __init__(self, config: LlavaConfig, tokenizer: Any, model: Any, processor: Any) -> None:
+        super().__init__(config, tokenizer, model)
+        self.processor = processor
+
+    def encode(self, caption: str, pictures: Tensor | None = None) -> Tensor:
+        """Without a picture it sees a black one, as for a negative prompt."""
+        config, mark = self.config, self.model.config.image_token_index
+        most = config.lead_in + config.max_length
+        ids = self.tokenizer(config.prepare(caption), truncation=True, max_length=most).input_ids
+        if mark not in ids[: config.lead_in]:
+            raise UserError(f"text_encoder.tokenizer does not give <image> LLaVA's id, {mark}.")
+        place, count = ids.index(mark), config.picture_tokens
+        ids = [token for index, token in enumerate(ids) if token != mark or index == place]
+        expanded = torch.tensor([[*ids[:place], *[mark] * count, *ids[place + 1 :]]])
+        states = self.model.model(
+            input_ids=current().upload(expanded),
+            pixel_values=self._pixels(pictures),
+            output_hidden_states=True,
+            use_cache=False,
+        ).hidden_states[-1 - config.skip_layers][0]
+
+        # The headers are the system's, the user's and, unless it was cut off, the assistant's.
+        header = self.tokenizer.convert_tokens_to_ids(_HEADER_END)
+        ends = [index + 1 for index, token in enumerate(ids) if token == header]
+        answer, words = ends[-1] if len(ends) > 2 else len(ids), states[count - 1 :]
+        every = _BLANK_INTERLEAVE if pictures is None else config.interleave
+        seen = states[place : place + count : every]
+        return torch.cat([seen, words[config.lead_in : answer - _ANSWER_HEADER], words[answer:]])
+
+    def _pixels(self, picture: Tensor | None) -> Tensor:
+        image = Image.new("RGB", (64, 64)) if picture is None else as_picture(picture)
+        pixels = torch.as_tensor(self.processor(images=image).pixel_values[0])[None]
+        return current().upload(pixels).to(self.model.dtype)

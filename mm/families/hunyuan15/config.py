@@ -1,0 +1,217 @@
+"""HunyuanVideo 1.5: two-stream blocks that join a video with its caption, quotes and image."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mm.common.errors import UserError
+from mm.conditioning.base import Conditioner
+from mm.config.values import Amount, Depth, Rate, Shape, Size
+from mm.device import current
+from mm.encoders.image import SiglipVisionConfig
+from mm.families.base import Dimensions, Family, ReadJson
+from mm.families.diffusers_config import DiffusersConfig
+from mm.families.hunyuan.config import HunyuanConfig
+from mm.families.hunyuan15.conditioners import FirstLatent
+from mm.nn.predictor import Inputs
+from mm.weights.location import PIPELINE_INDEX
+
+_GLYPH_TOKENS, _GLYPH_WIDTH = 256, 2048
+_PLAIN_GUIDER = {
+    "_class_name": "ClassifierFreeGuidance",
+    "guidance_rescale": 0,
+    "use_original_formulation": False,
+    "start": 0,
+    "stop": 1,
+}
+
+
+class _Unmasked:
+    """Attention without padding. diffusers' own makes an L x L mask: 2.5 GB at 480p, per block."""
+
+    def __call__(
+        self,
+        attn: Any,
+        video: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor,
+        image_rotary_emb: tuple[Tensor, Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        def by_head(states: Tensor, *layers: Any) -> list[Tensor]:
+            return [layer(states).unflatten(-1, (attn.heads, -1)) for layer in layers]
+
+        here, text, length = current(), encoder_hidden_states, video.shape[1]
+        cos, sin = (table[:, None, ::2] for table in image_rotary_emb)
+        q, k, v = by_head(video, attn.to_q, attn.to_k, attn.to_v)
+        own = here.rotary(attn.norm_q(q), cos, sin), here.rotary(attn.norm_k(k), cos, sin), v
+        q, k, v = by_head(text, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
+        added = attn.norm_added_q(q), attn.norm_added_k(k), v
+        q, k, v = (torch.cat(pair, dim=1) for pair in zip(own, added, strict=True))
+        attended = here.attention(q, k, v).flatten(2)
+        return attn.to_out[0](attended[:, :length]), attn.to_add_out(attended[:, length:])
+
+
+class Hunyuan15Config(DiffusersConfig):
+    """The defaults are the published 8.3B model, for text-to-video at 480p."""
+
+    published_as: ClassVar = ("HunyuanVideo15Transformer3DModel",)
+    fixed: ClassVar = {"qk_norm": "rms_norm", "use_meanflow": False}
+    non_diffusers_keys: ClassVar = DiffusersConfig.non_diffusers_keys | {"guidance_scale"}
+    ignored_on_resume: ClassVar = DiffusersConfig.ignored_on_resume | {"guidance_scale"}
+    tensor_parallel_plan: ClassVar = {
+        "attn": "head_count",
+        "attn.norm_*": "head_norm",
+        **dict.fromkeys(("attn.to_[qkv]", "attn.add_?_proj", "ff*.net.0.proj"), "column"),
+        **dict.fromkeys(("attn.to_out.0", "attn.to_add_out", "ff*.net.2"), "row"),
+    }
+    family: ClassVar = Family(
+        pipelines={"t2v": "HunyuanVideo15Pipeline", "i2v": "HunyuanVideo15ImageToVideoPipeline"},
+        shape=(121, 480, 848),
+        fps=24,
+        guidance=6.0,
+        ae="hunyuan15_vae",
+        text_encoders=[{"model_id": "qwen_vl"}, {"model_id": "glyph_byt5"}],
+        image_encoder="siglip_vision",
+        diffusion={"model_id": "flow_matching", "even_sigmas": True, "shift": 5.0},
+        batched=False,
+        other_components=("guider",),
+        original_names={
+            r"^context_embedder_2\.linear_": "byt5_in.fc",
+            r"^context_embedder_2\.norm": "byt5_in.layernorm",
+            r"^image_embedder\.norm_in": "vision_in.proj.0",
+            r"^image_embedder\.linear_1": "vision_in.proj.1",
+            r"^image_embedder\.linear_2": "vision_in.proj.3",
+            r"^image_embedder\.norm_out": "vision_in.proj.4",
+            r"^time_embed\.timestep_embedder": "time_in",
+            r"^cond_type_embed": "cond_type_embedding",
+            **HunyuanConfig.family.original_names,
+        },
+        other_spellings=HunyuanConfig.family.other_spellings,
+        swapped_halves=HunyuanConfig.family.swapped_halves,
+    )
+
+    num_layers: Depth = 54
+    num_refiner_layers: Depth = 2
+    num_attention_heads: Size = 16
+    attention_head_dim: Size = 128
+    mlp_ratio: Rate = 4.0
+    in_channels: Size = 65
+    out_channels: Size = 32
+    patch_size: Size = 1
+    patch_size_t: Literal[1] = 1
+    text_embed_dim: Size = 3584
+    text_embed_2_dim: Size = 1472
+    image_embed_dim: Size = 1152
+    target_size: Size = 640  # the side of a square with the usual clip's area
+    task_type: Literal["t2v", "i2v"] = "t2v"
+    guidance_scale: Amount = 6.0  # that of the pipeline's guider: 1 if it is distilled
+
+    def predict(self, model: Any, inputs: Inputs) -> Tensor:
+        """What a sample lacks has no rows, where the pipeline pads and masks."""
+        latents, conditions = inputs.latents, inputs.conditions
+        first = conditions.get("first", latents[:, :, :0])
+        first = F.pad(first, (0, 0, 0, 0, 0, 0, 0, 1), value=1)  # a channel that marks it as given
+        first = F.pad(first, (0, 0, 0, 0, 0, latents.shape[2] - first.shape[2]))
+        caption, quotes = (text.states[:, : text.lengths[0]].float() for text in inputs.text)
+        return model(
+            torch.cat([latents, first], dim=1),
+            inputs.timesteps,
+            encoder_hidden_states=caption,
+            encoder_attention_mask=caption.new_ones(caption.shape[:2]),
+            encoder_hidden_states_2=quotes,
+            encoder_attention_mask_2=quotes.new_ones(quotes.shape[:2]),
+            image_embeds=conditions.get(
+                "image", latents.new_zeros(1, 0, self.image_embed_dim)
+            ).float(),
+        ).sample
+
+    def prepare(self, model: Any) -> None:
+        for block in model.transformer_blocks:
+            block.attn.set_processor(_Unmasked())
+            # Layers are fused for ComfyUI in their own order, and diffusers defines q last.
+            for name in ("add_k_proj", "add_v_proj"):
+                block.attn.add_module(name, block.attn._modules.pop(name))
+
+    def conditioners(self) -> list[Conditioner]:
+        return [FirstLatent()] if self.image_width else []
+
+    @property
+    def image_width(self) -> int | None:
+        return self.image_embed_dim if self.task_type == "i2v" else None
+
+    @classmethod
+    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
+        if published.get("in_channels") == 3 * (published.get("out_channels") or 0) + 2:
+            raise UserError("predictor: mm lacks HunyuanVideo 1.5's super-resolution models.")
+        if published.get("use_meanflow"):
+            raise UserError(
+                "predictor: mm lacks HunyuanVideo 1.5's step-distilled models (use_meanflow). "
+                "Use the one that this was distilled from."
+            )
+        return super().read_published(published)
+
+    @classmethod
+    def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
+        settings = dict[str, Any]()
+        if index := read(PIPELINE_INDEX):
+            settings["task_type"] = "i2v" if any(index.get("image_encoder") or ()) else "t2v"
+        if guider := read("guider/guider_config.json"):
+            for key, plain in _PLAIN_GUIDER.items():
+                if guider.get(key, plain) != plain:
+                    raise UserError(
+                        f"mm lacks the pipeline's guider, which has {key}={guider[key]}."
+                    )
+            enabled = guider.get("enabled", True)
+            settings["guidance_scale"] = float(guider.get("guidance_scale", 7.5) if enabled else 1)
+        return settings
+
+    def check_published(self, key: str, published: dict[str, Any]) -> None:
+        """diffusers never reads `task_type`, so it may be wrong. The pipeline tells the task."""
+        super().check_published(key, published | {"task_type": self.task_type})
+
+    def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
+        """Weights that sample without guidance have their teacher's built in. Training keeps it."""
+        defaults = {**self.family.diffusion, "sample_guidance": self.guidance_scale}
+        if self.guidance_scale <= 1 and self.from_pretrained:
+            defaults["distilled_guidance"] = self.family.guidance
+        return defaults
+
+    def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
+        """Of the grids with about `target_size` squared pixels, the widest up to 16:9."""
+        side = spatial_factor * self.patch_size
+        tokens = max(round((self.target_size / side) ** 2), 1)
+        _, rows, columns = min(
+            (h / w, h, w)
+            for w in range(1, 2 * math.isqrt(tokens) + 1)
+            for h in range(tokens // (w + 1), tokens // w + 1)
+            if 16 * h >= 9 * w
+        )
+        return (self.family.shape[0], rows * side, columns * side), self.family.fps
+
+    def channels_needed(self, latent_channels: int) -> dict[str, int]:
+        return {"in_channels": 2 * latent_channels + 1, "out_channels": latent_channels}
+
+    def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
+        return self.one_each(widths, "text_embed_dim", "text_embed_2_dim")
+
+    @property
+    def patch(self) -> Shape:
+        return self.patch_size_t, self.patch_size, self.patch_size
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return super().dimensions._replace(ffn_width=int(self.width * self.mlp_ratio))
+
+    def flops(self, tokens: int, text_tokens: int) -> int:
+        blocks, _, d, ffn = self.dimensions
+        length = tokens + text_tokens + _GLYPH_TOKENS
+        length += SiglipVisionConfig.tokens if self.image_width else 0
+        refiner = self.text_embed_dim + self.num_refiner_layers * (12 * d + 2 * text_tokens)
+        glyphs = _GLYPH_TOKENS * _GLYPH_WIDTH * (self.text_embed_2_dim + _GLYPH_WIDTH + d)
+        patches = tokens * math.prod(self.patch) * (self.in_channels + self.out_channels)
+        joint = blocks * length * (4 * d + 2 * ffn + 2 * length)
+        return 2 * (d * (joint + text_tokens * refiner + patches) + glyphs)

@@ -1,1 +1,0 @@
-"""What every published part shares: its config section, and where its files are."""

@@ -1,1 +1,0 @@
-"""Globally named shards, and the checkpoint format that holds them."""

@@ -1,0 +1,1 @@
+"""Tensors in files: published parts, single files, quantised formats and checkpoints."""

@@ -1,0 +1,113 @@
+"""A model's weights from a file under other names, checked strictly and read a piece at a time."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mm.common.errors import UserError, some
+from mm.weights.naming import FileSpec, Naming, Settings, Shapes
+from mm.weights.quantization import Format
+from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
+from mm.weights.stored import StoredFile, StoredTensor
+
+_READ_AT_ONCE = 1 << 22  # values, which bounds the fp32 copies
+# An all-in-one checkpoint's other parts, beside a model whose names have no prefix.
+_OTHER_PARTS = ("vae.", "first_stage_model.", "text_encoders.", "cond_stage_model.")
+
+
+class _Place(NamedTuple):
+    tensor: StoredTensor
+    rows: range  # of that tensor, which may fuse several of ours
+    order: Tensor | None
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """Files differ in axes of one: GGUF drops them, and 1x1 convolutions stand for matrices."""
+    return [size for size in shape if size != 1]
+
+
+class SingleFileWeights(WeightSource):
+    def __init__(
+        self, file: StoredFile, spec: FileSpec, settings: Settings, shapes: Shapes
+    ) -> None:
+        """`shapes` covers the whole model."""
+        # A model of unusual settings, such as one layer, lacks some of them itself.
+        identifying_keys = [
+            name for name in spec.identifying_keys if name in shapes
+        ] or spec.identifying_keys
+        if not (probe := spec.probe(file, identifying_keys)):
+            raise UserError(
+                f"{file.path} holds another model: it lacks {' or '.join(identifying_keys)}."
+            )
+        self.file, self.shapes, self._places = file, shapes, dict[str, _Place]()
+        prefix = probe.prefix
+        found = {name.removeprefix(prefix) for name in file.names if name.startswith(prefix)}
+        namings = (Naming(), *spec.namings(settings, shapes))
+        groups, naming = min(
+            ((naming.groups(shapes), naming) for naming in namings),
+            key=lambda pair: len(pair[0].keys() - found),
+        )
+        if missing := [name for name in groups if name not in found]:
+            raise UserError(f"{file.path} lacks {some(missing)}.")
+        for theirs, names in groups.items():
+            self._place(prefix + theirs, names, naming)
+        if unknown := sorted(
+            name
+            for name in found - groups.keys()
+            if not (name.startswith(_OTHER_PARTS) or any(part in name for part in spec.unused))
+        ):
+            raise UserError(f"{file.path} has tensors that this model lacks: {some(unknown)}.")
+
+    def _place(self, theirs: str, names: list[str], naming: Naming) -> None:
+        tensor, start = self.file.tensor(theirs), 0
+        stored, needed = tensor.entry.shape, self.shapes[names[0]]
+        if len(names) > 1:
+            needed = (sum(self.shapes[name][0] for name in names), *needed[1:])
+        if _squeezed(stored) != _squeezed(needed) or (len(names) > 1 and stored[0] != needed[0]):
+            raise UserError(
+                f"{theirs} in {self.file.path} has the shape {list(stored)}, but the model needs "
+                f"{list(needed)}."
+            )
+        for name in names:
+            rows = self.shapes[name][0] if len(names) > 1 else (*stored, 1)[0]
+            order = naming.row_order(name, rows)
+            self._places[name] = _Place(tensor, range(start, start + rows), order)
+            start += rows
+
+    def formats(self) -> dict[str, Format]:
+        return {name: format for name in self.shapes if (format := self._format(name))}
+
+    def _format(self, name: str) -> Format | None:
+        tensor = self._places[name].tensor
+        return tensor.format if tensor.entry.shape[1:] == self.shapes[name][1:] else None
+
+    def largest_kind(self) -> str:
+        """The stored type of the largest tensor."""
+        largest = max(self.shapes, key=lambda name: math.prod(self.shapes[name]))
+        return self._places[largest].tensor.entry.kind
+
+    def packed(self, name: str, format: Format) -> Tensor | None:
+        if self._format(name) != format:
+            return None
+        tensor, rows, order = self._places[name]
+        return tensor.packed(rows) if order is None else tensor.packed(rows)[order]
+
+    def read(self, shards: Mapping[str, Shard]) -> None:
+        for name, shard in shards.items():
+            if shard.local.numel():
+                self._read(self._places[name], shard)
+
+    @staticmethod
+    def _read(place: _Place, shard: Shard) -> None:
+        tensor, rows, order = place
+        if order is not None or shard.shape[:1] != (len(rows),):
+            whole = tensor.dense(rows) if order is None else tensor.dense(rows).float()[order]
+            shard.local.copy_(whole.reshape(shard.shape)[shard.index])
+            return
+        rows, step = rows[shard.index[0]], max(1, _READ_AT_ONCE // math.prod(shard.shape[1:]))
+        for start in range(0, len(rows), step):
+            values = tensor.dense(rows[start : start + step]).reshape(-1, *shard.shape[1:])
+            shard.local[start : start + step].copy_(values[(slice(None), *shard.index[1:])])
