@@ -17,6 +17,7 @@ from mm.common.text import read_json
 from mm.conditioning.base import Conditioner
 from mm.config.conditions import FRAME_KINDS
 from mm.config.values import Depth, Quantize, Shape, Size
+from mm.families.capabilities import PACKING_UNDECLARED, Limit
 from mm.families.sparsity import SparseConfig
 from mm.nn.features import VIDEO, Tensors
 from mm.nn.predictor import Predictor, Transformer
@@ -98,7 +99,7 @@ class PredictorConfig(SparseConfig, ABC):
     """A predictor's settings, under the names that they have in the diffusers config."""
 
     family: ClassVar[Family]
-    any_tokens: ClassVar[bool] = False  # its blocks take tokens that are packed, routed or in tiles
+    limits: ClassVar[tuple[Limit, ...]] = (PACKING_UNDECLARED,)
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
     non_diffusers_keys: ClassVar[frozenset[str]] = (
         frozenset()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from mm.common.errors import UserError
 from mm.config.sources import Tree
+from mm.families.capabilities import CAPABILITIES, require, supports
 from mm.loading.config import Config
 from mm.loading.recipe import Roles, recipe_of
 from mm.nn.routing import routed_blocks
@@ -28,15 +29,16 @@ def choose_sparsity(config: Config) -> None:
     spec, predictor = config.spec, config.spec.predictor
     from_scratch = not (predictor.from_pretrained or config.distill)
     longest = max(map(spec.tokens, config.data.shapes))
-    if from_scratch and predictor.any_tokens and longest >= predictor.sparse_min_tokens:
+    if from_scratch and supports(predictor, "sparsity") and longest >= predictor.sparse_min_tokens:
         predictor.sparsity = _AUTO_SPARSITY
         check_model(config)
 
 
 def check_model(config: Config) -> None:
     train, predictor = config.train, config.spec.predictor
-    if not predictor.any_tokens:
-        _refuse(config, f"predictor.model_id={predictor.model_id}", _OFF)
+    for capability in ("sparsity", "routing", "packing"):
+        if value := config.given(key := CAPABILITIES[capability]):
+            require(predictor, capability, f"{key}={value}")
     if train.cuda_graph:
         _refuse(config, "train.cuda_graph", _OFF)
     if config.spec.diffusion.keeps_guidance:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from mm.common.errors import UserError, nearest
 from mm.config.values import Shape
 from mm.distributed.layout import Layout, divisors
+from mm.families import capabilities
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 from mm.nn.routing import kept_tokens
@@ -52,26 +53,20 @@ def refusal(layout: Layout, config: Config) -> str | None:
         )
     if train.cuda_graph and (layout.ranks > 1 or layout.megatron):
         return "train.cuda_graph works on one device in fsdp2 mode only. Remove it."
-    spec = config.spec if config.is_diffusion else None
-    if not spec or not spec.predictor.family.splittable:
-        what = (
-            f"predictor.model_id={spec.predictor.model_id}" if spec else f"recipe={config.recipe}"
-        )
-        split_up = layout.pp_size * layout.tp_size * layout.cp_size > 1
-        return (
-            f"{what} trains data-parallel only: remove parallel.pp, tp and cp."
-            if split_up
-            else None
-        )
     sizes = {"pp": layout.pp_size, "tp": layout.tp_size, "cp": layout.cp_size}
-    able = spec.predictor.layouts
-    if lacking := [name for name, size in sizes.items() if size > 1 and name not in able]:
-        return (
-            f"predictor.model_id={spec.predictor.model_id} does not work with parallel."
-            f"{lacking[0]}={sizes[lacking[0]]}. Remove that: the ranks then shard its weights."
-        )
-    if train.cuda_graph and "pp" not in able:  # capturing needs the blocks apart, as stages do
-        return f"train.cuda_graph does not work with predictor.model_id={spec.predictor.model_id}."
+    asked = {name: f"parallel.{name}={size}" for name, size in sizes.items() if size > 1}
+    if not config.is_diffusion:
+        if asked:
+            return (
+                f"recipe={config.recipe} trains data-parallel only: remove parallel.pp, tp and cp."
+            )
+        return None
+    spec = config.spec
+    if train.cuda_graph:
+        asked["cuda_graph"] = "train.cuda_graph"
+    for capability, setting in asked.items():
+        if reason := capabilities.refusal(spec.predictor, capability, setting):
+            return reason
     if layout.tp_size > 1 and (cause := _needs_whole_rows(config)):
         return f"{cause} does not work with parallel.tp={layout.tp_size}. Use parallel.cp instead."
     if train.stream_blocks and not can_stream(layout):

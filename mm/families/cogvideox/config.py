@@ -36,7 +36,7 @@ class CogVideoXConfig(TransformerConfig):
         "timestep_activation_fn": "silu",
         "norm_elementwise_affine": True,
     }
-    any_tokens: ClassVar = True
+    limits: ClassVar = ()
     family: ClassVar = Family(
         pipelines={"t2v": "CogVideoXPipeline", "i2v": "CogVideoXImageToVideoPipeline"},
         shape=(49, 480, 720),

@@ -38,7 +38,7 @@ class HunyuanConfig(TransformerConfig):
     fixed: ClassVar = {"qk_norm": "rms_norm"}
     non_diffusers_keys: ClassVar = frozenset({"train_guidance", "true_cfg_scale"})
     ignored_on_resume: ClassVar = TransformerConfig.ignored_on_resume | {"true_cfg_scale"}
-    any_tokens: ClassVar = True
+    limits: ClassVar = ()
     family: ClassVar = Family(
         pipelines={"t2v": "HunyuanVideoPipeline", "i2v": "HunyuanVideoImageToVideoPipeline"},
         shape=(129, 720, 1280),

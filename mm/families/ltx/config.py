@@ -36,7 +36,7 @@ class LtxConfig(TransformerConfig):
         "attention_out_bias": True,
     }
     non_diffusers_keys: ClassVar = frozenset({"causal_stride"})
-    any_tokens: ClassVar = True
+    limits: ClassVar = ()
     family: ClassVar = Family(
         pipelines={"t2v": "LTXPipeline", "i2v": "LTXImageToVideoPipeline"},
         shape=(161, 512, 704),

@@ -21,6 +21,7 @@ from mm.encoders.autoencoders.trainable import (
     VaeSettings,
 )
 from mm.families.base import Dimensions, Family, PredictorConfig
+from mm.families.capabilities import NO_ROW_OF_BLOCKS
 from mm.families.stable_diffusion.files import KlVaeFile, UNetFile
 from mm.nn.predictor import Hidden, Inputs, Predictor
 
@@ -49,6 +50,7 @@ class UNetConfig(PredictorConfig):
         "resnet_time_scale_shift": "default",
         "time_embedding_type": "positional",
     }
+    limits: ClassVar = (NO_ROW_OF_BLOCKS,)
     family: ClassVar = Family(
         pipelines={"t2v": "StableDiffusionPipeline"},
         shape=(1, 512, 512),

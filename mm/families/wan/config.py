@@ -38,7 +38,7 @@ class WanConfig(TransformerConfig):
         "fold_text_padding",
         "low_noise_from_pretrained",
     }
-    any_tokens: ClassVar = True
+    limits: ClassVar = ()
     family: ClassVar = Family(
         pipelines={"t2v": "WanPipeline", "i2v": "WanImageToVideoPipeline"},
         shape=(81, 480, 832),
