@@ -21,6 +21,7 @@ from mm.device.cpu import HOST
 from mm.device.doubles import doubles_on_host
 from mm.encoders.frozen import as_bytes, as_floats
 from mm.families.base import Family, ReadJson
+from mm.families.capabilities import BLOCK_ARGUMENTS, SOUND
 from mm.families.diffusers_config import DiffusersConfig
 from mm.families.ltx2.conditioners import InContext
 from mm.families.ltx2.objective import DENOISED, ISOLATED, PERTURBED
@@ -57,6 +58,7 @@ class Ltx2Config(DiffusersConfig):
     """The defaults are diffusers', which are LTX-2's but for `rope_type`."""
 
     published_as: ClassVar = ("LTX2VideoTransformer3DModel",)
+    limits: ClassVar = (BLOCK_ARGUMENTS, SOUND)
     fixed: ClassVar = {"patch_size": 1, "patch_size_t": 1, "audio_patch_size_t": 1}
     non_diffusers_keys: ClassVar = DiffusersConfig.non_diffusers_keys | {
         *_HOW_IT_IS_CALLED,
