@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.config.values import Amount, Share, Size
-from mm.nn.features import Tensors
+from mm.nn.features import AUDIO, Tensors
 from mm.weights.part import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"
@@ -38,6 +38,13 @@ class Sampler(NamedTuple):
     as_input: Callable[[Tensor, int], Tensor] = lambda latents, index: latents
     # For video-to-video: clean latents, noise and the first step's index -> that step's latents.
     start_at: Callable[[Tensor, Tensor, int], Tensor] | None = None
+
+
+class StreamObjective(NamedTuple):
+    """How a stream beside the video, such as its sound, is noised and sampled."""
+
+    noise: Callable[[Tensor, torch.Generator, float], Noised]  # last comes the video's timestep
+    start_sampling: Callable[[int, int, torch.Generator], Sampler]
 
 
 class Step(NamedTuple):
@@ -107,6 +114,13 @@ class Objective(PretrainedConfig, ABC):
             name: own[1:] + step.guidance * (own[:1] - own[1:]) if len(own) == 2 else own
             for name, own in predictions.items()
         }
+
+    def stream_weight(self, name: str) -> float:
+        """The factor on that stream's loss."""
+        return self.audio_weight if name == AUDIO and self.audio_weight is not None else 1.0
+
+    def for_stream(self, name: str) -> StreamObjective:
+        return StreamObjective(self.noise_audio, self.start_audio_sampling)
 
     def noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
         """The sound of a sample whose video is at that timestep."""

@@ -69,6 +69,9 @@ class FlowMatching(Objective):
         return Noised(clean.lerp(noise, sigma), noise - clean, timestep, weight)
 
     def noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
+        return self.noise_at(clean, generator, timestep)
+
+    def noise_at(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
         noise = normal_like(clean, generator)
         sigma = timestep / self.num_train_timesteps
         return Noised(clean.lerp(noise, sigma), noise - clean, timestep)

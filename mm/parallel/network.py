@@ -1,7 +1,7 @@
 """One module, laid out over the ranks. Every method is collective."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import copy
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
@@ -12,14 +12,15 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.config.values import Recompute
 from mm.device import current
+from mm.distributed.mesh import Mesh
 from mm.distributed.packing import pack, unpack
 from mm.families.base import PredictorConfig
 from mm.job import Job
 from mm.nn.model import OWN_ADAPTER, Model
 from mm.nn.predictor import BlockPredictor, Pack, Transformer, hidden_from
 from mm.nn.tiles import Sparsity
-from mm.parallel.schedule import StageForward, schedule_for
-from mm.transforms.order import TRANSFORMS, Build
+from mm.parallel.schedule import Schedule, StageForward, in_turn
+from mm.transforms.order import Build, build_model
 from mm.transforms.recompute import uniform
 from mm.transforms.streaming import Slots
 from mm.weights.shards import is_distributed, local
@@ -43,6 +44,14 @@ class Totals(NamedTuple):
 LossFn = Callable[[Any, Any], Tensor]
 
 
+def _schedule_for(mesh: Mesh) -> Schedule:
+    if not mesh.layout.megatron:
+        return in_turn
+    from mm.parallel.megatron import MegatronSchedule  # importing Megatron takes seconds
+
+    return MegatronSchedule(mesh)
+
+
 class Network:
     _in_pipeline: ClassVar[list["Network"]] = []  # while its schedule runs
     _refusals: ClassVar[list[str]] = []
@@ -64,30 +73,39 @@ class Network:
         take memory. Unless it is `sharded`, every rank keeps all of it. A predictor that names its
         `weights` can be quantised and streamed, through `slots` if it shares them. With a LoRA, it
         has room for these further `adapters`."""
-        self.mesh, self.layout, self.dtype = job.mesh, job.mesh.layout, job.config.dtype
-        self.frozen, self.sharded = frozen, sharded
+        self.mesh = job.mesh
+        self.layout = job.mesh.layout
+        self.dtype = job.config.dtype
+        self.frozen = frozen
+        self.sharded = sharded
         self._adapter: str | None = OWN_ADAPTER
         self.sparsity: Sparsity | None = weights.sparse if weights else None
         self.stages: list[Model] = []
-        device, model = current().torch_device, create()
+        model = create()
         modes = iter(self._recompute_modes(job, model))
         stages = self.layout.stages(len(model.own_blocks()))
         for blocks in stages[self.mesh.pp_rank :: self.layout.pp_size]:
             model = create() if self.stages else model
-            model = model if fill else model.to(device)
-            recompute = list(islice(modes, len(blocks)))
+            model = model if fill else model.to(current().torch_device)
             build = Build(
-                job.config, job.mesh, blocks, recompute, frozen, sharded, weights, slots, adapters
+                job.config,
+                self.dtype,
+                weights,
+                frozen=frozen,
+                mesh=job.mesh,
+                sharded=sharded,
+                stage=blocks,
+                recompute=list(islice(modes, len(blocks))),
+                adapters=adapters,
+                slots=slots,
             )
-            for transform in TRANSFORMS:
-                transform(model, build)
-            if fill:
-                model.to_empty(device=device)
-                with build.streams[0].loading() if build.streams else nullcontext():
-                    fill(model)
-            self.stages.append(model)
+            self.stages.append(build_model(model, build, fill))
         self._collect_parameters(prefix)
-        self._schedule = schedule_for(job.mesh)
+        self._schedule = _schedule_for(job.mesh)
+
+    def at(self, timestep: float) -> "Network":
+        """The network that denoises at this timestep, when sampling."""
+        return self
 
     def with_adapter(self, name: str | None) -> "Network":
         """A network that shares this one's frozen base: with that adapter, or frozen with none.
@@ -95,7 +113,8 @@ class Network:
         The adapter's weights are named after it, and are not filled.
         """
         other = copy(self)
-        other._adapter, other.frozen = name, name is None
+        other._adapter = name
+        other.frozen = name is None
         other._collect_parameters(f"{name}.")
         return other
 

@@ -141,7 +141,9 @@ def _samplers(
     video = spec.diffusion.start_sampling(settings.steps, tokens, generator)
     samplers = {VIDEO: _frames_first(video) if spec.predictor.family.frames_first else video}
     if spec.audio_ae and settings.shape[0] > 1:
-        samplers[AUDIO] = spec.diffusion.start_audio_sampling(settings.steps, tokens, generator)
+        samplers[AUDIO] = spec.diffusion.for_stream(AUDIO).start_sampling(
+            settings.steps, tokens, generator
+        )
     return samplers
 
 

@@ -38,7 +38,7 @@ from mm.sampling.fitting import Fitter
 from mm.sampling.step_cache import StepCache
 from mm.sampling.triggers import Triggers
 from mm.transforms.compile import compile_block
-from mm.transforms.streaming import Slots, Stream
+from mm.transforms.streaming import Slots, WeightStream
 
 log = logging.getLogger(__name__)
 
@@ -356,7 +356,7 @@ class Pipeline:
             for block in predictor.own_blocks() if self.config.train.compile else ():
                 compile_block(block)
             if self._streamed:
-                Stream(predictor, self._streamed, self._slots, whole=True).start()
+                WeightStream(predictor, self._streamed, self._slots, whole=True).start()
             predictors.append(predictor)
         return predictors
 

@@ -48,7 +48,7 @@ class Variant(NamedTuple):
     """One column of a preview."""
 
     label: str
-    networks: Sequence[Network]  # one an expert
+    network: Network | Sequence[Network]
     steps: int
     guidance: Guidance
 
@@ -158,12 +158,16 @@ class Previewer:
         prompts = [row.text, self._negative][: settings.prompts(self.spec)]
         text = self.spec.stack_text(prompts)
 
+        networks = variant.network if isinstance(variant.network, Sequence) else [variant.network]
+
         def forward(inputs: Inputs, call: Pass) -> Tensor | Tensors:
-            return variant.networks[call.expert](inputs)
+            if isinstance(variant.network, Network):
+                return variant.network.at(float(inputs.timesteps.max()))(inputs)
+            return networks[call.expert](inputs)
 
         generator = torch.Generator().manual_seed(seed)
         with ExitStack() as stack:
-            for network in variant.networks:
+            for network in networks:
                 stack.enter_context(network.evaluating())
             latents = sample_latents(self.spec, forward, text, row.conditions, settings, generator)
         return latents, self.spec.decode_noise(generator)

@@ -1,18 +1,26 @@
-"""The transforms that every network is built through, in their one order."""
+"""The one builder: the transforms that every model goes through, in their order.
+
+Training, sampling, the planner and `SoRAModel` all call `build_model`.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import nn
 
 from mm.common.errors import UserError
 from mm.config.values import Recompute
+from mm.device import current
+from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.quantized import formats_of
+from mm.nn.lora import linear_layers
 from mm.nn.model import Model
 from mm.nn.predictor import BlockPredictor, Transformer
 from mm.nn.quantized import quantize
@@ -23,47 +31,89 @@ from mm.transforms.graphs import Graphs, graphed_blocks, graphed_whole
 from mm.transforms.lora import inject
 from mm.transforms.offload import offloaded
 from mm.transforms.recompute import recompute_block, waiting
-from mm.transforms.streaming import Slots, Stream
+from mm.transforms.streaming import Slots, WeightStream
 from mm.weights.shards import is_distributed
+
+M = TypeVar("M", bound=Model)
 
 
 @dataclass(frozen=True)
 class Build:
-    """How one stage of a network is to be built."""
+    """How a model, or one pipeline stage of it, is to be built."""
 
     config: Config
-    mesh: Mesh
-    stage: range  # of a transformer's blocks
-    recompute: Sequence[Recompute]  # for each of them
+    dtype: torch.dtype  # of frozen matrices
+    weights: PredictorConfig | None = None  # a predictor that names them can be quantised
+    from_files: bool = True  # false if the weights are a run's own, whatever it started from
     frozen: bool = False
+    mesh: Mesh | None = None  # without one, it runs in this process and needs no process group
     sharded: bool = True
-    weights: PredictorConfig | None = None  # where a predictor's come from, and in which format
-    slots: Slots | None = None  # if it takes turns on the device with another network
-    adapters: Sequence[str] = ()  # beside its own, if it has a LoRA
-    streams: list[Stream] = field(default_factory=list)  # `stream` leaves its own here
+    stage: range | None = None  # the blocks that it keeps; all of them by default
+    recompute: Sequence[Recompute] = ()  # for each of those; none by default
+    lora_layers: Sequence[str] | None = None  # for a model that already lacks some blocks
+    adapters: Sequence[str] = ()  # further ones, if it has a LoRA
+    slots: Slots | None = None  # if it takes turns on the device with another model
+    eager: bool = False  # no compiling, graphs, offloading or streaming
+    device: torch.device | None = None  # where its weights are filled; the current one by default
+
+    @property
+    def layout(self) -> Layout:
+        return self.mesh.layout if self.mesh else Layout()
 
     @property
     def has_frozen_base(self) -> bool:
         return self.frozen or bool(self.config.lora)
 
 
+def build_model(model: M, build: Build, fill: Callable[[Model], None] | None = None) -> M:
+    """Transform the model in place, and return it.
+
+    With `fill`, the model comes on the meta device, and only the weights that this rank keeps are
+    allocated for `fill` to set. Without it, the weights stay where they are.
+    """
+    for transform in TRANSFORMS:
+        transform(model, build)
+    device = build.device or current().torch_device
+    if build.mesh is None:
+        # Streaming comes last, since `fill` may add a LoRA file's factors beside the weights.
+        if fill:
+            fill(model.to_empty(device=device))
+        if stream := _weight_stream(model, build):
+            stream.start()
+        return model
+    # Streamed weights are hidden first, so that they are neither sharded nor put on the device.
+    if stream := _weight_stream(model, build):
+        stream.hide()
+    _shard(model, build, build.mesh)
+    if fill:
+        model.to_empty(device=device)
+        with stream.loading() if stream else nullcontext():
+            fill(model)
+    return model
+
+
 def quantize_base(model: Model, build: Build) -> None:
     if build.weights and build.has_frozen_base:
-        quantize(model, formats_of(model, build.weights))
+        quantize(model, formats_of(model, build.weights, build.from_files))
 
 
 def freeze(model: Model, build: Build) -> None:
     if build.frozen:
-        model.requires_grad_(False).eval().store_matrices_in(build.config.dtype)
+        model.requires_grad_(False).eval().store_matrices_in(build.dtype)
 
 
 def add_lora(model: Model, build: Build) -> None:
-    if build.config.lora and not build.frozen:
-        inject(model, build.config.lora, build.config.dtype, more=build.adapters)
+    if build.frozen or not build.config.lora:
+        return
+    names = None
+    if build.lora_layers is not None:
+        present = linear_layers(model)
+        names = [name for name in build.lora_layers if name in present]
+    inject(model, build.config.lora, build.dtype, names, build.adapters)
 
 
 def pipeline_parallel(model: Model, build: Build) -> None:
-    if isinstance(model, Transformer):
+    if build.stage is not None and isinstance(model, Transformer):
         model.keep_stage(build.stage)
         if not (build.frozen or any(weight.requires_grad for weight in model.parameters())):
             raise UserError(
@@ -73,7 +123,7 @@ def pipeline_parallel(model: Model, build: Build) -> None:
 
 
 def tensor_parallel(model: Model, build: Build) -> None:
-    if build.mesh.layout.tp_size > 1 and isinstance(model, BlockPredictor):
+    if build.mesh and build.layout.tp_size > 1 and isinstance(model, BlockPredictor):
         from mm.transforms.tensor_parallel import parallelize_block  # DTensor is slow to import
 
         for block in model.own_blocks():
@@ -81,7 +131,7 @@ def tensor_parallel(model: Model, build: Build) -> None:
 
 
 def context_parallel(model: Model, build: Build) -> None:
-    if build.mesh.layout.cp_size > 1 and isinstance(model, Transformer):
+    if build.mesh and build.layout.cp_size > 1 and isinstance(model, Transformer):
         split_tokens(model, build.mesh.cp_group)
 
 
@@ -91,8 +141,10 @@ def chunk_feed_forwards(model: Model, build: Build) -> None:
 
 def recompute_and_compile(model: Model, build: Build) -> None:
     train = build.config.train
-    for block, mode in zip(model.own_blocks(), build.recompute, strict=True):
-        if not train.compile:
+    blocks = model.own_blocks()
+    modes: Sequence[Recompute] = build.recompute or ["none"] * len(blocks)
+    for block, mode in zip(blocks, modes, strict=True):
+        if build.eager or not train.compile:
             recompute_block(block, mode)
             continue
         # torch 2.13 fails on a compiled graph that both has DTensor weights and repeats attention.
@@ -109,15 +161,17 @@ def recompute_and_compile(model: Model, build: Build) -> None:
 
 
 def offload_activations(model: Model, build: Build) -> None:
+    if build.eager or not build.config.train.offload_activations:
+        return
     blocks: list[nn.Module] = model.own_blocks()
     if isinstance(model, BlockPredictor):
-        blocks = blocks[: waiting(len(blocks), build.mesh.layout)]
-    for block in blocks if build.config.train.offload_activations else ():
+        blocks = blocks[: waiting(len(blocks), build.layout)]
+    for block in blocks:
         wrap_forward(block, offloaded)
 
 
 def capture_graphs(model: Model, build: Build) -> None:
-    if not build.config.train.cuda_graph or build.frozen:
+    if build.eager or build.frozen or not build.config.train.cuda_graph:
         return
     if isinstance(model, Transformer):
         graphs = Graphs(nn.ModuleList(model.own_blocks()).parameters)
@@ -127,25 +181,26 @@ def capture_graphs(model: Model, build: Build) -> None:
         wrap_forward(model, graphed_whole)
 
 
-def stream(model: Model, build: Build) -> None:
+def _weight_stream(model: Model, build: Build) -> WeightStream | None:
     count = build.config.train.stream_blocks
-    if count and build.weights and build.has_frozen_base:
-        count = len(model.own_blocks()) if count is True else count
-        # Under FSDP2, a block that stays takes less as a shard than in a slot.
-        whole = bool(build.slots) and not build.mesh.layout.uses_fsdp
-        build.streams.append(Stream(model, count, build.slots or Slots(), whole))
-        build.streams[0].hide()
+    if build.eager or not (count and build.weights and build.has_frozen_base):
+        return None
+    if count is True:
+        count = len(model.own_blocks())
+    # Under FSDP2, a block that stays takes less as a shard than in a slot.
+    whole = bool(build.slots) and not build.layout.uses_fsdp
+    return WeightStream(model, count, build.slots or Slots(), whole)
 
 
-def shard(model: Model, build: Build) -> None:
+def _shard(model: Model, build: Build, mesh: Mesh) -> None:
     """Blocks are gathered in the run's precision; the rest in fp32, as timestep embedders need."""
-    if not (build.sharded and (layout := build.mesh.layout).uses_fsdp):
+    if not (build.sharded and mesh.layout.uses_fsdp):
         return
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     if scalars := [name for name, weight in model.named_weights().items() if not weight.ndim]:
         raise UserError(f"FSDP2 cannot shard the scalar {scalars[0]}. Give it the shape [1].")
-    ranks = build.mesh.devices[("replicate", "shard") if layout.replicate > 1 else "shard"]
+    ranks = mesh.devices[("replicate", "shard") if mesh.layout.replicate > 1 else "shard"]
     mixed = MixedPrecisionPolicy(build.config.dtype, torch.float32, cast_forward_inputs=False)
     for block in model.own_blocks():
         fully_shard(block, mesh=ranks, mp_policy=mixed)
@@ -167,6 +222,4 @@ TRANSFORMS: Sequence[Callable[[Model, Build], None]] = (
     recompute_and_compile,
     offload_activations,
     capture_graphs,
-    stream,
-    shard,
 )

@@ -39,7 +39,7 @@ class _Slot:
 
 
 class Slots:
-    """Device memory for frozen weights. Models that share it take turns, as experts do."""
+    """Device memory for frozen weights. Models that share it take turns."""
 
     def __init__(self) -> None:
         self.by_name = defaultdict[Hashable, _Slot](_Slot)
@@ -114,7 +114,7 @@ class _Unit:
             unit.fetch()
 
 
-class Stream:
+class WeightStream:
     """`count` of a model's blocks take turns in two slots. With `whole`, its other frozen weights
     get a slot each, so that none of it is on the device while another model has the slots."""
 

@@ -18,7 +18,7 @@ from mm.distributed.mesh import Mesh
 
 def messages(layout, rank, count, backward):
     """One rank's, in order: (is a send, peer, what must match at the other end)."""
-    from mm.parallel.pipeline import MegatronSchedule
+    from mm.parallel.megatron import MegatronSchedule
 
     found = deque()
 
