@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.common.text import read_json
+from mm.config.keys import Resume, encoding, free, names_with
 from mm.config.schema import Part
 from mm.config.values import Dtype, PathOrHubId
 from mm.device.base import DTYPES
@@ -31,9 +32,7 @@ _MATCHED = LRUCache[object, SingleFileWeights](16)  # matching a file builds its
 
 class PartConfig(Part):
     published_as: ClassVar[tuple[str, ...]] = ()  # class names, or transformers model types
-    ignored_on_resume: ClassVar[frozenset[str]] = (
-        frozenset()
-    )  # settings that do not define the model
+    ignored_on_resume: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def recognises(cls, published: dict[str, Any]) -> bool:
@@ -46,14 +45,13 @@ class PartConfig(Part):
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this part a different model when they change."""
-        return self.model_dump(mode="json", exclude=set(self.ignored_on_resume), exclude_none=True)
+        names = names_with(type(self), Resume.FIXED) - self.ignored_on_resume
+        return self.model_dump(mode="json", include=names, exclude_none=True)
 
 
 class PretrainedConfig(PartConfig):
-    ignored_on_resume: ClassVar[frozenset[str]] = frozenset({"from_pretrained", "subfolder"})
-
-    from_pretrained: PathOrHubId | None = None
-    subfolder: PathOrHubId | None = None
+    from_pretrained: PathOrHubId | None = free(None, "A folder, a single file, a hub id or a run.")
+    subfolder: PathOrHubId | None = free(None, "The part's folder within `from_pretrained`.")
 
     @property
     def location(self) -> Location | None:
@@ -61,11 +59,10 @@ class PretrainedConfig(PartConfig):
 
 
 class WeightedConfig(PretrainedConfig):
-    ignored_on_resume: ClassVar[frozenset[str]] = PretrainedConfig.ignored_on_resume | {"dtype"}
     unused_weights: ClassVar[tuple[str, ...]] = ()  # in published files, and read by no model
     file_spec: ClassVar[FileSpec | None] = None  # if it can be read from a single file
 
-    dtype: Dtype | None = None
+    dtype: Dtype | None = encoding(None, "The precision that it is held and run in.")
 
     @property
     def torch_dtype(self) -> torch.dtype:
