@@ -1,7 +1,7 @@
 """The base of a family whose predictor is diffusers' own transformer."""
 
 import json
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Mapping
 from inspect import signature
 from typing import Any, ClassVar, Self
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mm.common.errors import UserError, first_line
 from mm.families.base import TransformerConfig
-from mm.nn.diffusers_transformer import Wrapped
 from mm.nn.features import Tensors
 from mm.nn.predictor import Inputs, ParallelStyle, Predictor
+from mm.nn.wrapped import Wrapped
 
 
 class DiffusersConfig(TransformerConfig, ABC):
@@ -27,9 +27,8 @@ class DiffusersConfig(TransformerConfig, ABC):
 
     settings: dict[str, Any] = Field(default_factory=dict)  # the others, unless at their defaults
 
-    @abstractmethod
     def predict(self, model: Any, inputs: Inputs) -> Tensor | Tensors:
-        """Call the diffusers model. With sound, return `video` and `audio` by name."""
+        raise NotImplementedError
 
     def prepare(self, model: Any) -> None:
         """Change the fresh model, as by giving it another attention processor."""
@@ -40,6 +39,8 @@ class DiffusersConfig(TransformerConfig, ABC):
 
     @property
     def layouts(self) -> tuple[str, ...]:
+        if type(self).create is not DiffusersConfig.create:
+            return ("pp", "tp", "cp")
         return ("tp",) if self.tensor_parallel_plan else ()
 
     @property
@@ -66,17 +67,23 @@ class DiffusersConfig(TransformerConfig, ABC):
     def to_published(self) -> dict[str, Any]:
         return self.settings | super().to_published()
 
-    def create(self) -> Predictor:
+    def diffusers_model(self) -> Any:
+        """The diffusers model of these settings, with its parameters on the meta device."""
         from accelerate import init_empty_weights
 
         settings = {key: value for key, value in self.to_published().items() if key[0] != "_"}
         try:
             with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-                model = self._class()(**settings)
+                return self._class()(**settings)
         except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
             raise UserError(f"predictor: {first_line(error)}") from None
-        self.prepare(model)
+
+    def create(self) -> Predictor:
+        self.prepare(model := self.diffusers_model())
         return Wrapped(self, model, self.predict, self.block_lists, self.tensor_parallel_plan)
 
     def build(self) -> Predictor:
-        return self.create()
+        """Unlike parameters, the buffers are real: they are tables that the model computes."""
+        predictor: Any = self.create()
+        predictor.sparsity = self.sparse
+        return predictor

@@ -14,17 +14,31 @@ Rows = Sequence[Tensor]  # each is [B, tokens, heads, D]
 
 
 class VideoAttention(nn.Module):
-    """Attention among all video tokens. This one is for one device, and a transform may swap it."""
+    """The one seam through which attention reaches video tokens other than a token's own.
+
+    The context says whether it is dense or sparse. This class is for one device, and context
+    parallelism swaps it for a subclass.
+    """
 
     def forward(
-        self, qkv: Sequence[Tensor], context: Context, text: int = 0, visible: Tensor | None = None
+        self, qkv: Sequence[Tensor], context: Context, visible: Tensor | None = None
     ) -> Tensor:
-        """Each is [B, L + text, heads, D]: this rank's share of the tokens of `context.grid`, then
-        all the text's. Each sample has its own row, and `visible` is false past its end."""
+        """Attention among the video's tokens and any others, such as the text's.
+
+        Args:
+            qkv: Each is [B, tokens, heads, D]: this rank's share of the video's tokens, and then
+                all of the others.
+            context: The block's context.
+            visible: False for the keys that are padding, [B, 1, 1, all keys].
+        """
         if context.tiles is not None:
-            return sparse_attention(qkv, context.tiles, text, visible)
+            return sparse_attention(qkv, context.tiles, visible)
         q, k, v = qkv
         return current().attention(q, k, v, visible)
+
+    def from_stream(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """Attention from a stream that every rank has whole to the video, which is split."""
+        return current().attention(q, k, v)
 
 
 def visible_keys(lengths: Sequence[int], rows: int, before: int = 0) -> Tensor | None:
@@ -160,7 +174,7 @@ class JointAttention(nn.Module):
     def _attend(self, video: Rows, text: Rows, context: Context) -> Rows:
         qkv = [torch.cat(pair, dim=1) for pair in zip(video, text, strict=True)]
         lengths = [video[0].shape[1], text[0].shape[1]]
-        return self.attend(qkv, context, lengths[1], context.visible).flatten(2).split(lengths, 1)
+        return self.attend(qkv, context, context.visible).flatten(2).split(lengths, 1)
 
     def _qkv(self, x: Tensor, layers: Sequence[nn.Module], rotary: Rotary | None) -> list[Tensor]:
         q, k, v = (layer(x).unflatten(-1, (-1, self.head_dim)) for layer in layers[:3])

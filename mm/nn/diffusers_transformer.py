@@ -1,78 +1,108 @@
-"""A diffusers transformer as it is, under its own parameter names."""
+"""A transformer whose `embed`, blocks and `head` are written over diffusers' own modules."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from abc import ABC
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mm.device import current
-from mm.nn.features import Tensors
-from mm.nn.predictor import BlockPredictor, Hidden, Inputs, ParallelStyle, styles_of
+from mm.nn.layers import TokenWise
+from mm.nn.predictor import Block, Transformer
 from mm.nn.wrapping import Forward, wrap_forward
 
 
-class Wrapped(BlockPredictor):
-    def __init__(
-        self,
-        config: Any,
-        model: Any,
-        predict: Callable[[Any, Inputs], Tensor | Tensors],
-        block_lists: Sequence[str] = (),
-        plan: Mapping[str, ParallelStyle] = {},
-    ) -> None:
-        """Without `block_lists`, blocks are those that diffusers marks, in their own order."""
-        super().__init__()
-        self.config, self._plan = config, plan
-        # Its layers become ours, so that their names gain no prefix.
-        self._modules, self._parameters = model._modules, model._parameters
+class DiffusersBlock(Block, ABC):
+    """Is mixed into the class of a diffusers block, whose layers and names it keeps.
+
+    `forward` calls `diffusers_forward`, which is the block's own. It hands the `Context` to the
+    attention processors in place of an argument that the block only passes on, such as its mask.
+    """
+
+    diffusers_forward: Callable[..., Any]
+
+    def prepare(self) -> None:
+        """Sets the attention processors, and adds a `VideoAttention` where video tokens mix."""
+
+
+class DiffusersTransformer(Transformer, ABC):
+    """Takes over the layers of a diffusers model, under their own names.
+
+    Attributes:
+        block_class: What the blocks of `block_lists` become.
+        layers: The transformer itself, without type checks on the layers that it took over.
+    """
+
+    block_class: ClassVar[type[DiffusersBlock]]
+
+    def __init__(self, config: Any, model: Any) -> None:
+        """`config` is the family's `DiffusersConfig`, and `model` its `diffusers_model()`."""
+        from diffusers.models.attention import FeedForward
+
+        super().__init__(config.patch)
+        self.config = config
+        self._modules = model._modules
+        self._parameters = model._parameters
         self._buffers = model._buffers
-        self._predict = lambda inputs: predict(model, inputs)
-        marked = {*model._repeated_blocks, *(model._no_split_modules or ())}
-        self._lists = block_lists or [
-            name
-            for name, module in self.named_modules()
-            if isinstance(module, nn.ModuleList) and {type(m).__name__ for m in module} & marked
-        ]
-        inside = tuple(f"{name}." for name in self._lists)
+        for index, block in enumerate(self.row_blocks().values()):
+            _mix_in(self.block_class, block).prepare()
+            block.index = index
+        in_blocks = {module for block in self.own_blocks() for module in block.modules()}
+        in_fp32 = model._keep_in_fp32_modules or ()
         for name, module in self.named_modules():
-            wide = name.rpartition(".")[2] in (model._keep_in_fp32_modules or ())
-            if wide and not name.startswith(inside):
+            if name.rpartition(".")[2] in in_fp32 and module not in in_blocks:
                 wrap_forward(module, _in_fp32)
             elif type(module) is nn.RMSNorm and module.weight is not None and module.eps:
                 wrap_forward(module, _fused_norm)
+            elif isinstance(module, FeedForward):
+                _mix_in(_Chunked, module)
 
-    def named_blocks(self) -> dict[str, nn.Module]:
-        lists = ((name, self.get_submodule(name)) for name in self._lists)
-        return {f"{name}.{i}": block for name, own in lists for i, block in own.named_children()}
-
-    def parallel_styles(self, block: nn.Module) -> dict[str, ParallelStyle]:
-        return styles_of(block, self._plan)
+    @property
+    def layers(self) -> Any:
+        return self
 
     def usual_lora_targets(self) -> set[str]:
-        from diffusers.models.attention import FeedForward
-
         return {
             name
             for place, block in self.named_blocks().items()
             for inner, module in block.named_modules(prefix=place)
-            if isinstance(module, FeedForward) or hasattr(module, "processor")
+            if isinstance(module, _Chunked) or hasattr(module, "processor")
             for name, layer in module.named_modules(prefix=inner)
             if isinstance(layer, nn.Linear)
         }
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
-        """Buffers are tables that the model computed, and no file would fill them again."""
-        tables = dict(self.named_buffers())
+        """Buffers keep their values: they are tables, which no file would fill again."""
+        tables: Mapping[str, Tensor] = dict(self.named_buffers())
         super().to_empty(device=device, recurse=recurse)
         for name, table in tables.items():
             self.get_buffer(name).copy_(table)
         return self
 
-    def forward(self, inputs: Inputs | Hidden) -> Tensor | Tensors:
-        assert isinstance(inputs, Inputs), "it has no pipeline stages"
-        return self._predict(inputs)
+
+def split_heads(attention: Any, states: Tensor, *layers: nn.Module) -> list[Tensor]:
+    """Projects [B, L, D] by each layer of a diffusers attention, to [B, L, heads, head width]."""
+    return [layer(states).unflatten(-1, (attention.heads, -1)) for layer in layers]
+
+
+def _mix_in(mixin: type, module: nn.Module) -> Any:
+    module.__class__ = _mixed_class(mixin, type(module))
+    return module
+
+
+@cache  # Modules that share a class share their compiled code too.
+def _mixed_class(mixin: type, base: Any) -> type:
+    return type(base.__name__, (mixin, base), {"diffusers_forward": base.forward})
+
+
+class _Chunked(TokenWise):
+    diffusers_forward: Callable[..., Tensor]
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.in_chunks(self.diffusers_forward, states)
 
 
 def _in_fp32(forward: Forward) -> Forward:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -19,13 +20,18 @@ class Routing(NamedTuple):
     share: float  # of the tokens, that bypasses
     seeds: tuple[int, ...]  # of the samples
 
-    def choose(self, order: Tensor) -> Tensor:
-        """[B, kept]: the tokens that go through every block, listed as they stand in `order`."""
-        count, rows = kept_tokens(len(order), self.share), []
+    def choose(self, order: Tensor, appended: int = 0) -> Tensor:
+        """The tokens that go through every block, [B, kept].
+
+        They are listed as they stand in `order`. All of the appended tokens follow.
+        """
+        count = kept_tokens(len(order), self.share)
+        always = torch.arange(len(order), len(order) + appended)
+        rows = []
         for seed in self.seeds:
             generator = torch.Generator().manual_seed(derive(seed, "routing"))
             lots = torch.randperm(len(order), generator=generator)
-            rows.append(order[lots[order] < count])
+            rows.append(torch.cat([order[lots[order] < count], always]))
         return current().upload(torch.stack(rows))
 
 
@@ -39,22 +45,26 @@ def routed_blocks(blocks: int) -> range:
     return range(first, blocks - min(4, math.ceil(blocks / 4)))
 
 
-def leave(hidden: Hidden, split: TokenSplit) -> Hidden:
-    """The kept tokens go on alone, shared out anew."""
+def leave(hidden: Hidden, split: TokenSplit, aligned_streams: Sequence[str]) -> Hidden:
+    """The kept tokens go on alone, and are shared out among the ranks anew."""
     assert hidden.kept is not None
-    whole = split.gather(hidden.video, math.prod(hidden.grid))
-    return hidden._replace(video=_rows(whole, split.mine(hidden.kept, 1)), bypass=hidden.video)
+    bypass = hidden.states(*aligned_streams)
+    mine = split.mine(hidden.kept, 1)
+    kept = {name: _rows(split.gather(x, hidden.tokens), mine) for name, x in bypass.items()}
+    return hidden.with_states(kept)._replace(bypass=bypass)
 
 
 def rejoin(hidden: Hidden, split: TokenSplit) -> Hidden:
-    assert hidden.kept is not None and hidden.bypass is not None
+    """The kept tokens return to their places among those that bypassed the route."""
     kept = hidden.kept
+    assert kept is not None
     numbers = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
-    places = kept.new_full((len(kept), math.prod(hidden.grid)), -1).scatter(1, kept, numbers)
-    places = split.mine(places, 1)
-    through = _rows(split.gather(hidden.video, kept.shape[1]), places.clamp(min=0))
-    video = torch.where(places[..., None] < 0, hidden.bypass, through)
-    return hidden._replace(video=video, kept=None, bypass=None)
+    places = split.mine(kept.new_full((len(kept), hidden.tokens), -1).scatter(1, kept, numbers), 1)
+    states = {}
+    for name, routed in hidden.states(*hidden.bypass).items():
+        through = _rows(split.gather(routed, kept.shape[1]), places.clamp(min=0))
+        states[name] = torch.where(places[..., None] < 0, hidden.bypass[name], through)
+    return hidden.with_states(states)._replace(kept=None, bypass={})
 
 
 def _rows(states: Tensor, rows: Tensor) -> Tensor:

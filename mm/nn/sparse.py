@@ -1,7 +1,8 @@
 """Trainable sparse attention, after arXiv 2505.13389, without its gated coarse output.
 
 The tiles' mean queries and keys choose, for each head and tile, the tiles that it attends to. The
-choice has no gradient. Text is never skipped, as a query or as a key.
+choice has no gradient. What follows the grid's tokens, such as text, sound or a reference, is never
+skipped, as a query or as a key.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from mm.nn.tiles import Tiles
 def sparse_attention(
     qkv: Sequence[Tensor],
     tiles: Tiles,
-    text: int = 0,
     visible: Tensor | None = None,
     part: tuple[int, int] = (0, 1),
 ) -> Tensor:
@@ -25,6 +25,7 @@ def sparse_attention(
     is answered, and the text only in the first. The rest gets zeros, so that the parts add up."""
     q, k, v = (x.to(qkv[2].dtype) for x in qkv)
     (count, size), tokens = tiles.order.shape, len(tiles.places)
+    text = q.shape[1] - tokens
     first, last = (count * index // part[1] for index in (part[0], part[0] + 1))
     queries, keys, values = (_in_tiles(x, tiles.order) for x in (q, k, v))
     real = (torch.arange(count * size, device=q.device) < tokens).view(count, size)
@@ -52,7 +53,7 @@ def sparse_attention(
     if not text:
         return video
     answered = current().attention(q[:, tokens:], k, v, visible)
-    return torch.cat([video, answered * (part[0] == 0)], dim=1)
+    return torch.cat([video, answered if part[0] == 0 else answered * 0], dim=1)
 
 
 def choose(queries: Tensor, keys: Tensor, real: Tensor, kept: int) -> Tensor:

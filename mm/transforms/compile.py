@@ -21,13 +21,17 @@ def compile_block(block: nn.Module, any_length: bool = True) -> None:
 
 
 def _with_dynamic_lengths(forward: Forward) -> Forward:
-    def marked(block: Block, video: Tensor, text: Any, time: Tensor, context: Context) -> Any:
+    def marked(
+        block: Block, video: Tensor, text: Any, time: Tensor, context: Context, *streams: Any
+    ) -> Any:
         # A block's first call must look like its later ones, which get fresh tensors.
         video = video.contiguous()
-        lengths = [(video, 1), *((t, 1) for t in (text if isinstance(text, tuple) else [text]))]
-        for tensor, dim in (*lengths, (time, 1), *context.lengths()):
+        streams = tuple(None if states is None else states.contiguous() for states in streams)
+        texts = text if isinstance(text, tuple) else [text]
+        lengths = [(states, 1) for states in (video, *texts, time, *streams) if states is not None]
+        for tensor, dim in (*lengths, *context.lengths()):
             if tensor.shape[dim] > 1:
                 torch._dynamo.maybe_mark_dynamic(tensor, dim)
-        return forward(block, video, text, time, context)
+        return forward(block, video, text, time, context, *streams)
 
     return marked

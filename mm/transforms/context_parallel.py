@@ -49,7 +49,7 @@ class _Shared(VideoAttention):
         self.group, self.ranks, self.rank = group.group_name, group.size(), group.rank()
 
     def forward(
-        self, qkv: Sequence[Tensor], context: Context, text: int = 0, visible: Tensor | None = None
+        self, qkv: Sequence[Tensor], context: Context, visible: Tensor | None = None
     ) -> Tensor:
         ulysses, ring = ulysses_and_ring(qkv[0].shape[2], self.ranks)
         place, lengths = self.rank // ulysses, shares(context.tokens, self.ranks)
@@ -61,14 +61,19 @@ class _Shared(VideoAttention):
         if len(peers) > 1:
             qkv = self._by_heads(qkv, ulysses, peers, lengths)
         if ring == 1:
-            attended = super().forward(qkv, context, text, visible)
+            attended = super().forward(qkv, context, visible)
         elif context.tiles is not None:
-            attended = sparse_attention(qkv, context.tiles, text, visible, (place, ring))
+            attended = sparse_attention(qkv, context.tiles, visible, (place, ring))
         else:
             held = [sum(lengths[at : at + ulysses]) for at in range(0, self.ranks, ulysses)]
-            visible = None if visible is None else visible[..., -(held[place] + text) :]
+            visible = None if visible is None else visible[..., -qkv[1].shape[1] :]
             attended = ring_attention(*qkv, visible, self.group, ulysses, held)[0]
         return self._by_tokens(attended, ulysses, peers, lengths) if len(peers) > 1 else attended
+
+    def from_stream(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """Every rank answers all of the stream's few queries, as the video's keys go round."""
+        lengths = shares(context.tokens, self.ranks)
+        return ring_attention(q.to(v.dtype), k.to(v.dtype), v, None, self.group, 1, lengths)[0]
 
     def _by_heads(
         self, qkv: Sequence[Tensor], ulysses: int, peers: range, lengths: list[int]
@@ -121,7 +126,11 @@ class _Shares(TokenSplit):
         return torch.cat(parts, dim=1)
 
     def gather(self, tokens: Tensor, total: int) -> Tensor:
-        """For ranks that go on with different parts of it, so that their gradients add up."""
-        sizes, copies = shares(total, self.ranks), tokens.transpose(0, 1).repeat(self.ranks, 1, 1)
+        sizes = shares(total, self.ranks)
+        copies = tokens.transpose(0, 1).repeat(self.ranks, 1, 1)
         gathered = _all_to_all(copies, sizes, [sizes[self.rank]] * self.ranks, self.group)
         return gathered.transpose(0, 1)
+
+    def once(self, tensor: Tensor) -> Tensor:
+        """The value stays as it is, and each rank back-propagates an equal part of the gradient."""
+        return tensor.detach() + (tensor - tensor.detach()) / self.ranks

@@ -60,7 +60,7 @@ def _recomputed(
         options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
 
     def recomputed(*inputs: Any, **named: Any) -> Any:
-        if passes == "all" or passes == ("unpacked" if inputs[-1].segments is None else "packed"):
+        if passes == "all" or passes == ("unpacked" if inputs[4].segments is None else "packed"):
             # torch keeps named inputs to itself, where offloading could not reach them.
             by_place = partial(_with_names, forward, tuple(named)) if named else forward
             return checkpoint(by_place, *inputs, *named.values(), **options)

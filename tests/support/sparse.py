@@ -43,7 +43,7 @@ def assert_matches_dense(grid, tile, text, dtype=torch.float32, parts=1, width=8
     ours = [here.upload(x).requires_grad_(grads) for x in qkv]
     tiles = sparsity.tiles(tokens, grid, here.torch_device)
     visible = here.upload(visible) if text else None
-    got = [sum(sparse_attention(ours, tiles, text, visible, (n, parts)) for n in range(parts))]
+    got = [sum(sparse_attention(ours, tiles, visible, (n, parts)) for n in range(parts))]
     got += torch.autograd.grad(got[0], ours, here.upload(slope)) if grads else ()
     for own, right in zip(got, expected, strict=False):
         error = (own.cpu() - right).norm() / right.norm()

@@ -4,20 +4,15 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.config.values import Amount, Depth, Rate, Shape, Size
-from mm.device import current
 from mm.encoders.image import SiglipVisionConfig
 from mm.families.base import Dimensions, Family, ReadJson
 from mm.families.diffusers_config import DiffusersConfig
 from mm.families.hunyuan.config import HunyuanConfig
 from mm.families.hunyuan15.conditioners import FirstLatent
-from mm.nn.predictor import Inputs
+from mm.families.hunyuan15.predictor import Hunyuan15
 from mm.weights.location import PIPELINE_INDEX
 
 _GLYPH_TOKENS, _GLYPH_WIDTH = 256, 2048
@@ -30,31 +25,6 @@ _PLAIN_GUIDER = {
 }
 
 
-class _Unmasked:
-    """Attention without padding. diffusers' own makes an L x L mask: 2.5 GB at 480p, per block."""
-
-    def __call__(
-        self,
-        attn: Any,
-        video: Tensor,
-        encoder_hidden_states: Tensor,
-        attention_mask: Tensor,
-        image_rotary_emb: tuple[Tensor, Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        def by_head(states: Tensor, *layers: Any) -> list[Tensor]:
-            return [layer(states).unflatten(-1, (attn.heads, -1)) for layer in layers]
-
-        here, text, length = current(), encoder_hidden_states, video.shape[1]
-        cos, sin = (table[:, None, ::2] for table in image_rotary_emb)
-        q, k, v = by_head(video, attn.to_q, attn.to_k, attn.to_v)
-        own = here.rotary(attn.norm_q(q), cos, sin), here.rotary(attn.norm_k(k), cos, sin), v
-        q, k, v = by_head(text, attn.add_q_proj, attn.add_k_proj, attn.add_v_proj)
-        added = attn.norm_added_q(q), attn.norm_added_k(k), v
-        q, k, v = (torch.cat(pair, dim=1) for pair in zip(own, added, strict=True))
-        attended = here.attention(q, k, v).flatten(2)
-        return attn.to_out[0](attended[:, :length]), attn.to_add_out(attended[:, length:])
-
-
 class Hunyuan15Config(DiffusersConfig):
     """The defaults are the published 8.3B model, for text-to-video at 480p."""
 
@@ -62,12 +32,6 @@ class Hunyuan15Config(DiffusersConfig):
     fixed: ClassVar = {"qk_norm": "rms_norm", "use_meanflow": False}
     non_diffusers_keys: ClassVar = DiffusersConfig.non_diffusers_keys | {"guidance_scale"}
     ignored_on_resume: ClassVar = DiffusersConfig.ignored_on_resume | {"guidance_scale"}
-    tensor_parallel_plan: ClassVar = {
-        "attn": "head_count",
-        "attn.norm_*": "head_norm",
-        **dict.fromkeys(("attn.to_[qkv]", "attn.add_?_proj", "ff*.net.0.proj"), "column"),
-        **dict.fromkeys(("attn.to_out.0", "attn.to_add_out", "ff*.net.2"), "row"),
-    }
     family: ClassVar = Family(
         pipelines={"t2v": "HunyuanVideo15Pipeline", "i2v": "HunyuanVideo15ImageToVideoPipeline"},
         shape=(121, 480, 848),
@@ -110,31 +74,8 @@ class Hunyuan15Config(DiffusersConfig):
     task_type: Literal["t2v", "i2v"] = "t2v"
     guidance_scale: Amount = 6.0  # that of the pipeline's guider: 1 if it is distilled
 
-    def predict(self, model: Any, inputs: Inputs) -> Tensor:
-        """What a sample lacks has no rows, where the pipeline pads and masks."""
-        latents, conditions = inputs.latents, inputs.conditions
-        first = conditions.get("first", latents[:, :, :0])
-        first = F.pad(first, (0, 0, 0, 0, 0, 0, 0, 1), value=1)  # a channel that marks it as given
-        first = F.pad(first, (0, 0, 0, 0, 0, latents.shape[2] - first.shape[2]))
-        caption, quotes = (text.states[:, : text.lengths[0]].float() for text in inputs.text)
-        return model(
-            torch.cat([latents, first], dim=1),
-            inputs.timesteps,
-            encoder_hidden_states=caption,
-            encoder_attention_mask=caption.new_ones(caption.shape[:2]),
-            encoder_hidden_states_2=quotes,
-            encoder_attention_mask_2=quotes.new_ones(quotes.shape[:2]),
-            image_embeds=conditions.get(
-                "image", latents.new_zeros(1, 0, self.image_embed_dim)
-            ).float(),
-        ).sample
-
-    def prepare(self, model: Any) -> None:
-        for block in model.transformer_blocks:
-            block.attn.set_processor(_Unmasked())
-            # Layers are fused for ComfyUI in their own order, and diffusers defines q last.
-            for name in ("add_k_proj", "add_v_proj"):
-                block.attn.add_module(name, block.attn._modules.pop(name))
+    def create(self) -> Hunyuan15:
+        return Hunyuan15(self, self.diffusers_model())
 
     def conditioners(self) -> list[Conditioner]:
         return [FirstLatent()] if self.image_width else []
