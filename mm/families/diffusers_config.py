@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mm.common.errors import UserError, first_line
 from mm.families.base import TransformerConfig
+from mm.families.capabilities import BLOCK_ARGUMENTS, Limit
 from mm.nn.features import Tensors
 from mm.nn.predictor import Inputs, ParallelStyle, Predictor
 from mm.nn.wrapped import Wrapped
@@ -22,6 +23,7 @@ class DiffusersConfig(TransformerConfig, ABC):
     or that a preset states."""
 
     non_diffusers_keys: ClassVar[frozenset[str]] = frozenset({"settings"})
+    limits: ClassVar[tuple[Limit, ...]] = (BLOCK_ARGUMENTS,)
     block_lists: ClassVar[tuple[str, ...]] = ()  # where they run in another order than defined
     tensor_parallel_plan: ClassVar[Mapping[str, ParallelStyle]] = {}  # for each block's layers
 

@@ -6,9 +6,11 @@ from typing import Any, ClassVar, Literal
 
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
+from mm.config.keys import free
 from mm.config.values import Amount, Depth, Rate, Shape, Size
 from mm.encoders.image import SiglipVisionConfig
 from mm.families.base import Dimensions, Family, ReadJson
+from mm.families.capabilities import BLOCK_ARGUMENTS, ONE_SAMPLE_A_PASS
 from mm.families.diffusers_config import DiffusersConfig
 from mm.families.hunyuan.config import HunyuanConfig
 from mm.families.hunyuan15.conditioners import FirstLatent
@@ -31,7 +33,7 @@ class Hunyuan15Config(DiffusersConfig):
     published_as: ClassVar = ("HunyuanVideo15Transformer3DModel",)
     fixed: ClassVar = {"qk_norm": "rms_norm", "use_meanflow": False}
     non_diffusers_keys: ClassVar = DiffusersConfig.non_diffusers_keys | {"guidance_scale"}
-    ignored_on_resume: ClassVar = DiffusersConfig.ignored_on_resume | {"guidance_scale"}
+    limits: ClassVar = (BLOCK_ARGUMENTS, ONE_SAMPLE_A_PASS)
     family: ClassVar = Family(
         pipelines={"t2v": "HunyuanVideo15Pipeline", "i2v": "HunyuanVideo15ImageToVideoPipeline"},
         shape=(121, 480, 848),
@@ -72,7 +74,9 @@ class Hunyuan15Config(DiffusersConfig):
     image_embed_dim: Size = 1152
     target_size: Size = 640  # the side of a square with the usual clip's area
     task_type: Literal["t2v", "i2v"] = "t2v"
-    guidance_scale: Amount = 6.0  # that of the pipeline's guider: 1 if it is distilled
+    guidance_scale: Amount = free(
+        6.0, "The guidance of the pipeline's guider: 1 if it is distilled."
+    )
 
     def create(self) -> Hunyuan15:
         return Hunyuan15(self, self.diffusers_model())
