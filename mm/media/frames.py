@@ -64,7 +64,7 @@ def read_footage(footage: Footage, media: Media, framing: Framing) -> np.ndarray
             if upcoming.time - time > min(time - shown.time, 0.5 / framing.fps) - 1e-9:
                 break
             shown, upcoming = upcoming, None
-        end = shown.time + shown.duration + _TYPED_SLACK * (media.span.end < np.inf)
+        end = shown.time + shown.duration + (_TYPED_SLACK if media.span.end < np.inf else 0)
         if upcoming is None and time > max(shown.time + TIME_SLACK, end - TIME_SLACK):
             raise ClipError(media.name, too_short(end - start, framing.frames, framing.fps))
         if shown.frame.is_corrupt:

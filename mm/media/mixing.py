@@ -23,7 +23,7 @@ def _gains(speaker: str) -> tuple[float, float]:
     if speaker.startswith("LFE"):
         return 0, 0
     gain = 1 if speaker in ("FL", "FR") else _HALF_POWER
-    return gain * (speaker not in _RIGHT), gain * (speaker not in _LEFT)
+    return 0.0 if speaker in _RIGHT else gain, 0.0 if speaker in _LEFT else gain
 
 
 def mixing_matrix(speakers: Sequence[str], channels: int) -> np.ndarray:

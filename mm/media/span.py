@@ -56,7 +56,9 @@ class Span(NamedTuple):
 
         def place(seconds: float, frame: int | None) -> str:
             time = "the end" if seconds == math.inf else f"{round(seconds, 3):.10g} s"
-            return time if frame is None else f"{time} + " * bool(seconds) + f"frame {frame}"
+            if frame is None:
+        return time
+    return f"{time} + frame {frame}" if seconds else f"frame {frame}"
 
         ends = place(self.start, self.start_frame), place(self.end, self.end_frame)
         parts = [" to ".join(ends)] * self.is_timed

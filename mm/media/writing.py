@@ -97,7 +97,7 @@ def _wav(file: IO[bytes], sound: Sound) -> None:
         "<HHIIHHH", _WAV_FLOATS, channels, sound.rate, sound.rate * block, block, 32, 0
     )
     chunks = {b"fmt ": form, b"fact": struct.pack("<I", count), b"data": data}
-    body = b"".join(name + struct.pack("<I", len(own)) + own for name, own in chunks.items())
+    body = b"".join(name + struct.pack("<I", len(data)) + data for name, data in chunks.items())
     file.write(b"RIFF" + struct.pack("<I", 4 + len(body)) + b"WAVE" + body)
 
 

@@ -42,7 +42,16 @@ class VideoAttention(nn.Module):
 
 
 def visible_keys(lengths: Sequence[int], rows: int, before: int = 0) -> Tensor | None:
-    """Hides text padding that follows `before` other keys. No padding, no mask: it is slower."""
+    """The mask for `Context.visible`, which hides the text's padding: [B, 1, 1, before + rows].
+
+    Args:
+        lengths: Each caption's length.
+        rows: How many rows the text has with its padding.
+        before: How many keys, all visible, come before the text's.
+
+    Returns:
+        None if nothing is padded, since attention is faster without a mask.
+    """
     if min(lengths) == rows:
         return None
     mask = torch.arange(before + rows) < before + torch.tensor(lengths)[:, None]
@@ -73,6 +82,11 @@ class _WideNormed(nn.Module):
 
 
 class SelfAttention(_WideNormed):
+    """Attention among the video's tokens, [B, L, D], with the context's rotary positions if any.
+
+    It is where context parallelism, sparsity and packing step in.
+    """
+
     def __init__(self, heads: int, head_dim: int, eps: float) -> None:
         super().__init__(heads, head_dim, eps)
         self.attend, self.my_heads = VideoAttention(), nn.Identity()
@@ -90,7 +104,11 @@ class SelfAttention(_WideNormed):
 
 
 class CrossAttention(_WideNormed):
-    """To the text; and, apart from that, to an image's states."""
+    """Attention from the video's tokens, [B, L, D], to the text's, [B, S, D].
+
+    It hides the keys that `Context.visible` hides. With `image`, it adds a second attention to
+    the states that `context.conditions["image"]` holds.
+    """
 
     def __init__(self, heads: int, head_dim: int, eps: float, image: bool = False) -> None:
         super().__init__(heads, head_dim, eps)
@@ -120,11 +138,13 @@ class CrossAttention(_WideNormed):
             attended = context.padding.attend(q, k, v)
         else:
             attended = current().attention(q, k, v, context.visible)
-        if own := image or self._image_keys(context):  # in a pack, only segments have an image
-            attended = attended + current().attention(q, *own)
+        # In a pack, only the segments' contexts have an image.
+        if image_keys := image or self._image_keys(context):
+            attended = attended + current().attention(q, *image_keys)
         return [attended]
 
 
+# For a block with `attn1` (self-attention), `attn2` (cross-attention) and `ff` or `ffn`.
 SELF_AND_CROSS_PLAN: Mapping[str, ParallelStyle] = {
     "attn?.to_[qkv]": "column",
     "attn?.add_[kv]_proj": "column",
@@ -163,11 +183,11 @@ class JointAttention(nn.Module):
 
     def forward(self, video: Tensor, text: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         shared = (self.to_q, self.to_k, self.to_v, self.norm_q, self.norm_k)
-        own = shared
+        for_text = shared
         if self.text_weights:
             projections = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
-            own = (*projections, self.norm_added_q, self.norm_added_k)
-        qkv = self._qkv(video, shared, context.rotary), self._qkv(text, own, None)
+            for_text = (*projections, self.norm_added_q, self.norm_added_k)
+        qkv = self._qkv(video, shared, context.rotary), self._qkv(text, for_text, None)
         video, text = _apart(self._attend, *qkv, context)
         return self.to_out(video), (self.to_add_out if self.text_weights else self.to_out)(text)
 

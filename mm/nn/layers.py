@@ -72,7 +72,7 @@ def rotary_table(
 
 @cached_table(8)
 def position_table(grid: Shape, width: int, device: torch.device) -> Tensor:
-    """[L, width] absolute positions, as plane waves that run obliquely through space and time.
+    """Absolute positions, [L, width], as plane waves that run obliquely through space and time.
 
     Motion is a joint function of time and place. With a separate wave for each axis, a small
     model has to discover that product first, and stalls on it.
@@ -83,7 +83,7 @@ def position_table(grid: Shape, width: int, device: torch.device) -> Tensor:
 
 
 def timestep_embedding(timesteps: Tensor, width: int) -> Tensor:
-    """From [B] or [B, T] to [B, 1 or T, width], fp32: cosines, then sines."""
+    """Embeds timesteps [B] or [B, T] as [B, 1 or T, width] in fp32: cosines, and then sines."""
     half = width // 2
     steps = torch.arange(half, dtype=torch.float32, device=timesteps.device)
     rates = torch.exp(-math.log(10_000) * steps / half)
@@ -236,6 +236,11 @@ class TokenWise(nn.Module):
 
 
 class FeedForward(TokenWise):
+    """Two linear layers with `hidden` channels and a GELU between them, under diffusers' names.
+
+    It follows `train.feed_forward_chunks`.
+    """
+
     def __init__(
         self, width: int, hidden: int, activation: nn.Module | None = None, outputs: int = 0
     ) -> None:
@@ -249,7 +254,11 @@ class FeedForward(TokenWise):
 
 
 def patchify(latents: Tensor, patch: Shape) -> tuple[Tensor, Shape]:
-    """[B, L, channels * patch volume], and the grid of the tokens."""
+    """Cuts latents [B, C, T, H, W] into patches of that many frames, rows and columns.
+
+    Returns:
+        The patches, [B, L, C * patch volume], and their grid.
+    """
     sizes = dict(zip(("pt", "ph", "pw"), patch, strict=True))
     patches = rearrange(latents, "b c (t pt) (h ph) (w pw) -> b t h w (c pt ph pw)", **sizes)
     _, frames, rows, columns, _ = patches.shape

@@ -23,22 +23,22 @@ class Segments:
 
     def __init__(self, batches: Sequence[Hidden], contexts: Sequence[Context]) -> None:
         self._contexts = contexts
-        self._video = [own.video.shape[:2] for own in batches]
-        self._text = [own.text.shape[:2] for own in batches]
+        self._video = [batch.video.shape[:2] for batch in batches]
+        self._text = [batch.text.shape[:2] for batch in batches]
 
     def join(self, batches: Sequence[Hidden]) -> tuple[Hidden, Context]:
         """Each of the states becomes [1, all rows, ...]."""
         names = ("video", "text", "time")
-        video, text, time = (_joined([getattr(own, name) for own in batches]) for name in names)
+        video, text, time = (_joined([getattr(batch, name) for batch in batches]) for name in names)
         frames, text_frames, tables, start = [], [], [], 0
-        for own, context in zip(batches, self._contexts, strict=True):
-            (batch, rows), tokens = own.time.shape[:2], own.video.shape[1]
-            firsts = torch.arange(start, start + batch * rows, rows, device=video.device)[:, None]
+        for batch, context in zip(batches, self._contexts, strict=True):
+            samples, rows = batch.time.shape[:2]
+            firsts = torch.arange(start, start + samples * rows, rows, device=video.device)[:, None]
             inner = firsts if context.frames is None else firsts + context.frames
-            frames.append(inner.expand(-1, tokens))
-            text_frames.append((firsts + rows - 1).expand(-1, own.text.shape[1]))
-            tables.append([table.expand(batch, -1, -1, -1) for table in context.rotary or ()])
-            start += batch * rows
+            frames.append(inner.expand(-1, batch.video.shape[1]))
+            text_frames.append((firsts + rows - 1).expand(-1, batch.text.shape[1]))
+            tables.append([table.expand(samples, -1, -1, -1) for table in context.rotary or ()])
+            start += samples * rows
         joined = [_joined(axis)[0] for axis in zip(*tables, strict=True)]
         return batches[0]._replace(video=video, text=text, time=time), type(context)(
             tokens=0,  # each segment has its own count
@@ -50,7 +50,9 @@ class Segments:
 
     def split(self, hidden: Hidden, batches: Sequence[Hidden]) -> list[Hidden]:
         states = _apart(hidden.video, self._video), _apart(hidden.text, self._text)
-        return [own._replace(video=v, text=t) for own, v, t in zip(batches, *states, strict=True)]
+        return [
+            batch._replace(video=v, text=t) for batch, v, t in zip(batches, *states, strict=True)
+        ]
 
     @torch.compiler.disable
     def each(

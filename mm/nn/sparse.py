@@ -61,8 +61,8 @@ def choose(queries: Tensor, keys: Tensor, real: Tensor, kept: int) -> Tensor:
     with current().autocast(torch.float32):
         weights = (real / real.sum(1, keepdim=True))[..., None]
         q, k = ((x.detach() * weights).sum(3) for x in (queries, keys))
-        own = torch.eye(len(real), dtype=torch.bool, device=real.device)
-        return (q @ k.mT).masked_fill(own, torch.inf).topk(kept).indices
+        itself = torch.eye(len(real), dtype=torch.bool, device=real.device)
+        return (q @ k.mT).masked_fill(itself, torch.inf).topk(kept).indices
 
 
 def _in_tiles(x: Tensor, order: Tensor) -> Tensor:

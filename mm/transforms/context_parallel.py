@@ -79,13 +79,13 @@ class _Shared(VideoAttention):
         self, qkv: Sequence[Tensor], ulysses: int, peers: range, lengths: list[int]
     ) -> Sequence[Tensor]:
         """From this rank's tokens with all heads, to its peers' tokens with its own heads."""
-        own = lengths[self.rank]
+        share = lengths[self.rank]
         joined = torch.stack(list(qkv))  # one exchange instead of three
         joined = rearrange(joined, "three b l (u h) d -> u l three b h d", u=ulysses)
-        sent = joined[:, :own].expand(len(peers) // ulysses, *[-1] * joined.ndim).flatten(0, 2)
-        rows = self._exchange(sent, peers, lengths, [own] * self.ranks)
-        if joined.shape[1] > own:  # every rank has all of the text, and only takes its heads
-            rows = torch.cat([rows, joined[self.rank % ulysses, own:]])
+        sent = joined[:, :share].expand(len(peers) // ulysses, *[-1] * joined.ndim).flatten(0, 2)
+        rows = self._exchange(sent, peers, lengths, [share] * self.ranks)
+        if joined.shape[1] > share:  # Every rank has all of the text, and only takes its heads.
+            rows = torch.cat([rows, joined[self.rank % ulysses, share:]])
         return rows.permute(1, 2, 0, 3, 4).unbind()
 
     def _by_tokens(
@@ -106,8 +106,8 @@ class _Shared(VideoAttention):
     def _exchange(self, rows: Tensor, peers: range, receive: list[int], send: list[int]) -> Tensor:
         """With `peers` alone, but through the one process group."""
         receive, send = (
-            [size if rank in peers else 0 for rank, size in enumerate(own)]
-            for own in (receive, send)
+            [size if rank in peers else 0 for rank, size in enumerate(sizes)]
+            for sizes in (receive, send)
         )
         return _all_to_all(rows, receive, send, self.group)
 

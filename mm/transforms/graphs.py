@@ -76,14 +76,16 @@ class Graphs:
         if key not in self._passes:
             fixed = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             self._add(key, _Pass(partial(_call, function, fixed, structure), tensors))
-        own = self._passes[key]
-        if not own.replays:
-            own.output_grad.zero_()
+        captured = self._passes[key]
+        if not captured.replays:
+            captured.output_grad.zero_()
             self.bind_gradients()
-            own.replays = [self._recorder.record(work) for work in (own.forward, own.backward)]
+            captured.replays = [
+                self._recorder.record(work) for work in (captured.forward, captured.backward)
+            ]
         # The weights are no inputs, so this makes autograd call the backward pass in any case.
         anchor = torch.empty(0, requires_grad=True)
-        return _Replay.apply(self, own, anchor, *tensors)
+        return _Replay.apply(self, captured, anchor, *tensors)
 
     def _add(self, key: str, new: _Pass) -> None:
         """Warming up needs the memory that the graphs hold, so they are recorded again later."""
@@ -125,27 +127,32 @@ class _Replay(torch.autograd.Function):
     """What leaves it is a copy, since the next replay overwrites the pass's own tensors."""
 
     @staticmethod
-    def forward(ctx: Any, graphs: Graphs, own: _Pass, anchor: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.graphs, ctx.own = graphs, own
+    def forward(
+        ctx: Any, graphs: Graphs, captured: _Pass, anchor: Tensor, *tensors: Tensor
+    ) -> Tensor:
+        ctx.graphs, ctx.captured = graphs, captured
         graphs.waiting.add(ctx)
-        for fixed, tensor in zip(own.inputs, tensors, strict=True):
+        for fixed, tensor in zip(captured.inputs, tensors, strict=True):
             fixed.copy_(tensor)
-        own.replays[0]()
-        return own.output.clone()
+        captured.replays[0]()
+        return captured.output.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.graphs.waiting.remove(ctx)
         ctx.graphs.bind_gradients()
-        ctx.own.output_grad.copy_(grad)
-        ctx.own.replays[1]()
-        return None, None, None, *(g if g is None else g.clone() for g in ctx.own.input_grads)
+        ctx.captured.output_grad.copy_(grad)
+        ctx.captured.replays[1]()
+        return None, None, None, *(g if g is None else g.clone() for g in ctx.captured.input_grads)
 
 
 def graphed_blocks(
     graphs: Graphs, blocks: Sequence[Block], hidden: Hidden, context: Context
 ) -> Hidden:
     """With `graphs` given, a `BlockRunner`. The head never reads the text."""
+
+    if hidden.streams:
+        raise UserError("train.cuda_graph does not work with blocks that have further streams.")
 
     def run(video: Tensor, text: Tensor, time: Tensor, context: Context) -> Tensor:
         return run_blocks(blocks, Hidden(video, text, time, context.grid), context).video

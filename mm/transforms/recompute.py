@@ -35,7 +35,7 @@ _FEW_KEYS = 8  # queries for each key, from which attention is cheap to repeat, 
 def waiting(blocks: int, layout: Layout) -> int:
     """How many of a rank's blocks wait for their backward pass. Without a pipeline the last one's
     comes at once, so recomputing or offloading it would save nothing."""
-    return blocks - (layout.pp_size == 1)
+    return blocks - 1 if layout.pp_size == 1 else blocks
 
 
 def uniform(mode: Recompute, blocks: int, layout: Layout) -> list[Recompute]:

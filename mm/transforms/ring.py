@@ -21,7 +21,7 @@ class _Ring:
     def __init__(self, group: Any, stride: int, lengths: Sequence[int]) -> None:
         self._group, self._stride, self._lengths = _resolve_process_group(group), stride, lengths
         self._place = self._group.rank() // stride
-        self.own = lengths[self._place]
+        self.share = lengths[self._place]
 
     def pass_on(self, block: Tensor, turn: int) -> Callable[[], Tensor]:
         """Send [2, B, L, heads, D] on. The result waits for the block of the next turn."""
@@ -45,7 +45,7 @@ class _Ring:
     def blocks(self, k: Tensor, v: Tensor, visible: Tensor | None) -> Iterator[Sequence[Any]]:
         """Keys, values and mask: this rank's with the text, then each other's. The next block
         travels while the caller works on one."""
-        block, keys = torch.stack([k[:, : self.own], v[:, : self.own]]), (k, v, visible)
+        block, keys = torch.stack([k[:, : self.share], v[:, : self.share]]), (k, v, visible)
         for turn in range(len(self._lengths) - 1):
             arriving = self.pass_on(block, turn)
             yield keys
@@ -69,9 +69,9 @@ def ring_attention(
     total = q.new_zeros(q.shape, dtype=torch.float32)
     lse = total.new_full(q.shape[:-1], -torch.inf)
     for keys in _Ring(group, stride, lengths).blocks(k, v, visible):
-        out, own = current().attention_forward(q, *keys)
-        total.lerp_(out.float(), torch.sigmoid(own - lse)[..., None])
-        torch.logaddexp(lse, own, out=lse)
+        out, partial_lse = current().attention_forward(q, *keys)
+        total.lerp_(out.float(), torch.sigmoid(partial_lse - lse)[..., None])
+        torch.logaddexp(lse, partial_lse, out=lse)
     return total.to(q.dtype), lse
 
 
@@ -95,13 +95,13 @@ def _gradients(
     ring, dq = _Ring(group, stride, lengths), q.new_zeros(q.shape, dtype=torch.float32)
     arriving = None
     for turn, keys in enumerate(ring.blocks(k, v, visible)):
-        own, *others = current().attention_backward(grad, out, lse, q, *keys)
-        dq += own
+        partial_dq, *others = current().attention_backward(grad, out, lse, q, *keys)
+        dq += partial_dq
         sums = torch.stack(others).float()
         if arriving:
             sums += arriving()
         else:
-            sums, text = sums[:, :, : ring.own], sums[:, :, ring.own :]
+            sums, text = sums[:, :, : ring.share], sums[:, :, ring.share :]
         arriving = ring.pass_on(sums, turn)
     assert arriving
     dk, dv = (torch.cat(pair, dim=1).to(k.dtype) for pair in zip(arriving(), text, strict=True))

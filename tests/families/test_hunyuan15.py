@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import mm
 from mm.nn.features import Text
-from mm.nn.predictor import Inputs
+from mm.nn.predictor import Inputs, hidden_name
 from tests.support import models
 
 T2V, I2V = "hunyuan15_t2v", "hunyuan15_i2v"
@@ -69,6 +69,51 @@ def test_the_image_counts_through_both_of_its_encoders(saved):
         pipeline, (part, _, inner) = pipeline_of(saved(I2V)), layer.partition(".")
         getattr(pipeline, part).get_submodule(inner).weight.data.neg_()
         assert np.abs(got - their_frames(pipeline, "a cat", PICTURE)).max() > 5e-3
+
+
+@pytest.mark.parametrize("name", [T2V, I2V])
+def test_output_hidden_states_and_gradients_match_diffusers(saved, name):
+    generator = torch.manual_seed(0)
+    latents, weights = torch.randn(2, 1, 4, 3, 4, 6, generator=generator)
+    caption, quotes = torch.randn(1, 5, 16), torch.randn(1, 3, 8)
+    first, image, timesteps = (
+        torch.randn(1, 4, 1, 4, 6),
+        torch.randn(1, 7, 12),
+        torch.tensor([640.0]),
+    )
+
+    given = torch.zeros(1, 5, 3, 4, 6)
+    if name == I2V:
+        given[:, :4, :1], given[:, 4, 0] = first, 1
+    theirs, states = Transformer.from_pretrained(saved(name), subfolder="transformer"), []
+    theirs.transformer_blocks[0].register_forward_hook(lambda _, __, out: states.append(out[0]))
+    expected = theirs(
+        torch.cat([latents, given], dim=1),
+        timesteps,
+        encoder_hidden_states=torch.cat([caption, torch.randn(1, 4, 16)], dim=1),
+        encoder_attention_mask=(torch.arange(9) < 5).float()[None],
+        encoder_hidden_states_2=torch.cat([quotes, torch.randn(1, 2, 8)], dim=1),
+        encoder_attention_mask_2=(torch.arange(5) < 3).float()[None],
+        image_embeds=image if name == I2V else torch.zeros_like(image),
+    ).sample
+    ((expected * weights).sum() + states[0].square().mean()).backward()
+
+    ours = mm.SoRAModel(mm.load_config(f"from_pretrained={saved(name)}")).predictor
+    text = Text.stack(list(caption), 1000), Text.stack(list(quotes), 256)
+    conditions = {"first": first, "image": image} if name == I2V else {}
+    got = ours(Inputs(latents, timesteps, text, conditions, hidden_blocks=(0,)))
+    ((got["video"] * weights).sum() + got[hidden_name(0)].square().mean()).backward()
+
+    torch.testing.assert_close(got["video"], expected, atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(got[hidden_name(0)], states[0], atol=1e-5, rtol=1e-5)
+    gradients = {key: weight.grad for key, weight in ours.named_parameters()}
+    for key, weight in theirs.named_parameters():
+        if weight.grad is None or not weight.grad.any():
+            assert gradients[key] is None or not gradients[key].any(), key
+        else:
+            assert (gradients[key] - weight.grad).abs().max() < 1e-5 * weight.grad.norm() + 1e-6, (
+                key
+            )
 
 
 def test_a_bare_folder_has_the_pipelines_size(saved):

@@ -74,9 +74,7 @@ class Hunyuan15Config(DiffusersConfig):
     image_embed_dim: Size = 1152
     target_size: Size = 640  # the side of a square with the usual clip's area
     task_type: Literal["t2v", "i2v"] = "t2v"
-    guidance_scale: Amount = free(
-        6.0, "The guidance of the pipeline's guider: 1 if it is distilled."
-    )
+    guidance_scale: Amount = free(6.0, "That of the pipeline's guider: 1 if it is distilled.")
 
     def create(self) -> Hunyuan15:
         return Hunyuan15(self, self.diffusers_model())
