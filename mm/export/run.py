@@ -112,7 +112,7 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
             "alpha": alpha if comfyui else rank,
             "step": step,
             "expert": expert.name,
-            **expert.config.adapter_metadata,
+            **expert.config.file_spec.lora_metadata(dict(expert.config)),
             **export_metadata(source),
         }
         path = folder / locate.file_name(expert)
@@ -144,7 +144,8 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
     _copy(spec.ae, "ae", add("vae", "diffusers", spec.ae.published_as[0]))
     if audio := spec.audio_ae:
         _copy(audio, "audio_ae", add("audio_vae", "diffusers", audio.published_as[0]))
-    for name in spec.predictor.other_components:
+    others = [name for encoder in spec.text_encoders for name in encoder.other_components]
+    for name in (*spec.predictor.family.other_components, *others):
         if name == "guider":  # like the scheduler, it follows the run's settings
             guider = diffusers.ClassifierFreeGuidance(max(1.0, spec.sampling_defaults()[1]))
             guider.save_pretrained(add(name, "diffusers", type(guider).__name__))

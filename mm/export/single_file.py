@@ -27,7 +27,8 @@ def check_autoencoder(spec: ModelSpec, program: str) -> None:
 
 def write_single_files(source: ModelSource, folder: Path) -> None:
     spec = source.config.spec
-    if not (file_spec := spec.predictor.file_spec):
+    file_spec = spec.predictor.file_spec
+    if not file_spec.identifying_keys:
         lacks = "exports only as a LoRA to" if spec.predictor.published_as else "does not exist in"
         raise UserError(f"predictor.model_id={spec.predictor.model_id} {lacks} ComfyUI.")
     if spec.plugin_conditioners:

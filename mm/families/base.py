@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -19,6 +18,7 @@ from mm.config.conditions import FRAME_KINDS
 from mm.config.values import Depth, Quantize, Shape, Size
 from mm.families.capabilities import PACKING_UNDECLARED, Limit
 from mm.families.sparsity import SparseConfig
+from mm.families.state_dict import StateDictAdapter
 from mm.nn.features import VIDEO, Tensors
 from mm.nn.predictor import Predictor, Transformer
 from mm.weights.location import PIPELINE_INDEX, Location
@@ -45,9 +45,7 @@ class Family:
     component: str = "transformer"  # the predictor's name in its pipeline
     stills_only: bool = False
     splittable: bool = True  # it is a row of blocks, which can be planned, streamed and cut
-    kohya_keys: bool = False  # ComfyUI reads its adapters under kohya's names
     peft_keys: bool = False  # its authors' code reads only lora_A and lora_B, and no alpha
-    embedded_guidance: bool = False  # guidance is an input, and there is no negative prompt
     frames_first: bool = False  # its pipeline draws noise as [T, C, H, W]
     samples_image_latents: bool = False  # its pipeline samples an image's posterior, not its mean
     # Regular expressions from our layer names to those of the authors' code, which ComfyUI and
@@ -56,17 +54,12 @@ class Family:
     # From those names to others that adapter files use. Each applies on its own.
     other_spellings: Mapping[str, str] = field(default_factory=dict)
     swapped_halves: tuple[str, ...] = ()  # globs of our layers whose outputs are swapped there
-    # Matches the layers that only image-conditioned models have, with "_" in place of ".".
-    image_layers: str = ""
     samples_video_latents: bool = False  # its video-to-video pipeline samples the posterior
     alpha_in_metadata: bool = False  # its adapter files may state one alpha there
     audio_ae: str = ""  # if it has sound
     image_encoder: str = "clip_vision"  # if its config has an `image_width`
     batched: bool = True  # whether samples with other captions can share a forward pass
     other_components: tuple[str, ...] = ()  # more folders of its pipeline, which an export copies
-
-    def swaps_halves(self, layer: str) -> bool:
-        return any(fnmatchcase(layer, glob) for glob in self.swapped_halves)
 
 
 class Dimensions(NamedTuple):
@@ -100,6 +93,7 @@ class PredictorConfig(SparseConfig, ABC):
 
     family: ClassVar[Family]
     limits: ClassVar[tuple[Limit, ...]] = (PACKING_UNDECLARED,)
+    file_spec: ClassVar[StateDictAdapter] = StateDictAdapter()
     fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
     non_diffusers_keys: ClassVar[frozenset[str]] = (
         frozenset()
@@ -126,11 +120,6 @@ class PredictorConfig(SparseConfig, ABC):
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
         """The settings that follow from the pipeline's other files."""
         return {}
-
-    @classmethod
-    def needs_own_preset(cls, name: str, in_preset: Any, in_weights: Any) -> bool:
-        """Whether weights that differ from a preset in this setting have another schedule."""
-        return False
 
     def check_pipeline(self, index: dict[str, Any]) -> None:
         """Refuse settings that the pipeline cannot serve. `index` is empty if it is unavailable."""
@@ -193,10 +182,6 @@ class PredictorConfig(SparseConfig, ABC):
         """What an exported model_index.json needs beyond its parts."""
         return {}
 
-    def read_lora_tensor(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """For a trainer whose keys show that its rows are in an order of its own."""
-        return tensor
-
     def experts(self) -> list[Expert]:
         """The model's sets of weights, from the most noise to the least."""
         return [Expert(self)]
@@ -239,14 +224,6 @@ class PredictorConfig(SparseConfig, ABC):
         """What its pipeline does to a given first or last frame, [3, 1, H, W] on the host."""
         return frame
 
-    @property
-    def adapter_metadata(self) -> dict[str, str]:
-        """What its LoRA files must tell whoever loads them."""
-        return {}
-
-    def check_adapter(self, name: str, metadata: Mapping[str, str]) -> None:
-        """Refuse a LoRA file that was trained under other settings."""
-
     def draw_noise(
         self, shapes: Mapping[str, Sequence[int]], conditions: Tensors, generator: torch.Generator
     ) -> Tensors:
@@ -264,15 +241,11 @@ class PredictorConfig(SparseConfig, ABC):
 
     @property
     def embeds_guidance(self) -> bool:
-        return self.family.embedded_guidance
+        return False
 
     def cfg_scale(self, guidance: float) -> float:
         """How far sampling moves from the negative prompt, when that guidance is asked for."""
         return 1.0 if self.embeds_guidance else guidance
-
-    @property
-    def other_components(self) -> tuple[str, ...]:
-        return self.family.other_components
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
         return self.family.shape, self.family.fps
@@ -282,8 +255,7 @@ class PredictorConfig(SparseConfig, ABC):
         return self.family.diffusion
 
     def scheduler_settings(self) -> Mapping[str, Any] | None:
-        """The diffusion keys that stand in for the published scheduler's file, if any can."""
-        return None
+        return self.file_spec.scheduler_settings(dict(self))
 
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
         return self.family.text_encoders
@@ -331,9 +303,8 @@ class PredictorConfig(SparseConfig, ABC):
     @abstractmethod
     def dimensions(self) -> Dimensions: ...
 
-    @abstractmethod
     def flops(self, tokens: int, text_tokens: int) -> int:
-        """Of the published model's forward pass on one sample, counting matrix products."""
+        raise NotImplementedError
 
     def audio_flops(self, shape: Sequence[int], tokens: int, text_tokens: int) -> int:
         """What sound adds to that, if its latents have this shape."""

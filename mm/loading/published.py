@@ -13,6 +13,9 @@ from mm.weights.location import PIPELINE_INDEX, Location
 
 log = logging.getLogger(__name__)
 
+# Between the experts of the text-to-video and the image-to-video A14B, which each have a preset.
+_PUBLISHED_BOUNDARIES = (0.875, 0.9)
+
 
 @dataclass
 class PublishedConfigs:
@@ -84,7 +87,7 @@ class PublishedConfigs:
             if differs and key in self.stated:
                 log.warning("%s=%s overrules %s, which has %s.", key, said, place.root, value)
             elif differs and preset:
-                if schema.needs_own_preset(name, said, value):
+                if name == "boundary_ratio" and (not said or value in _PUBLISHED_BOUNDARIES):
                     raise UserError(
                         f"{place.root} has {key}={value}, and the preset {said}, so the preset's "
                         "noise schedule is for another model. Start from the preset of these "

@@ -18,8 +18,8 @@ from mm.loading.config import Config
 from mm.loading.published import PublishedConfigs
 from mm.weights.hub import MissingFile
 from mm.weights.location import Location
-from mm.weights.naming import Probe, Settings
-from mm.weights.part import published_name
+from mm.weights.naming import FileSpec, Probe, Settings
+from mm.weights.part import WeightedConfig, published_name
 from mm.weights.stored import StoredFile, open_stored
 
 LOW_NOISE = "low_noise_from_pretrained"
@@ -29,9 +29,19 @@ _WORD = r"(?<![a-z])(high|low)(?![a-z])"
 _REGISTRIES = {"predictor": PREDICTORS, "ae": AUTOENCODERS, "text_encoder": TEXT_ENCODERS}
 
 
+def _file_specs(section: str) -> dict[str, FileSpec]:
+    """By model id, for the models that can be read from single files."""
+    schemas = _REGISTRIES[section].items()
+    return {model_id: schema.file_spec for model_id, schema in schemas if _has_files(schema)}
+
+
+def _has_files(schema: type[WeightedConfig]) -> bool:
+    return bool(schema.file_spec and schema.file_spec.identifying_keys)
+
+
 def in_original_form(location: Location, files: PublishedConfigs) -> Location | None:
     """Where the authors' folder has its predictor, or its first expert. None for other folders."""
-    specs = [schema.file_spec for schema in PREDICTORS.values() if schema.file_spec]
+    specs = list(_file_specs("predictor").values())
     with suppress(MissingFile):
         if published := files.read(location, "config.json"):
             return (
@@ -63,7 +73,7 @@ def with_expert_files(own: Tree, files: PublishedConfigs) -> Tree:
 
 def _holdings(file: StoredFile, name: str) -> dict[str, Probe]:
     """The models of one kind that a file holds, the closest match first."""
-    specs = {key: schema.file_spec for key, schema in _REGISTRIES[name].items() if schema.file_spec}
+    specs = _file_specs(name)
     ranked = sorted(specs, key=lambda key: -len(specs[key].identifying_keys))
     return {key: probe for key in ranked if (probe := specs[key].probe(file))}
 
@@ -108,7 +118,7 @@ class SingleFile(NamedTuple):
         return {}
 
     def _can_wait(self, schema: Any, template: Settings) -> bool:
-        if self.location.is_local or not schema.file_spec:
+        if self.location.is_local or not _has_files(schema):
             return False
         with suppress(UserError):
             replace(self.location, offline=True).weight_files()

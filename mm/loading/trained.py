@@ -128,7 +128,8 @@ class Trained:
         fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
         if not (adapters and fits and theirs.dimensions == config.dimensions):
             raise UserError(f"{what} is not a LoRA run of this architecture.")
-        config.check_adapter(what, theirs.adapter_metadata)
+        metadata = theirs.file_spec.lora_metadata(dict(theirs))
+        config.file_spec.check_lora(dict(config), what, metadata)
         return adapters
 
     def read(self, shards: Mapping[str, Shard]) -> None:

@@ -46,9 +46,8 @@ class Naming(NamedTuple):
 class FileSpec:
     """How a model's single files look. It speaks of tensors by our names."""
 
-    identifying_keys: ClassVar[
-        tuple[str, ...]
-    ]  # tensors that no other model of its kind has together
+    # Tensors that no other model of its kind has together. Without any, it has no single files.
+    identifying_keys: ClassVar[tuple[str, ...]] = ()
     unused: ClassVar[tuple[str, ...]] = ()  # parts of the file's names for what no model reads
     sizes: ClassVar[Sequence[Settings]] = ()  # the config.json of each published encoder
     original_class: ClassVar[str] = ""  # in the config.json of the authors' own folders
@@ -88,7 +87,7 @@ class Probe(NamedTuple):
 
     def find(self, name: str) -> tuple[int, ...] | None:
         names = (self.prefix + naming(name) for naming in self.namings)
-        found = next((own for own in names if own in self.file.names), None)
+        found = next((stored for stored in names if stored in self.file.names), None)
         return self.file.tensor(found).entry.shape if found else None
 
     def shape(self, name: str, dimensions: int = 2) -> tuple[int, ...]:

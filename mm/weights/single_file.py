@@ -34,6 +34,8 @@ class SingleFileWeights(WeightSource):
         self, file: StoredFile, spec: FileSpec, settings: Settings, shapes: Shapes
     ) -> None:
         """`shapes` covers the whole model."""
+        if not spec.identifying_keys:
+            raise UserError(f"This model cannot be read from a single file, such as {file.path}.")
         # A model of unusual settings, such as one layer, lacks some of them itself.
         identifying_keys = [
             name for name in spec.identifying_keys if name in shapes

@@ -37,6 +37,7 @@ class TextEncoderConfig(LibraryConfig, ABC):
     architecture: ClassVar[str]  # its class in transformers
     weights_per_squared_width: ClassVar[int] = 338  # as in UMT5-XXL
     vocabularies: ClassVar[tuple[str, ...]] = _VOCABULARIES  # its tokenizer has one of these files
+    other_components: ClassVar[tuple[str, ...]] = ()  # more folders that an export copies for it
     ignored_on_resume: ClassVar[frozenset[str]] = WeightedConfig.ignored_on_resume | {"tokenizer"}
 
     tokenizer: str | None = None  # found beside the weights when left out

@@ -3,11 +3,19 @@
 import math
 from typing import Any, ClassVar
 
-from mm.families.predictor_file import PredictorFile
+from mm.families.state_dict import StateDictAdapter
 from mm.weights.naming import FileSpec, Probe, Settings
 
 
-class CogVideoXFile(PredictorFile):
+class CogVideoXStateDict(StateDictAdapter):
+    original_names: ClassVar = {  # ComfyUI's own
+        r"^transformer_blocks": "blocks",
+        r"attn1\.to_out\.0$": "attn_out",
+        r"attn1\.(to_)?": "",
+        r"ff\.net\.0\.proj$": "ff_proj",
+        r"ff\.net\.2$": "ff_out",
+        r"^(time|ofs)_embedding\.": r"\1_embedding_",
+    }
     identifying_keys: ClassVar = ("patch_embed.text_proj.weight",)
 
     def read_settings(self, file: Probe, known: Settings) -> dict[str, Any]:

@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mm.families.predictor_file import PredictorFile
 from mm.families.stable_diffusion.files import KlVaeFile
+from mm.families.state_dict import StateDictAdapter
 from mm.weights.naming import FileSpec, Naming, Probe, Settings
 
-ORIGINAL_NAMES = {
+SHIFT = 7.0  # of the published scheduler
+_ORIGINAL_NAMES = {
     r"^(single_\w+\.\d+)\.(attn\.to_[qkv]|proj_mlp)$": r"\1.linear1",
     r"^(single_\w+\.\d+)\.proj_out$": r"\1.linear2",
     r"^(single_\w+\.\d+)\.norm\.linear$": r"\1.modulation.linear",
@@ -46,7 +47,7 @@ ORIGINAL_NAMES = {
     r"^(double.*)\.norm1_context\.linear$": r"\1.txt_mod.linear",
     r"^proj_out": "final_layer.linear",
 }
-OTHER_SPELLINGS = {
+_OTHER_SPELLINGS = {
     r"fc1$": "0",
     r"fc2$": "2",
     r"(mod|modulation)\.linear$": r"\1.lin",
@@ -76,12 +77,18 @@ _COMFYUI = {
 _EARLY_COMFYUI = _COMFYUI | {r"(query|key)_norm\.weight": r"\1_norm.scale"}
 
 
-class HunyuanFile(PredictorFile):
+class HunyuanStateDict(StateDictAdapter):
+    original_names: ClassVar = _ORIGINAL_NAMES
+    other_spellings: ClassVar = _OTHER_SPELLINGS
+    swapped_halves: ClassVar = ("norm_out.linear",)
     identifying_keys: ClassVar = ("context_embedder.proj_in.weight",)
 
     def namings(self, settings: Settings, names: Collection[str]) -> Sequence[Naming]:
         (usual,) = super().namings(settings, names)
         return [usual._replace(then=rules) for rules in (_AUTHORS, _COMFYUI, _EARLY_COMFYUI)]
+
+    def scheduler_settings(self, settings: Settings) -> Settings | None:
+        return {"sample_shift": SHIFT}
 
     def read_settings(self, file: Probe, known: Settings) -> dict[str, Any]:
         if "model_id" not in known:

@@ -15,8 +15,8 @@ from mm.config.values import Size
 from mm.device import current
 from mm.encoders.frozen import as_picture
 from mm.encoders.text.base import TextEncoder
-from mm.families.hunyuan.config import LlamaConfig
 from mm.families.hunyuan.files import LlavaFile
+from mm.families.hunyuan.llama import LlamaConfig
 from mm.weights.location import Location
 
 _PROCESSOR = "preprocessor_config.json"
@@ -33,6 +33,7 @@ class LlavaConfig(LlamaConfig):
     unused_weights: ClassVar = ()
     weights_per_squared_width: ClassVar = 499
     file_spec: ClassVar = LlavaFile()
+    other_components: ClassVar = ("image_processor",)
 
     picture_tokens: Size = 576
     interleave: Size = 2  # one of so many of them is kept

@@ -3,27 +3,72 @@
 With token_replace, the time states are [B, 2, D]: the first frame's, then those of all the rest.
 """
 
-from __future__ import annotations
-
 import math
+from abc import ABC
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from mm.config.values import Amount, Count, Depth, Rate, Shape, Size
 from mm.device import current
+from mm.families.base import Dimensions, TransformerConfig
 from mm.families.hunyuan.conditioners import FRAME
 from mm.nn import attention, layers
 from mm.nn.features import Text
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
 
-if TYPE_CHECKING:
-    from mm.families.hunyuan.config import HunyuanConfig
-
 _TIME_DIM, _EPS = 256, 1e-6
+
+
+class HunyuanSettings(TransformerConfig, ABC):
+    """The keys, and the sizes that the layers take from them. `HunyuanConfig` completes it."""
+
+    num_layers: Depth = 20
+    num_single_layers: Annotated[Count, Field(le=1024)] = 40
+    num_refiner_layers: Depth = 2
+    num_attention_heads: Size = 24
+    attention_head_dim: Size = 128
+    mlp_ratio: Rate = 4.0
+    in_channels: Size = 16
+    out_channels: Size = 16
+    patch_size: Size = 2
+    patch_size_t: Size = 1
+    text_embed_dim: Size = 4096
+    pooled_projection_dim: Size = 768
+    guidance_embeds: bool = True
+    rope_theta: Rate = 256.0
+    rope_axes_dim: tuple[Size, Size, Size] = (16, 56, 56)
+    train_guidance: Amount = 1.0  # the training target is the unguided velocity
+    true_cfg_scale: Amount | None = None  # against a negative prompt, beside the embedded guidance
+    image_condition_type: Literal["token_replace", "latent_concat"] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if sum(size // 2 * 2 for size in self.rope_axes_dim) != self.attention_head_dim:
+            raise ValueError(
+                "predictor.rope_axes_dim must be even and add up to attention_head_dim"
+            )
+        if self.replaces_frame and self.patch_size_t > 1:
+            raise ValueError("predictor.image_condition_type=token_replace needs patch_size_t=1")
+        return self
+
+    @property
+    def replaces_frame(self) -> bool:
+        return self.image_condition_type == "token_replace"
+
+    @property
+    def patch(self) -> Shape:
+        return (self.patch_size_t, self.patch_size, self.patch_size)
+
+    @property
+    def dimensions(self) -> Dimensions:
+        blocks, ffn = self.num_layers + self.num_single_layers, int(self.width * self.mlp_ratio)
+        return super().dimensions._replace(blocks=blocks, ffn_width=ffn)
 
 
 class _Modulations(nn.Module):
@@ -71,7 +116,7 @@ def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return layers.modulate(x, shift, scale, _EPS)
 
 
-def _joint(config: HunyuanConfig, two_streams: bool) -> attention.JointAttention:
+def _joint(config: HunyuanSettings, two_streams: bool) -> attention.JointAttention:
     sizes = (config.num_attention_heads, config.attention_head_dim)
     norm = partial(layers.RMSNorm, eps=_EPS)
     return attention.JointAttention(*sizes, norm, text_weights=two_streams, output=two_streams)
@@ -80,7 +125,7 @@ def _joint(config: HunyuanConfig, two_streams: bool) -> attention.JointAttention
 class TwoStreamBlock(Block):
     tensor_parallel_plan: ClassVar = attention.JOINT_PLAN
 
-    def __init__(self, config: HunyuanConfig) -> None:
+    def __init__(self, config: HunyuanSettings) -> None:
         super().__init__()
         _, _, width, ffn = config.dimensions
         self.norm1, self.norm1_context = _Modulations(width, 6), _Modulations(width, 6)
@@ -114,7 +159,7 @@ class OneStreamBlock(Block, layers.TokenWise):
         "whole": "gather",
     }
 
-    def __init__(self, config: HunyuanConfig) -> None:
+    def __init__(self, config: HunyuanSettings) -> None:
         super().__init__()
         _, _, width, ffn = config.dimensions
         self.norm, self.attn = _Modulations(width, 3), _joint(config, two_streams=False)
@@ -189,7 +234,7 @@ class _RefinerBlock(nn.Module):
 class _Refiner(nn.Module):
     """Lets a causal language model's states see the whole caption."""
 
-    def __init__(self, config: HunyuanConfig) -> None:
+    def __init__(self, config: HunyuanSettings) -> None:
         super().__init__()
         _, heads, width, _ = config.dimensions
         self.time_text_embed = _TimeAndText(config.text_embed_dim, width)
@@ -212,7 +257,7 @@ class Hunyuan(Transformer):
     block_lists: ClassVar = ("transformer_blocks", "single_transformer_blocks")
     head_names: ClassVar = ("norm_out", "proj_out")
 
-    def __init__(self, config: HunyuanConfig) -> None:
+    def __init__(self, config: HunyuanSettings) -> None:
         super().__init__(config.patch)
         self.config, width = config, config.width
         self.x_embedder = layers.named(

@@ -5,15 +5,23 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
-from mm.families.predictor_file import PredictorFile, heads
+from mm.families.state_dict import StateDictAdapter, heads
 from mm.weights.naming import FileSpec, Naming, Probe, Rules, Settings
 
 _HEADS = {2048: 32, 4096: 32}  # by width
 _CAUSAL, _CAUSAL_STRIDE = "causal_temporal_positioning", 8
 
 
-class LtxFile(PredictorFile):
+class LtxStateDict(StateDictAdapter):
+    original_names: ClassVar = {
+        r"^proj_in": "patchify_proj",
+        r"^time_embed": "adaln_single",
+        r"norm_([qk])$": r"\1_norm",
+    }
     identifying_keys: ClassVar = ("time_embed.linear.weight", "proj_in.weight")
+
+    def scheduler_settings(self, settings: Settings) -> Settings | None:
+        return {} if settings["causal_stride"] else None
 
     def read_settings(self, file: Probe, known: Settings) -> dict[str, Any]:
         width, channels = file.shape("proj_in.weight")

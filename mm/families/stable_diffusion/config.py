@@ -1,29 +1,17 @@
-"""Stable Diffusion 1 and 2: diffusers' own UNet, which trains data-parallel only."""
+"""Stable Diffusion 1 and 2 as a family of image models."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
-from pydantic import Field
-from torch import Tensor, nn
 
-from mm.common.errors import UserError, first_line
 from mm.config.values import Depth, Rate, Shape, Size
-from mm.encoders.autoencoders import kl_warm_start
-from mm.encoders.autoencoders.published import PublishedVaeConfig, geometry
-from mm.encoders.autoencoders.trainable import (
-    SEARCHED_CHANNELS,
-    SEARCHED_DEPTHS,
-    Architecture,
-    VaeSettings,
-)
 from mm.families.base import Dimensions, Family, PredictorConfig
 from mm.families.capabilities import NO_ROW_OF_BLOCKS
-from mm.families.stable_diffusion.files import KlVaeFile, UNetFile
-from mm.nn.predictor import Hidden, Inputs, Predictor
+from mm.families.stable_diffusion.files import UNetStateDict
+from mm.families.stable_diffusion.predictor import UNet
 
 _UNUSED_OPTIONS = (
     *("addition_embed_type", "class_embed_type", "num_class_embeds", "encoder_hid_dim"),
@@ -67,9 +55,8 @@ class UNetConfig(PredictorConfig):
         component="unet",
         stills_only=True,
         splittable=False,
-        kohya_keys=True,
     )
-    file_spec: ClassVar = UNetFile()
+    file_spec: ClassVar = UNetStateDict()
 
     block_out_channels: list[Size] = [320, 640, 1280, 1280]  # noqa: RUF012
     down_block_types: list[str] = ["CrossAttnDownBlock2D"] * 3 + ["DownBlock2D"]
@@ -108,8 +95,8 @@ class UNetConfig(PredictorConfig):
     def flops(self, tokens: int, text_tokens: int) -> int:
         return _flops(self.model_dump_json(), math.isqrt(tokens), text_tokens)
 
-    def create(self) -> "UNet":
-        return UNet(self)
+    def create(self) -> UNet:
+        return UNet(self.to_published())
 
 
 @lru_cache
@@ -125,91 +112,3 @@ def _flops(settings: str, side: int, text_tokens: int) -> int:
                 latents, torch.zeros(1), torch.zeros(1, text_tokens, config.cross_attention_dim)
             )
     return counter.get_total_flops()
-
-
-class UNet(Predictor):
-    def __init__(self, config: UNetConfig) -> None:
-        from diffusers import UNet2DConditionModel
-
-        super().__init__()
-        try:
-            unet = UNet2DConditionModel.from_config(config.to_published())
-        except ValueError as error:
-            raise UserError(f"predictor: {first_line(error)}") from None
-        # Its layers become ours, so that their names gain no prefix.
-        self._modules, self.run = unet._modules, unet.forward
-        # Without dropout, recompute need not read the random state, which a CUDA graph forbids.
-        for block in self.own_blocks():
-            block.draws_nothing = True
-
-    def named_blocks(self) -> Mapping[str, nn.Module]:
-        kinds = ("ResnetBlock2D", "Transformer2DModel")
-        return {name: m for name, m in self.named_modules() if _kind(m) in kinds}
-
-    def usual_lora_targets(self) -> set[str]:
-        return {name for name, _ in self.named_modules() if ".transformer_blocks." in name}
-
-    def forward(self, inputs: Inputs | Hidden) -> Tensor:
-        assert isinstance(inputs, Inputs)
-        text = inputs.text[0].states.float()
-        return self.run(inputs.latents[:, :, 0], inputs.timesteps, text).sample[:, :, None]
-
-
-def _kind(module: nn.Module) -> str:
-    return type(module).__name__.removeprefix("FSDP")  # sharding subclasses a module
-
-
-class KlVaeConfig(PublishedVaeConfig):
-    published_as: ClassVar = ("AutoencoderKL",)
-    typical_weights: ClassVar = 84_000_000
-    file_spec: ClassVar = KlVaeFile()
-    by_frame: ClassVar = True
-
-    latent_channels: Size = 4
-    temporal_factor: Annotated[int, Field(ge=1, le=1)] = 1
-
-    @classmethod
-    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
-        levels = len(published.get("block_out_channels", [64]))
-        return geometry(published.get("latent_channels", 4), 1, 2 ** (levels - 1))
-
-    def typical_architecture(self) -> dict[str, Any]:
-        return {**KlVaeFile.sizes[0], **super().typical_architecture()}
-
-    def statistics(self, vae: Any) -> tuple[Any, Any]:
-        return vae.config.shift_factor or 0.0, 1 / vae.config.scaling_factor
-
-
-class KlVaeArchitecture(Architecture):
-    published_as, by_frame = "AutoencoderKL", True
-    block = "ResnetBlock2D"
-    defaults: ClassVar = {
-        "block_out_channels": [128, 256, 512, 512],
-        "layers_per_block": 2,
-        "latent_channels": 4,
-    }
-    statistics = ("latents_mean", "latents_std", "scaling_factor", "shift_factor")
-
-    def geometry(self, settings: VaeSettings) -> tuple[int, int, int]:
-        return settings["latent_channels"], 1, 2 ** (len(settings["block_out_channels"]) - 1)
-
-    def implied(self, settings: VaeSettings) -> dict[str, Any]:
-        levels = len(settings["block_out_channels"])
-        return {
-            "down_block_types": ["DownEncoderBlock2D"] * levels,
-            "up_block_types": ["UpDecoderBlock2D"] * levels,
-        }
-
-    def warm_start(self, vae: Any, source: Any) -> list[str]:
-        return kl_warm_start.warm_start(vae, source)
-
-    def measured(self, mean: Tensor, std: Tensor) -> dict[str, Any]:
-        """One factor and no shift, since that is all that Stable Diffusion's pipeline applies."""
-        return {"scaling_factor": (mean.square() + std.square()).mean().rsqrt().item()}
-
-    def candidates(self) -> Iterator[dict[str, Any]]:
-        for levels, width, depth, z in product(
-            range(2, 7), (32, 64, 96, 128, 192), SEARCHED_DEPTHS, SEARCHED_CHANNELS
-        ):
-            widths = [width * min(2**level, 4) for level in range(levels)]
-            yield {"block_out_channels": widths, "layers_per_block": depth, "latent_channels": z}

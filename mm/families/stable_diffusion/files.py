@@ -4,12 +4,14 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
+from mm.families.state_dict import StateDictAdapter
 from mm.weights.naming import FileSpec, Naming, Probe, Rules, Settings
 
 _TEXT_WIDTH = 768  # of version 1
 
 
-class UNetFile(FileSpec):
+class UNetStateDict(StateDictAdapter):
+    kohya_keys: ClassVar = True
     identifying_keys: ClassVar = ("mid_block.resnets.0.time_emb_proj.weight",)
 
     def namings(self, settings: Settings, names: Collection[str]) -> Sequence[Naming]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from mm.common.errors import UserError
 from mm.families.base import PredictorConfig
-from mm.families.predictor_file import PredictorFile, heads
+from mm.families.state_dict import StateDictAdapter, heads
 from mm.weights.naming import FileSpec, Naming, Probe, Rules, Settings
 
 _HEADS = {1536: 12, 3072: 24, 5120: 40}  # by width
@@ -18,7 +18,29 @@ _BOTH = (
 )
 
 
-class WanFile(PredictorFile):
+class WanStateDict(StateDictAdapter):
+    original_names: ClassVar = {
+        r"\.attn1\.": ".self_attn.",
+        r"\.attn2\.": ".cross_attn.",
+        r"to_([qkv])$": r"\1",
+        r"to_out\.0$": "o",
+        r"add_([kv])_proj$": r"\1_img",
+        r"ffn\.net\.(\d).*": r"ffn.\1",
+        r"condition_embedder\.(text|time)_embedder\.linear_1": r"\1_embedding.0",
+        r"condition_embedder\.(text|time)_embedder\.linear_2": r"\1_embedding.2",
+        r"condition_embedder\.time_proj": "time_projection.1",
+        r"condition_embedder\.image_embedder\.ff\.net\.0\.proj": "img_emb.proj.1",
+        r"condition_embedder\.image_embedder\.ff\.net\.2": "img_emb.proj.3",
+        r"condition_embedder\.image_embedder\.norm1": "img_emb.proj.0",
+        r"condition_embedder\.image_embedder\.norm2": "img_emb.proj.4",
+        r"condition_embedder\.image_embedder\.pos_embed": "img_emb.emb_pos",
+        r"norm_added_k$": "norm_k_img",
+        r"\.norm2$": ".norm3",
+        r"^proj_out": "head.head",
+        r"^scale_shift_table": "head.modulation",
+        r"scale_shift_table": "modulation",
+    }
+    image_layers: ClassVar = r"_img$|^img_emb_|_add_[kv]_proj$|_norm_added_k$|_image_embedder_"
     identifying_keys: ClassVar = (
         "condition_embedder.time_proj.weight",
         "blocks.0.ffn.net.2.weight",
@@ -26,6 +48,9 @@ class WanFile(PredictorFile):
     unused: ClassVar = ("norm_added_q",)
     original_class: ClassVar = "WanModel"
     expert_folders: ClassVar = ("high_noise_model", "low_noise_model")
+
+    def scheduler_settings(self, settings: Settings) -> Settings | None:
+        return {"sampler": "unipc"}
 
     def read_settings(self, file: Probe, known: Settings) -> dict[str, Any]:
         width, channels, *patch = file.shape("patch_embedding.weight", 5)
@@ -66,9 +91,9 @@ def expert_sources(
         if low_noise == source:
             raise UserError(f"{source} is given for both experts. {_BOTH}")
         return config, config.read_from(low_noise, None)
-    if subfolder == WanFile.expert_folders[0]:
-        return config, config.read_from(source, WanFile.expert_folders[1])
-    if (not subfolder or subfolder in WanFile.expert_folders) and config.is_single_file:
+    if subfolder == WanStateDict.expert_folders[0]:
+        return config, config.read_from(source, WanStateDict.expert_folders[1])
+    if (not subfolder or subfolder in WanStateDict.expert_folders) and config.is_single_file:
         alone = " To train that one alone, set predictor.expert to high or low."
         absence = f"{config.location} is one expert of two. {_BOTH}{alone * (trained == 'both')}"
         absent = config.read_from(source, subfolder, absence)

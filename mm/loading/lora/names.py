@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mm.families.base import Family, PredictorConfig
+from mm.families.base import PredictorConfig
+from mm.families.state_dict import StateDictAdapter
 
 
 class Piece(NamedTuple):
@@ -38,15 +39,15 @@ def own_layers(model: nn.Module) -> Layers:
     return dict(layers)
 
 
-def original_layers(own: Layers, family: Family) -> Layers:
+def original_layers(own: Layers, naming: StateDictAdapter) -> Layers:
     fused = Layers()
     for name, layer in own.items():
         original = name
-        for pattern, replacement in family.original_names.items():
+        for pattern, replacement in naming.original_names.items():
             original = re.sub(pattern, replacement, original)
         for kind, (whole,) in layer.items():
             half = whole._replace(size=whole.size // 2)
-            swapped = family.swaps_halves(name)
+            swapped = naming.swaps_halves(name)
             pieces = (half._replace(start=half.size), half) if swapped else (whole,)
             theirs = fused.setdefault(original, {})
             theirs[kind] = theirs.get(kind, ()) + pieces
@@ -56,10 +57,10 @@ def original_layers(own: Layers, family: Family) -> Layers:
 def predictor_layers(config: PredictorConfig) -> Layers:
     """The predictor's layers, under every flattened name that an adapter file may use."""
     own = own_layers(config.build())
-    original = original_layers(own, config.family)
+    original = original_layers(own, config.file_spec)
     others = {
         re.sub(pattern, replacement, name): layer
-        for pattern, replacement in config.family.other_spellings.items()
+        for pattern, replacement in config.file_spec.other_spellings.items()
         for name, layer in original.items()
     }
     return by_flattened_name(others | _unfused(original) | original | own)

@@ -71,8 +71,11 @@ def read(
     Every key must belong to a layer: an adapter that half applies is worse than an error.
     """
     groups: defaultdict[_Place, Tensors] = defaultdict(dict)
+    naming = config.file_spec
+    keys = dict(config)
     with open_safetensors(path) as file:
-        config.check_adapter(str(path), file.metadata() or {})
+        metadata = file.metadata() or {}
+        naming.check_lora(keys, str(path), metadata)
         parsed = {key: _parse(key) for key in file.keys()}  # noqa: SIM118
         homes = {found[0]: _find(found[0], parts) for found in parsed.values() if found}
         known = {key: found for key, found in parsed.items() if found and homes[found[0]]}
@@ -81,15 +84,15 @@ def read(
             if role in groups[place]:
                 raise UserError(f"{path} has two adapters for {place.layer}.")
             try:
-                groups[place][role] = tensor = config.read_lora_tensor(key, file.get_tensor(key))
+                tensor = naming.read_lora_tensor(keys, key, file.get_tensor(key))
+                groups[place][role] = tensor
                 finite = tensor.float().isfinite().all()
             except _BAD_TENSOR as error:
                 raise UserError(f"{path}: {key} cannot be read: {first_line(error)}.") from None
             if not finite:
                 raise UserError(f"{path}: {key} has values that are not finite.")
-        metadata = file.metadata() or {}
         settings = peft_settings(path, metadata)
-    if config.family.alpha_in_metadata and not any("alpha" in own for own in groups.values()):
+    if naming.alpha_in_metadata and not any("alpha" in own for own in groups.values()):
         settings = settings or stated_alpha(path, metadata.get("alpha"))
 
     updates: dict[str, list[Update]] = {part: [] for part in parts}
@@ -133,7 +136,7 @@ def _check_rest(
     config: PredictorConfig,
     say: Say,
 ) -> None:
-    optional = "" if config.image_width else config.family.image_layers
+    optional = "" if config.image_width else config.file_spec.image_layers
     skipped = {
         key
         for key, found in parsed.items()

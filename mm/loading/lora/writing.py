@@ -28,15 +28,15 @@ def write_comfyui(
 ) -> None:
     """Layers that are fused there get one block-diagonal adapter of their ranks together."""
     tensors: dict[str, Tensor] = {}
-    for original, layer in original_layers(own_layers(config.build()), config.family).items():
+    for original, layer in original_layers(own_layers(config.build()), config.file_spec).items():
         pieces = [(p, adapter.get(p.name.removesuffix(".weight"))) for p in layer["weight"]]
         if not (present := [factors for _, factors in pieces if factors]):
             continue
         ups = [f.up[piece.rows] if f else torch.zeros(piece.size, 0) for piece, f in pieces]
         down = torch.cat([factors.down for factors in present])
-        up, scale, kohya = torch.block_diag(*ups), present[0].scale, config.family.kohya_keys
+        up, scale, kohya = torch.block_diag(*ups), present[0].scale, config.file_spec.kohya_keys
         key = f"lora_unet_{original.replace('.', '_')}" if kohya else f"diffusion_model.{original}"
-        if config.family.peft_keys:
+        if config.file_spec.peft_keys:
             tensors |= {f"{key}.{DOWN}": down, f"{key}.{UP}": up * scale}
         else:
             tensors |= {
@@ -44,6 +44,6 @@ def write_comfyui(
                 f"{key}.lora_up.weight": up,
                 f"{key}.alpha": torch.tensor(scale * len(down)),
             }
-    if config.family.peft_keys and "rank" in facts:  # the scale is in the tensors
+    if config.file_spec.peft_keys and "rank" in facts:  # the scale is in the tensors
         facts = {**facts, "alpha": facts["rank"]}
     save_file(tensors, path, {"format": "pt", **facts})
