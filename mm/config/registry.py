@@ -116,11 +116,11 @@ AUTOENCODERS = Registry(
     "ae.model_id",
     wan_vae="families.wan.vae:WanVaeConfig",
     cogvideox_vae="families.cogvideox.vae:CogVideoXVaeConfig",
-    hunyuan_vae="families.hunyuan.config:HunyuanVaeConfig",
+    hunyuan_vae="families.hunyuan.vae:HunyuanVaeConfig",
     hunyuan15_vae="families.hunyuan15.vae:Hunyuan15VaeConfig",
     ltx_vae="families.ltx.vae:LtxVaeConfig",
     ltx2_vae="families.ltx2.vae:Ltx2VaeConfig",
-    kl_vae="families.stable_diffusion.config:KlVaeConfig",
+    kl_vae="families.stable_diffusion.vae:KlVaeConfig",
     minimax_h3_vae="families.minimax_h3.vae:MiniMaxH3VaeConfig",
     pixels="encoders.autoencoders.pixels:PixelsConfig",
 )
@@ -132,13 +132,13 @@ AUDIO_AUTOENCODERS = Registry(
 TRAINABLE_VAES = Registry(
     "vae.model_id",
     wan_vae="families.wan.vae:WanVaeArchitecture",
-    kl_vae="families.stable_diffusion.config:KlVaeArchitecture",
+    kl_vae="families.stable_diffusion.vae:KlVaeArchitecture",
 )
 TEXT_ENCODERS = Registry(
     "text_encoder.model_id",
     t5="encoders.text.published:T5Config",
     umt5="encoders.text.published:Umt5Config",
-    llama="families.hunyuan.config:LlamaConfig",
+    llama="families.hunyuan.llama:LlamaConfig",
     qwen_vl="families.hunyuan15.text_encoder:QwenVlConfig",
     glyph_byt5="families.hunyuan15.glyph_encoder:GlyphConfig",
     qwen3_vl="families.minimax_h3.text_encoder:Qwen3VlConfig",
@@ -150,5 +150,5 @@ TEXT_ENCODERS = Registry(
 IMAGE_ENCODERS = Registry(
     "image_encoder.model_id",
     clip_vision="encoders.image:ClipVisionConfig",
-    siglip_vision="encoders.image:SiglipVisionConfig",
+    siglip_vision="families.hunyuan15.image_encoder:SiglipVisionConfig",
 )

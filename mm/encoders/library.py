@@ -9,6 +9,7 @@ from pydantic import SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
+from mm.config.keys import fixed
 from mm.device import current
 from mm.nn.quantized import fill, quantize
 from mm.weights.naming import Settings, Shapes
@@ -18,7 +19,7 @@ from mm.weights.shards import Shard
 
 
 class LibraryConfig(WeightedConfig, ABC):
-    config: dict[str, Any] | None = None  # the config.json that a single file lacks
+    config: dict[str, Any] | None = fixed(None, "The `config.json` that a single file lacks.")
 
     @model_serializer(mode="wrap")
     def _without_empty_config(self, dump: SerializerFunctionWrapHandler) -> Any:

@@ -15,7 +15,10 @@ from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.common.text import read_json
 from mm.conditioning.base import Conditioner
 from mm.config.conditions import FRAME_KINDS
-from mm.config.values import Depth, Quantize, Shape, Size
+from mm.config.keys import free, tunable
+from mm.config.values import Depth, Dtype, Quantize, Shape, Size
+from mm.encoders.autoencoders.base import AutoencoderConfig
+from mm.encoders.text.base import TextEncoderConfig
 from mm.families.capabilities import PACKING_UNDECLARED, Limit
 from mm.families.sparsity import SparseConfig
 from mm.families.state_dict import StateDictAdapter
@@ -81,8 +84,13 @@ class Expert(NamedTuple):
     name: str = ""  # high or low, if there are two
 
     @property
+    def part(self) -> str:
+        """Its key among a model's parts."""
+        return f"predictor{self.suffix}"
+
+    @property
     def prefix(self) -> str:
-        return f"predictor{self.suffix}."
+        return f"{self.part}."
 
     def starting_from(self, checkpoint: str) -> "Expert":
         return self._replace(config=self.config.read_from(checkpoint, self.config.subfolder))
@@ -98,9 +106,9 @@ class PredictorConfig(SparseConfig, ABC):
     non_diffusers_keys: ClassVar[frozenset[str]] = (
         frozenset()
     )  # settings that diffusers' model does not have
-    ignored_on_resume: ClassVar[frozenset[str]] = SparseConfig.ignored_on_resume | {"quantize"}
 
-    quantize: Quantize | None = None
+    dtype: Dtype | None = free(None, "The precision that it is held in for sampling.")
+    quantize: Quantize | None = tunable(None, "The format of the matrices that do not train.")
     _absence: str = PrivateAttr("")
 
     @classmethod
@@ -260,24 +268,29 @@ class PredictorConfig(SparseConfig, ABC):
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
         return self.family.text_encoders
 
-    def check_parts(self, latent_channels: int, text_widths: Sequence[int | None]) -> None:
-        """Raise a `UserError` if the encoders' outputs do not fit."""
-        settings = self.model_dump()
-        for name, needed in self.channels_needed(latent_channels).items():
-            if settings[name] != needed:
+    def check_encoders(
+        self, ae: AutoencoderConfig, text_encoders: Sequence[TextEncoderConfig]
+    ) -> None:
+        """Refuses encoders whose outputs do not fit these settings."""
+        for name, needed in self.channels_needed(ae.latent_channels).items():
+            if (taken := getattr(self, name)) != needed:
                 raise UserError(
-                    f"predictor.{name}={settings[name]} should be {needed}: the autoencoder's "
-                    f"latents have {latent_channels} channels."
+                    f"predictor.{name}={taken} should be {needed}: the autoencoder's latents have "
+                    f"{ae.latent_channels} channels."
                 )
-        for name, width in self.text_widths_needed(text_widths).items():
+        widths = [encoder.width for encoder in text_encoders]
+        for name, width in self.text_widths_needed(widths).items():
             if width not in (None, taken := getattr(self, name)):
                 raise UserError(f"predictor.{name}={taken}, but the text states are {width} wide.")
+        self.check_autoencoder(ae.latent_channels, ae.spatial_factor)
+
+    def check_parts(self, *_: Any) -> None:
+        pass
+
+    check_text_encoders = check_parts
 
     def check_autoencoder(self, latent_channels: int, spatial_factor: int) -> None:
         """Refuse what else does not fit it."""
-
-    def check_text_encoders(self, model_ids: Sequence[str]) -> None:
-        """Refuse one that has the right width and would give the wrong states."""
 
     def check_shape(self, shape: Shape, spatial_factor: int, names: Sequence[str]) -> None:
         """Refuse a clip size that these weights cannot take."""

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from mm.common.errors import UserError
+from mm.config.keys import tunable
 from mm.config.sources import combine
 from mm.config.validation import validate
 from mm.config.values import Beta, Count, Number
@@ -24,11 +25,11 @@ SPARSE_ENTRY = "sparse_attention"  # in a file's metadata
 class SparseConfig(WeightedConfig):
     """The weights are the same with and without it, so it is not part of a model's identity."""
 
-    ignored_on_resume: ClassVar[frozenset[str]] = WeightedConfig.ignored_on_resume | SPARSE_KEYS
-
-    sparsity: Beta = 0.0
-    sparse_tile: tuple[_Side, _Side, _Side] = (4, 8, 8)  # in tokens
-    sparse_min_tokens: Count = 0  # shorter clips are dense
+    sparsity: Beta = tunable(0.0, "The share of tiles that attention skips. `auto` chooses it.")
+    sparse_tile: tuple[_Side, _Side, _Side] = tunable(
+        (4, 8, 8), "A tile's frames, rows and columns, in tokens."
+    )
+    sparse_min_tokens: Count = tunable(0, "A clip with fewer tokens is dense.")
 
     @property
     def sparse(self) -> Sparsity:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from mm.common.errors import UserError
 from mm.common.runs import names_checkpoint
+from mm.config.keys import Resume, names_with
 from mm.config.parsing import parse_json
 from mm.config.schema import Part
 from mm.config.sources import Tree
@@ -53,7 +54,8 @@ def _carried(config: Config, run: Trained | None) -> Tree:
 
 
 def _sampling_keys(objective: Objective) -> set[str]:
-    return {*objective.ignored_on_resume, "distilled_guidance"} - {"from_pretrained", "subfolder"}
+    free = names_with(type(objective), Resume.FREE) | objective.ignored_on_resume
+    return {*free, "distilled_guidance"} - {"from_pretrained", "subfolder"}
 
 
 def student_guidance(predictor: PredictorConfig) -> float | None:

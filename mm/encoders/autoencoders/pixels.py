@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from mm.config.keys import fixed
 from mm.config.values import Size
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
 from mm.nn.features import Latents
@@ -14,7 +15,7 @@ from mm.nn.features import Latents
 class PixelsConfig(AutoencoderConfig):
     latent_channels: Annotated[int, Field(ge=3, le=3)] = 3
     temporal_factor: Annotated[int, Field(ge=1, le=1)] = 1
-    spatial_factor: Size = 4
+    spatial_factor: Size = fixed(4, "How many times smaller the picture is made.")
 
     def build(self) -> Autoencoder:
         return Pixels(self.spatial_factor).eval()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mm.common.text import read_json
+from mm.config.keys import encoding, fixed
 from mm.config.values import Size
 from mm.device import current
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig, DecodeNoise
@@ -17,15 +18,14 @@ from mm.weights.part import load_frozen
 
 
 class PublishedVaeConfig(AutoencoderConfig, LibraryConfig):
-    ignored_on_resume: ClassVar[frozenset[str]] = AutoencoderConfig.ignored_on_resume | {"tiling"}
     typical_weights: ClassVar[int]
     by_frame: ClassVar[bool] = False  # it is an image model
 
     latent_channels: Size = 16
     temporal_factor: Size = 4
     spatial_factor: Size = 8
-    tiling: bool = False
-    sample: bool = True  # train on draws from the posterior, and not on its mean
+    tiling: bool = encoding(False, "Encodes and decodes in tiles, to save memory.")
+    sample: bool = fixed(True, "Trains on draws from the posterior, and not on its mean.")
 
     def typical_weight_count(self) -> int:
         return self.typical_weights

@@ -14,13 +14,14 @@ from mm.common.errors import UserError, first_line
 from mm.common.files import make_folder, replacing, write_json
 from mm.common.memo import digest_of, file_digests
 from mm.common.paths import cache_folder
+from mm.config.keys import fixed, free
 from mm.config.values import Quantize, Size
 from mm.device import DTYPES, current
 from mm.encoders.library import LibraryConfig
 from mm.encoders.text.files import SPIECE
 from mm.weights.location import Location
 from mm.weights.naming import Settings
-from mm.weights.part import WeightedConfig, load_frozen
+from mm.weights.part import load_frozen
 from mm.weights.quantization import FORMATS, Format
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
@@ -38,13 +39,14 @@ class TextEncoderConfig(LibraryConfig, ABC):
     weights_per_squared_width: ClassVar[int] = 338  # as in UMT5-XXL
     vocabularies: ClassVar[tuple[str, ...]] = _VOCABULARIES  # its tokenizer has one of these files
     other_components: ClassVar[tuple[str, ...]] = ()  # more folders that an export copies for it
-    ignored_on_resume: ClassVar[frozenset[str]] = WeightedConfig.ignored_on_resume | {"tokenizer"}
 
-    tokenizer: str | None = None  # found beside the weights when left out
+    tokenizer: str | None = free(None, "A folder or a hub id. By default it is beside the weights.")
     width: Size | None = None
-    max_length: Size = 512
-    clean: bool = False  # mend mojibake, HTML entities and white space first
-    quantize: Quantize | None = None
+    max_length: Size = fixed(512, "Captions are cut to this many tokens.", pinned=True)
+    clean: bool = fixed(False, "Mends mojibake, HTML entities and white space first.")
+    quantize: Quantize | None = fixed(
+        None, "The format that its matrices are held in.", pinned=True
+    )
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+from mm.config.keys import fixed
 from mm.config.values import Rate, Size
 from mm.encoders.text.base import TextEncoderConfig
 from mm.encoders.text.files import ClipFile, T5File, Umt5File
@@ -15,10 +16,12 @@ class T5Config(TextEncoderConfig):
     unused_weights: ClassVar = ("decoder.", "lm_head.")
     file_spec: ClassVar = T5File()
 
-    scale: Rate = 1.0  # T5's states are small; a predictor trained from scratch likes them near 1
+    scale: Rate = fixed(1.0, "Multiplies the states. A predictor from scratch needs them near 1.")
     # Wan masks padding, which is the same as having none. LTX lets the encoder see it and then
     # hides it from the predictor. CogVideoX shows it to both.
-    padding: Literal["none", "encoded", "kept"] = "none"
+    padding: Literal["none", "encoded", "kept"] = fixed(
+        "none", "Who sees the padding: nobody, the encoder, or the predictor too.", pinned=True
+    )
 
     @property
     def pads(self) -> bool:
@@ -43,7 +46,9 @@ class ClipConfig(TextEncoderConfig):
     file_spec: ClassVar = ClipFile()
 
     max_length: Size = 77
-    output: Literal["pooled", "tokens"] = "pooled"
+    output: Literal["pooled", "tokens"] = fixed(
+        "pooled", "One pooled state, or a state for each token."
+    )
 
     @property
     def pads(self) -> bool:

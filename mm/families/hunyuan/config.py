@@ -9,7 +9,9 @@ import torch
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.config.values import Shape
-from mm.families.base import Family, TransformerConfig
+from mm.encoders.autoencoders.base import AutoencoderConfig
+from mm.encoders.text.base import TextEncoderConfig
+from mm.families.base import Family
 from mm.families.hunyuan.conditioners import FRAME, ShownFrame
 from mm.families.hunyuan.files import (
     SHIFT,
@@ -28,7 +30,6 @@ class HunyuanConfig(HunyuanSettings):
     published_as: ClassVar = ("HunyuanVideoTransformer3DModel",)
     fixed: ClassVar = {"qk_norm": "rms_norm"}
     non_diffusers_keys: ClassVar = frozenset({"train_guidance", "true_cfg_scale"})
-    ignored_on_resume: ClassVar = TransformerConfig.ignored_on_resume | {"true_cfg_scale"}
     limits: ClassVar = ()
     family: ClassVar = Family(
         pipelines={"t2v": "HunyuanVideoPipeline", "i2v": "HunyuanVideoImageToVideoPipeline"},
@@ -69,10 +70,14 @@ class HunyuanConfig(HunyuanSettings):
         usual = self.family.text_encoders
         return [llava, *usual[1:]] if self.image_condition_type else usual
 
-    def check_text_encoders(self, model_ids: Sequence[str]) -> None:
-        if (model_ids[0] == "llava") != bool(self.image_condition_type):
+    def check_encoders(
+        self, ae: AutoencoderConfig, text_encoders: Sequence[TextEncoderConfig]
+    ) -> None:
+        super().check_encoders(ae, text_encoders)
+        model_id = text_encoders[0].model_id
+        if (model_id == "llava") != bool(self.image_condition_type):
             raise UserError(
-                f"text_encoder.0 is {model_ids[0]}, but HunyuanVideo takes llava if and only if it "
+                f"text_encoder.0 is {model_id}, but HunyuanVideo takes llava if and only if it "
                 "is an image-to-video model. Start from the preset of its kind."
             )
 

@@ -6,6 +6,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from mm.common.errors import UserError
+from mm.config.keys import fixed
 from mm.config.values import Count, Size
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.hunyuan.files import (
@@ -24,7 +25,7 @@ class LlamaConfig(TextEncoderConfig):
     file_spec: ClassVar[FileSpec] = LlamaFile()
 
     max_length: Size = 256
-    skip_layers: Count = 2
+    skip_layers: Count = fixed(2, "The states come from this many layers before the last.")
 
     def check_library(self) -> None:
         import transformers

@@ -11,6 +11,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.text import read_json
+from mm.config.keys import fixed
 from mm.config.values import Size
 from mm.device import current
 from mm.encoders.frozen import as_picture
@@ -36,7 +37,7 @@ class LlavaConfig(LlamaConfig):
     other_components: ClassVar = ("image_processor",)
 
     picture_tokens: Size = 576
-    interleave: Size = 2  # one of so many of them is kept
+    interleave: Size = fixed(2, "One in so many of the picture's states is kept.")
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from mm.config.keys import fixed, free
 from mm.config.values import Amount, Count, Depth, Rate, Shape, Size
 from mm.device import current
 from mm.families.base import Dimensions, TransformerConfig
@@ -43,8 +44,12 @@ class HunyuanSettings(TransformerConfig, ABC):
     guidance_embeds: bool = True
     rope_theta: Rate = 256.0
     rope_axes_dim: tuple[Size, Size, Size] = (16, 56, 56)
-    train_guidance: Amount = 1.0  # the training target is the unguided velocity
-    true_cfg_scale: Amount | None = None  # against a negative prompt, beside the embedded guidance
+    train_guidance: Amount = fixed(
+        1.0, "The embedded guidance in training. At 1 it fits the unguided target."
+    )
+    true_cfg_scale: Amount | None = free(
+        None, "Guidance against a negative prompt, beside the embedded guidance."
+    )
     image_condition_type: Literal["token_replace", "latent_concat"] | None = None
 
     @model_validator(mode="after")

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor, nn
 
+from mm.config.keys import fixed
 from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.families.base import TransformerConfig
@@ -30,8 +31,11 @@ class LtxSettings(TransformerConfig, ABC):
     out_channels: Size = 128
     caption_channels: Size = 4096
     norm_eps: Rate = 1e-6
-    # From 0.9.5, positions count the first latent as one frame, and each later one as this many.
-    causal_stride: Size | None = None
+    causal_stride: Size | None = fixed(
+        None,
+        "From 0.9.5: the frames that positions count for each latent but the first.",
+        pinned=True,
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

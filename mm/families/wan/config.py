@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.config.values import Shape
-from mm.families.base import Expert, Family, ReadJson, TransformerConfig
+from mm.families.base import Expert, Family, ReadJson
 from mm.families.wan.conditioners import MASK_CHANNELS, FirstFrame
 from mm.families.wan.files import WanStateDict, expert_sources
 from mm.families.wan.predictor import Wan, WanSettings
@@ -24,10 +24,6 @@ class WanConfig(WanSettings):
         {"absolute_positions", "fold_text_padding", "boundary_ratio", "expand_timesteps", "expert"}
         | {"low_noise_from_pretrained"}
     )
-    ignored_on_resume: ClassVar = TransformerConfig.ignored_on_resume | {
-        "fold_text_padding",
-        "low_noise_from_pretrained",
-    }
     limits: ClassVar = ()
     family: ClassVar = Family(
         pipelines={"t2v": "WanPipeline", "i2v": "WanImageToVideoPipeline"},

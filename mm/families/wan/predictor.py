@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from mm.common.errors import nearest
+from mm.config.keys import fixed, free
 from mm.config.values import Depth, PathOrHubId, Rate, Shape, Size
 from mm.device import current
 from mm.families.base import Dimensions, TransformerConfig
@@ -40,12 +41,24 @@ class WanSettings(TransformerConfig, ABC):
     image_dim: Size | None = None
     added_kv_proj_dim: Size | None = None
     pos_embed_seq_len: Size | None = None  # FLF2V: the image states of its first and last frame
-    expand_timesteps: bool = False  # TI2V: trained with a timestep for each token
-    boundary_ratio: Annotated[float, Field(gt=0, lt=1)] | None = None  # A14B: between its experts
-    expert: Literal["both", "high", "low"] = "both"
-    low_noise_from_pretrained: PathOrHubId | None = None
-    absolute_positions: bool = False  # small models trained from scratch need them
-    fold_text_padding: bool = True
+    expand_timesteps: bool = fixed(
+        False, "The weights take a timestep for each token, as TI2V does.", pinned=True
+    )
+    boundary_ratio: Annotated[float, Field(gt=0, lt=1)] | None = fixed(
+        None, "The noise level between A14B's two experts.", pinned=True
+    )
+    expert: Literal["both", "high", "low"] = fixed(
+        "both", "Which of two experts trains.", pinned=True
+    )
+    low_noise_from_pretrained: PathOrHubId | None = free(
+        None, "The low-noise expert's own file or folder."
+    )
+    absolute_positions: bool = fixed(
+        False, "Adds positions to the tokens, which a small model from scratch needs."
+    )
+    fold_text_padding: bool = free(
+        True, "One row with a bias stands in for the text's padding, exactly."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
