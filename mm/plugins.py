@@ -1,13 +1,26 @@
 """The public names for a recipe, objective, conditioner or family outside the package."""
 
 from mm.conditioning.base import Conditioner, GivenImage, NoisedSample
+from mm.conditioning.clean_frames import CleanFrames
+from mm.conditioning.given import Given
+from mm.config.keys import fixed, free, tunable
 from mm.config.values import Section
 from mm.families.base import Family, TransformerConfig
+from mm.families.capabilities import Limit
+from mm.families.diffusers_config import DiffusersConfig
+from mm.families.wan.config import Wan, WanConfig
 from mm.loading.recipe import Passes, Roles
-from mm.nn.attention import SELF_AND_CROSS_PLAN, CrossAttention, SelfAttention, visible_keys
+from mm.nn.attention import (
+    SELF_AND_CROSS_PLAN,
+    CrossAttention,
+    SelfAttention,
+    VideoAttention,
+    visible_keys,
+)
+from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
 from mm.nn.features import Features
 from mm.nn.layers import FeedForward, patchify, position_table, timestep_embedding
-from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
+from mm.nn.predictor import Block, Context, Hidden, Inputs, Stream, Transformer
 from mm.objectives.base import Noised, Objective, Sampler
 from mm.objectives.flow import FlowMatching
 from mm.recipes.noising import NoisedBatch
@@ -16,16 +29,22 @@ from mm.recipes.sora import SoraRecipe
 __all__ = [
     "SELF_AND_CROSS_PLAN",
     "Block",
+    "CleanFrames",
     "Conditioner",
     "Context",
     "CrossAttention",
+    "DiffusersBlock",
+    "DiffusersConfig",
+    "DiffusersTransformer",
     "Family",
     "Features",
     "FeedForward",
     "FlowMatching",
+    "Given",
     "GivenImage",
     "Hidden",
     "Inputs",
+    "Limit",
     "Noised",
     "NoisedBatch",
     "NoisedSample",
@@ -36,10 +55,18 @@ __all__ = [
     "Section",
     "SelfAttention",
     "SoraRecipe",
+    "Stream",
     "Transformer",
     "TransformerConfig",
+    "VideoAttention",
+    "Wan",
+    "WanConfig",
+    "fixed",
+    "free",
     "patchify",
     "position_table",
+    "split_heads",
     "timestep_embedding",
+    "tunable",
     "visible_keys",
 ]

@@ -57,11 +57,11 @@ class Span(NamedTuple):
         def place(seconds: float, frame: int | None) -> str:
             time = "the end" if seconds == math.inf else f"{round(seconds, 3):.10g} s"
             if frame is None:
-        return time
-    return f"{time} + frame {frame}" if seconds else f"frame {frame}"
+                return time
+            return f"{time} + frame {frame}" if seconds else f"frame {frame}"
 
         ends = place(self.start, self.start_frame), place(self.end, self.end_frame)
-        parts = [" to ".join(ends)] * self.is_timed
+        parts = [" to ".join(ends)] if self.is_timed else []
         parts += [f"crop {list(self.crop)}"] if self.crop else []
         return f" ({', '.join(parts)})" if parts else ""
 
