@@ -21,12 +21,12 @@ from mm.evaluation.samples import version_of, versions_by_kind
 from mm.evaluation.statistics import Estimate, mean
 from mm.evaluation.workspace import Workspace
 from mm.families.base import Expert
-from mm.nn.features import VIDEO, Features, Tensors
+from mm.nn.features import Features, Tensors
 from mm.nn.predictor import Inputs
 from mm.objectives.base import Span
 from mm.recipes.guidance import keep_guidance
+from mm.recipes.losses import stream_losses, total_loss
 from mm.recipes.noising import add_noise
-from mm.recipes.sound import with_sound
 
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95)
 _WIDTH = 0.001  # of a level, so that it holds one of a discrete objective's timesteps
@@ -93,8 +93,8 @@ def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Work
     def loss(predict: Callable[[Inputs], Tensors], features: Features, span: Span) -> float:
         batch = add_noise([features.each(current().upload)], config, spec, span)
         batch = keep_guidance(batch, spec, predict, empty) if empty else batch
-        output = predict(batch.inputs)
-        return with_sound(batch.target.squared_error(output[VIDEO]), output, batch, spec).item()
+        losses = stream_losses(predict(batch.inputs), batch.targets)
+        return total_loss(losses, spec.diffusion).item()
 
     def losses(
         predict: Callable[[Inputs], Tensors], expert: Expert, sample: Sample

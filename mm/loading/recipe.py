@@ -42,6 +42,8 @@ class RecipeSchema:
     Options: ClassVar[type[Section] | None] = None  # checks `options`, and has their defaults
     defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that neither the user nor a preset set
     takes_pairs: ClassVar[bool] = False  # of a chosen clip and a rejected one
+    needs_negative_prompt: ClassVar[bool] = False  # so that `mm encode` stores its states
+    model_keys: ClassVar[tuple[str, ...]] = ()  # those of its own keys that name the model
     # The default learning rates of a diffusion model that does not start from random weights.
     fine_tuning_lr: ClassVar[float] = 1e-5
     lora_lr: ClassVar[float] = 1e-4
@@ -59,6 +61,16 @@ class RecipeSchema:
     def variant(cls, config: Config) -> "type[RecipeSchema]":
         """The class that trains this config, where one recipe has several."""
         return cls
+
+    @classmethod
+    def resume_identity(cls, config: Config) -> dict[str, object]:
+        """What must not change when a run resumes, beyond what the keys' own rules say."""
+        return {}
+
+    @classmethod
+    def parent_key(cls, config: Config) -> str:
+        """The key that names the weights which a run starts from."""
+        return "predictor.from_pretrained"
 
     @classmethod
     def roles(cls, config: Config) -> Roles:

@@ -4,9 +4,9 @@ With `train.optimizer=muon`, it leaves the blocks' matrices to Muon.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -35,25 +35,40 @@ class Update(NamedTuple):
         return math.isfinite(self.loss + self.grad_norm)
 
 
+class Trainable(Protocol):
+    """A `Network`, or a module that a recipe added."""
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """The weights that train, by their names in a checkpoint."""
+
+    def gradients(self) -> tuple[list[Tensor], Tensor]:
+        """This rank's pieces, reduced over the ranks, and the squared norm of the whole."""
+
+
 class AdamW:
     """For the networks that one loss trains, with a parameter group for each.
 
     torch's optimizer gets their local tensors, so one fused kernel serves every layout.
     """
 
-    def __init__(self, networks: Sequence[Network], config: TrainConfig, suffix: str = "") -> None:
-        self.networks, self.config, self.suffix = networks, config, suffix
+    def __init__(
+        self, networks: Sequence[Trainable], config: TrainConfig, suffix: str = ""
+    ) -> None:
+        self.networks = networks
+        self.config = config
+        self.suffix = suffix
         groups = [{n: Shard.of(w) for n, w in network.parameters.items()} for network in networks]
         self.shards = {name: shard for group in groups for name, shard in group.items()}
         muon = config.optimizer == "muon"
-        self._muons = [Muon(network, config) for network in networks if muon]
-        self._momentum = {name: m for own in self._muons for name, m in own.momentum.items()}
+        self._muons = [Muon(n, config) for n in networks if muon and isinstance(n, Network)]
+        self._momentum = {name: m for part in self._muons for name, m in part.momentum.items()}
         if muon and not self._momentum:
             raise UserError(
                 "train.optimizer=muon is for the linear layers of a transformer's blocks, and "
                 "this run trains none. Use adamw."
             )
-        self._names = [[name for name in own if name not in self._momentum] for own in groups]
+        self._names = [[name for name in group if name not in self._momentum] for group in groups]
         rest = [[self.shards[name] for name in names] for names in self._names]
         self._torch, self._steps = create(rest, config)
         self.updates = torch.zeros((), device=current().torch_device)
@@ -84,9 +99,11 @@ class AdamW:
         """Apply the gradients, unless a value is not finite. The host waits only at the end."""
         grads, squares = zip(*(network.gradients() for network in self.networks), strict=True)
         # The weight is the batch size, unless a clip could not be read and had no stand-in.
-        loss, scaled_by = totals.value / totals.weight, self.scale * totals.weight
+        loss = totals.value / totals.weight
+        scaled_by = self.scale * totals.weight
         grad_norm = torch.stack(squares).sum().sqrt() / scaled_by
-        skip = (~(loss + grad_norm).isfinite()).float()
+        finite = (loss + grad_norm).isfinite()
+        skip = (~finite).float()
         excess = (grad_norm / (self.config.max_grad_norm or math.inf)).clamp(min=1)
         named = dict(zip(self.shards, chain(*grads), strict=True))
         for group, names in zip(self._torch.param_groups, self._names, strict=True):
@@ -94,20 +111,23 @@ class AdamW:
             for weight, name in zip(group["params"], names, strict=True):
                 weight.grad = named[name]
         # As GradScaler sets them: the kernel divides by the first, and skips on the second.
-        self._torch.grad_scale, self._torch.found_inf = excess * scaled_by, skip
+        self._torch.grad_scale = excess * scaled_by
+        self._torch.found_inf = skip
         self._steps.copy_(self.updates)  # torch counts for each weight, and a checkpoint once
         self._torch.step()
         self._torch.zero_grad()
-        for muon in self._muons if self._muons and not skip else ():
-            muon.step(named, self._torch.grad_scale, lr)
+        if self._muons and not skip:
+            for muon in self._muons:
+                muon.step(named, self._torch.grad_scale, lr)
         for weight in (w for network in self.networks for w in network.parameters.values()):
             weight.grad = None
         self.updates += 1 - skip
-        overflow = skip * loss.isfinite() * (self.loss_scale > 1)
+        overflow = ~finite & loss.isfinite() & (self.loss_scale > 1)
         if self._scales:
-            grow = (1 - skip) * (self.updates % _GROWTH_STEPS == 0)
-            self.loss_scale *= 1 + grow - overflow / 2
-        loss_value, norm_value, overflowed = torch.stack([loss, grad_norm, overflow]).tolist()
+            grow = finite & (self.updates % _GROWTH_STEPS == 0)
+            self.loss_scale *= torch.where(grow, 2.0, torch.where(overflow, 0.5, 1.0))
+        outcome = torch.stack([loss, grad_norm, overflow.float()])
+        loss_value, norm_value, overflowed = outcome.tolist()
         return Update(loss_value, norm_value, bool(overflowed))
 
 
@@ -125,7 +145,7 @@ def create(groups: Sequence[Sequence[Shard]], config: TrainConfig) -> tuple[Any,
     shards = [shard for group in groups for shard in group]
     steps = torch.zeros(len(shards), device=current().torch_device)
     for shard, step in zip(shards, steps, strict=True):
-        moments = empty_state(shard.local, group_size(shard.shape) * small)
+        moments = empty_state(shard.local, group_size(shard.shape) if small else 0)
         optimizer.state[shard.local] = {"step": step} | moments
     return optimizer, steps
 
@@ -137,10 +157,13 @@ class _KernelAdamW(torch.optim.AdamW):
     found_inf: Tensor
 
     def step(self, closure: Any = None) -> Any:
-        kernel, first = current().adamw_kernel(), next(iter(self.state.values()))
+        kernel = current().adamw_kernel()
+        first = next(iter(self.state.values()))
         skip, done = torch.stack([self.found_inf, first["step"]]).tolist()
         assert kernel
-        for group in () if skip else self.param_groups:
+        if skip:
+            return
+        for group in self.param_groups:
             powers = [beta**done for beta in group["betas"]]  # from before this step
             scalars = (*powers, group["lr"], group["weight_decay"], *group["betas"], group["eps"])
             for weight in filter(torch.numel, group["params"]):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mm.families.spec import ModelSpec
-from mm.nn.features import AUDIO, VIDEO, Tensors, by_name
+from mm.nn.features import Tensors, by_name
 from mm.nn.predictor import Inputs
 from mm.recipes.noising import NoisedBatch
 
@@ -18,18 +18,18 @@ def keep_guidance(
     predict: Callable[[Inputs], Tensor | Tensors],
     empty: tuple[Tensor, ...],
 ) -> NoisedBatch:
-    """Such a model answers u + s (v - u), where u is its answer to the `empty` prompt's states
-    and v the plain target. So that becomes the target.
+    """The batch with guided targets for all of its streams.
 
+    Such a model predicts u + s (v - u), where s is its guidance, v is the plain target, and u is
+    its prediction for the empty prompt, whose states are `empty`. So that becomes the target.
     The weight 1 / s^2 makes the loss the error of the v that a prediction implies.
     """
-    inputs, scale = batch.inputs, spec.diffusion.distilled_guidance or 1.0
-    text = spec.stack_text([empty] * len(inputs.latents))
-    unprompted = by_name(predict(inputs._replace(text=text)))
-    targets = {VIDEO: batch.target, AUDIO: batch.audio_target}
-    values = {
+    scale = spec.diffusion.distilled_guidance or 1.0
+    text = spec.stack_text([empty] * len(batch.inputs.latents))
+    unprompted = by_name(predict(batch.inputs._replace(text=text)))
+    guided = {
         name: unprompted[name].float().lerp(target.values, scale)
-        for name, target in targets.items()
-        if target
+        for name, target in batch.targets.items()
     }
-    return batch.with_targets(values, batch.target.weight / scale**2)
+    target = batch.target._replace(weight=batch.target.weight / scale**2)
+    return batch._replace(target=target).with_targets(guided)

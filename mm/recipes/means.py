@@ -1,4 +1,4 @@
-"""Figures that are averaged over the samples of one step or validation."""
+"""Metrics that are averaged over the samples of one step or validation."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,11 +10,11 @@ from mm.device import current
 
 
 class Means:
-    """The names are fixed beforehand, since not every process sees every figure."""
+    """The names are fixed beforehand, since not every process sees every metric."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = list(names)
-        self._sums = torch.zeros(len(names), 2, device=current().torch_device)
+    def __init__(self, metric_names: Sequence[str]) -> None:
+        self._names = list(metric_names)
+        self._sums = torch.zeros(len(metric_names), 2, device=current().torch_device)
 
     def add(self, name: str, total: Tensor | float, weight: float) -> None:
         if name not in self._names:
@@ -23,7 +23,9 @@ class Means:
         sums[0] += total.detach() if isinstance(total, Tensor) else total
         sums[1] += weight
 
-    def figures(self, add_up: Callable[[Tensor], Tensor]) -> dict[str, float]:
-        """Each is a mean over the samples that have it."""
-        named = zip(self._names, add_up(self._sums).tolist() if self._names else (), strict=True)
+    def result(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        """Each metric's mean over the samples that have it."""
+        if not self._names:
+            return {}
+        named = zip(self._names, sum_over_ranks(self._sums).tolist(), strict=True)
         return {name: total / weight for name, (total, weight) in named if weight}

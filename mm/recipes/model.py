@@ -1,9 +1,11 @@
 """`mm.SoRAModel`: the parts of the `sora` recipe as one module, for a loop of the user's own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm import device
@@ -15,27 +17,58 @@ from mm.distributed.packing import pack, unpack
 from mm.encoders.frozen import Encoders
 from mm.families.base import Expert
 from mm.loading.config import Config
-from mm.loading.quantized import formats_of
 from mm.loading.stages import check_parts
-from mm.loading.weights import fill_adapters, fill_base
-from mm.nn.features import VIDEO, Features, by_name
+from mm.media.audio import LEAST_COVERED
+from mm.media.mixing import in_range, resampled
+from mm.nn.features import AUDIO, VIDEO, Features, Tensors, by_name
 from mm.nn.predictor import Hidden, Inputs, Predictor
-from mm.nn.quantized import quantize
+from mm.parallel.experts import build_predictor
 from mm.recipes.guidance import keep_guidance
+from mm.recipes.losses import stream_losses, total_loss
 from mm.recipes.noising import NoisedBatch, Target, add_noise
-from mm.transforms.lora import inject
 from mm.weights.shards import Shard
 
 
 @dataclass
 class Prediction:
-    output: Tensor
-    target: Target
+    """What the predictor returned for B samples, and what it should have returned.
+
+    Attributes:
+        outputs: Each stream's prediction by name: `"video"`, and `"audio"` if any clip has sound.
+        targets: Each stream's target. A sample that lacks the stream has the weight 0 in it.
+    """
+
+    outputs: Tensors
+    targets: Mapping[str, Target]
+
+    @property
+    def output(self) -> Tensor:
+        """The video's prediction, [B, C, T, H, W]."""
+        return self.outputs[VIDEO]
+
+    @property
+    def target(self) -> Target:
+        """The video's target."""
+        return self.targets[VIDEO]
 
 
 class SoRAModel(nn.Module):
-    """A frozen autoencoder and text encoders, a diffusion objective and a trainable predictor,
-    loaded onto the config's device. Parts that are passed in are used as they are."""
+    """A frozen autoencoder and text encoders, a diffusion objective and a trainable predictor.
+
+    Only the predictor's weights are among its parameters. A step of training is
+    `model.compute_loss(model([model.encode(clip, caption, seed)])).backward()`.
+
+    Args:
+        config: From `mm.load_config`. The parts are loaded onto its device.
+        predictor: One that is used as it is, in place of the config's.
+        encoders: The same for the frozen encoders.
+        expert: Of a model with two, the one to train. It defaults to the first that the config
+            trains.
+
+    Attributes:
+        predictor: The network that trains.
+        diffusion: The objective, which draws timesteps and noise.
+    """
 
     def __init__(
         self,
@@ -46,40 +79,30 @@ class SoRAModel(nn.Module):
         expert: Expert | None = None,
     ) -> None:
         super().__init__()
-        here = current() if predictor else device.select(config.train.device)
-        self.config = config = config.with_values({"train": here.with_defaults(config.train)})
-        self.spec, self.precision = config.spec, config.dtype
+        chosen = current() if predictor else device.select(config.train.device)
+        self.config = config = config.with_values({"train": chosen.with_defaults(config.train)})
+        self.spec = config.spec
+        self.precision = config.dtype
+        self.diffusion = self.spec.diffusion
         self.expert = expert or next(e for e in self.spec.predictor.experts() if e.chosen)
         if predictor is None:
             check_parts(config, recorded_digests(config))
-            predictor = self.expert.config.build()
-            if config.lora:
-                quantize(predictor, formats_of(predictor, self.expert.config))
-                inject(predictor, config.lora, self.precision)
-            fill_base(predictor.to_empty(device=here.torch_device), self.expert, config.train.seed)
-            if config.lora:
-                fill_adapters(predictor, self.expert, config)
-        self.predictor, self.diffusion = predictor, self.spec.diffusion
+            predictor = build_predictor(config, self.expert)
+        self.predictor = predictor
         self.encoders = encoders or self.spec.build_encoders(
             self.precision, video=not config.load_video_features, text=not config.load_text_features
         )
-        self._input: Tensor | None = None
+        self._received: Tensor | None = None
 
     @property
     def ae(self) -> nn.Module | None:
+        """The frozen video autoencoder, or None with `load_video_features`."""
         return self.encoders.ae
 
     @property
     def text_encoder(self) -> Sequence[nn.Module]:
+        """The frozen text encoders. There are none with `load_text_features`."""
         return self.encoders.text
-
-    def encode(self, clip: Tensor, caption: str, seed: int, mask: Tensor | None = None) -> Features:
-        """One clip, [3, T, H, W] in -1..1. `mask` weighs its loss and broadcasts to its latents."""
-        conditioning = self.spec.conditioning
-        kinds = conditioning.draw(seed, clip.shape[1])
-        video = conditioning.select(self.spec.encode(clip, self.encoders, [kinds]), kinds)
-        text = self.encoders.encode_caption(caption, video.get(PICTURES))
-        return Features(video, text, seed, mask=mask)
 
     @property
     def pre_process(self) -> bool:
@@ -91,11 +114,38 @@ class SoRAModel(nn.Module):
         """Whether this is the last pipeline stage, which returns a prediction."""
         return self.predictor.post_process
 
+    def encode(
+        self,
+        clip: Tensor,
+        caption: str,
+        seed: int,
+        mask: Tensor | None = None,
+        sound: tuple[Tensor | np.ndarray, int] | None = None,
+    ) -> Features:
+        """Encode one sample, without gradients.
+
+        Args:
+            clip: Float frames, [3, T, H, W] in -1..1, at `data.fps`.
+            caption: Its text.
+            seed: Decides its conditions, latent sample, timestep and noise.
+            mask: Weights for the video's loss, which broadcast to its latents [C, T', H', W'].
+            sound: For a model with sound, `(samples, rate)` as `generate` returns them: float
+                [channels, N] in -1..1, from the clip's start. It is resampled and cut to the
+                clip. Without it, the sample trains the video alone.
+        """
+        files = {} if sound is None else {AUDIO: self._fitted(*sound, frames=clip.shape[1])}
+        conditioning = self.spec.conditioning
+        kinds = conditioning.draw(seed, clip.shape[1])
+        video = conditioning.select(self.spec.encode(clip, self.encoders, [kinds], files), kinds)
+        text = self.encoders.encode_caption(caption, video.get(PICTURES))
+        return Features(video, text, seed, mask=mask)
+
     def set_input_tensor(self, packed: Tensor | Sequence[Tensor | None] | None) -> None:
-        """Give a later stage what the one before it returned."""
-        self._input = packed[0] if isinstance(packed, Sequence) else packed
+        """Give a later stage the tensor that the stage before it returned, or a list of that."""
+        self._received = packed[0] if isinstance(packed, Sequence) else packed
 
     def add_noise(self, batch: Sequence[Features]) -> NoisedBatch:
+        """The predictor's inputs and each stream's target, for samples that can share a pass."""
         noised = add_noise(batch, self.config, self.spec, self.expert.noise)
         if not self.diffusion.keeps_guidance:
             return noised
@@ -109,39 +159,89 @@ class SoRAModel(nn.Module):
             return keep_guidance(noised, self.spec, self.predictor, empty)
 
     def forward(self, batch: Sequence[Features] = ()) -> Prediction | Tensor:
-        """A prediction for `compute_loss`; or, before the last stage, the next stage's input.
+        """Noise the samples and run the predictor.
 
-        That is one tensor, with the target in it, so later stages need no data.
+        Args:
+            batch: B samples of one shape, from `encode`. A later pipeline stage needs none.
+
+        Returns:
+            A prediction for `compute_loss`. Before the last stage, it returns the next stage's
+            input: one tensor [1, 1, N] that holds the states and the targets, and that must
+            arrive unchanged.
         """
-        inputs: Inputs | Hidden
-        if len(batch) > 1 and self.spec.one_at_a_time:
-            return _joined([self([sample]) for sample in batch])
-        if self.pre_process:
-            inputs, target, *_ = self.add_noise(batch)
-        else:
-            assert self._input is not None, "a later stage needs set_input_tensor before forward"
-            (hidden, rest), self._input = unpack(self._input), None
-            inputs, target = Hidden(*hidden), Target(*rest)
+        passes = self._noised_passes(batch) if self.pre_process else self._received_passes()
         with current().autocast(self.precision):
-            output = self.predictor(inputs)
+            results = [(self.predictor(inputs), targets) for inputs, targets in passes]
         if not self.post_process:
-            return pack((output, target))
-        return Prediction(by_name(output)[VIDEO], target)
+            return pack(results)
+        return _joined([Prediction(by_name(output), targets) for output, targets in results])
 
     def compute_loss(self, prediction: Prediction) -> Tensor:
-        """The mean over samples of each one's masked mean squared error."""
-        return prediction.target.squared_error(prediction.output).mean()
+        """The scalar mean over the samples of each one's masked mean squared error.
+
+        As in `mm train`, the sound's error is added with the weight `diffusion.audio_weight`.
+        """
+        losses = stream_losses(prediction.outputs, prediction.targets)
+        return total_loss(losses, self.diffusion).mean()
 
     def sharded_state_dict(self) -> dict[str, Shard]:
-        """The pieces of the trainable weights that are held here: what a checkpoint saves."""
+        """The pieces of the trainable weights that are held here, by their checkpoint names."""
         weights = self.predictor.named_weights().items()
         return {self.expert.prefix + n: Shard.of(w) for n, w in weights if w.requires_grad}
 
+    def _noised_passes(
+        self, batch: Sequence[Features]
+    ) -> list[tuple[Inputs | Hidden, Mapping[str, Target]]]:
+        groups = [[sample] for sample in batch] if self.spec.one_at_a_time else [batch]
+        return [(noised.inputs, noised.targets) for noised in map(self.add_noise, groups)]
+
+    def _received_passes(self) -> list[tuple[Inputs | Hidden, Mapping[str, Target]]]:
+        if self._received is None:
+            raise UserError("A later pipeline stage needs set_input_tensor before each call.")
+        passes = unpack(self._received)
+        self._received = None
+        return [
+            (Hidden(*hidden), {name: Target(*fields) for name, fields in targets.items()})
+            for hidden, targets in passes
+        ]
+
+    def _fitted(self, samples: Tensor | np.ndarray, rate: int, frames: int) -> Tensor:
+        """The sound as the audio autoencoder takes it, for a clip of that many frames."""
+        ae = self.spec.audio_ae
+        if not ae or frames == 1:
+            what = "a still" if ae else f"predictor.model_id={self.spec.predictor.model_id}"
+            raise UserError(f"encode got a sound, and {what} has none.")
+        samples = torch.as_tensor(samples)
+        if not samples.is_floating_point() or samples.ndim != 2 or len(samples) > 2 or rate < 1:
+            raise UserError(
+                "sound must be (samples, rate), with float samples [channels, N] of one or two "
+                f"channels. It has {samples.dtype} {list(samples.shape)} at {rate} Hz."
+            )
+        samples = samples.float().mean(0, keepdim=True) if ae.channels == 1 else samples.float()
+        stream = resampled(samples.expand(ae.channels, -1).numpy(force=True), rate, ae.sample_rate)
+        seconds = frames / self.spec.fps
+        length = round(seconds * ae.sample_rate)
+        if stream.shape[1] < LEAST_COVERED * length:
+            raise UserError(
+                f"The sound lasts {samples.shape[1] / rate:.2f} s, and the clip {seconds:.2f} s at "
+                f"data.fps={self.spec.fps:g}."
+            )
+        return F.pad(torch.from_numpy(in_range(stream)), (0, length - stream.shape[1]))
+
 
 def _joined(parts: Sequence[Prediction]) -> Prediction:
-    values, weights, masks = zip(*(part.target for part in parts), strict=True)
-    whole = [
-        torch.ones_like(v) if mask is None else mask for v, mask in zip(values, masks, strict=True)
-    ]
-    target = Target(torch.cat(values), torch.cat(weights), torch.cat(whole))
-    return Prediction(torch.cat([part.output for part in parts]), target)
+    """One prediction from those of several passes, of which some may lack a stream."""
+    if len(parts) == 1:
+        return parts[0]
+    outputs = {}
+    targets = {}
+    for name in dict.fromkeys(name for part in parts for name in part.targets):
+        example = next(part.targets[name] for part in parts if name in part.targets)
+        absent = Target(torch.zeros_like(example.values), torch.zeros_like(example.weight), None)
+        found = [part.targets.get(name, absent) for part in parts]
+        masks = [torch.ones_like(t.values) if t.mask is None else t.mask for t in found]
+        values = torch.cat([target.values for target in found])
+        weights = torch.cat([target.weight for target in found])
+        targets[name] = Target(values, weights, torch.cat(masks))
+        outputs[name] = torch.cat([part.outputs.get(name, absent.values) for part in parts])
+    return Prediction(outputs, targets)

@@ -1,7 +1,8 @@
-"""From encoded samples to what the predictor is asked, and how far its answer is off."""
+"""Noising: from encoded samples to the predictor's inputs and each stream's target."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -13,80 +14,131 @@ from mm.conditioning.base import NoisedSample
 from mm.device import current
 from mm.families.spec import ModelSpec
 from mm.loading.config import Config
-from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, NOTHING, VIDEO, Features, Tensors
-from mm.nn.predictor import Inputs
+from mm.nn.features import AUDIO, NOTHING, VIDEO, Features, Tensors
+from mm.nn.predictor import Inputs, Stream
 from mm.nn.routing import Routing
 from mm.objectives.base import Noised, Span
 
-_AUDIO_TARGET = "audio_target"
-
 
 class Target(NamedTuple):
-    """All that a loss needs besides the prediction. Always fp32."""
+    """What the predictor should output for one stream, and how much each value counts.
 
-    values: Tensor  # [B, C, T, H, W]
-    weight: Tensor  # [B]
-    mask: Tensor | None  # like the values
+    Attributes:
+        values: The objective's target, shaped like the stream's latents, in fp32. For the video
+            that is [B, C, T, H, W].
+        weight: Each sample's loss weight, [B]. It is zero for a sample that only fills a batch.
+        mask: A loss weight for each of the values, or None if they all count equally.
+    """
+
+    values: Tensor
+    weight: Tensor
+    mask: Tensor | None
 
     def reduce(self, error: Tensor) -> Tensor:
-        """From an error for each value to each sample's weighted, masked mean, [B]."""
+        """Turn an error shaped like `values` into each sample's weighted, masked mean, [B]."""
         if self.mask is None:
             return error.flatten(1).mean(1) * self.weight
-        error, mask = error.flatten(1), self.mask.flatten(1)
-        return (error * mask).sum(1) / mask.sum(1).clamp(min=1e-12) * self.weight
+        mask = self.mask.flatten(1)
+        return (error.flatten(1) * mask).sum(1) / mask.sum(1).clamp(min=1e-12) * self.weight
 
     def squared_error(self, prediction: Tensor) -> Tensor:
+        """The reduced squared error, [B], of a prediction shaped like `values`."""
         return self.reduce((prediction.float() - self.values).square())
 
 
 class NoisedBatch(NamedTuple):
+    """One micro-batch of B samples, as a recipe's `add_noise` makes it and its `loss` gets it.
+
+    It is a named tuple, so `batch._replace(target=...)` gives a changed copy.
+
+    Attributes:
+        inputs: What the predictor is called with. Sound is in `inputs.streams["audio"]`.
+        target: The video's target. `targets` has those of all streams.
+        weight: How many samples the batch counts as.
+        extras: Named tensors that `add_noise` leaves for `loss`.
+        stream_values: The target values of each stream in `inputs.streams`.
+        predictions: In `loss`, the prediction for each stream, shaped like its latents, in fp32.
+        hidden_states: In `loss`, the video tokens' states after each of the recipe's
+            `hidden_blocks`, by the block's index. Each is [B, L, D], in fp32.
+    """
+
     inputs: Inputs
     target: Target
-    weight: float  # of its samples together
-    extras: Tensors = NOTHING  # whatever else a recipe's loss needs
+    weight: float
+    extras: Tensors = NOTHING
+    stream_values: Tensors = NOTHING
+    predictions: Tensors = NOTHING
+    hidden_states: Mapping[int, Tensor] = MappingProxyType({})
 
     @property
-    def audio_target(self) -> Target | None:
-        """None unless its clips have sound."""
-        values = self.inputs.conditions.get(_AUDIO_TARGET)
-        return None if values is None else Target(values, self.target.weight, None)
+    def targets(self) -> dict[str, Target]:
+        """Each stream's target by name: `"video"`, and `"audio"` if the clips have sound.
 
-    def with_targets(self, values: Tensors, weight: Tensor) -> "NoisedBatch":
-        """Other values for the video, and for the sound if they name it."""
-        audio = {_AUDIO_TARGET: values[AUDIO]} if AUDIO in values else {}
-        inputs = self.inputs._replace(conditions={**self.inputs.conditions, **audio})
-        return self._replace(inputs=inputs, target=Target(values[VIDEO], weight, self.target.mask))
+        A sample has the same weight in all of its streams.
+        """
+        targets = {VIDEO: self.target}
+        for name, values in self.stream_values.items():
+            targets[name] = Target(values, self.target.weight, None)
+        return targets
+
+    def with_targets(self, values: Tensors) -> "NoisedBatch":
+        """A copy in which the streams that are named have these target values."""
+        video = self.target._replace(values=values.get(VIDEO, self.target.values))
+        others = {name: values.get(name, old) for name, old in self.stream_values.items()}
+        return self._replace(target=video, stream_values=others)
+
+
+class _Sample(NamedTuple):
+    video: Noised
+    conditioned: NoisedSample  # the video's input, after the conditioners
+    streams: Mapping[str, Noised]  # all but the video
 
 
 @torch.no_grad()
 def add_noise(
     samples: Sequence[Features], config: Config, spec: ModelSpec, span: Span
 ) -> NoisedBatch:
-    """`span` holds the noise levels of the expert that is asked."""
-    noised, given = zip(*(_noise_one(sample, spec, span) for sample in samples), strict=True)
-    latents, upload = torch.stack([one.latents for one in given]), current().upload
-    share = config.train.token_routing
+    """Noise samples of one shape, at levels within `span` unless a sample has its own."""
+    upload = current().upload
+    noised = [_noise_sample(sample, spec, span) for sample in samples]
+    conditioned = [sample.conditioned for sample in noised]
+
+    streams = {}
+    stream_values = {}
+    for name in noised[0].streams:
+        parts = [sample.streams[name] for sample in noised]
+        timesteps = upload(torch.tensor([float(part.timestep) for part in parts]))
+        streams[name] = Stream(torch.stack([part.latents for part in parts]), timesteps)
+        stream_values[name] = torch.stack([part.target for part in parts])
+
+    routing = None
+    if share := config.train.token_routing:
+        routing = Routing(share, tuple(sample.seed for sample in samples))
     inputs = Inputs(
-        latents,
-        upload(torch.stack(torch.broadcast_tensors(*(one.timesteps for one in given)))),
+        torch.stack([sample.latents for sample in conditioned]),
+        upload(torch.stack(torch.broadcast_tensors(*(sample.timesteps for sample in conditioned)))),
         spec.stack_text([sample.text for sample in samples], config.train.cuda_graph),
-        _stack_conditions([one.conditions for one in given]),
+        _stack_conditions([sample.conditions for sample in conditioned]),
         latent_stride=spec.latent_stride(config.data.rate),
         fps=config.data.rate,
-        routing=Routing(share, tuple(sample.seed for sample in samples)) if share else None,
+        routing=routing,
+        streams=streams,
     )
-    mask = None
-    if any(one.mask is not None for one in given):
-        masks = (latents.new_ones(()) if one.mask is None else one.mask for one in given)
-        mask = torch.stack([own.to(latents).expand_as(latents[0]) for own in masks])
-    weights = [sample.weight * one.weight for sample, one in zip(samples, noised, strict=True)]
-    values = torch.stack([one.target for one in noised])
-    target = Target(values, upload(torch.tensor(weights)), mask)
-    return NoisedBatch(inputs, target, sum(sample.weight for sample in samples))
+    videos = [sample.video for sample in noised]
+    weights = [sample.weight * video.weight for sample, video in zip(samples, videos, strict=True)]
+    target = Target(
+        torch.stack([video.target for video in videos]),
+        upload(torch.tensor(weights)),
+        _stack_masks(conditioned),
+    )
+    weight = sum(sample.weight for sample in samples)
+    return NoisedBatch(inputs, target, weight, stream_values=stream_values)
 
 
-def _noise_one(sample: Features, spec: ModelSpec, span: Span) -> tuple[Noised, NoisedSample]:
-    generator, conditioning = torch.Generator().manual_seed(sample.seed), spec.conditioning
+def _noise_sample(sample: Features, spec: ModelSpec, span: Span) -> _Sample:
+    """Everything is drawn from the sample's own seed. Runs depend on the order of the draws."""
+    generator = torch.Generator().manual_seed(sample.seed)
+    conditioning = spec.conditioning
     clean = sample.video.sample(generator)
     mask = None if sample.mask is None else sample.mask.to(clean).expand_as(clean)
     if lead := spec.lead_frames(clean.shape[1]):
@@ -96,25 +148,42 @@ def _noise_one(sample: Features, spec: ModelSpec, span: Span) -> tuple[Noised, N
         clean = torch.cat([*leading, clean], dim=1)
         mask = None if mask is None else torch.cat([*map(torch.ones_like, leading), mask], dim=1)
     patch = math.prod(spec.predictor.patch)
-    noised = spec.diffusion.noise(clean, generator, sample.noise or span, patch)
-    conditions = dict(conditioning.for_training(sample.video, clean, generator))
-    if spec.audio_ae and AUDIO in sample.video:
-        audio = spec.diffusion.noise_audio(sample.video[AUDIO], generator, noised.timestep)
-        time = current().upload(torch.tensor(float(audio.timestep)))
-        conditions |= {AUDIO: audio.latents, AUDIO_TIMESTEPS: time, _AUDIO_TARGET: audio.target}
-    timestep = torch.tensor(float(noised.timestep))
-    return noised, conditioning.apply(NoisedSample(noised.latents, timestep, conditions, mask))
+    video = spec.diffusion.noise(clean, generator, sample.noise or span, patch)
+    conditions = conditioning.for_training(sample.video, clean, generator)
+    streams = {
+        name: spec.diffusion.for_stream(name).noise(sample.video[name], generator, video.timestep)
+        for name in stream_names(spec)
+        if name in sample.video
+    }
+    timestep = torch.tensor(float(video.timestep))
+    conditioned = conditioning.apply(NoisedSample(video.latents, timestep, conditions, mask))
+    return _Sample(video, conditioned, streams)
+
+
+def stream_names(spec: ModelSpec) -> tuple[str, ...]:
+    """What the model denoises besides the video."""
+    return (AUDIO,) if spec.audio_ae else ()
 
 
 def _repeat_first(latents: Tensor, times: int) -> Tensor:
     return torch.cat([latents[:, :1]] * times + [latents], dim=1)
 
 
+def _stack_masks(samples: Sequence[NoisedSample]) -> Tensor | None:
+    if all(sample.mask is None for sample in samples):
+        return None
+    masks = []
+    for sample in samples:
+        mask = sample.latents.new_ones(()) if sample.mask is None else sample.mask
+        masks.append(mask.to(sample.latents).expand_as(sample.latents))
+    return torch.stack(masks)
+
+
 def _stack_conditions(samples: Sequence[Tensors]) -> Tensors:
     """Batch each named condition. Shorter ones are padded with zeros."""
-    if any(own.keys() != samples[0].keys() for own in samples):
+    if any(sample.keys() != samples[0].keys() for sample in samples):
         raise UserError("A conditioner must give every sample the same names. Drop one as zeros.")
     return {
-        name: pad_sequence([torch.atleast_1d(own[name]) for own in samples], batch_first=True)
+        name: pad_sequence([torch.atleast_1d(sample[name]) for sample in samples], batch_first=True)
         for name in samples[0]
     }

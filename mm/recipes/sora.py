@@ -1,194 +1,209 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
 from mm.data.feeds.features import FeatureFeed
 from mm.data.splits import Clips
-from mm.data.store import recorded_digests, stored_parts
-from mm.families.base import Expert
+from mm.data.store import recorded_digests
 from mm.job import Job
 from mm.loading.config import Config
-from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
-from mm.loading.rounding import check_frozen_base
-from mm.loading.stages import check_student
-from mm.loading.weights import fill_adapters, fill_base
+from mm.loading.recipe import MODEL_SECTIONS, Passes
 from mm.nn.features import VIDEO, Features, Tensors, by_name
-from mm.nn.model import OWN_ADAPTER, Model
+from mm.nn.model import OWN_ADAPTER
+from mm.nn.predictor import Transformer, hidden_name
 from mm.nn.tiles import Sparsity
 from mm.optim.adamw import AdamW, Update
+from mm.parallel.experts import Experts, require_one_trained
 from mm.parallel.network import LossFn, Network
-from mm.planning.settings import storable
 from mm.recipes.base import Recipe, StepResult
+from mm.recipes.checks import check_predictor, check_store
 from mm.recipes.guidance import keep_guidance
+from mm.recipes.losses import checked_losses, stream_losses, total_loss
 from mm.recipes.means import Means
-from mm.recipes.noising import NoisedBatch, add_noise
+from mm.recipes.modules import AddedModule
+from mm.recipes.noising import NoisedBatch, add_noise, stream_names
 from mm.recipes.packing import noise_pack, pack_losses
-from mm.recipes.sound import FIGURES, with_sound
 from mm.sampling.previews import Panel, Previewer, Variant
-from mm.transforms.streaming import Slots
-from mm.weights.shards import Shard, local
+from mm.weights.shards import Shard
 
 PREDICTOR = "predictor"
-Loss = Callable[[Tensor, NoisedBatch], Tensor]
-
-
-def _has_trainable_weights(value: object) -> bool:
-    if isinstance(value, nn.Module):
-        value = list(value.parameters())
-    elif isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return any(map(_has_trainable_weights, value))
-    return isinstance(value, Tensor) and value.requires_grad
+AddNoise = Callable[[Any], NoisedBatch]
+Loss = Callable[[Tensor, NoisedBatch], Tensor | Tensors]
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class SoraRecipe(Recipe):
-    """A subclass overrides `loss`, `add_noise` or `step`, and may declare `roles`."""
+    """Trains a predictor on its diffusion objective. It is the base of a plug-in recipe.
+
+    A subclass overrides `loss`, `add_noise`, `setup` or `step`, and may declare `roles`. It is
+    written as for one device. Every rank must make the same calls of its networks, so it must not
+    branch on the data.
+
+    Attributes:
+        config: The run's config.
+        options: The config's `options`, as an instance of the recipe's `Options`.
+        network: The predictor. Call it with a batch's `inputs`.
+        networks: The further networks that `roles` declares, by role.
+        figures: The names of the metrics that the recipe may `record`.
+        hidden_blocks: The predictor's blocks, counted from 0, whose outputs `loss` finds in
+            `batch.hidden_states`. `setup` may set it too.
+    """
 
     sections: ClassVar[tuple[str, ...]] = MODEL_SECTIONS
     device_defaults: ClassVar = {}
-    figures: ClassVar[tuple[str, ...]] = ()  # the names that it may `record`
+    figures: ClassVar[tuple[str, ...]] = ()
+    hidden_blocks: tuple[int, ...] = ()
+    _logs_stream_losses: ClassVar[bool] = True
 
     @classmethod
     def passes(cls, config: Config) -> Passes:
-        return Passes(1, int(cls._keeps_guidance(config)))
-
-    @classmethod
-    def _keeps_guidance(cls, config: Config) -> bool:
-        return config.spec.diffusion.keeps_guidance
+        """How often a step runs a network on each micro-batch, for `mm plan` and `tflops`."""
+        return Passes(1, 1) if cls._keeps_guidance(config) else Passes(1, 0)
 
     @classmethod
     def check(cls, config: Config) -> None:
-        config.spec.check_libraries()
-        check_student(config)
-        config.spec.predictor.check_training()
-        if config.spec.predictor.dtype not in (None, "fp32"):
-            raise UserError(
-                "predictor.dtype is for sampling. Set train.precision=bf16: trained weights then "
-                "stay in fp32, and a LoRA's frozen base is kept in bf16."
-            )
-        for key in ("predictor.quantize", "train.stream_blocks"):
-            if config.given(key) and config.recipe == "sora" and not config.lora:
-                raise UserError(
-                    f"{key} is for weights that do not train, and here all of them do. Remove it, "
-                    "or train a LoRA."
-                )
-        roles = cls.roles(config)
-        if roles != Roles() and sum(e.chosen for e in config.spec.predictor.experts()) > 1:
-            raise UserError(f"recipe={config.recipe} trains one expert. Set predictor.expert.")
-        if roles.trained and config.lora and config.train.cuda_graph:
-            raise UserError(
-                f"train.cuda_graph cannot switch to the {roles.trained[0]}'s adapter. Remove it."
-            )
-        if stored_parts(config) and not config.data.cache_dir:
-            raise UserError(
-                "load_video_features and load_text_features need data.cache_dir, the folder that "
-                "mm encode fills. Set it, or set both to false."
-            )
-        if (
-            config.spec.conditioning.shown
-            and config.load_text_features > config.load_video_features
-        ):
-            raise UserError(
-                "This model reads each caption together with the clip's frames, so "
-                "load_text_features needs load_video_features too."
-            )
-        if config.encode_once and not storable(config):
-            raise UserError(
-                "encode_once=true has nothing to store. Leave load_video_features and "
-                "load_text_features out: it sets them itself."
-            )
+        check_predictor(config, cls.roles(config))
+        check_store(config)
 
     @classmethod
     def digests(cls, config: Config, resuming: bool) -> dict[str, str]:
         """Reads each weight file the first time; after that its digest is remembered."""
-        parts, recorded = config.spec.weighted_parts, recorded_digests(config)
-        if resuming and not (config.lora or cls.roles(config).frozen):  # nothing reads them again
-            parts = {k: p for k, p in parts.items() if "predictor" not in k or p.is_cached()}
+        parts = config.spec.weighted_parts
+        if resuming and not (config.lora or cls.roles(config).frozen):
+            # The checkpoint replaces the predictor's first weights, so they need not be fetched.
+            parts = {k: p for k, p in parts.items() if PREDICTOR not in k or p.is_cached()}
+        recorded = recorded_digests(config)
         return {key: recorded.get(key) or part.weights_digest() for key, part in parts.items()}
 
     @classmethod
     def missing_weights(cls, config: Config) -> str | None:
-        key = "predictor.from_pretrained" if config.from_pretrained else "from_pretrained"
-        return None if config.spec.predictor.from_pretrained else key
+        if config.spec.predictor.from_pretrained:
+            return None
+        return "predictor.from_pretrained" if config.from_pretrained else "from_pretrained"
 
     def __init__(self, job: Job, data: Clips) -> None:
-        self._job, self.config, self.spec = job, job.config, job.config.spec
-        self.options: Any = self.Options and self.Options(**job.config.options)
+        self._job = job
+        self.config = config = job.config
+        self.spec = config.spec
+        self.options: Any = self.Options and self.Options(**config.options)
         self.feed: FeatureFeed = FeatureFeed(job, data)
-        keeps_guidance = self._keeps_guidance(job.config)
+        keeps_guidance = self._keeps_guidance(config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
-        self._roles, self._added = self.roles(job.config), dict[str, Network]()
-        self.networks: dict[str, Network] = {}  # those of `roles`
-        for role in (*self._roles.frozen, *self._roles.trained):
-            self._check_role(role)
-        self._previewer = Previewer(self.feed) if job.config.preview else None
-        # A preview needs the expert that does not train, too.
-        experts = [e for e in self.spec.predictor.experts() if e.chosen or job.config.preview]
-        slots = Slots() if len(experts) > 1 else None  # so that the idle one can wait on the host
-        self._predictors = [self._build(e, e.prefix, not e.chosen, slots) for e in experts]
-        self._trained = [(e, n) for e, n in zip(experts, self._predictors, strict=True) if e.chosen]
-        self._expert, self.network = self._trained[0]  # the one whose turn it is
-        for role in (*self._roles.frozen, *self._roles.trained):
-            self.networks[role] = self._build_role(role, role in self._roles.frozen)
+        self._previewer = Previewer(self.feed) if config.preview else None
+        self._names = {OWN_ADAPTER}  # that its networks and modules have taken
+        self._added_networks: list[Network] = []
+        self._added_modules: list[AddedModule] = []
+        self.optimizers = []
+
+        roles = self.roles(config)
+        all_roles = (*roles.frozen, *roles.trained)
+        for role in all_roles:
+            self._take_name(role)
+        self.network = Experts(job, self._first_checkpoint(), roles.trained)
+        self.networks = {r: self.network.for_role(r, r in roles.frozen) for r in all_roles}
         self.setup()
-        self._refuse_loose_weights()
-        train, added = job.config.train, [n for n in self._added.values() if not n.frozen]
-        self._own = [AdamW([network, *added], train, e.suffix) for e, network in self._trained]
-        self._by_role = {r: AdamW([self.networks[r]], train, f".{r}") for r in self._roles.trained}
-        self.optimizers = [*self._own, *self._by_role.values()]
+        self._check_setup()
+
+        added = [*(n for n in self._added_networks if not n.frozen), *self._added_modules]
+        self._predictor_optimizers = {
+            suffix: AdamW([network, *added], config.train, suffix)
+            for suffix, network in self.network.trained.items()
+        }
+        self._role_optimizers = {
+            role: AdamW([self.networks[role]], config.train, f".{role}") for role in roles.trained
+        }
+        self.optimizers = [*self._predictor_optimizers.values(), *self._role_optimizers.values()]
 
     def setup(self) -> None:
-        """Called once `network` and `networks` are built."""
+        """Called once `network` and `networks` exist. Call `add_network` and `add_module` here."""
 
     def add_network(self, role: str, *, frozen: bool = False) -> Network:
-        """Another copy of the predictor, from the same first weights. Unless it is frozen, the
-        loss trains it too, and checkpoints hold it under the name of its role."""
-        self._check_role(role)
-        if len(self._trained) > 1:
-            raise UserError(f"The {role} network needs one expert. Set predictor.expert.")
+        """Build and return another copy of the predictor, from the same first weights.
+
+        Unless it is `frozen`, the loss trains it too, and checkpoints hold it under the name of
+        its `role`. Under pipeline parallelism it must be frozen, and only `add_noise` may call it.
+        """
+        self._take_name(role)
         if not frozen:
             self.network.require_no_pipeline(f"Training the {role} network")
-        self._added[role] = self._build(self._expert, f"{role}.", frozen)
-        return self._added[role]
+        self._added_networks.append(self.network.copy(role, frozen))
+        return self._added_networks[-1]
 
-    def weights(self) -> dict[str, Shard]:
-        return {name: shard for optimizer in self._own for name, shard in optimizer.shards.items()}
+    def add_module(self, name: str, create: Callable[[], _Module]) -> _Module:
+        """Create and return a small module that `loss` uses and trains, such as a projection.
+
+        The predictor's optimizer clips and updates it in the same step. Checkpoints and the EMA
+        hold it, and sampling and exports leave it out. Every rank keeps all of it, in fp32.
+
+        Args:
+            name: An identifier, with which its weights' names in a checkpoint start.
+            create: Returns the module, which must have neither buffers nor dropout. It runs with
+                torch's generator seeded from `train.seed` and `name`.
+        """
+        self._take_name(name)
+        require_one_trained(self.config, f"A recipe with the module {name}")
+        self._added_modules.append(AddedModule(self._job, name, create))
+        return self._added_modules[-1].module  # type: ignore[return-value]
 
     def add_noise(self, samples: Sequence[Features]) -> NoisedBatch:
-        """One micro-batch's inputs and target. It may call any network, without gradients."""
-        batch = add_noise(samples, self.config, self.spec, self._expert.noise)
+        """Turn B encoded samples of one shape into the predictor's inputs and their targets.
+
+        It runs without gradients, and may call any network. To give the same run on every layout,
+        take all randomness from the samples' `seed`s.
+        """
+        batch = add_noise(samples, self.config, self.spec, self.network.noise)
         if self._empty_prompt:
             return keep_guidance(batch, self.spec, self.network, self._empty_prompt)
         return batch
 
-    def loss(self, prediction: Tensor, batch: NoisedBatch) -> Tensor:
-        """Each sample's weighted loss, [B]."""
+    def loss(self, prediction: Tensor, batch: NoisedBatch) -> Tensor | Tensors:
+        """Return each sample's loss. End with a target's `reduce`, which weights and masks it.
+
+        Args:
+            prediction: The video's prediction, [B, C, T, H, W] in fp32.
+            batch: What `add_noise` returned, with `predictions` and `hidden_states` filled in.
+
+        Returns:
+            The video's loss, [B], or such a tensor for each of some streams by name. A stream that
+            is left out gets its squared error. The sound's is then multiplied by
+            `diffusion.audio_weight`, and added to the video's.
+        """
         return batch.target.squared_error(prediction)
 
     def step(self, batches: Sequence[Sequence[Features]], lr: float) -> Update:
-        """One step of training on these micro-batches."""
+        """Train one step on this rank's micro-batches. Return what the last `update` returned."""
         return self.update(PREDICTOR, batches, self.add_noise, self.loss, lr)
 
     def update(
-        self,
-        role: str,
-        batches: Sequence[Any],
-        add_noise: Callable[[Any], NoisedBatch],
-        loss: Loss,
-        lr: float,
+        self, role: str, batches: Sequence[Any], add_noise: AddNoise, loss: Loss, lr: float
     ) -> Update:
-        """One step of that network's optimizer, unless a value is not finite."""
-        network = self.network if role == PREDICTOR else self.networks[role]
-        optimizer = self._by_role[role]
+        """Take one step of a network's optimizer, unless a value is not finite.
+
+        Args:
+            role: `"predictor"`, or one of the trained `roles`.
+            batches: This rank's micro-batches, in any form that `add_noise` takes.
+            add_noise: Turns one of them into a `NoisedBatch`, without gradients.
+            loss: Like the method `loss`. It gets hidden states only from the predictor.
+            lr: The learning rate.
+        """
+        network: Network
+        if role == PREDICTOR:
+            network = self.network
+            optimizer = self._predictor_optimizers[self.network.suffix]
+            add_noise = partial(self._asking_for_hidden_states, add_noise)
+        else:
+            network = self.networks[role]
+            optimizer = self._role_optimizers[role]
+        for added in self._added_modules:
+            added.module.zero_grad()  # Another role's loss may have used it.
         prepare: Callable[[Any], Any] = add_noise
-        losses: LossFn = partial(self._losses, loss)
+        losses: LossFn = partial(self._sample_losses, loss)
         if self.config.train.pack_tokens:
             prepare = partial(noise_pack, add_noise, self.spec.one_at_a_time)
             losses = partial(pack_losses, losses)
@@ -197,109 +212,126 @@ class SoraRecipe(Recipe):
         return optimizer.step(lr, totals)
 
     def record(self, name: str, total: Tensor | float, weight: float) -> None:
-        """Log the mean of one of `figures`, from each micro-batch's sum and weight."""
+        """Add one micro-batch to a metric in `figures`, whose mean over the step is logged.
+
+        `total` is the sum over the micro-batch, and `weight` is usually `batch.weight`.
+        """
         self._means.add(name, total, weight)
 
+    def weights(self) -> dict[str, Shard]:
+        optimizers = self._predictor_optimizers.values()
+        return {name: shard for optimizer in optimizers for name, shard in optimizer.shards.items()}
+
     def train_step(self, step: int, lr: float) -> StepResult:
-        # Experts take turns, a whole step each.
-        turn = (step - 1) % len(self._trained)
-        self._expert, self.network = self._trained[turn]
-        self._by_role[PREDICTOR] = self._own[turn]
-        self._start_means()
-        train, full = self.config.train, self.spec.predictor.sparse
-        sparsity = full._replace(
-            share=full.share * min(1, step / (train.sparsity_warmup_steps or 1))
-        )
+        train = self.config.train
+        self.network.take_turn(step)
+        self._means = Means(self._metric_names())
+        full = self.spec.predictor.sparse
+        warmed_up = min(1, step / (train.sparsity_warmup_steps or 1))
+        sparsity = full._replace(share=full.share * warmed_up)
         self._set_sparsity(sparsity)
         update = self.step(self.feed.take(step), lr)
-        self._set_sparsity(full)  # validation and previews show what sampling would give
-        shapes = Counter(sample.shape for sample in self.feed.order.samples(step))
-        flops = sum(
-            n * self.spec.flops(s, train.token_routing, sparsity) for s, n in shapes.items()
-        )
-        passes = self.passes(self.config).work(bool(self.config.lora))
-        flops *= passes * self.config.data.clips_per_sample
-        return StepResult(update, flops, self._means.figures(self.feed.sum))
+        self._set_sparsity(full)  # Validation and previews show what sampling would give.
+        return StepResult(update, self._flops(step, sparsity), self._means.result(self.feed.sum))
 
     def validate(self) -> dict[str, float]:
-        batches, losses, loss = self.feed.held_out(), [], partial(self._losses, self.loss)
-        self._start_means()
-        for self._expert, self.network in self._trained:  # noqa: B020
-            losses.append(self.network.evaluate(batches, loss, prepare=self.add_noise))
-        apart = {f"val_{name}": value for name, value in self._means.figures(self.feed.sum).items()}
-        return {"val_loss": sum(losses) / len(losses), **apart}
+        self._means = Means(self._metric_names())
+        batches = self.feed.held_out()
+        prepare = partial(self._asking_for_hidden_states, self.add_noise)
+        loss = partial(self._sample_losses, self.loss)
+        losses = [
+            self.network.evaluate(batches, loss, prepare=prepare) for _ in self.network.turns()
+        ]
+        metrics = {"loss": sum(losses) / len(losses), **self._means.result(self.feed.sum)}
+        return {f"val_{name}": value for name, value in metrics.items()}
 
     def preview(self, step: int) -> list[Panel]:
         assert self._previewer
-        variant = Variant("sample", self._predictors, *self._previewer.usual)
+        variant = Variant("sample", self.network, *self._previewer.usual)
         return self._previewer.panels(step, [variant])
 
+    @classmethod
+    def _keeps_guidance(cls, config: Config) -> bool:
+        return config.spec.diffusion.keeps_guidance
+
+    def _first_checkpoint(self) -> str | None:
+        """The checkpoint that its networks start from, in place of the config's weights."""
+        return None
+
     def _set_sparsity(self, sparsity: Sparsity) -> None:
-        for network in (self.network, *self.networks.values(), *self._added.values()):
+        for network in (self.network, *self.networks.values(), *self._added_networks):
             network.sparsity = sparsity
 
-    def _start_means(self) -> None:
-        self._means = Means([*self.figures, *FIGURES * bool(self.spec.audio_ae)])
+    def _flops(self, step: int, sparsity: Sparsity) -> float:
+        config = self.config
+        shapes = Counter(sample.shape for sample in self.feed.order.samples(step))
+        forward = sum(
+            count * self.spec.flops(shape, config.train.token_routing, sparsity)
+            for shape, count in shapes.items()
+        )
+        return forward * self.passes(config).work(bool(config.lora)) * config.data.clips_per_sample
 
-    def _losses(self, loss: Loss, output: Tensor | Tensors, batch: NoisedBatch) -> Tensor:
-        prediction = by_name(output)[VIDEO]
-        losses = loss(prediction, batch)
-        if losses.shape != prediction.shape[:1]:  # a mean would depend on the micro-batch size
-            raise UserError(
-                f"recipe={self.config.recipe}: loss must return one value a sample, as "
-                f"batch.target.reduce does, and returned the shape {list(losses.shape)}."
-            )
-        return with_sound(losses, by_name(output), batch, self.spec, self.record)
+    def _logged_streams(self) -> tuple[str, ...]:
+        """Where there are several streams, each one's loss is logged too."""
+        others = stream_names(self.spec)
+        return (VIDEO, *others) if others and self._logs_stream_losses else ()
 
-    def _refuse_loose_weights(self) -> None:
+    def _metric_names(self) -> list[str]:
+        return [*self.figures, *(f"{name}_loss" for name in self._logged_streams())]
+
+    def _asking_for_hidden_states(self, add_noise: AddNoise, samples: Any) -> NoisedBatch:
+        batch = add_noise(samples)
+        inputs = batch.inputs._replace(hidden_blocks=tuple(self.hidden_blocks))
+        return batch._replace(inputs=inputs)
+
+    def _sample_losses(self, loss: Loss, output: Tensor | Tensors, batch: NoisedBatch) -> Tensor:
+        """Each sample's whole loss, [B], from what a network returned."""
+        outputs = by_name(output)
+        predictions = {name: outputs[name] for name in batch.inputs.all_streams}
+        batch = batch._replace(
+            # A network that the loss calls with these inputs returns its plain prediction.
+            inputs=batch.inputs._replace(hidden_blocks=()),
+            predictions=predictions,
+            hidden_states={i: outputs[hidden_name(i)] for i in batch.inputs.hidden_blocks},
+        )
+        given = checked_losses(loss(predictions[VIDEO], batch), batch, self.config.recipe)
+        losses = stream_losses(predictions, batch.targets, given)
+        for name in self._logged_streams():
+            if name in losses:
+                self.record(f"{name}_loss", losses[name].sum(), batch.weight)
+        return total_loss(losses, self.spec.diffusion)
+
+    def _take_name(self, name: str) -> None:
+        """The name starts those of its weights in a checkpoint."""
+        recipe = f"recipe={self.config.recipe}"
+        if self.optimizers:
+            raise UserError(f"{recipe}: {name} is added too late to train. Add it in setup.")
+        reserved = name.startswith((PREDICTOR, "optimizer", "ema"))
+        if name in self._names or reserved or not name.isidentifier():
+            raise UserError(f"{recipe}: a network or module cannot have the name {name}.")
+        self._names.add(name)
+
+    def _check_setup(self) -> None:
+        recipe = f"recipe={self.config.recipe}"
+        if self.hidden_blocks and not isinstance(self.network.stages[0], Transformer):
+            raise UserError(f"{recipe} has hidden_blocks, and a UNet has no row of blocks.")
+        added = {id(w) for module in self._added_modules for w in module.parameters.values()}
         for name, value in vars(self).items():
-            if _has_trainable_weights(value):
+            if any(id(weight) not in added for weight in _trainable_weights(value)):
                 raise UserError(
-                    f"recipe={self.config.recipe}: self.{name} has weights that would be neither "
-                    "trained nor saved. If they are meant to stay fixed, call "
-                    "requires_grad_(False) on it. Weights that train belong in the predictor, or "
-                    "in a network from self.add_network."
+                    f"{recipe}: self.{name} has weights that would be neither trained nor saved. "
+                    "If they are meant to stay fixed, call requires_grad_(False) on it. To train "
+                    "them, create the module with self.add_module."
                 )
 
-    def _check_role(self, role: str) -> None:
-        taken = role in {*self._added, *self.networks, OWN_ADAPTER}
-        if taken or role.startswith((PREDICTOR, "optimizer", "ema")) or not role.isidentifier():
-            raise UserError(f"recipe={self.config.recipe}: a network cannot have the role {role}.")
 
-    def _build_role(self, role: str, frozen: bool) -> Network:
-        if not self.config.lora:
-            return self._build(self._expert, f"{role}.", frozen)
-        shared = self.network.with_adapter(None if frozen else role)
-        for weight, first in zip(
-            shared.parameters.values(), self.network.parameters.values(), strict=False
-        ):
-            local(weight.detach()).copy_(local(first.detach()))
-        return shared
-
-    def _first_weights(self, expert: Expert) -> Expert:
-        return expert
-
-    def _build(
-        self, expert: Expert, prefix: str, frozen: bool, slots: Slots | None = None
-    ) -> Network:
-        config, resuming, first = self.config, self._job.done > 0, self._first_weights(expert)
-        if (frozen or config.lora) and not resuming:
-            check_frozen_base(first, config.train.seed, config.dtype)
-
-        def fill(predictor: Model) -> None:
-            """What a checkpoint will set stays empty."""
-            if frozen or config.lora or not resuming:
-                fill_base(predictor, first, config.train.seed)
-            if config.lora and not frozen and not resuming:
-                fill_adapters(predictor, expert, config)
-
-        return Network(
-            self._job,
-            expert.config.build,
-            fill,
-            prefix=prefix,
-            frozen=frozen,
-            weights=first.config,
-            slots=slots,
-            adapters=self._roles.trained if prefix == expert.prefix else (),
-        )
+def _trainable_weights(value: object) -> Iterator[Tensor]:
+    if isinstance(value, nn.Module):
+        value = list(value.parameters())
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _trainable_weights(item)
+    elif isinstance(value, Tensor) and value.requires_grad:
+        yield value

@@ -16,7 +16,6 @@ from mm.config.recipes import DistillConfig
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
 from mm.config.validation import validate
-from mm.families.base import Expert
 from mm.families.sparsity import SparseConfig
 from mm.loading import parent
 from mm.loading.config import NO_TEACHER, Config
@@ -36,6 +35,8 @@ class DistillRecipe(SoraRecipe):
     sections: ClassVar = (*MODEL_SECTIONS, "distill")
     fine_tuning_lr: ClassVar = 2e-6
     lora_lr: ClassVar = 2e-5
+    needs_negative_prompt: ClassVar = True
+    model_keys: ClassVar = ("distill.teacher",)
 
     @classmethod
     def with_defaults(cls, tree: Tree) -> Tree:
@@ -104,6 +105,12 @@ class DistillRecipe(SoraRecipe):
         return DISTILLATIONS[(config.distill or DistillConfig()).method]
 
     @classmethod
+    def parent_key(cls, config: Config) -> str:
+        if config.distill and config.distill.teacher:
+            return "distill.teacher"
+        return super().parent_key(config)
+
+    @classmethod
     def roles(cls, config: Config) -> Roles:
         return Roles(frozen=("teacher",))
 
@@ -141,7 +148,7 @@ class DistillRecipe(SoraRecipe):
 
     def _teacher_sparsity(self) -> Sparsity:
         """As it was trained, whatever the student's is."""
-        predictor = self._first_weights(self._expert).config
+        predictor = self.network.first_weights
         if names_checkpoint(name := predictor.from_pretrained or ""):
             return Trained.open(name).predictor.sparse
         folder = not predictor.is_single_file and predictor.location
@@ -153,9 +160,9 @@ class DistillRecipe(SoraRecipe):
         super()._set_sparsity(sparsity)
         self.teacher.sparsity = own
 
-    def _first_weights(self, expert: Expert) -> Expert:
-        run, ema = self.settings.teacher, self.settings.teacher_ema
-        return expert.starting_from(run + EMA_MARK * ema) if run else expert
+    def _first_checkpoint(self) -> str | None:
+        run = self.settings.teacher
+        return run + EMA_MARK if run and self.settings.teacher_ema else run
 
     def levels(self, batch: Sequence[Features]) -> list[float]:
         """The noise level before each of the student's steps on these clips, and then zero."""

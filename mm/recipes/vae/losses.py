@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mm.config.recipes import LPIPS_VGG
 from mm.device import current
 from mm.encoders.autoencoders.trainable import as_frames
 from mm.encoders.vision import VisionModel
+from mm.loading.recipe_sections import LPIPS_VGG
 from mm.nn.model import Model
 from mm.recipes.vae.lpips import Lpips
 

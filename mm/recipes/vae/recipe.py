@@ -13,19 +13,18 @@ from torch import Tensor
 
 from mm.common.errors import UserError, some
 from mm.common.seeding import derive
-from mm.config.recipes import VaeConfig
 from mm.config.shapes import check_multiples
 from mm.data.feeds.pixels import PixelFeed
 from mm.data.loader import Loaded
 from mm.data.splits import Clips
 from mm.device import current
-from mm.encoders.autoencoders import trainable
-from mm.encoders.autoencoders.trainable import TrainedVae, source_of
+from mm.encoders.autoencoders.trainable import TrainedVae
 from mm.encoders.frozen import as_floats
 from mm.export.vae import check_run_vae, write_run_vae
 from mm.job import Job
 from mm.loading.config import Config
 from mm.loading.data_defaults import complete_data, shape_keys
+from mm.loading.recipe_sections import VaeConfig
 from mm.media.sheets import as_picture
 from mm.optim.adamw import AdamW
 from mm.parallel.network import Network, Totals
@@ -34,6 +33,7 @@ from mm.recipes.base import Recipe, StepResult
 from mm.recipes.vae import lpips
 from mm.recipes.vae.losses import PatchGan, Perceptual, adaptive_weights, hinge
 from mm.recipes.vae.networks import Reconstructor
+from mm.recipes.vae.pretrained import complete_architecture, copy_weights, source_of
 from mm.recipes.vae.quality import psnr, ssim
 from mm.sampling.previews import Panel
 from mm.weights.shards import Shard
@@ -50,12 +50,13 @@ class _Clips(NamedTuple):
 
 
 def _pixels(batch: list[Loaded]) -> Tensor:
-    clips = [one.video for one in batch if isinstance(one.video, Tensor)]
+    clips = [clip.video for clip in batch if isinstance(clip.video, Tensor)]
     return as_floats(current().upload(torch.stack(clips)))
 
 
 def _batched(batch: list[Loaded]) -> _Clips:
-    weights, seeds = [one.weight for one in batch], [one.seed for one in batch]
+    weights = [clip.weight for clip in batch]
+    seeds = [clip.seed for clip in batch]
     return _Clips((_pixels(batch), seeds), current().upload(torch.tensor(weights)), sum(weights))
 
 
@@ -65,10 +66,12 @@ class VaeRecipe(Recipe):
     @classmethod
     def complete(cls, config: Config, read_published: bool) -> None:
         config.vae = vae = config.vae or VaeConfig()
-        outline, data = trainable.complete(vae, read_published), config.data
+        outline = complete_architecture(vae, read_published)
+        data = config.data
         if not data.listed_buckets:
             data.frames = data.frames or (1 if outline.by_frame else 17)
-            data.height, data.width = data.height or 256, data.width or 256
+            data.height = data.height or 256
+            data.width = data.width or 256
         complete_data(config, None)
         _, temporal, spatial = outline.geometry(vae.architecture)
         data.set_multiples((temporal, spatial, spatial))
@@ -99,7 +102,9 @@ class VaeRecipe(Recipe):
 
     def __init__(self, job: Job, data: Clips) -> None:
         assert job.config.vae
-        self.config, self.settings, train = job.config, job.config.vae, job.config.train
+        self.config = job.config
+        self.settings = job.config.vae
+        train = job.config.train
         current().seed(derive(train.seed, "vae"))
         self.model = TrainedVae(self.settings.model_id, self.settings.architecture)
         critic = PatchGan(self.settings.gan_width, self.settings.gan_layers)
@@ -119,7 +124,7 @@ class VaeRecipe(Recipe):
     def _warm_start(self) -> None:
         if not (source := source_of(self.settings)):
             return
-        taken = set(self.model.take_from(source))
+        taken = set(copy_weights(self.model, source))
         fresh = [name for name, _ in self.model.vae.named_parameters() if name not in taken]
         if not taken:
             raise UserError(f"vae.from_pretrained: no weight in {source} fits this architecture.")
@@ -131,8 +136,10 @@ class VaeRecipe(Recipe):
         return self.optimizers[0].shards
 
     def train_step(self, step: int, lr: float) -> StepResult:
-        (optimizer, critic_optimizer), batches = self.optimizers, self.feed.take(step)
-        start, sums = self.settings.gan_start, dict[str, Tensor]()
+        optimizer, critic_optimizer = self.optimizers
+        batches = self.feed.take(step)
+        sums: Terms = {}
+        start = self.settings.gan_start
         adversarial = start is not None and step >= start
 
         def loss(outputs: tuple[Tensor, Tensor, Tensor], batch: _Clips) -> Tensor:
@@ -168,12 +175,13 @@ class VaeRecipe(Recipe):
     def _objective(
         self, output: Tensor, mean: Tensor, logvar: Tensor, clips: Tensor, adversarial: bool
     ) -> tuple[Tensor, Terms]:
-        """One value a sample whose gradient trains both networks, and the figures to log."""
+        """One value a sample whose gradient trains both networks, and the metrics to log."""
         settings = self.settings
         # Summed over the latents, and divided by the pixels that L1 is a mean over.
         kl = (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1) / 2 / clips[0].numel()
         terms = self._fit(output, clips) | {"kl": kl}
-        fit, terms["loss"] = terms["loss"], terms["loss"] + settings.kl_weight * kl
+        fit = terms["loss"]
+        terms["loss"] = fit + settings.kl_weight * kl
         if not adversarial:
             return terms["loss"], terms
         terms["adversarial"] = -self.critic(output).mean(1)
@@ -192,11 +200,13 @@ class VaeRecipe(Recipe):
         return surrogate + settings.kl_weight * kl + terms["discriminator"], terms
 
     def _reconstruct(self, batch: list[Loaded]) -> tuple[Tensor, Tensor]:
-        return self.network((clips := _pixels(batch), ()))[0], clips
+        clips = _pixels(batch)
+        return self.network((clips, ()))[0], clips
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        names, sums = ("loss", "psnr", "ssim"), torch.zeros(4, device=current().torch_device)
+        names = ("loss", "psnr", "ssim")
+        sums = torch.zeros(len(names) + 1, device=current().torch_device)  # and the clips' count
         for batch in self.feed.held_out():
             terms = self._fit(*self._reconstruct(batch))
             sums += torch.cat([*(terms[name] for name in names), sums.new_ones(1)])
@@ -209,7 +219,7 @@ class VaeRecipe(Recipe):
         for name, batch in self.feed.previewed(step).items():
             rows = [
                 [("original", as_picture(clips[0])), ("reconstruction", as_picture(output[0]))]
-                for output, clips in (self._reconstruct([one]) for one in batch)
+                for output, clips in (self._reconstruct([clip]) for clip in batch)
             ]
-            panels.append(Panel(name, rows, [Path(one.name).name for one in batch]))
+            panels.append(Panel(name, rows, [Path(clip.name).name for clip in batch]))
         return panels
