@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from cachetools import LRUCache, cached
+
 from mm.common.errors import UserError, nearest
 from mm.config.values import Shape
 from mm.distributed.layout import Layout, divisors
 from mm.families import capabilities
+from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
+from mm.nn.predictor import Transformer
 from mm.nn.routing import kept_tokens
 
 _SUGGESTIONS = 8
@@ -84,14 +88,34 @@ def refusal(layout: Layout, config: Config) -> str | None:
             f"parallel.layers_per_stage={list(split)} must have pp * vpp = {stages} counts "
             f"that add up to {size.blocks} blocks."
         )
+    if stages > 1 and (reason := _first_stage_refusal(layout, spec.predictor)):
+        return reason
     stills: list[Shape] = [(1, height, width) for _, height, width in config.data.shapes]
     tokens = kept_tokens(min(spec.tokens(shape) for shape in stills), train.token_routing)
     if layout.cp_size > tokens:
-        routed = " that are not routed" * bool(train.token_routing)
+        routed = " that are not routed" if train.token_routing else ""
         return (
             f"parallel.cp={layout.cp_size} is more than the {tokens} tokens of one frame{routed}."
         )
     return None
+
+
+def _first_stage_refusal(layout: Layout, predictor: PredictorConfig) -> str | None:
+    first = len(layout.stages(predictor.dimensions.blocks)[0])
+    if first >= (needed := _embed_block_count(predictor)):
+        return None
+    return (
+        f"The first pipeline stage has {first} block(s), but {predictor.model_id} runs its first "
+        f"{needed} while it embeds. Lower parallel.pp * vpp, or start parallel.layers_per_stage "
+        f"with {needed} or more."
+    )
+
+
+# A search through the layouts asks many times, and the answer takes building the model.
+@cached(LRUCache(8), key=lambda predictor: predictor.model_dump_json())
+def _embed_block_count(predictor: PredictorConfig) -> int:
+    model = predictor.build()
+    return len(model.embed_blocks()) if isinstance(model, Transformer) else 0
 
 
 def can_stream(layout: Layout) -> bool:

@@ -8,20 +8,17 @@ import numpy as np
 import pytest
 
 import mm
-from tests.support import gradients, models, runs
-from tests.support.subsets import in_ci, in_turns
+from tests.support import models, runs
+from tests.support.subsets import in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("conditioned-layouts")]
 
 MODELS = models.every()
 LORA = ["lora.rank=4", "lora.alpha=16"]
 KINDS = {"full": [], "lora": LORA, "small": [*LORA, "predictor.quantize=int8"]}
-SHARDED = ["full", "lora"]
+LAYOUTS = {"shard": [], **{name: [f"parallel.{name}=2"] for name in ("pp", "tp", "cp")}}
 SMALL_CARD = ["train.stream_blocks=true", "train.recompute=full", "train.offload_activations=true"]
 FP32 = "train.precision=fp32"
-WRAPPED = [
-    name for name, model in MODELS.items() if model.wrapped and name not in models.SECOND_VERSIONS
-]
 
 
 @pytest.fixture(scope="module")
@@ -40,28 +37,11 @@ def jobs(saved, conditioned, tmp_path_factory):
     return SimpleNamespace(root=root, train=train, alone=alone)
 
 
-def layouts_of(folder):
-    predictor = mm.load_config(f"from_pretrained={folder}").predictor
-    return {"shard": [], **{name: [f"parallel.{name}=2"] for name in predictor.layouts}}
-
-
-@pytest.mark.parametrize(
-    ("name", "kind"), in_ci(product(MODELS, SHARDED), in_turns(MODELS, SHARDED))
-)
-def test_every_gradient_on_two_ranks_is_that_of_one(jobs, saved, tmp_path, name, kind):
-    settings = jobs.train(name, kind, "gradients")[1:]
-    gradients.record(tmp_path / "alone", *settings)
-    for layout, split in layouts_of(saved(name)).items():
-        runs.succeed_on_ranks(2, ["gradients", tmp_path / layout, *settings, *split])
-        gradients.assert_same(tmp_path / layout, tmp_path / "alone")
-
-
 @pytest.mark.parametrize("name", in_ci(MODELS, ["ltx2"]))
-def test_two_ranks_give_the_run_of_one(jobs, saved, name):
-    layouts = layouts_of(saved(name))
+def test_two_ranks_give_the_run_of_one(jobs, name):
     runs.succeed_on_ranks(2, jobs.train(name, "full", "shard", "train.steps=1"))
-    for layout, kind in [*product(layouts, ["full"]), ("shard", "lora")]:
-        outcome = runs.succeed_on_ranks(2, jobs.train(name, kind, layout, *layouts[layout]))
+    for layout, kind in [*product(LAYOUTS, ["full"]), ("shard", "lora")]:
+        outcome = runs.succeed_on_ranks(2, jobs.train(name, kind, layout, *LAYOUTS[layout]))
         assert ("Resuming from" in outcome[0]["said"]) == ((layout, kind) == ("shard", "full"))
         run, reference = jobs.root / layout / f"{name}-{kind}", jobs.alone(name, kind)
         runs.assert_same_curve(run, reference)
@@ -81,7 +61,7 @@ def on_card(*words):
     assert outcome["status"] == 0 and outcome["peak"] > 0, outcome["said"]
 
 
-@pytest.mark.parametrize("name", in_ci(MODELS, [*WRAPPED, "hunyuan-i2v"]))
+@pytest.mark.parametrize("name", in_ci(MODELS, [*models.OVER_DIFFUSERS, "hunyuan-i2v"]))
 def test_the_device_gives_the_hosts_run_and_video(jobs, name, tmp_path):
     online = jobs.train(name, "full", "card", FP32, "encode_once=false")
     on_card(*online, "train.steps=1")

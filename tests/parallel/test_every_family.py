@@ -1,4 +1,7 @@
-"""Every family and task, whole and with LoRA, gives the results of one process on each layout."""
+"""Every family and task, whole and with LoRA, gives the results of one process on each layout.
+
+The table of capabilities says which cases must match, and which must be refused.
+"""
 
 from functools import cache
 from itertools import product
@@ -7,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 import mm
-from tests.support import families, gradients, pipelines, runs
-from tests.support.subsets import in_ci, name_of
+from mm.families.capabilities import refusal
+from tests.support import families, gradients, models, pipelines, runs
+from tests.support.subsets import in_ci, in_turns, name_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("every-family")]
 
@@ -99,3 +103,66 @@ def test_a_layout_that_ran_before_makes_no_new_process_groups(jobs, tmp_path):
         outcome = runs.succeed_on_ranks(2, [*words, f"train.output_dir={tmp_path}/{case}"])
         groups.append(outcome[0]["groups"])
     assert 1 < groups[0] == groups[1]
+
+
+MODELS = models.every()
+# Each capability that must leave the result alone: its settings, and those of both runs.
+SAME_RESULT = {
+    "pp": (LAYOUTS["pp"], ()),
+    "tp": (LAYOUTS["tp"], ()),
+    "cp": (LAYOUTS["cp"], ()),
+    "vpp": ([*LAYOUTS["pp"], "parallel.vpp=2"], models.DEEPER),
+    "encoder_dp": ([*EXTRA["encoder-dp"], "encode_once=false"], ()),
+    "feed_forward_chunks": (["train.feed_forward_chunks=2"], ()),
+    "packing": (["train.pack_tokens=400"], ()),
+}
+CONDITIONED_IN_CI = [
+    name_of((name, list(KINDS)[(row + column) % 2], capability))
+    for row, name in enumerate(models.OVER_DIFFUSERS)
+    for column, capability in enumerate(("pp", "tp", "cp"))
+]
+CONDITIONED_IN_CI += ["hunyuan-i2v-full-cp", "wan-last-frame-lora-pp", "cogvideox-1.5-i2v-full-tp"]
+
+
+@pytest.fixture(scope="module")
+def conditioned_jobs(saved, conditioned, tmp_path_factory):
+    root = tmp_path_factory.mktemp("conditioned")
+
+    def settings(name, kind, shared=()):
+        job = MODELS[name].job(saved(name), conditioned)
+        store = [f"data.cache_dir={root}/store-{name}", "encode_once=true"]
+        return [*job, *KINDS[kind], *store, "train.global_batch_size=4", *shared]
+
+    @cache
+    def alone(name, kind, shared=()):
+        folder = root / f"{name}-{kind}-{len(shared)}"
+        gradients.record(folder, *settings(name, kind, shared))
+        return folder
+
+    return SimpleNamespace(settings=settings, alone=alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "capability"), in_ci(product(MODELS, KINDS, SAME_RESULT), CONDITIONED_IN_CI)
+)
+def test_with_conditions_and_sound_a_capability_changes_no_gradient(
+    conditioned_jobs, tmp_path, name, kind, capability
+):
+    overrides, shared = SAME_RESULT[capability]
+    settings = conditioned_jobs.settings(name, kind, shared)
+    if refusal(mm.load_config(settings).predictor, capability):
+        with pytest.raises(mm.UserError, match=f"{overrides[-1]} does not work with predictor"):
+            mm.train(settings, overrides, f"train.output_dir={tmp_path}")
+        return
+    reference = conditioned_jobs.alone(name, kind, shared)
+    runs.succeed_on_ranks(2, ["gradients", tmp_path, *settings, *overrides])
+    gradients.assert_same(tmp_path, reference)
+
+
+@pytest.mark.parametrize(("name", "kind"), in_ci(product(MODELS, KINDS), in_turns(MODELS, KINDS)))
+def test_with_conditions_and_sound_sharding_changes_no_gradient(
+    conditioned_jobs, tmp_path, name, kind
+):
+    reference = conditioned_jobs.alone(name, kind)
+    runs.succeed_on_ranks(2, ["gradients", tmp_path, *conditioned_jobs.settings(name, kind)])
+    gradients.assert_same(tmp_path, reference)

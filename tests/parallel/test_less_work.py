@@ -5,13 +5,16 @@ Nothing divides: there are 3 heads, and 27, 18 and 9 tokens.
 
 import shutil
 from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import mm
-from tests.support import media, pipelines, runs
+from mm.families.capabilities import supports
+from tests.support import gradients, media, models, pipelines, runs
 from tests.support.subsets import in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("four-ranks")]
@@ -128,3 +131,44 @@ def test_a_ring_samples_the_one_process_video(jobs, method):
     runs.succeed_on_ranks(2, ["sample", run, *SAMPLE, "--output", video, "train.device=cpu"])
     expected = mm.load(run).generate("a cat", steps=2, guidance=1)
     np.testing.assert_allclose(np.load(video), expected, atol=2e-4, rtol=0)
+
+
+CONDITIONED = models.every()
+SKIPPING = {"sparsity": ["predictor.sparsity=0.6", "predictor.sparse_tile=[1,1,2]"]}
+SKIPPING["routing"] = METHODS["routed"]
+SPLITS = {"pp": PP, "tp": TP, "cp": CP}
+CONDITIONED_IN_CI = ["hunyuan15_i2v-routing-pp", "minimax_h3-sparsity-cp", "ltx2-routing-cp"]
+CONDITIONED_IN_CI += ["vace-routing-pp"]
+
+
+@pytest.fixture(scope="module")
+def conditioned_jobs(saved, conditioned, tmp_path_factory):
+    root = tmp_path_factory.mktemp("less-work-conditioned")
+
+    def settings(name, capability):
+        job = CONDITIONED[name].job(saved(name), conditioned)
+        store = [f"data.cache_dir={root}/store-{name}", "encode_once=true"]
+        return [*job, *models.DEEPER, *store, *SKIPPING.get(capability, ())]
+
+    @cache
+    def alone(name, capability):
+        gradients.record(folder := root / f"{name}-{capability}", *settings(name, capability))
+        return folder
+
+    return SimpleNamespace(settings=settings, alone=alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "split"),
+    in_ci(product(CONDITIONED, SKIPPING, SPLITS), CONDITIONED_IN_CI),
+)
+def test_with_conditions_and_sound_skipped_work_is_the_same_on_two_ranks(
+    conditioned_jobs, tmp_path, name, capability, split
+):
+    settings = conditioned_jobs.settings(name, capability)
+    assert supports(mm.load_config(settings).predictor, capability)
+    dense, skipping = (conditioned_jobs.alone(name, method) for method in ("dense", capability))
+    norms = [torch.load(folder / "gradients0.pt")["norms"] for folder in (dense, skipping)]
+    assert norms[0] != pytest.approx(norms[1], rel=1e-5)
+    runs.succeed_on_ranks(2, ["gradients", tmp_path, *settings, SPLITS[split]])
+    gradients.assert_same(tmp_path, skipping)

@@ -19,6 +19,11 @@ FILE_KINDS = ("control", "mask", "reference")
 # Each shares its code with another model here, so CI leaves it out of the costliest tests.
 SECOND_VERSIONS = ("hunyuan15_t2v", "ltx2.3")
 
+# One version of each family that is written over diffusers' modules.
+OVER_DIFFUSERS = ("hunyuan15_i2v", "minimax_h3", "ltx2", "vace")
+# The saved models have too few blocks for four stages or a route, so these start from scratch.
+DEEPER = ("predictor.from_pretrained=null", "predictor.num_layers=4")
+
 
 class Model(NamedTuple):
     save: Callable  # writes the pipeline into a folder
