@@ -57,7 +57,7 @@ BLOCK_ARGUMENTS = Limit(
 ONE_SAMPLE_A_PASS = Limit(
     ("batching", "dpo"), "its sequence depends on the sample, so two clips cannot share a pass"
 )
-SOUND = Limit(("dpo", "distill"), "it has sound, and that recipe's loss covers the video alone")
+SOUND = Limit(("distill",), "it has sound, and that recipe's loss covers the video alone")
 # A block that reads `time[:, 0]` or pools the text would run on a pack, and mix up its samples.
 PACKING_UNDECLARED = Limit(
     ("packing",),
