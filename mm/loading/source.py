@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint, names_checkpoint
 from mm.config.sources import Tree, combine, find_preset, merge, merge_sources, presets
@@ -18,15 +16,14 @@ from mm.loading.config import Config
 from mm.loading.lora.names import own_layers
 from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.parent import PARTS
-from mm.loading.quantized import formats_of
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.loading.weights import RunWeights, open_weights
+from mm.nn import quantized
 from mm.nn.lora import Adapter
-from mm.nn.predictor import Predictor
-from mm.nn.quantized import fill, quantize
+from mm.nn.model import Model
 from mm.weights import parents
 from mm.weights.checkpoint import Manifest, latest_intact, verify
 from mm.weights.location import PIPELINE_INDEX, Location
@@ -168,20 +165,17 @@ class ModelSource:
         """Whether the predictor's base is what its config names, and not a run's own weights."""
         return not self.run or bool(self.run.lora)
 
-    def predictor(self, expert: Expert, dtype: torch.dtype, device: torch.device) -> Predictor:
-        """The predictor for sampling: unsharded and frozen, with the run's adapters applied."""
-        source, adapter = self.weights(expert), Adapter()
+    def fill(self, predictor: Model, expert: Expert) -> None:
+        """Set a frozen predictor's weights, with the run's adapters applied."""
+        source = self.weights(expert)
+        adapter = Adapter()
         if isinstance(source, RunWeights) and source.base:
             adapter = source.adapter if self.adapted else {}
             source = source.base
-        predictor = expert.config.build().eval().requires_grad_(False)
-        quantize(predictor, formats_of(predictor, expert.config, self.from_files))
-        predictor.store_matrices_in(dtype)
-        fill(predictor, predictor.to_empty(device=device).shards(), source)
+        quantized.fill(predictor, predictor.shards(), source)
         layers = own_layers(expert.config.build())
         updates = [Update(layers[name]["weight"], factors) for name, factors in adapter.items()]
         merge_updates(predictor, updates, 1.0)
-        return predictor
 
     def weights(self, expert: Expert) -> WeightSource:
         self._check_base(expert)

@@ -11,6 +11,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.config.values import Amount, Share, Size
 from mm.nn.features import AUDIO, Tensors
+from mm.nn.predictor import Perturbation
 from mm.weights.part import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"
@@ -53,7 +54,7 @@ class Step(NamedTuple):
     latents: Tensors  # by name, each with a batch of one
     timesteps: Tensors
     guidance: float
-    predict: Callable[[Tensors], Tensors]  # for the prompt alone, with these further conditions
+    predict: Callable[[Perturbation], Tensors]  # one more pass, for the prompt alone
 
 
 class Objective(PretrainedConfig, ABC):

@@ -7,6 +7,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
+from mm.families.capabilities import refusal
 from mm.loading.config import Config
 from mm.nn.predictor import Transformer
 from mm.transforms.context_parallel import split_tokens
@@ -18,10 +19,10 @@ class SamplingMesh:
         asked = config.parallel.cp
         self.halves = 2 if prompts == 2 and ranks % 2 == 0 and asked != ranks else 1
         self.cp_size = cp = ranks // self.halves
-        if cp > 1 and "cp" not in (predictor := config.spec.predictor).layouts:
+        if cp > 1 and (reason := refusal(config.spec.predictor, "cp", f"parallel.cp={cp}")):
             raise UserError(
-                f"predictor.model_id={predictor.model_id} does not work with parallel.cp={cp}, so "
-                f"{ranks} processes cannot share this video. Launch {prompts}, and leave cp out."
+                f"{reason} So {ranks} processes cannot share this video. Launch {prompts}, and "
+                "leave cp out."
             )
         if asked not in (1, cp):
             raise UserError(

@@ -1,7 +1,11 @@
-"""From noise to latents, with classifier-free guidance. Previews and `mm sample` share this."""
+"""From prompts and conditions to latents: the first noise, and guided predictions for the rollout.
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+Shapes: B samples. A pass has a row for each sample and prompt, with the negative prompts last.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -12,17 +16,22 @@ from mm.common.progress import Progress, silent
 from mm.conditioning.base import NoisedSample
 from mm.config.values import Shape
 from mm.device import current
+from mm.families.capabilities import supports
 from mm.families.spec import ModelSpec
-from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, NOTHING, VIDEO, Tensors, Text, by_name
-from mm.nn.predictor import Inputs
+from mm.nn.features import AUDIO, NOTHING, VIDEO, Tensors, by_name
+from mm.nn.predictor import Inputs, Perturbation, Stream
 from mm.objectives.base import Guidance, Sampler, Step
+from mm.parallel.experts import index_at
+from mm.sampling.rollout import Predict, rollout, side_by_side
+
+_UNPERTURBED = Perturbation()
 
 
 class Pass(NamedTuple):
     """Which call of the predictor this is."""
 
-    expert: int
-    step: tuple[int, int]  # done, and in all
+    timestep: float
+    step: tuple[int, int]  # those that are done, and all
     prompt: int  # above 0 only if the prompts run one after the other
 
 
@@ -30,121 +39,236 @@ Forward = Callable[[Inputs, Pass], Tensor | Tensors]
 
 
 class Settings(NamedTuple):
+    """What the samples of a batch share."""
+
     shape: Shape
     fps: float
     steps: int
     guidance: Guidance
-    batch_guidance: bool = True
+    batch_guidance: bool = True  # whether both prompts share a pass, if the model allows it
     strength: float = 1.0  # the share of the steps that run, when a video is the start
 
     @property
     def skipped(self) -> int:
         return self.steps - int(self.steps * self.strength)
 
-    def guidance_of(self, expert: int) -> float:
-        return self.guidance[expert] if isinstance(self.guidance, tuple) else self.guidance
+    def guidance_at(self, spec: ModelSpec, timestep: float) -> float:
+        if isinstance(self.guidance, tuple):
+            return self.guidance[index_at(spec, timestep)]
+        return self.guidance
 
     def prompts(self, spec: ModelSpec) -> int:
         """How many prompts a step runs: two if there is a negative prompt."""
-        guided = spec.predictor.cfg_scale(max(self.guidance_of(0), self.guidance_of(-1))) > 1
-        return 1 + (guided or spec.diffusion.needs_negative_prompt)
+        strongest = max(self.guidance) if isinstance(self.guidance, tuple) else self.guidance
+        guided = spec.predictor.cfg_scale(strongest) > 1
+        return 2 if guided or spec.diffusion.needs_negative_prompt else 1
+
+
+class SampleInputs(NamedTuple):
+    """What one sample of a batch has to itself."""
+
+    prompts: Sequence[tuple[Tensor, ...]]  # the encoders' states for each prompt of this rank
+    generator: torch.Generator
+    conditions: Tensors = NOTHING
+    start: Tensors = NOTHING  # clean latents by stream, for video-to-video
 
 
 def sample_latents(
     spec: ModelSpec,
     forward: Forward,
-    text: tuple[Text, ...],
-    conditions: Tensors,
+    samples: Sequence[SampleInputs],
     settings: Settings,
-    generator: torch.Generator,
     progress: Progress = silent,
-    start: Tensors = NOTHING,
-) -> Tensors:
-    """By name: `video` is [C, t, h, w]. `text` holds this rank's prompts."""
-    batches, diffusion = [text], spec.diffusion
-    if not settings.batch_guidance:
-        batches = [tuple(t.only(index) for t in text) for index in range(settings.prompts(spec))]
-    samplers = _samplers(spec, conditions, settings, generator)
-    times, scale = samplers[VIDEO].timesteps.tolist(), diffusion.num_train_timesteps
-    lowest = [expert.noise[0] * scale for expert in spec.predictor.experts()]
-    experts = [next(number for number, low in enumerate(lowest) if time >= low) for time in times]
-    first = min(settings.skipped, len(times) - 1) if start else 0
+) -> list[Tensors]:
+    """Each sample's latents by stream, where `video` is [C, t, h, w].
 
-    def predict(
-        latents: Tensors, index: int, prompts: Sequence[tuple[Text, ...]], more: Tensors = NOTHING
-    ) -> Tensors:
-        timestep, expert = samplers[VIDEO].timesteps[index], experts[index]
-        noisy = spec.conditioning.apply(NoisedSample(latents[VIDEO][0], timestep, conditions))
-        given, count = {**noisy.conditions, **more}, len(prompts[0][0].lengths)
-        if AUDIO in latents:
-            audio_time = samplers[AUDIO].timesteps[index][None]
-            given |= {AUDIO: latents[AUDIO][0], AUDIO_TIMESTEPS: audio_time}
-
-        def each(tensor: Tensor) -> Tensor:
-            return tensor.expand(count, *tensor.shape)
-
-        given = {name: each(tensor) for name, tensor in given.items()}
-        embedded, stride = settings.guidance_of(expert), spec.latent_stride(settings.fps)
-        inputs = Inputs(
-            each(noisy.latents), each(noisy.timesteps), text, given, embedded, stride, settings.fps
-        )
-        step = (index - first, len(times) - first)
-        outputs = [
-            by_name(forward(inputs._replace(text=own), Pass(expert, step, prompt)))
-            for prompt, own in enumerate(prompts)
-        ]
-        return {name: torch.cat([own[name] for own in outputs]).float() for name in outputs[0]}
-
-    def for_the_prompt(latents: Tensors, index: int, more: Tensors) -> Tensors:
-        predictions = predict(latents, index, [tuple(t.only(0) for t in text)], more)
-        return {name: own[:1] for name, own in predictions.items()}
-
-    def guided(latents: Tensors, index: int) -> Tensors:
-        own = spec.predictor.cfg_scale(settings.guidance_of(experts[index]))
-        own = diffusion.guidance_at(own, times[index], len(times) - first) if own > 1 else 1.0
-        now = {name: sampler.timesteps[index] for name, sampler in samplers.items()}
-        step = Step(latents, now, own, partial(for_the_prompt, latents, index))
-        return diffusion.guide(predict(latents, index, batches), step)
-
-    lead, latents = _first_latents(spec, samplers, conditions, settings, generator, start, first)
-    latents = denoise(guided, samplers, latents, progress, first)
-    video = spec.conditioning.finish(latents[VIDEO][0], conditions)[:, lead:]
-    return {name: own[0] for name, own in latents.items()} | {VIDEO: video}
+    Samples share their passes if their conditions have the same shapes, and the model allows it.
+    """
+    batching = supports(spec.predictor, "batching")
+    if not batching:
+        settings = settings._replace(batch_guidance=False)
+    batches = defaultdict[Hashable, list[int]](list)
+    for place, sample in enumerate(samples):
+        shapes = frozenset((name, tensor.shape) for name, tensor in sample.conditions.items())
+        batches[(shapes, bool(sample.start)) if batching else place].append(place)
+    results: dict[int, Tensors] = {}
+    for places in batches.values():
+        batch = _Batch(spec, forward, [samples[place] for place in places], settings)
+        results.update(zip(places, batch.run(progress), strict=True))
+    return [results[place] for place in range(len(samples))]
 
 
 def denoise(
-    predict: Callable[[Tensors, int], Tensors],
+    predict: Predict,
     samplers: Mapping[str, Sampler],
     latents: Tensors,
     progress: Progress = silent,
     first: int = 0,
 ) -> Tensors:
-    """Each name's latents have a batch of one, and a sampler of their own."""
-    steps = len(samplers[VIDEO].timesteps)
-    progress("sample", 0, steps - first)
-    for index in range(first, steps):
-        inputs = {name: samplers[name].as_input(own, index) for name, own in latents.items()}
-        predictions = predict(inputs, index)
-        latents = {
-            name: samplers[name].step(predictions[name], index, own).float()
-            for name, own in latents.items()
-        }
-        progress("sample", index + 1 - first, steps - first)
+    """Runs the rollout to its end."""
+    steps = len(samplers[VIDEO].timesteps) - first
+    progress("sample", 0, steps)
+    for done, transition in enumerate(rollout(predict, samplers, latents, first), start=1):
+        latents = transition.next_latents
+        progress("sample", done, steps)
     return latents
 
 
-def _samplers(
-    spec: ModelSpec, conditions: Tensors, settings: Settings, generator: torch.Generator
-) -> dict[str, Sampler]:
-    tokens = spec.tokens(settings.shape)
-    tokens += spec.condition_tokens({name: tensor.shape for name, tensor in conditions.items()})
-    video = spec.diffusion.start_sampling(settings.steps, tokens, generator)
-    samplers = {VIDEO: _frames_first(video) if spec.predictor.family.frames_first else video}
-    if spec.audio_ae and settings.shape[0] > 1:
-        samplers[AUDIO] = spec.diffusion.for_stream(AUDIO).start_sampling(
-            settings.steps, tokens, generator
+class _Batch:
+    """Samples that go through the predictor together."""
+
+    def __init__(
+        self, spec: ModelSpec, forward: Forward, samples: Sequence[SampleInputs], settings: Settings
+    ) -> None:
+        self.spec = spec
+        self.forward = forward
+        self.samples = samples
+        self.settings = settings
+        self.lead, self.shapes = _latent_shapes(spec, samples[0].conditions, settings)
+        self.by_sample = [self._start_samplers(sample) for sample in samples]
+        self.samplers = {
+            name: side_by_side([samplers[name] for samplers in self.by_sample])
+            for name in self.shapes
+        }
+        self.times: list[float] = self.samplers[VIDEO].timesteps[:, 0].tolist()
+        self.first = min(settings.skipped, len(self.times) - 1) if samples[0].start else 0
+        by_prompt = list(zip(*(sample.prompts for sample in samples), strict=True))
+        self.positive_text = spec.stack_text(by_prompt[0])
+        if settings.batch_guidance:
+            self.texts = [spec.stack_text([states for rows in by_prompt for states in rows])]
+        else:
+            self.texts = [spec.stack_text(rows) for rows in by_prompt]
+
+    def run(self, progress: Progress) -> list[Tensors]:
+        noise = _concatenated(list(map(self._first_latents, self.samples, self.by_sample)))
+        latents = denoise(self._guided, self.samplers, noise, progress, self.first)
+        results: list[Tensors] = []
+        for row, sample in enumerate(self.samples):
+            video = self.spec.conditioning.finish(latents[VIDEO][row], sample.conditions)
+            streams = {name: batch[row] for name, batch in latents.items()}
+            results.append(streams | {VIDEO: video[:, self.lead :]})
+        return results
+
+    def _start_samplers(self, sample: SampleInputs) -> dict[str, Sampler]:
+        spec, steps = self.spec, self.settings.steps
+        shapes = {name: tensor.shape for name, tensor in sample.conditions.items()}
+        tokens = spec.tokens(self.settings.shape) + spec.condition_tokens(shapes)
+        video = spec.diffusion.start_sampling(steps, tokens, sample.generator)
+        others = {
+            name: spec.diffusion.for_stream(name).start_sampling(steps, tokens, sample.generator)
+            for name in self.shapes
+            if name != VIDEO
+        }
+        if spec.predictor.family.frames_first:
+            video = _frames_first(video)
+        return {VIDEO: video} | others
+
+    def _first_latents(self, sample: SampleInputs, samplers: Mapping[str, Sampler]) -> Tensors:
+        """One sample's, with a batch of one."""
+        spec = self.spec
+        start = dict(sample.start)
+        if start:
+            video = start[VIDEO]
+            repeated = [video[:, :1]] * spec.lead_frames(video.shape[1])
+            leading = spec.conditioning.leading(sample.conditions)
+            start[VIDEO] = torch.cat([*leading, *repeated, video], dim=1)
+        latents = {}
+        drawn = spec.predictor.draw_noise(self.shapes, sample.conditions, sample.generator)
+        for name, noise in drawn.items():
+            noise = current().upload(noise)[None]
+            sampler = samplers[name]
+            if not start:
+                latents[name] = noise * sampler.noise_scale
+            elif sampler.start_at:
+                latents[name] = sampler.start_at(start[name][None], noise, self.first)
+            else:
+                raise UserError(f"--video: {spec.diffusion.model_id} cannot start from a video.")
+        return latents
+
+    def _guided(self, latents: Tensors, index: int) -> Tensors:
+        """The objective guides each sample alone, and the passes that it asks for are shared."""
+        spec, count = self.spec, len(self.samples)
+        time = self.times[index]
+        scale = spec.predictor.cfg_scale(self.settings.guidance_at(spec, time))
+        steps = len(self.times) - self.first
+        guidance = spec.diffusion.guidance_at(scale, time, steps) if scale > 1 else 1.0
+        predict = cache(partial(self._predict, latents, index))
+
+        def perturbed(row: int, perturbation: Perturbation) -> Tensors:
+            return {name: rows[row : row + 1] for name, rows in predict(perturbation).items()}
+
+        guided = []
+        for row in range(count):
+            step = Step(
+                {name: batch[row : row + 1] for name, batch in latents.items()},
+                {name: sampler.timesteps[index, row] for name, sampler in self.samplers.items()},
+                guidance,
+                partial(perturbed, row),
+            )
+            by_prompt = {name: rows[row::count] for name, rows in predict(_UNPERTURBED).items()}
+            guided.append(spec.diffusion.guide(by_prompt, step))
+        return _concatenated(guided)
+
+    def _predict(self, latents: Tensors, index: int, perturbation: Perturbation) -> Tensors:
+        """For all prompts; or, in a perturbed pass, without the negative ones."""
+        spec, settings = self.spec, self.settings
+        texts = self.texts if perturbation == _UNPERTURBED else [self.positive_text]
+        prompts = len(texts[0][0].lengths) // len(self.samples)
+        timesteps = {name: sampler.timesteps[index] for name, sampler in self.samplers.items()}
+        noised = [
+            spec.conditioning.apply(NoisedSample(video, time, sample.conditions))
+            for video, time, sample in zip(
+                latents[VIDEO], timesteps[VIDEO], self.samples, strict=True
+            )
+        ]
+
+        def rows(tensors: Sequence[Tensor] | Tensor) -> Tensor:
+            """From each sample's tensor to a row for each sample and prompt."""
+            if len(tensors) == 1:
+                return tensors[0].expand(prompts, *tensors[0].shape)
+            return torch.stack([*tensors] * prompts)
+
+        inputs = Inputs(
+            rows([sample.latents for sample in noised]),
+            rows(torch.broadcast_tensors(*(sample.timesteps for sample in noised))),
+            texts[0],
+            conditions={
+                name: rows([sample.conditions[name] for sample in noised])
+                for name in noised[0].conditions
+            },
+            guidance=settings.guidance_at(spec, self.times[index]),
+            latent_stride=spec.latent_stride(settings.fps),
+            fps=settings.fps,
+            streams={
+                name: Stream(rows(batch), rows(timesteps[name]))
+                for name, batch in latents.items()
+                if name != VIDEO
+            },
+            perturbation=perturbation,
         )
-    return samplers
+        step = (index - self.first, len(self.times) - self.first)
+        outputs = [
+            by_name(self.forward(inputs._replace(text=text), Pass(self.times[index], step, prompt)))
+            for prompt, text in enumerate(texts)
+        ]
+        return {name: output.float() for name, output in _concatenated(outputs).items()}
+
+
+def _concatenated(parts: Sequence[Tensors]) -> Tensors:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _latent_shapes(
+    spec: ModelSpec, conditions: Tensors, settings: Settings
+) -> tuple[int, dict[str, Sequence[int]]]:
+    """How many latent frames stand in front of the video's, and one sample's shape by stream."""
+    frames, *area = spec.ae.latent_shape(settings.shape)
+    leading = spec.conditioning.leading(conditions)
+    lead = spec.lead_frames(frames) + sum(latents.shape[1] for latents in leading)
+    shapes: dict[str, Sequence[int]] = {VIDEO: (spec.ae.latent_channels, lead + frames, *area)}
+    if spec.audio_ae and settings.shape[0] > 1:
+        shapes[AUDIO] = spec.audio_ae.latent_shape(settings.shape[0] / settings.fps)
+    return lead, shapes
 
 
 def _frames_first(sampler: Sampler) -> Sampler:
@@ -155,34 +279,3 @@ def _frames_first(sampler: Sampler) -> Sampler:
         return stepped.transpose(1, 2)
 
     return sampler._replace(step=step)
-
-
-def _first_latents(
-    spec: ModelSpec,
-    samplers: Mapping[str, Sampler],
-    conditions: Tensors,
-    settings: Settings,
-    generator: torch.Generator,
-    start: Tensors,
-    first: int,
-) -> tuple[int, Tensors]:
-    """How many latent frames stand in front of the video's, and the latents of the first step."""
-    frames, *area = spec.ae.latent_shape(settings.shape)
-    leading, repeats = spec.conditioning.leading(conditions), spec.lead_frames(frames)
-    lead = repeats + sum(own.shape[1] for own in leading)
-    shapes = {VIDEO: (spec.ae.latent_channels, lead + frames, *area)}
-    if spec.audio_ae and AUDIO in samplers:
-        shapes[AUDIO] = spec.audio_ae.latent_shape(settings.shape[0] / settings.fps)
-    if start:
-        video = start[VIDEO]
-        start = {**start, VIDEO: torch.cat([*leading, *[video[:, :1]] * repeats, video], dim=1)}
-    latents = {}
-    for name, noise in spec.predictor.draw_noise(shapes, conditions, generator).items():
-        noise, sampler = current().upload(noise)[None], samplers[name]
-        if not start:
-            latents[name] = noise * sampler.noise_scale
-        elif sampler.start_at:
-            latents[name] = sampler.start_at(start[name][None], noise, first)
-        else:
-            raise UserError(f"--video: {spec.diffusion.model_id} cannot start from a video.")
-    return lead, latents

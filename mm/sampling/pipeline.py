@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,24 +21,22 @@ from mm.config.conditions import Kinds
 from mm.config.values import Shape
 from mm.data.loader import Loaded, with_latents, with_text
 from mm.device import DTYPES, current
-from mm.device.cpu import HOST
 from mm.distributed.world import World
 from mm.encoders.frozen import Encoders
+from mm.families.capabilities import require, supports
 from mm.loading.source import ModelSource
 from mm.media.audio import Sound
 from mm.media.inputs import Source
-from mm.nn.features import AUDIO, VIDEO, Features, Tensors, by_name
-from mm.nn.predictor import Inputs, Predictor, Transformer
+from mm.nn.features import AUDIO, VIDEO, Features, Tensors
+from mm.nn.predictor import Inputs
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
-from mm.sampling.adapters import LoraSource, own_adapter, read_lora, with_their_settings
+from mm.sampling.adapters import LoraSource, read_lora, with_their_settings
 from mm.sampling.conditions import Sources, encode_sources, read_sources, require_adapter
-from mm.sampling.denoise import Pass, Settings, sample_latents
+from mm.sampling.denoise import SampleInputs, Settings, sample_latents
 from mm.sampling.fitting import Fitter
-from mm.sampling.step_cache import StepCache
+from mm.sampling.predictors import Predictors
 from mm.sampling.triggers import Triggers
-from mm.transforms.compile import compile_block
-from mm.transforms.streaming import Slots, WeightStream
 
 log = logging.getLogger(__name__)
 
@@ -78,20 +76,20 @@ class Pipeline:
         self, source: ModelSource, loras: Sequence[LoraSource], offload: bool | None
     ) -> None:
         self.loras = [read_lora(lora, source) for lora in loras]
-        self._own_adapter = own_adapter(source, self.loras)
         source = replace(source, config=with_their_settings(source.config, self.loras))
         self._source, self.spec = source, source.config.spec
         self._triggers = Triggers(source, self.loras)
         self.spec.check_libraries()
-        if source.config.train.stream_blocks and not self.spec.predictor.family.splittable:
-            raise UserError("train.stream_blocks is for the video transformers only. Remove it.")
+        if source.config.train.stream_blocks:
+            require(self.spec.predictor, "stream_blocks")
         self.device = device.select(source.config.train.device)
         self.config = source.config.for_device(self.device)
         stored_in = self.spec.predictor.dtype
         self.precision = DTYPES[stored_in] if stored_in else self.config.dtype
-        adapters = [self._own_adapter, *self.loras]
+        self._predictors = Predictors(source, self.config, self.precision, self.loras)
+        adapters = [self._predictors.run_adapter, *self.loras]
         self._fitter = Fitter(self.config, self.precision, offload, source.from_files, adapters)
-        self._slots = Slots()
+        self._predictors.place(self._fitter.settings.offload, self._fitter.settings.stream_blocks)
         self._query: tuple[int, ...] = ()
         self._meshes: dict[tuple[int, int], SamplingMesh] = {}
         self.fps = self.config.data.rate
@@ -158,9 +156,8 @@ class Pipeline:
             raise UserError(f"seed={seed} must fit in 64 bits.")
         if step_cache < 1:
             raise UserError(f"step_cache={step_cache} must be 1 or more.")
-        # Like pipeline stages, it runs the blocks apart from the rest.
-        if step_cache > 1 and "pp" not in (own := self.spec.predictor).layouts:
-            raise UserError(f"step_cache={step_cache} must be 1 for {own.model_id}.")
+        if step_cache > 1:
+            require(self.spec.predictor, "step_cache", f"step_cache={step_cache}")
         if negative_prompt and self.spec.predictor.cfg_scale(math.inf) <= 1:
             log.warning(
                 "This model takes guidance as an input, so the negative prompt has no effect."
@@ -180,65 +177,65 @@ class Pipeline:
         negative = self.spec.negative_prompt(negative_prompt)
         return Request(settings, seed, negative, sources, step_cache)
 
-    @torch.no_grad()
     def latents(
         self, prompt: str, request: Request, world: World | None = None, progress: Progress = silent
     ) -> tuple[Tensors, torch.Generator]:
-        """Denoised latents by name, and the generator that decoding goes on drawing from.
+        """Denoised latents by stream, and the generator that decoding goes on drawing from.
 
         With several ranks, all of them share this one video.
         """
+        return self.batch_latents([(prompt, request)], world, progress)[0]
+
+    @torch.no_grad()
+    def batch_latents(
+        self,
+        jobs: Sequence[tuple[str, Request]],
+        world: World | None = None,
+        progress: Progress = silent,
+    ) -> list[tuple[Tensors, torch.Generator]]:
+        """`latents` for several prompts, whose requests have the same settings and step cache."""
+        ((settings, step_cache),) = {(request.settings, request.step_cache) for _, request in jobs}
         device.use(self.device)
-        prompts = [prompt, request.negative_prompt][: request.settings.prompts(self.spec)]
         world = world or World()
         if world.is_main:
-            self._triggers.check(prompt)
+            for prompt, _ in jobs:
+                self._triggers.check(prompt)
+        prompts = settings.prompts(self.spec)
+        mesh = self._mesh(world, prompts)
+        mine = mesh.own_prompts(range(prompts))
+        kinds = Kinds(kind for _, request in jobs for kind in request.sources.media) - {AUDIO}
+        self._fit(Video(settings.shape, len(jobs) * len(mine), mesh.cp_size, kinds), world)
+        settings = settings._replace(batch_guidance=self._fitter.settings.batch_guidance)
+        samples = [self._encode_request(prompt, request, mine) for prompt, request in jobs]
+        rows = len(jobs) * len(mine) if settings.batch_guidance else len(jobs)
+        self._choose_attention(settings, rows, mesh)
+        with self._predictors.sampling(mesh, step_cache) as forward:
+            latents = sample_latents(self.spec, forward, samples, settings, progress)
+        return [(done, sample.generator) for done, sample in zip(latents, samples, strict=True)]
+
+    def _mesh(self, world: World, prompts: int) -> SamplingMesh:
         if not self._meshes:  # before the first video, since its decoder loads only at the end
             world.on_main(self._source.check_parts)
-        if (key := (world.size, len(prompts))) not in self._meshes:
+        if (key := (world.size, prompts)) not in self._meshes:
             self._meshes[key] = SamplingMesh(self.config, *key)
-        mesh, generator = self._meshes[key], torch.Generator().manual_seed(request.seed)
-        mine = mesh.own_prompts(range(len(prompts)))
-        kinds = Kinds(request.sources.media) - {AUDIO}
-        self._fit(Video(request.settings.shape, len(mine), mesh.cp_size, kinds), world)
-        together = self._fitter.settings.batch_guidance and self.spec.predictor.family.batched
-        batched = together or len(mine) == 1
-        settings = request.settings._replace(batch_guidance=batched)
-        given, start = self._conditions(request, generator)
-        pictures = [given.pop(PICTURES, None), None]  # the negative prompt goes without
+        return self._meshes[key]
+
+    def _encode_request(self, prompt: str, request: Request, mine: range) -> SampleInputs:
+        """`mine` are this rank's prompts, of which the negative one is the second."""
+        generator = torch.Generator().manual_seed(request.seed)
+        conditions, start = self._conditions(request, generator)
+        prompts = [(prompt, conditions.pop(PICTURES, None)), (request.negative_prompt, None)]
         with self._text.on_device():
-            states = [self._text.encode_caption(prompts[index], pictures[index]) for index in mine]
-        text = self.spec.stack_text(states)
-        query = self.spec.attention_shape(
-            settings.shape, len(mine) if batched else 1, cp=mesh.cp_size
-        )
+            states = [self._text.encode_caption(*prompts[index]) for index in mine]
+        return SampleInputs(states, generator, conditions, start)
+
+    def _choose_attention(self, settings: Settings, rows: int, mesh: SamplingMesh) -> None:
+        batch = rows if supports(self.spec.predictor, "batching") else 1
+        query = self.spec.attention_shape(settings.shape, batch, cp=mesh.cp_size)
         if query != self._query:
             self._query = query
             calls = self.spec.predictor.dimensions.blocks * settings.steps
             self.device.choose_attention(query, self.precision, calls)
-
-        with ExitStack() as stack:
-            running: dict[int, Predictor] = {}
-            caches: dict[int, StepCache] = {}  # of the running expert, by prompt
-
-            def forward(inputs: Inputs, call: Pass) -> Tensors:
-                if call.expert not in running:
-                    caches.clear()
-                    stack.close()  # the expert before it is finished
-                    running[call.expert] = stack.enter_context(self._running(call.expert, mesh))
-                cache = caches.setdefault(
-                    call.prompt, StepCache(request.step_cache, not self._streamed)
-                )
-                predictor, cache.step = running[call.expert], call.step
-                runner = [cache] if isinstance(predictor, Transformer) else []
-                with current().autocast(self.precision):
-                    output = by_name(predictor(inputs, *runner))
-                return {name: mesh.all_prompts(own) for name, own in output.items()}
-
-            latents = sample_latents(
-                self.spec, forward, text, given, settings, generator, progress, start
-            )
-        return latents, generator
 
     def make_room(self, shape: Shape) -> None:
         """For `encode` and `predicting`, on clips of up to this size."""
@@ -257,57 +254,25 @@ class Pipeline:
             return self._text.encode_caption(caption)
 
     @contextmanager
-    def predicting(self, expert: int) -> Iterator[Callable[[Inputs], Tensors]]:
-        """That expert's plain forward pass, in this process alone."""
-
-        def predict(inputs: Inputs) -> Tensors:
-            with current().autocast(self.precision):
-                return {name: own.float() for name, own in by_name(predictor(inputs)).items()}
-
-        with self._running(expert, SamplingMesh(self.config, 1, 1)) as predictor:
-            yield predict
+    def predicting(self, index: int) -> Iterator[Callable[[Inputs], Tensors]]:
+        """The plain forward pass of one of the predictor's networks, in this process alone."""
+        with self._predictors.running(index, SamplingMesh(self.config, 1, 1)) as predict:
+            yield lambda inputs: {name: rows.float() for name, rows in predict(inputs).items()}
 
     def unload(self) -> None:
         """Free the weights. They load again if they are needed."""
-        for name in ("_predictors", "_text", "_video"):
+        for name in ("_text", "_video"):
             vars(self).pop(name, None)
-        self._slots = Slots()
-        device.free_unused()
-
-    @property
-    def _offload(self) -> bool:
-        return self._fitter.settings.offload
-
-    @property
-    def _streamed(self) -> int:
-        return self._fitter.settings.stream_blocks
+        self._predictors.unload()
 
     def _fit(self, video: Video, world: World) -> None:
-        before, streamed = self._offload, self._streamed
+        was_offloaded = self._fitter.settings.offload
         self._fitter.fit(video, world)
-        if self._streamed != streamed:  # the predictors load again, to be placed anew
-            vars(self).pop("_predictors", None)
-            self._slots = Slots()
-            device.free_unused()
-        if self._offload and not before:  # smaller videos may have left parts on the device
-            self._slots.release()
-            for predictor in vars(self).get("_predictors", ()):
-                predictor.to(HOST)
+        settings = self._fitter.settings
+        self._predictors.place(settings.offload, settings.stream_blocks)
+        if settings.offload and not was_offloaded:  # smaller videos left them on the device
             for name in {"_text", "_video"} & set(vars(self)):
                 getattr(self, name).offload()
-
-    @contextmanager
-    def _running(self, expert: int, mesh: SamplingMesh) -> Iterator[Predictor]:
-        predictor = self._predictors[expert].to(self.device.torch_device)
-        if isinstance(predictor, Transformer):
-            mesh.split(predictor)
-        try:
-            yield predictor
-        finally:
-            if self._offload:
-                self._slots.release()  # which leaves a streamed predictor nothing to move
-                predictor.to(HOST)
-                self.device.release_memory()
 
     def _conditions(
         self, request: Request, generator: torch.Generator
@@ -342,25 +307,6 @@ class Pipeline:
         return (clip / 2 + 0.5).clamp(0, 1).permute(1, 2, 3, 0).contiguous().numpy(force=True)
 
     @cached_property
-    def _predictors(self) -> list[Predictor]:
-        predictors, waits = [], self._offload or self._streamed
-        home = HOST if waits else self.device.torch_device
-        for expert in self.spec.predictor.experts():
-            part, source = f"predictor{expert.suffix}", self._source
-            if part not in self._own_adapter.updates:
-                source = source.without_adapter()
-            predictor = source.predictor(expert, self.precision, home)
-            for lora in self.loras:
-                lora.merge_into(predictor, part)
-            predictor.chunk_feed_forwards(self.config.train.feed_forward_chunks or 1)
-            for block in predictor.own_blocks() if self.config.train.compile else ():
-                compile_block(block)
-            if self._streamed:
-                WeightStream(predictor, self._streamed, self._slots, whole=True).start()
-            predictors.append(predictor)
-        return predictors
-
-    @cached_property
     def _text(self) -> Encoders:
         return self._encoders(video=False)
 
@@ -375,6 +321,6 @@ class Pipeline:
         for index, encoder in enumerate(encoders.text):
             for lora in self.loras:
                 lora.merge_into(encoder.model, f"text_encoder.{index}")
-        if self._offload:
+        if self._fitter.settings.offload:
             encoders.offload()
         return encoders

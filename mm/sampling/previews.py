@@ -28,8 +28,9 @@ from mm.media.sheets import as_picture
 from mm.nn.features import AUDIO, VIDEO, Latents, Tensors
 from mm.nn.predictor import Inputs
 from mm.objectives.base import Guidance
+from mm.parallel.experts import index_at
 from mm.parallel.network import Network
-from mm.sampling.denoise import Pass, Settings, sample_latents
+from mm.sampling.denoise import Pass, SampleInputs, Settings, sample_latents
 from mm.sampling.triggers import has_trigger
 
 
@@ -153,23 +154,21 @@ class Previewer:
 
     def _sample(self, row: _Row, variant: Variant, seed: int) -> tuple[Tensors, DecodeNoise | None]:
         config = self.job.config
-        batched = config.sampling.batch_guidance is not False and self.spec.predictor.family.batched
+        batched = config.sampling.batch_guidance is not False
         settings = Settings(row.shape, config.data.rate, variant.steps, variant.guidance, batched)
         prompts = [row.text, self._negative][: settings.prompts(self.spec)]
-        text = self.spec.stack_text(prompts)
-
         networks = variant.network if isinstance(variant.network, Sequence) else [variant.network]
 
         def forward(inputs: Inputs, call: Pass) -> Tensor | Tensors:
-            if isinstance(variant.network, Network):
-                return variant.network.at(float(inputs.timesteps.max()))(inputs)
-            return networks[call.expert](inputs)
+            index = index_at(self.spec, call.timestep) if len(networks) > 1 else 0
+            return networks[index].at(call.timestep)(inputs)
 
         generator = torch.Generator().manual_seed(seed)
+        sample = SampleInputs(prompts, generator, row.conditions)
         with ExitStack() as stack:
             for network in networks:
                 stack.enter_context(network.evaluating())
-            latents = sample_latents(self.spec, forward, text, row.conditions, settings, generator)
+            (latents,) = sample_latents(self.spec, forward, [sample], settings)
         return latents, self.spec.decode_noise(generator)
 
     def _picture(self, clip: Tensor, noise: DecodeNoise | None) -> np.ndarray:

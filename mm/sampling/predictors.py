@@ -1,0 +1,136 @@
+"""A loaded model's predictor: its weights, where they wait, and its passes while it samples."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from mm import device
+from mm.device import current
+from mm.device.cpu import HOST
+from mm.families.base import Expert
+from mm.loading.config import Config
+from mm.loading.source import ModelSource
+from mm.nn.features import Tensors, by_name
+from mm.nn.model import Model
+from mm.nn.predictor import Inputs, Predictor, Transformer
+from mm.parallel.experts import index_at
+from mm.parallel.inference import SamplingMesh
+from mm.sampling.adapters import Lora, own_adapter
+from mm.sampling.denoise import Forward, Pass
+from mm.sampling.step_cache import StepCache
+from mm.transforms.order import Build, build_model
+from mm.transforms.streaming import Slots
+
+
+class Predictors:
+    """One frozen network for each expert, which load together on first use.
+
+    To the sampler they are one `forward`, which picks a network by the timestep.
+    """
+
+    def __init__(
+        self, source: ModelSource, config: Config, dtype: torch.dtype, loras: Sequence[Lora] = ()
+    ) -> None:
+        """`config` is the source's, with the device's defaults."""
+        self.run_adapter = own_adapter(source, loras)
+        self._source = source
+        self._config = config
+        self._dtype = dtype
+        self._loras = loras
+        self._offload = False
+        self._stream_blocks = 0
+        self._networks: list[Predictor] = []
+        self._slots = Slots()
+
+    def __getitem__(self, index: int) -> Predictor:
+        if not self._networks:
+            self._networks = list(map(self._load, self._config.spec.predictor.experts()))
+        return self._networks[index]
+
+    def place(self, offload: bool, stream_blocks: int) -> None:
+        """With `offload`, a network is on the device only while it runs."""
+        if stream_blocks != self._stream_blocks:
+            self.unload()  # they load again, to be placed anew
+        if offload and not self._offload:  # smaller videos may have left them on the device
+            self._slots.release()
+            for network in self._networks:
+                network.to(HOST)
+        self._offload = offload
+        self._stream_blocks = stream_blocks
+
+    def unload(self) -> None:
+        self._networks = []
+        self._slots = Slots()
+        device.free_unused()
+
+    @contextmanager
+    def sampling(self, mesh: SamplingMesh, step_cache: int = 1) -> Iterator[Forward]:
+        """Passes with another prompt or perturbation each have their own step cache."""
+        running: dict[int, Callable[..., Tensors]] = {}
+        caches: dict[Hashable, StepCache] = {}
+
+        def forward(inputs: Inputs, call: Pass) -> Tensors:
+            index = index_at(self._config.spec, call.timestep)
+            if index not in running:
+                running.clear()
+                caches.clear()
+                stack.close()  # the network before it is finished
+                running[index] = stack.enter_context(self.running(index, mesh))
+            key = (call.prompt, inputs.perturbation)
+            if key not in caches or call.step[0] == 0:  # a batch begins
+                caches[key] = StepCache(step_cache, keep_keys=not self._stream_blocks)
+            caches[key].step = call.step
+            output = running[index](inputs, caches[key])
+            return {name: mesh.all_prompts(rows) for name, rows in output.items()}
+
+        with ExitStack() as stack:
+            yield forward
+
+    @contextmanager
+    def running(self, index: int, mesh: SamplingMesh) -> Iterator[Callable[..., Tensors]]:
+        """That network's forward pass, while it is on the device."""
+        network = self[index].to(current().torch_device)
+        if isinstance(network, Transformer):
+            mesh.split(network)
+
+        def predict(inputs: Inputs, cache: StepCache | None = None) -> Tensors:
+            with current().autocast(self._dtype):
+                if isinstance(network, Transformer):
+                    return by_name(network(inputs, cache))
+                return by_name(network(inputs))
+
+        try:
+            yield predict
+        finally:
+            if self._offload:
+                self._slots.release()  # which leaves a streamed network nothing to move
+                network.to(HOST)
+                current().release_memory()
+
+    def _load(self, expert: Expert) -> Predictor:
+        part = f"predictor{expert.suffix}"
+        source = self._source
+        if part not in self.run_adapter.updates:
+            source = source.without_adapter()
+
+        def fill(network: Model) -> None:
+            source.fill(network, expert)
+            for lora in self._loras:
+                lora.merge_into(network, part)
+
+        settings = {
+            "train.stream_blocks": self._stream_blocks,
+            "train.cuda_graph": False,
+            "train.offload_activations": False,
+        }
+        build = Build(
+            self._config.with_values(settings),
+            self._dtype,
+            expert.config,
+            from_files=source.from_files,
+            frozen=True,
+            slots=self._slots,
+            device=HOST if self._offload or self._stream_blocks else None,
+        )
+        return build_model(expert.config.build(), build, fill)
