@@ -8,6 +8,7 @@ from typing import Any
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.runs import is_checkpoint, names_checkpoint
+from mm.config.origins import flatten
 from mm.config.sources import Tree, combine, find_preset, merge, merge_sources, presets
 from mm.distributed.world import World
 from mm.families.base import Expert
@@ -18,7 +19,6 @@ from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.parent import PARTS
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
-from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.loading.weights import RunWeights, open_weights
 from mm.nn import quantized
@@ -51,22 +51,12 @@ def find_checkpoint(model: str | os.PathLike[str], ema: bool) -> tuple[Path, Man
     return found
 
 
-def named_parts(config: Config, stated: Tree) -> frozenset[str]:
-    """The keys in `weighted_parts` of the parts whose weights this tree of the user's chooses."""
-    spec = config.spec
-    text = merge([{} for _ in spec.text_encoders], stated.get("text_encoder") or [])
-    sections = stated | {f"text_encoder.{index}": section for index, section in enumerate(text)}
-    named = set()
-    for key, part in spec.weighted_parts.items():
-        own = sections.get("predictor" if key == "predictor_2" else key) or {}
-        choosing = {"from_pretrained", "subfolder", "tokenizer"}
-        if key == "predictor_2":
-            separate = getattr(spec.predictor, LOW_NOISE, None)
-            choosing = {LOW_NOISE} if separate else choosing
-        in_pipeline = part.from_pretrained == config.from_pretrained
-        if own.keys() & choosing or (stated.get("from_pretrained") and in_pipeline):
-            named.add(key)
-    return frozenset(named)
+def _named_parts(config: Config, overrides: Tree) -> frozenset[str]:
+    """On a command line, naming a source chooses it, even if it is where the run had it."""
+    text = merge([{} for _ in config.spec.text_encoders], overrides.get("text_encoder") or [])
+    stated = {key for key in flatten(overrides) if not key.startswith("text_encoder")}
+    stated |= {f"text_encoder.{index}.{key}" for index, keys in enumerate(text) for key in keys}
+    return frozenset(stages.named_parts(config, stated, moved=config.spec.weighted_parts))
 
 
 @dataclass(frozen=True)
@@ -94,8 +84,9 @@ class ModelSource:
         try:
             return cls(load_config({"from_pretrained": name}, _ONE_SAMPLE, overrides))
         except UserError as error:
-            plain = "/" not in name and not Path(name).is_dir()
-            raise UserError(f"{error}{did_you_mean(name, presets()) * plain}") from None
+            is_path = "/" in name or Path(name).is_dir()
+            hint = "" if is_path else did_you_mean(name, presets())
+            raise UserError(f"{error}{hint}") from None
 
     @classmethod
     def of(
@@ -116,7 +107,8 @@ class ModelSource:
         tree["data"] = dict(zip(("frames", "height", "width"), manifest.shape, strict=True))
         tree["data"]["fps"] = saved["data"]["fps"]
         tree["train"] = {"seed": saved["train"]["seed"]}  # a fresh base is drawn from it again
-        run, moved = Trained(folder, manifest, ema), any("from_pretrained=" in o for o in overrides)
+        run = Trained(folder, manifest, ema)
+        moved = any("from_pretrained=" in override for override in overrides)
         base = run.predictor.from_pretrained
         if saved["lora"]:
             tree["lora"] = saved["lora"] | {"from_pretrained": None}
@@ -125,7 +117,7 @@ class ModelSource:
         tree["predictor"] = tree["predictor"] | {"from_pretrained": base}
         config = resolve(combine([tree, _ONE_SAMPLE, *overrides]), read_published=moved)
         config.record_stated(merge_sources(overrides).stated)
-        return cls(config, run, named_parts(config, combine(overrides)))
+        return cls(config, run, _named_parts(config, combine(overrides)))
 
     @property
     def trained(self) -> Trained | None:

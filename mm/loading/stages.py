@@ -1,7 +1,7 @@
 """What a new run has to share with the runs that it starts from."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from mm.common.errors import UserError
@@ -20,7 +20,29 @@ from mm.weights.digests import is_digest_of
 
 log = logging.getLogger(__name__)
 
-_SOURCE_KEYS = ("from_pretrained", "subfolder", "tokenizer", LOW_NOISE)
+_SOURCE_KEYS = ("from_pretrained", "subfolder", "tokenizer")
+
+
+def named_parts(config: Config, stated: Collection[str], moved: Collection[str]) -> set[str]:
+    """The keys in `weighted_parts` of the parts whose weights the user's `stated` keys choose.
+
+    A key that covers several parts, as `from_pretrained` does, chooses those that have `moved`.
+    """
+    named = set()
+    for key, part in config.spec.weighted_parts.items():
+        section = key.partition(".")[0]
+        sections = {key}
+        names: Collection[str] = _SOURCE_KEYS
+        if key == "predictor_2":
+            sections = {"predictor"}
+            names = (LOW_NOISE,) if getattr(config.spec.predictor, LOW_NOISE, None) else names
+        elif key in moved or not any(other.startswith(section) for other in moved):
+            sections.add(section)  # without an index, it means the text encoder that has moved
+        by_own_key = any(f"{where}.{name}" in stated for where in sections for name in names)
+        in_pipeline = "from_pretrained" in stated and part.from_pretrained == config.from_pretrained
+        if by_own_key or (in_pipeline and key in moved):
+            named.add(key)
+    return named
 
 
 def _starting_points(config: Config) -> Iterator[tuple[Trained, bool]]:
@@ -48,29 +70,19 @@ def check_parts(config: Config, digests: Mapping[str, str]) -> None:
 
 def _chosen_parts(config: Config, before: Config, only_adapters: bool) -> set[str]:
     """The keys of the parts that may differ from those of the earlier run, `before`."""
-    stated = config.stated_keys()
     ours, theirs = config.spec.weighted_parts, before.spec.weighted_parts
     moved = {key for key in ours if key not in theirs or ours[key].location != theirs[key].location}
+    stated = config.stated_keys()
+    chosen = named_parts(config, stated - {"from_pretrained"}, moved)
     # Adapters are meant to go from one base to another, so a preset is enough to choose theirs.
-    new_pipeline = only_adapters or "from_pretrained" in stated
-    chosen = set()
-    for key, part in ours.items():
-        section = "predictor" if key.startswith("predictor") else key.partition(".")[0]
-        named = any(f"{section}.{name}" in stated for name in _SOURCE_KEYS)
-        if section == "predictor":  # unless it is the adapters' base, it is that run itself
-            accepted = named or key in moved or not only_adapters
-        elif named:  # stated keys have no index, so the text encoder that has moved is meant
-            accepted = key in moved or not any(other.startswith(section) for other in moved)
-        else:
-            accepted = (
-                new_pipeline
-                and key in moved & theirs.keys()
-                and part.from_pretrained == config.from_pretrained
-                and theirs[key].from_pretrained == before.from_pretrained
-            )
-        if accepted:
-            chosen.add(key)
-    return chosen
+    if only_adapters or "from_pretrained" in stated:
+        were_in_pipeline = {
+            key for key, part in theirs.items() if part.from_pretrained == before.from_pretrained
+        }
+        chosen |= named_parts(config, ["from_pretrained"], moved & were_in_pipeline)
+    # Unless the predictor is the adapters' base, it is that run itself.
+    predictors = {key for key in ours if key.startswith("predictor")}
+    return chosen | (predictors & moved if only_adapters else predictors)
 
 
 def check_student(config: Config) -> None:
@@ -98,9 +110,9 @@ def _students(config: Config) -> Iterator[tuple[object, float | None]]:
     predictor = config.spec.predictor
     if (guidance := student_guidance(predictor)) is not None:
         yield predictor.location, guidance
-    name, expert = split_expert(config.lora.from_pretrained or "") if config.lora else ("", "")
+    name, label = split_expert(config.lora.from_pretrained or "") if config.lora else ("", "")
     if name and not names_checkpoint(name):
-        for path in locate.find(name, expert, "lora.from_pretrained", log.debug).values():
+        for path in locate.find(name, label, "lora.from_pretrained", log.debug).values():
             if FEW_STEP_ENTRY in locate.metadata_of(path):
                 yield path, None
 

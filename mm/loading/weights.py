@@ -52,7 +52,8 @@ class FileWeights(WeightSource):
 
     def __init__(self, paths: Sequence[Path], expected: Shapes, unused: Sequence[str] = ()) -> None:
         """`expected` covers the whole model, not only this rank's part."""
-        self._homes, found = dict[str, Path](), {}
+        self._homes: dict[str, Path] = {}
+        found = {}
         for path in paths:
             with open_safetensors(path) as file:
                 for name in file.keys():  # noqa: SIM118
@@ -76,7 +77,8 @@ class RunWeights(WeightSource):
     def __init__(self, run: Trained, expert: Expert) -> None:
         """`expert` names that base."""
         verify_once(run.folder)
-        self._run, self._prefix = run, expert.prefix
+        self._run = run
+        self._prefix = expert.prefix
         self.base: WeightSource | None = None  # unless the checkpoint holds the whole model
         if base := run.base(expert):
             self.base = open_weights(base, run.manifest.config["train"]["seed"])
@@ -96,7 +98,7 @@ def open_weights(expert: Expert, seed: int) -> WeightSource:
         return RandomWeights(seed, expert.prefix)
     if names_checkpoint(config.from_pretrained):
         parent = Trained.open(config.from_pretrained)
-        (theirs,) = (own for own in parent.predictor.experts() if own.suffix == expert.suffix)
+        (theirs,) = (other for other in parent.predictor.experts() if other.suffix == expert.suffix)
         parent.check_base(theirs, "start from a run that does not need them")
         return RunWeights(parent, theirs)
     paths = config.fetch("predictor")

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import Discriminator, Field, Tag, model_validator
 from torch import Tensor
 
 from mm.common.errors import UserError
+from mm.config.keys import fixed, free
 from mm.config.values import Amount, Share, Size
 from mm.nn.features import AUDIO, Tensors
 from mm.nn.predictor import Perturbation
@@ -24,62 +25,97 @@ _GuidanceKey = Annotated[
 
 
 class Noised(NamedTuple):
-    """One sample's noised latents, and what the predictor should make of them."""
+    """One sample's noised latents, and what the predictor should make of them.
+
+    Attributes:
+        latents: The predictor's input, shaped like the clean latents: [C, T, H, W] for a video.
+        target: What its prediction is compared with, in the same shape.
+        timestep: The noise level on the predictor's scale, from 0 to `num_train_timesteps`.
+        weight: The factor on this sample's loss.
+    """
 
     latents: Tensor
     target: Tensor
-    timestep: float  # on the predictor's scale
-    weight: float = 1.0  # of its loss
+    timestep: float
+    weight: float = 1.0
 
 
 class Sampler(NamedTuple):
+    """The steps that denoise one stream of one sample. It may keep a solver's state.
+
+    Its latents and predictions have a batch of one: [1, C, T, H, W] for a video.
+
+    Attributes:
+        timesteps: What the predictor is told at each step, [steps], in fp32 on the device.
+        step: Takes the guided prediction, the step's index and the latents, and returns the next
+            latents.
+        noise_scale: The factor on the standard normal noise that sampling starts from.
+        as_input: Takes the latents and the step's index, and returns what the predictor gets.
+        start_at: For video-to-video. Takes clean latents, noise and the first step's index, and
+            returns that step's latents. Without it, sampling cannot start from a video.
+    """
+
     timesteps: Tensor
-    step: Callable[[Tensor, int, Tensor], Tensor]  # prediction, index, latents -> latents
+    step: Callable[[Tensor, int, Tensor], Tensor]
     noise_scale: float = 1.0
     as_input: Callable[[Tensor, int], Tensor] = lambda latents, index: latents
-    # For video-to-video: clean latents, noise and the first step's index -> that step's latents.
     start_at: Callable[[Tensor, Tensor, int], Tensor] | None = None
 
 
 class StreamObjective(NamedTuple):
-    """How a stream beside the video, such as its sound, is noised and sampled."""
+    """How a stream beside the video, such as its sound, is noised and sampled.
 
-    noise: Callable[[Tensor, torch.Generator, float], Noised]  # last comes the video's timestep
+    Attributes:
+        noise: Takes the stream's clean latents, the sample's generator and the video's timestep.
+        start_sampling: Like `Objective.start_sampling`, and with as many steps.
+    """
+
+    noise: Callable[[Tensor, torch.Generator, float], Noised]
     start_sampling: Callable[[int, int, torch.Generator], Sampler]
 
 
 class Step(NamedTuple):
-    """One step of sampling, for guidance that needs more than the two prompts."""
+    """One sample's step, as `Objective.guide` sees it.
 
-    latents: Tensors  # by name, each with a batch of one
+    Attributes:
+        latents: By stream, each with a batch of one.
+        timesteps: By stream, each a scalar.
+        guidance: The scale of classifier-free guidance, where 1 is none.
+        predict: Runs one more pass for the prompt alone, with that perturbation.
+    """
+
+    latents: Tensors
     timesteps: Tensors
     guidance: float
-    predict: Callable[[Perturbation], Tensors]  # one more pass, for the prompt alone
+    predict: Callable[[Perturbation], Tensors]
 
 
 class Objective(PretrainedConfig, ABC):
-    ignored_on_resume: ClassVar[frozenset[str]] = PretrainedConfig.ignored_on_resume | {
-        "sample_steps",
-        "sample_guidance",
-        "sample_negative_prompt",
-        "sampler",
-        "decode_timestep",
-        "decode_noise_scale",
-    }
+    """How noise is added in training, and removed in sampling. Its fields are `diffusion.*`.
 
-    num_train_timesteps: Size = 1000
-    noise_range: tuple[Share, Share] = (0.0, 1.0)
-    condition_frames: list[Share] | None = None  # item k: the chance of k clean latent frames
-    audio_weight: Amount | None = None  # of the sound's loss; 1 when left out
-    # The guidance that the weights have built in, and that training keeps. 1 is the plain loss.
-    distilled_guidance: Annotated[Amount, Field(ge=1, le=100)] | None = None
-    # For a model whose family's sampling defaults do not suit it.
-    sample_steps: Size | None = None
-    sample_guidance: _GuidanceKey | None = None
-    sample_negative_prompt: str = ""
-    # For a decoder that also denoises. The others ignore them.
-    decode_timestep: Share = 0.0
-    decode_noise_scale: Share = 0.0
+    A subclass supplies `noise`, `start_sampling` and `scheduler`. It has no state: all randomness
+    comes from the sample's generator and is drawn on the host, so that no layout or device shows
+    in the result.
+    """
+
+    num_train_timesteps: Size = fixed(1000, "The timestep of pure noise.")
+    noise_range: tuple[Share, Share] = fixed(
+        (0.0, 1.0), "The noise levels to train on, where 0 is clean and 1 is pure noise."
+    )
+    condition_frames: list[Share] | None = fixed(
+        None, "Item k is the probability that a sample's first k latent frames are given clean."
+    )
+    audio_weight: Amount | None = fixed(None, "The weight of the sound's loss; 1 when left out.")
+    distilled_guidance: Annotated[Amount, Field(ge=1, le=100)] | None = fixed(
+        None, "The guidance built into the weights, which training keeps. 1 is the plain loss."
+    )
+    sample_steps: Size | None = free(None, "The default steps, in place of the family's.")
+    sample_guidance: _GuidanceKey | None = free(
+        None, "The default guidance, in place of the family's; or a pair for high and low noise."
+    )
+    sample_negative_prompt: str = free("", "The default negative prompt.")
+    decode_timestep: Share = free(0.0, "The timestep for a decoder that also denoises.")
+    decode_noise_scale: Share = free(0.0, "The share of noise that such a decoder is given.")
 
     @model_validator(mode="after")
     def _ranges(self) -> Self:
@@ -96,24 +132,31 @@ class Objective(PretrainedConfig, ABC):
 
     @property
     def keeps_guidance(self) -> bool:
+        """Whether training keeps a guidance that was distilled into the weights."""
         return (self.distilled_guidance or 1) > 1
 
     def within(self, span: Span) -> Span:
+        """The part of the span that lies in `noise_range`."""
         return max(span[0], self.noise_range[0]), min(span[1], self.noise_range[1])
 
     def guidance_at(self, guidance: float, timestep: float, steps: int) -> float:
+        """The scale at this timestep, for guidance that varies over the `steps`."""
         return guidance
 
     @property
     def needs_negative_prompt(self) -> bool:
-        """Even where the guidance is 1."""
+        """Whether `guide` needs the negative prompt even where the guidance is 1."""
         return False
 
     def guide(self, predictions: Tensors, step: Step) -> Tensors:
-        """From one prediction for each prompt, the negative one second, to the one to follow."""
+        """Returns the prediction that each stream's sampler follows, [1, ...].
+
+        `predictions` are one sample's by stream: [2, ...] for the prompt and then the negative
+        prompt, or [1, ...] if there is no guidance.
+        """
         return {
-            name: own[1:] + step.guidance * (own[:1] - own[1:]) if len(own) == 2 else own
-            for name, own in predictions.items()
+            name: rows[1:] + step.guidance * (rows[:1] - rows[1:]) if len(rows) == 2 else rows
+            for name, rows in predictions.items()
         }
 
     def stream_weight(self, name: str) -> float:
@@ -134,22 +177,34 @@ class Objective(PretrainedConfig, ABC):
     def noise(
         self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
     ) -> Noised:
-        """Draw a timestep within the span, and noise, for fp32 latents [C, T, H, W].
+        """Draws a timestep and noise for one sample's video.
 
-        `patch` latents make a token.
+        Args:
+            clean: Its latents in fp32, [C, T, H, W], on the device.
+            generator: The sample's own, on the host.
+            span: The noise levels to draw from. `within` narrows it to `noise_range`.
+            patch: How many latents make one token.
         """
 
     @abstractmethod
     def scheduler(self) -> Any:
-        """A fresh diffusers scheduler that undoes this objective's noise."""
+        """A fresh diffusers scheduler that undoes this objective's noise. Exports save it."""
 
     def schedulers(self) -> dict[str, Any]:
-        """By their names in an exported pipeline."""
+        """Every scheduler, by its name in an exported pipeline."""
         return {"scheduler": self.scheduler()}
 
     @abstractmethod
-    def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler: ...
+    def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
+        """Returns a fresh sampler for one sample's video.
+
+        Args:
+            steps: How many steps the user asked for.
+            tokens: The length of the sample's sequence, for a schedule that depends on it.
+            generator: The sample's own, for a sampler that adds noise.
+        """
 
     def published_scheduler(self) -> dict[str, Any] | None:
+        """The config of the pipeline's scheduler, if that is one of this objective's."""
         published = self.location.json(SCHEDULER_CONFIG) if self.location else None
         return published if published and self.recognises(published) else None

@@ -9,6 +9,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
+from mm.config.keys import fixed, free
 from mm.config.values import Beta, Rate
 from mm.device import current
 from mm.nn.features import normal_like
@@ -34,17 +35,16 @@ class Discrete(Objective):
     """The defaults are CogVideoX 2B's. The noise schedule is the diffusers scheduler's own."""
 
     published_as: ClassVar = (_DDIM, _DPM, *_PLAIN)
-    ignored_on_resume: ClassVar = Objective.ignored_on_resume | {"dynamic_guidance"}
 
-    prediction_type: Literal["epsilon", "v_prediction"] = "v_prediction"
+    prediction_type: Literal["epsilon", "v_prediction"] = fixed("v_prediction", "The target.")
     beta_start: Beta = 0.00085
     beta_end: Beta = 0.012
     beta_schedule: Literal["linear", "scaled_linear", "squaredcos_cap_v2"] = "scaled_linear"
-    snr_shift_scale: Rate = 3.0
-    rescale_betas_zero_snr: bool = True
-    snr_gamma: Rate | None = None  # min-SNR weighting: the SNR above which steps count less
-    sampler: Literal["ddim", "dpm"] | None = None  # the published one, else DDIM
-    dynamic_guidance: bool = False  # CogVideoX's, which varies from step to step
+    snr_shift_scale: Rate = fixed(3.0, "CogVideoX's division of every signal-to-noise ratio.")
+    rescale_betas_zero_snr: bool = fixed(True, "End in pure noise. It needs `v_prediction`.")
+    snr_gamma: Rate | None = fixed(None, "Min-SNR weighting: above this SNR, steps count less.")
+    sampler: Literal["ddim", "dpm"] | None = free(None, "By default the published one.")
+    dynamic_guidance: bool = free(False, "CogVideoX's guidance, which varies from step to step.")
 
     @model_validator(mode="after")
     def _learnable(self) -> Self:
@@ -74,7 +74,8 @@ class Discrete(Objective):
     ) -> Noised:
         low, high = (level * self.num_train_timesteps for level in self.within(span))
         timestep = int(torch.randint(math.floor(low), math.ceil(high), (), generator=generator))
-        share, noise = self.alphas_cumprod[timestep], normal_like(clean, generator)
+        share = self.alphas_cumprod[timestep]
+        noise = normal_like(clean, generator)
         alpha, sigma = math.sqrt(share), math.sqrt(1 - share)
         target = noise if self.prediction_type == "epsilon" else alpha * noise - sigma * clean
         return Noised(alpha * clean + sigma * noise, target, timestep, self._weight(share))
@@ -107,7 +108,8 @@ class Discrete(Objective):
         return kind(**{k: v for k, v in (settings | {"clip_sample": False}).items() if k in known})
 
     def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
-        scheduler, estimate = self.scheduler(), None
+        scheduler = self.scheduler()
+        estimate = None
         scheduler.set_timesteps(min(steps, self.num_train_timesteps - 1))
         times = scheduler.timesteps
         draws = "generator" in inspect.signature(scheduler.step).parameters

@@ -3,12 +3,13 @@
 import math
 from functools import lru_cache
 from statistics import NormalDist
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mm.config.keys import fixed, free
 from mm.config.values import Rate, Shift
 from mm.device import current
 from mm.nn.features import normal_like
@@ -20,26 +21,30 @@ _LTX_SHIFTS = (1024, 0.95), (4096, 2.05)  # tokens, and the mean logit that they
 
 
 def shifted(level: float, shift: float) -> float:
-    """Its inverse is the same with 1 / shift."""
+    """Moves a noise level towards 1 if the shift is above 1. The inverse has 1 / shift."""
     return shift * level / (1 + (shift - 1) * level)
 
 
 class FlowMatching(Objective):
-    ignored_on_resume: ClassVar = Objective.ignored_on_resume | {
-        "sample_shift",
-        "even_sigmas",
-        "linear_quadratic",
-    }
+    """At the noise level s, the latents are (1 - s) * clean + s * noise, the timestep is
+    s * `num_train_timesteps`, and the target is noise - clean.
 
-    shift: Shift = 1.0  # above 1, more of training goes to high noise
-    timesteps: Literal["uniform", "logit_normal", "shifted_logit_normal"] = "uniform"
-    logit_mean: float = 0.0
-    logit_std: Rate = 1.0
-    weighting: Literal["none", "bell"] = "none"  # bell favours middling noise, as MindSpeed-MM does
-    sampler: Literal["euler", "unipc"] | None = None  # the published one, else Euler
-    sample_shift: Shift | None = None  # the published one, else `shift`
-    even_sigmas: bool = False  # sample at 1, 1 - 1/n, ..., 1/n before the shift
-    linear_quadratic: bool = False  # sample on that schedule, unless `sample_shift` is set
+    A subclass usually overrides `noise` alone, to draw other levels or to weigh them.
+    """
+
+    shift: Shift = fixed(1.0, "Above 1, more of training goes to high noise.")
+    timesteps: Literal["uniform", "logit_normal", "shifted_logit_normal"] = fixed(
+        "uniform", "How noise levels are drawn. The shifted form adds LTX's mean for the tokens."
+    )
+    logit_mean: float = fixed(0.0, "The mean of the logit-normal's logits.")
+    logit_std: Rate = fixed(1.0, "The standard deviation of the logit-normal's logits.")
+    weighting: Literal["none", "bell"] = fixed(
+        "none", "`bell` weighs middling noise more in the loss, as MindSpeed-MM does."
+    )
+    sampler: Literal["euler", "unipc"] | None = free(None, "By default the published one.")
+    sample_shift: Shift | None = free(None, "Sampling's shift: the published one, else `shift`.")
+    even_sigmas: bool = free(False, "Sample at 1, 1 - 1/n, ..., 1/n before the shift.")
+    linear_quadratic: bool = free(False, "Sample on that schedule, unless `sample_shift` is set.")
 
     @classmethod
     def recognises(cls, published: dict[str, Any]) -> bool:
@@ -72,6 +77,7 @@ class FlowMatching(Objective):
         return self.noise_at(clean, generator, timestep)
 
     def noise_at(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
+        """Noises latents of any shape to the given timestep."""
         noise = normal_like(clean, generator)
         sigma = timestep / self.num_train_timesteps
         return Noised(clean.lerp(noise, sigma), noise - clean, timestep)
@@ -106,7 +112,8 @@ class FlowMatching(Objective):
         return getattr(diffusers, name).from_config(settings)
 
     def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
-        scheduler, options = self.scheduler(), dict[str, Any]()
+        scheduler = self.scheduler()
+        options: dict[str, Any] = {}
         if self.linear_quadratic and not self.sample_shift:
             options["sigmas"] = _linear_quadratic(steps)
         elif self.even_sigmas:
@@ -139,7 +146,8 @@ def _by_tokens(tokens: int, short: tuple[int, float], long: tuple[int, float]) -
 
 def _linear_quadratic(steps: int) -> np.ndarray:
     """Half of the steps go evenly from 1 to 0.975. A parabola continues that line down to 0."""
-    index, even = np.arange(steps), max(steps // 2, 1)
+    index = np.arange(steps)
+    even = max(steps // 2, 1)
     slope = 0.025 / even
     late = np.maximum(index - even, 0) / max(steps - even, 1)
     return 1 - slope * index - (1 - slope * steps) * late**2
