@@ -68,7 +68,10 @@ def _apart(
 
 
 class _WideNormed(nn.Module):
-    """q and k are normalised across all heads together."""
+    """q and k are normalised across all heads together.
+
+    The three projections are separate, since one fused product is no faster.
+    """
 
     def __init__(self, heads: int, head_dim: int, eps: float) -> None:
         super().__init__()
