@@ -8,7 +8,9 @@ from mm.config.values import Section
 from mm.families.base import Family, TransformerConfig
 from mm.families.capabilities import Limit
 from mm.families.diffusers_config import DiffusersConfig
-from mm.families.wan.config import Wan, WanConfig
+from mm.families.state_dict import StateDictAdapter
+from mm.families.wan.config import WanConfig
+from mm.families.wan.predictor import Wan
 from mm.loading.recipe import Passes, Roles
 from mm.nn.attention import (
     SELF_AND_CROSS_PLAN,
@@ -55,6 +57,7 @@ __all__ = [
     "Section",
     "SelfAttention",
     "SoraRecipe",
+    "StateDictAdapter",
     "Stream",
     "Transformer",
     "TransformerConfig",

@@ -212,6 +212,7 @@ TextKeys = tuple[Tensor, ...]
 # How tensor parallelism treats a layer.
 ParallelStyle = Literal[
     "column",  # a linear layer, cut by outputs
+    "gated_column",  # the same for a fused layer whose outputs are all values, and then all gates
     "row",  # a linear layer, cut by inputs
     "wide_norm",  # a norm across all heads
     "head_norm",  # a norm within each head

@@ -8,12 +8,12 @@ from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.config.keys import free
 from mm.config.values import Amount, Depth, Rate, Shape, Size
-from mm.encoders.image import SiglipVisionConfig
 from mm.families.base import Dimensions, Family, ReadJson
 from mm.families.capabilities import BLOCK_ARGUMENTS, ONE_SAMPLE_A_PASS
 from mm.families.diffusers_config import DiffusersConfig
-from mm.families.hunyuan.config import HunyuanConfig
 from mm.families.hunyuan15.conditioners import FirstLatent
+from mm.families.hunyuan15.files import Hunyuan15StateDict
+from mm.families.hunyuan15.image_encoder import SiglipVisionConfig
 from mm.families.hunyuan15.predictor import Hunyuan15
 from mm.weights.location import PIPELINE_INDEX
 
@@ -43,22 +43,9 @@ class Hunyuan15Config(DiffusersConfig):
         text_encoders=[{"model_id": "qwen_vl"}, {"model_id": "glyph_byt5"}],
         image_encoder="siglip_vision",
         diffusion={"model_id": "flow_matching", "even_sigmas": True, "shift": 5.0},
-        batched=False,
         other_components=("guider",),
-        original_names={
-            r"^context_embedder_2\.linear_": "byt5_in.fc",
-            r"^context_embedder_2\.norm": "byt5_in.layernorm",
-            r"^image_embedder\.norm_in": "vision_in.proj.0",
-            r"^image_embedder\.linear_1": "vision_in.proj.1",
-            r"^image_embedder\.linear_2": "vision_in.proj.3",
-            r"^image_embedder\.norm_out": "vision_in.proj.4",
-            r"^time_embed\.timestep_embedder": "time_in",
-            r"^cond_type_embed": "cond_type_embedding",
-            **HunyuanConfig.family.original_names,
-        },
-        other_spellings=HunyuanConfig.family.other_spellings,
-        swapped_halves=HunyuanConfig.family.swapped_halves,
     )
+    file_spec: ClassVar = Hunyuan15StateDict()
 
     num_layers: Depth = 54
     num_refiner_layers: Depth = 2
