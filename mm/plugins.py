@@ -22,8 +22,8 @@ from mm.nn.attention import (
 from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
 from mm.nn.features import Features
 from mm.nn.layers import FeedForward, patchify, position_table, timestep_embedding
-from mm.nn.predictor import Block, Context, Hidden, Inputs, Stream, Transformer
-from mm.objectives.base import Noised, Objective, Sampler
+from mm.nn.predictor import Block, Context, Hidden, Inputs, Perturbation, Stream, Transformer
+from mm.objectives.base import Noised, Objective, Sampler, Step, StreamObjective
 from mm.objectives.flow import FlowMatching
 from mm.recipes.noising import NoisedBatch
 from mm.recipes.sora import SoraRecipe
@@ -52,13 +52,16 @@ __all__ = [
     "NoisedSample",
     "Objective",
     "Passes",
+    "Perturbation",
     "Roles",
     "Sampler",
     "Section",
     "SelfAttention",
     "SoraRecipe",
     "StateDictAdapter",
+    "Step",
     "Stream",
+    "StreamObjective",
     "Transformer",
     "TransformerConfig",
     "VideoAttention",

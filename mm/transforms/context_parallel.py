@@ -17,6 +17,7 @@ from torch.distributed._functional_collectives import (
     all_to_all_single_autograd,
 )
 
+from mm.common.errors import UserError
 from mm.distributed.layout import ulysses_and_ring
 from mm.nn.attention import VideoAttention
 from mm.nn.predictor import Context, TokenSplit, Transformer
@@ -28,9 +29,14 @@ def split_tokens(predictor: Transformer, group: dist.ProcessGroup | None) -> Non
     """Without a group, or with one of a single rank, the predictor runs whole."""
     shared = group if group is not None and group.size() > 1 else None
     predictor.split = _Shares(shared) if shared else TokenSplit()
-    for name, module in list(predictor.named_modules()):
-        if isinstance(module, VideoAttention):
-            predictor.set_submodule(name, _Shared(shared) if shared else VideoAttention())
+    seams = [name for name, layer in predictor.named_modules() if isinstance(layer, VideoAttention)]
+    if shared and predictor.row_blocks() and not seams:
+        raise UserError(
+            f"parallel.cp needs the blocks of {type(predictor).__name__} to mix video tokens "
+            "through SelfAttention or VideoAttention, and they have neither."
+        )
+    for name in seams:
+        predictor.set_submodule(name, _Shared(shared) if shared else VideoAttention())
 
 
 def shares(tokens: int, ranks: int) -> list[int]:

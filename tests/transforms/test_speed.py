@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import mm
 from mm import device
 from mm.device.cpu import Cpu
-from mm.families.wan.config import WanBlock
+from mm.families.wan.predictor import WanBlock
 from mm.nn.attention import CrossAttention
 from mm.nn.features import Features, Latents
 from mm.nn.wrapping import wrap_forward
