@@ -235,16 +235,13 @@ def test_a_video_is_noised_to_its_strength(saved, tmp_path):
     assert_matches(got, theirs(pipeline, **start), theirs(pipeline))
 
 
-NEWEST = ltx2.LATER | {"ff_bias": False, "use_keyframes_abs_pos_embedding": True}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "settings", "billions", "steps", "block"),
     [
         ("ltx-2", {}, 18.9, 40, 29),
         ("ltx-2.3", ltx2.LATER, 19.0, 30, 28),
-        ("ltx-2.5", NEWEST, 19.0, 30, 28),
+        ("ltx-2.5", ltx2.NEWEST, 19.0, 30, 28),
     ],
 )
 def test_presets_have_the_real_parameters_and_names(preset, settings, billions, steps, block):
@@ -260,7 +257,7 @@ def test_presets_have_the_real_parameters_and_names(preset, settings, billions, 
     assert spec.sampling_defaults() == (steps, 3) and spec.diffusion.stg_blocks == (block,)
     assert spec.audio_ae.latent_shape(121 / 24) == (8, 126, 16)
 
-    layers = original_layers(own_layers(model), spec.predictor.family)
+    layers = original_layers(own_layers(model), spec.predictor.file_spec)
     named = {f"diffusion_model.{name}.w": layer["weight"][0].name for name, layer in layers.items()}
     for name, own in _convert_non_diffusers_ltx2_lora_to_diffusers(named).items():
         assert name == f"transformer.{own.removesuffix('.weight')}.w"

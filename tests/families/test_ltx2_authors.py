@@ -3,43 +3,13 @@
 import math
 import shutil
 
-import diffusers
 import pytest
 import torch
 
 import mm
-from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, VIDEO, Text
-from mm.nn.predictor import Inputs
 from tests.support.models import ltx2
 
 OFFLINE = "diffusion.from_pretrained=null"
-
-
-@pytest.mark.parametrize("stored", [[], ["predictor.cross_timestep=false"]])
-def test_a_token_is_modulated_by_its_own_timestep_and_gated_by_the_other_streams(saved, stored):
-    config = mm.load_config(f"from_pretrained={saved('ltx2')}", stored).predictor
-    ours, theirs = (
-        diffusers.LTX2VideoTransformer3DModel.from_pretrained(saved("ltx2") / "transformer")
-        for _ in range(2)
-    )
-    ltx2.follow_the_authors(theirs)
-    torch.manual_seed(0)
-    video, audio, text = torch.randn(1, 4, 3, 2, 2), torch.randn(1, 2, 5, 2), torch.randn(1, 4, 32)
-    by_frame, audio_time = torch.tensor([[0.0, 700, 700]]), torch.tensor([300.0])
-    sound = {AUDIO: audio, AUDIO_TIMESTEPS: audio_time[None]}
-    got = config.predict(ours, Inputs(video, by_frame, (Text.stack(list(text), 4),), sound, fps=8))
-    expected = theirs(
-        video.flatten(2).mT,
-        audio.transpose(1, 2).flatten(2),
-        *text.chunk(2, dim=2),
-        timestep=by_frame.repeat_interleave(4, dim=1),
-        audio_timestep=audio_time,
-        sigma=torch.tensor([700.0]),
-        audio_sigma=audio_time,
-        **{"num_frames": 3, "height": 2, "width": 2, "fps": 8, "audio_num_frames": 5},
-    )
-    torch.testing.assert_close(got[VIDEO].flatten(2).mT, expected.sample)
-    torch.testing.assert_close(got[AUDIO].transpose(1, 2).flatten(2), expected.audio_sample)
 
 
 @pytest.mark.parametrize("preset", ["ltx-2", "ltx-2.3", "ltx-2.5"])

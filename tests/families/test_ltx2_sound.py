@@ -13,7 +13,6 @@ import mm
 from mm.families.ltx2.audio_vae import log_mel, mel_filters
 from mm.media.audio import Sound
 from mm.media.writing import write_video
-from mm.recipes.sound import with_sound
 from tests.support import models, runs, sound
 
 MODEL = models.every()["ltx2"]
@@ -68,12 +67,9 @@ def test_a_sampled_mp4_has_a_track_of_its_length(saved, tmp_path):
 def test_a_clip_without_sound_trains_no_layer_of_sound(saved, conditioned, frames):
     model = mm.SoRAModel(mm.load_config(MODEL.job(saved("ltx2"), conditioned), SHORT))
     batch = model.add_noise([model.encode(torch.rand(3, frames, 32, 32) * 2 - 1, "a cat", 1)])
-    output, sums = model.predictor(batch.inputs), []
-    video = batch.target.squared_error(output["video"])
-    (
-        loss := with_sound(video, output, batch, model.spec, lambda name, *_: sums.append(name))
-    ).backward()
-    assert loss == video and sums == ["video_loss"]
+    output = model.predictor(batch.inputs)
+    assert output.keys() == batch.targets.keys() == {"video"}
+    batch.target.squared_error(output["video"]).backward()
     for name, weight in model.predictor.named_parameters():
         of_sound = any(word in name for word in ("audio", "a2v", "av_cross"))
         assert (weight.grad is None) == of_sound, name

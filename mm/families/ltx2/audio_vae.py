@@ -17,14 +17,16 @@ from mm.common.errors import UserError
 from mm.config.values import Size
 from mm.device import current
 from mm.encoders.autoencoders.audio import AudioAutoencoder, AudioAutoencoderConfig
-from mm.families.ltx2.components import Beside
+from mm.families.ltx2.components import Component
 from mm.weights.part import load_frozen
 
 _FACTOR = 4  # mel frames and bins in a latent. diffusers fixes it, and no config states it
 _WINDOW = 1024  # samples
 _QUIETEST = 1e-5
 # Slaney's scale is linear up to the knee, and logarithmic above it.
-_KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
+_KNEE_HZ = 1000.0
+_KNEE_MEL = 15.0
+_LOG_STEP = math.log(6.4) / 27
 _PUBLISHED_NAMES = {
     "sample_rate": "sample_rate",
     "channels": "in_channels",
@@ -66,14 +68,12 @@ class Ltx2AudioConfig(AudioAutoencoderConfig):
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
-        return {
-            ours: published[name] for ours, name in _PUBLISHED_NAMES.items() if name in published
-        }
+        return {key: published[name] for key, name in _PUBLISHED_NAMES.items() if name in published}
 
     @property
-    def _vocoder(self) -> Beside:
+    def _vocoder(self) -> Component:
         classes = ("LTX2Vocoder", "LTX2VocoderWithBWE")
-        return Beside("audio_ae", self.from_pretrained, "vocoder", classes)
+        return Component("audio_ae", self.from_pretrained, "vocoder", classes)
 
     def typical_weight_count(self) -> int:
         return 53_000_000
@@ -88,7 +88,8 @@ class Ltx2AudioConfig(AudioAutoencoderConfig):
     def build(self) -> AudioAutoencoder:
         from diffusers import AutoencoderKLLTX2Audio
 
-        folder, dtype = self.fetch("audio_ae")[0].parent, self.torch_dtype
+        folder = self.fetch("audio_ae")[0].parent
+        dtype = self.torch_dtype
         vae = load_frozen(AutoencoderKLLTX2Audio, folder, dtype, current().torch_device)
         return Ltx2Audio(self, vae, self._vocoder.load(dtype)).eval()
 
@@ -98,7 +99,9 @@ class Ltx2Audio(AudioAutoencoder):
 
     def __init__(self, config: Ltx2AudioConfig, vae: Any, vocoder: Any) -> None:
         super().__init__()
-        self.config, self.vae, self.vocoder = config, vae, vocoder
+        self.config = config
+        self.vae = vae
+        self.vocoder = vocoder
 
     def _statistics(self) -> list[Tensor]:
         tables = (self.vae.latents_mean, self.vae.latents_std)
@@ -106,14 +109,14 @@ class Ltx2Audio(AudioAutoencoder):
         return [rearrange(table.float(), "(c m) -> c 1 m", c=channels) for table in tables]
 
     def encode(self, samples: Tensor, shape: tuple[int, ...]) -> Tensor:
-        own = self.config
-        mel = log_mel(samples, own.sample_rate, own.mel_bins, own.hop_length)
+        config = self.config
+        mel = log_mel(samples, config.sample_rate, config.mel_bins, config.hop_length)
         mel = current().upload(mel[None, :, : _FACTOR * (shape[1] - 1) + 1].contiguous())
         latents = self.vae.encode(mel.to(self.vae.dtype)).latent_dist.mean[0].float()
         if latents.shape != shape:
             raise UserError(
-                f"audio_ae: {own.location} gives latents of {list(latents.shape)}, and LTX-2 needs "
-                f"{list(shape)}. Its ch_mult must have three levels."
+                f"audio_ae: {config.location} gives latents of {list(latents.shape)}, and LTX-2 "
+                f"needs {list(shape)}. Its ch_mult must have three levels."
             )
         mean, std = self._statistics()
         return (latents - mean) / std

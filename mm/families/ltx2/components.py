@@ -13,8 +13,10 @@ from mm.weights.location import Location, count_weights
 from mm.weights.part import load_frozen, published_name
 
 
-class Beside(NamedTuple):
-    key: str  # of the part that it belongs to
+class Component(NamedTuple):
+    """A folder of a pipeline that has no section of its own in the config."""
+
+    key: str  # the section of the part that it belongs to
     pipeline: str | None
     folder: str
     classes: tuple[str, ...]
@@ -46,7 +48,7 @@ class Beside(NamedTuple):
         return self._location.digest()
 
     def weight_count(self, typical: int) -> int:
-        """Nothing is downloaded for it."""
+        """It is `typical` until the files have been downloaded."""
         try:
             paths = replace(self._location, offline=True).weight_files()
         except UserError:
@@ -57,5 +59,6 @@ class Beside(NamedTuple):
         import diffusers
         from diffusers.pipelines import ltx2
 
-        kind = getattr(diffusers, name := self._class_name(), None) or getattr(ltx2, name)
+        name = self._class_name()
+        kind = getattr(diffusers, name, None) or getattr(ltx2, name)
         return load_frozen(kind, self.files()[0].parent, dtype, current().torch_device)

@@ -2,26 +2,24 @@
 
 import math
 from statistics import NormalDist
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
+from mm.config.keys import fixed, free
 from mm.config.values import Amount, Count, Share
+from mm.families.ltx2.predictor import DENOISED
 from mm.nn.features import AUDIO, VIDEO, Tensors
+from mm.nn.predictor import Perturbation
 from mm.objectives.base import Step
 from mm.objectives.flow import FlowMatching
 
-# Conditions that say what a pass leaves out. Only their names count, so no value is read back.
-ISOLATED = "isolated"  # the attention between video and sound
-PERTURBED = "perturbed."  # the self-attention of the block whose number follows
-DENOISED = "denoised"  # a prediction: the clean values of all video tokens, given ones included
-
 _STRETCHED = (-2.5758, 3.0902)  # the 0.5th and 99.9th percentile, in standard deviations
 _BISECTIONS = 40
-# Each key's value where guidance is on, and where it is off.
-_SCALES = {"stg_scale": (1.0, 0.0), "modality_scale": (3.0, 1.0), "guidance_rescale": (0.7, 0.0)}
+# These are the defaults where guidance is on, and where it is off.
+_GUIDED = {"stg_scale": 1.0, "modality_scale": 3.0, "guidance_rescale": 0.7}
+_UNGUIDED = {"stg_scale": 0.0, "modality_scale": 1.0, "guidance_rescale": 0.0}
 _AUDIO_GUIDANCE = 7.0
 _SHIFT_BY_TOKENS = {
     "use_dynamic_shifting": True,
@@ -37,22 +35,27 @@ class Ltx2Flow(FlowMatching):
     """Guidance keys that are left out take the authors' values, unless the guidance is 1 or less.
     The sound's then follow the video's, but for `audio_guidance`."""
 
-    ignored_on_resume: ClassVar = FlowMatching.ignored_on_resume | {
-        *(f"{prefix}{key}" for key in _SCALES for prefix in ("", "audio_")),
-        *("audio_guidance", "stg_blocks", "shift_by_tokens", "shift_terminal"),
-    }
-
-    uniform_share: Share = 0.1  # of the draws, with timesteps=shifted_logit_normal
-    shift_by_tokens: bool = False  # more tokens shift more, unless `sample_shift` is set
-    shift_terminal: Annotated[Share, Field(lt=1)] | None = None  # sampling's last noise level
-    audio_guidance: Amount | None = None
-    stg_blocks: tuple[Count, ...] = ()
-    stg_scale: Amount | None = None
-    audio_stg_scale: Amount | None = None
-    modality_scale: Amount | None = None
-    audio_modality_scale: Amount | None = None
-    guidance_rescale: Share | None = None
-    audio_guidance_rescale: Share | None = None
+    uniform_share: Share = fixed(
+        0.1, "With `timesteps=shifted_logit_normal`, this share of the noise levels is uniform."
+    )
+    shift_by_tokens: bool = free(False, "Shift more for more tokens, unless `sample_shift` is set.")
+    shift_terminal: Annotated[Share, Field(lt=1)] | None = free(
+        None, "The last noise level of sampling."
+    )
+    audio_guidance: Amount | None = free(None, "The sound's guidance; 7 if the video is guided.")
+    stg_blocks: tuple[Count, ...] = free((), "The blocks whose self-attention STG skips.")
+    stg_scale: Amount | None = free(None, "The strength of STG; 1 if guided, and 0 for off.")
+    audio_stg_scale: Amount | None = free(None, "The sound's `stg_scale`, if it differs.")
+    modality_scale: Amount | None = free(
+        None, "Guidance away from a pass in which the streams are apart; 3 if guided, 1 for off."
+    )
+    audio_modality_scale: Amount | None = free(None, "The sound's `modality_scale`, if it differs.")
+    guidance_rescale: Share | None = free(
+        None, "The share of the spread that guidance adds which is taken back; 0.7 if guided."
+    )
+    audio_guidance_rescale: Share | None = free(
+        None, "The sound's `guidance_rescale`, if it differs."
+    )
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -90,38 +93,49 @@ class Ltx2Flow(FlowMatching):
         return (self.audio_guidance or 1) > 1
 
     def _scales(self, key: str, step: Step) -> dict[str, float]:
-        video, audio = getattr(self, key), getattr(self, f"audio_{key}")
-        video = _SCALES[key][step.guidance <= 1] if video is None else video
-        return {VIDEO: video, AUDIO: video if audio is None else audio, DENOISED: video}
+        """The value of that key for each name in a prediction."""
+        video = getattr(self, key)
+        if video is None:
+            video = _GUIDED[key] if step.guidance > 1 else _UNGUIDED[key]
+        audio = getattr(self, f"audio_{key}")
+        return {VIDEO: video, DENOISED: video, AUDIO: video if audio is None else audio}
 
     def guide(self, predictions: Tensors, step: Step) -> Tensors:
         """Each kind of guidance leads away from a worse prediction, and they add up."""
-        wanted = {name: own[:1] for name, own in predictions.items()}
-        guided, flag = dict(wanted), torch.zeros_like(step.timesteps[VIDEO])
+        wanted = {name: both[:1] for name, both in predictions.items()}
+        guided = dict(wanted)
 
         def avoid(worse: Tensors, scales: dict[str, float], neutral: float) -> None:
-            for name, own in wanted.items():
-                guided[name] = guided[name] + (scales[name] - neutral) * (own - worse[name][-1:])
+            for name, better in wanted.items():
+                guided[name] = guided[name] + (scales[name] - neutral) * (better - worse[name][-1:])
 
-        audio = _AUDIO_GUIDANCE if step.guidance > 1 else 1.0
-        audio = audio if self.audio_guidance is None else self.audio_guidance
+        audio = self.audio_guidance
+        if audio is None:
+            audio = _AUDIO_GUIDANCE if step.guidance > 1 else 1.0
         avoid(predictions, {VIDEO: step.guidance, DENOISED: step.guidance, AUDIO: audio}, 1)
-        if self.stg_blocks and max((scales := self._scales("stg_scale", step)).values()) > 0:
-            avoid(step.predict({f"{PERTURBED}{n}": flag for n in self.stg_blocks}), scales, 0)
-        # Also for a still, which it leaves as it is: ranks that share weights need equal passes.
-        if max((scales := self._scales("modality_scale", step)).values()) > 1:
-            avoid(step.predict({ISOLATED: flag}), scales, 1)
+        scales = self._scales("stg_scale", step)
+        if self.stg_blocks and max(scales.values()) > 0:
+            avoid(step.predict(Perturbation(blocks=self.stg_blocks)), scales, 0)
+        # This changes nothing for a still, but ranks that share weights must run as many passes.
+        scales = self._scales("modality_scale", step)
+        if max(scales.values()) > 1:
+            avoid(step.predict(Perturbation(isolated=True)), scales, 1)
         shares = self._scales("guidance_rescale", step)
-        return {n: self._rescaled(n, guided, wanted, step, shares[n]) for n in step.latents}
+        return {
+            name: self._rescaled(name, guided, wanted, step, shares[name]) for name in step.latents
+        }
 
     def _rescaled(
         self, name: str, guided: Tensors, wanted: Tensors, step: Step, share: float
     ) -> Tensor:
-        """Guidance widens the spread of the clean values. That share of it is taken back."""
+        """Guidance widens the spread of the clean values, and this takes a share of that back."""
         if not share:
             return guided[name]
-        latents, sigma = step.latents[name], step.timesteps[name] / self.num_train_timesteps
-        before, after = (latents - sigma * own[name] for own in (wanted, guided))
-        whole = (wanted[DENOISED], guided[DENOISED]) if name == VIDEO else (before, after)
-        factor = 1 + share * (whole[0].std() / whole[1].std() - 1)
-        return (latents - factor * after) / sigma
+        latents = step.latents[name]
+        sigma = step.timesteps[name] / self.num_train_timesteps
+        clean = latents - sigma * guided[name]
+        if name == VIDEO:  # The pipelines count the given tokens too.
+            ratio = wanted[DENOISED].std() / guided[DENOISED].std()
+        else:
+            ratio = (latents - sigma * wanted[name]).std() / clean.std()
+        return (latents - (1 + share * (ratio - 1)) * clean) / sigma

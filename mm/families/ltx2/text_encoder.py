@@ -10,11 +10,13 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
+from mm.config.keys import free
 from mm.config.values import Size
 from mm.device import current
 from mm.device.doubles import doubles_on_host
 from mm.encoders.text.base import TextEncoder, TextEncoderConfig
-from mm.families.ltx2.components import Beside
+from mm.families.ltx2.attention import connector_attention
+from mm.families.ltx2.components import Component
 from mm.nn.wrapping import wrap_forward
 from mm.weights.location import Location
 from mm.weights.naming import FileSpec, Settings
@@ -38,7 +40,7 @@ class GemmaFile(FileSpec):
 
 
 class _TransformersFolder(Location):
-    """LTX-2's also holds another set of shards, under diffusers' file name."""
+    """LTX-2's folder also holds another set of shards, under diffusers' file name."""
 
     weight_names: ClassVar = ("model.safetensors",)
 
@@ -49,10 +51,11 @@ class GemmaConfig(TextEncoderConfig):
     published_as: ClassVar[tuple[str, ...]] = ("gemma3",)
     architecture: ClassVar[str] = "Gemma3ForConditionalGeneration"
     file_spec: ClassVar = GemmaFile()
-    ignored_on_resume: ClassVar = TextEncoderConfig.ignored_on_resume | {"connector_weights"}
 
     max_length: Size = 1024
-    connector_weights: PositiveInt = 1_431_000_000  # for estimates, until they are downloaded
+    connector_weights: PositiveInt = free(
+        1_431_000_000, "How many weights the connectors have, for estimates before their download."
+    )
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -64,8 +67,10 @@ class GemmaConfig(TextEncoderConfig):
         return _TransformersFolder(root, self.subfolder) if root else None
 
     @property
-    def _connectors(self) -> Beside:
-        return Beside("text_encoder", self.from_pretrained, "connectors", ("LTX2TextConnectors",))
+    def _connectors(self) -> Component:
+        return Component(
+            "text_encoder", self.from_pretrained, "connectors", ("LTX2TextConnectors",)
+        )
 
     def fetch(self, key: str) -> list[Path]:
         self._connectors.files()
@@ -82,7 +87,7 @@ class GemmaConfig(TextEncoderConfig):
         return super().weight_bytes(precision) + count * self.dtype_at(precision).itemsize
 
     def create(self, settings: Settings) -> Any:
-        """The language model alone."""
+        """Only the language model is built, without the vision tower."""
         from transformers import AutoConfig, AutoModel
 
         return AutoModel.from_config(AutoConfig.for_model(**settings).get_text_config())
@@ -98,7 +103,8 @@ class GemmaConfig(TextEncoderConfig):
 
     def build(self, precision: torch.dtype) -> TextEncoder:
         self.fetch("text_encoder")
-        dtype, tokenizer = self.dtype_at(precision), self.load_tokenizer()
+        dtype = self.dtype_at(precision)
+        tokenizer = self.load_tokenizer()
         model = self.load(dtype, self._formats(self.outline()))
         return ConnectedGemma(self, tokenizer, model, self._connectors.load(dtype)).eval()
 
@@ -117,16 +123,20 @@ class Gemma4Config(GemmaConfig):
 class ConnectedGemma(TextEncoder):
     def __init__(self, config: GemmaConfig, tokenizer: Any, model: Any, connectors: Any) -> None:
         super().__init__(config, tokenizer, model)
-        self.connectors, own = connectors, connectors.config
+        self.connectors = connectors
+        settings = connectors.config
         for connector in (connectors.video_connector, connectors.audio_connector):
             wrap_forward(connector.rope, doubles_on_host)
-        self._taken = (own.caption_channels, own.text_proj_in_factor)
-        if (given := (model.config.hidden_size, model.config.num_hidden_layers + 1)) != self._taken:
+            for block in connector.transformer_blocks:
+                block.attn1.set_processor(connector_attention)
+        self._taken = (settings.caption_channels, settings.text_proj_in_factor)
+        given = (model.config.hidden_size, model.config.num_hidden_layers + 1)
+        if given != self._taken:
             raise UserError(
                 f"text_encoder: {config.location} gives states of width and number {given}, and "
                 f"the connectors beside it take {self._taken}."
             )
-        registers = own.video_connector_num_learnable_registers
+        registers = settings.video_connector_num_learnable_registers
         if config.max_length % (registers or 1):
             raise UserError(f"text_encoder.max_length must be a multiple of {registers}.")
 

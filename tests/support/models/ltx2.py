@@ -15,18 +15,20 @@ LATER = {
     **dict.fromkeys(("cross_attn_mod", "audio_cross_attn_mod"), True),
     "use_prompt_embeddings": False,
 }
+NEWEST = LATER | {"ff_bias": False, "use_keyframes_abs_pos_embedding": True}
+VERSIONS = {"2": {}, "2.3": LATER, "2.5": NEWEST}
 
 
-def follow_the_authors(transformer):
+def follow_the_authors(model):
     """Give diffusers' model the timesteps that LTX-2's authors use between picture and sound.
 
     A stream's scale and shift come from its own timesteps, token by token, as in diffusers'
     older mode. Its gate comes from the other stream's noise level.
     """
-    levels, config = {}, transformer.config
+    levels, config = {}, model.config
     factor = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
 
-    def in_the_older_mode(model, inputs, named):
+    def in_the_older_mode(_, inputs, named):
         levels["video"] = named["sigma"]
         levels["audio"] = (
             named["sigma"] if named.get("audio_sigma") is None else named["audio_sigma"]
@@ -36,9 +38,9 @@ def follow_the_authors(transformer):
     def from_level(stream):
         return lambda gate, inputs: levels[stream].flatten() * factor
 
-    transformer.register_forward_pre_hook(in_the_older_mode, with_kwargs=True)
-    transformer.av_cross_attn_video_a2v_gate.register_forward_pre_hook(from_level("audio"))
-    transformer.av_cross_attn_audio_v2a_gate.register_forward_pre_hook(from_level("video"))
+    model.register_forward_pre_hook(in_the_older_mode, with_kwargs=True)
+    model.av_cross_attn_video_a2v_gate.register_forward_pre_hook(from_level("audio"))
+    model.av_cross_attn_audio_v2a_gate.register_forward_pre_hook(from_level("video"))
 
 
 def _tokenizer():
@@ -104,32 +106,26 @@ def _vocoder(later):
     return ltx2.LTX2VocoderWithBWE(**sizes, **rates, num_mel_channels=8)
 
 
-def save(folder, version="2"):
+def transformer(**settings):
+    sizes = dict.fromkeys(("in_channels", "out_channels"), 4)
+    sizes |= dict.fromkeys(("audio_in_channels", "audio_out_channels"), 4)
+    sizes |= {"num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16}
+    sizes |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 4}
+    sizes |= {"audio_cross_attention_dim": 8, "num_layers": 2, "caption_channels": 16}
+    sizes |= {"vae_scale_factors": (4, 8, 8), "rope_type": "split"}
+    return diffusers.LTX2VideoTransformer3DModel(**sizes | settings)
+
+
+def save(folder, version="2", **settings):
     torch.manual_seed(0)
     later, vae = version != "2", _vae()
     audio_vae = diffusers.AutoencoderKLLTX2Audio(
         base_channels=4, ch_mult=(1, 2, 2), num_res_blocks=1, latent_channels=2, mel_bins=8
     )
-    for own in (vae, audio_vae):
-        own.latents_mean.normal_(0, 0.3)
-        own.latents_std.uniform_(0.5, 1.5)
-    newest = {"ff_bias": False, "use_keyframes_abs_pos_embedding": True} if version == "2.5" else {}
-    transformer = diffusers.LTX2VideoTransformer3DModel(
-        **dict.fromkeys(("in_channels", "out_channels"), 4),
-        **dict.fromkeys(("audio_in_channels", "audio_out_channels"), 4),
-        num_attention_heads=2,
-        attention_head_dim=8,
-        cross_attention_dim=16,
-        audio_num_attention_heads=2,
-        audio_attention_head_dim=4,
-        audio_cross_attention_dim=8,
-        num_layers=2,
-        caption_channels=16,
-        vae_scale_factors=(4, 8, 8),
-        rope_type="split",
-        **(LATER if later else {}),
-        **newest,
-    )
+    for autoencoder in (vae, audio_vae):
+        autoencoder.latents_mean.normal_(0, 0.3)
+        autoencoder.latents_std.uniform_(0.5, 1.5)
+    predictor = transformer(**VERSIONS[version] | settings)
     shifts = {"base_shift": 0.95, "max_shift": 2.05, "base_image_seq_len": 1024}
     diffusers.LTX2Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
@@ -140,7 +136,7 @@ def save(folder, version="2"):
         text_encoder=randomise(_gemma(version), 1),
         tokenizer=_tokenizer(),
         connectors=_connectors(later),
-        transformer=randomise(transformer, 0),
+        transformer=randomise(predictor, 0),
         vocoder=_vocoder(later),
     ).save_pretrained(folder)
 

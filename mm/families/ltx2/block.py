@@ -1,0 +1,154 @@
+"""One block of LTX-2: a stream of video and one of sound, which attend to each other."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from mm.device import current
+from mm.families.ltx2.attention import Kernel, attend
+from mm.nn.attention import VideoAttention
+from mm.nn.diffusers_transformer import DiffusersBlock
+from mm.nn.features import AUDIO, VIDEO
+from mm.nn.layers import Rotary
+from mm.nn.predictor import Context
+
+# In diffusers, a layer of the sound has the name of the video's behind this prefix.
+PREFIXES = {VIDEO: "", AUDIO: "audio_"}
+
+
+def modulation(stream: str, table: Tensor, time: Tensor, context: Context) -> Sequence[Tensor]:
+    """Adds a table [N, D] to time states [B, rows, N, D], and gives each token its row of each."""
+    parts = context.per_token(table + time) if stream == VIDEO else (table + time).unbind(2)
+    return [part.to(table.dtype) for part in parts]
+
+
+class Ltx2Block(DiffusersBlock):
+    """diffusers' `forward` is not used. It needs the modulations of all tokens in one tensor, and
+    runs the layers of sound for a silent clip too.
+
+    `Ltx2.embed` describes the time states and the conditions.
+    """
+
+    tensor_parallel_plan: ClassVar = {
+        "*attn*.to_[qkv]": "column",
+        "*attn*.to_gate_logits": "column",
+        "*attn*.norm_[qk]": "wide_norm",
+        "*attn*.to_out.0": "row",
+        "*ff.net.0.proj": "column",
+        "*ff.net.2": "row",
+        "my_heads": "heads",
+    }
+    streams = (AUDIO,)
+
+    def prepare(self) -> None:
+        self.video_attention = VideoAttention()
+        self.my_heads = nn.Identity()
+
+    def forward(
+        self, video: Tensor, text: Tensor, time: Tensor, context: Context, audio: Tensor | None
+    ) -> tuple[Tensor, None, Tensor | None]:
+        assert context.rotary is not None
+
+        def among_video(*qkv: Tensor) -> Tensor:
+            return self.video_attention(qkv, context)
+
+        video = self._attend_within(VIDEO, video, time, among_video, context.rotary, context)
+        video = self._attend_to_text(VIDEO, video, text, time, context)
+        if audio is not None:
+            audio_time = context.conditions["audio_time"]
+            audio_text = context.conditions["audio_text"]
+            rotary = Rotary(context.tables["cos"], context.tables["sin"])
+            kernel = current().attention
+            audio = self._attend_within(AUDIO, audio, audio_time, kernel, rotary, context)
+            audio = self._attend_to_text(AUDIO, audio, audio_text, audio_time, context)
+            if not context.isolated:
+                video, audio = self._attend_across(video, audio, time, context)
+            audio = self._feed_forward(AUDIO, audio, audio_time, context)
+        return self._feed_forward(VIDEO, video, time, context), None, audio
+
+    def _layer(self, stream: str, name: str) -> Any:
+        return getattr(self, PREFIXES[stream] + name)
+
+    def _my_rotary(self, cos: Tensor, sin: Tensor) -> Rotary:
+        return Rotary(self.my_heads(cos), self.my_heads(sin))
+
+    def _modulated(
+        self, stream: str, states: Tensor, first: int, time: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """Applies the shift and the scale at `first`, and also returns the gate after them."""
+        table = self._layer(stream, "scale_shift_table")[first : first + 3]
+        shift, scale, gate = modulation(stream, table, time[:, :, first : first + 3], context)
+        return states * (1 + scale) + shift, gate
+
+    def _attend_within(
+        self,
+        stream: str,
+        states: Tensor,
+        time: Tensor,
+        kernel: Kernel,
+        rotary: Rotary,
+        context: Context,
+    ) -> Tensor:
+        normed = self._layer(stream, "norm1")(states)
+        normed, gate = self._modulated(stream, normed, 0, time, context)
+        rotary = self._my_rotary(*rotary)
+        mixer = None if context.perturbed else kernel
+        update = attend(self._layer(stream, "attn1"), normed, normed, mixer, rotary, rotary)
+        return states + update * gate
+
+    def _attend_to_text(
+        self, stream: str, states: Tensor, text: Tensor, time: Tensor, context: Context
+    ) -> Tensor:
+        """From LTX-2.3 on, both the text and the tokens are modulated here."""
+        if self.cross_attn_adaln:
+            table = self._layer(stream, "prompt_scale_shift_table")
+            shift, scale = (table + context.conditions[f"{stream}_prompt"]).unbind(2)
+            text = text * (1 + scale.to(table.dtype)) + shift.to(table.dtype)
+        layer = self._layer(stream, "attn2")
+        normed = self._layer(stream, "norm2")(states)
+        if not getattr(self, f"{stream}_cross_attn_adaln"):
+            return states + attend(layer, normed, text, current().attention)
+        normed, gate = self._modulated(stream, normed, 6, time, context)
+        return states + attend(layer, normed, text, current().attention) * gate
+
+    def _attend_across(
+        self, video: Tensor, audio: Tensor, time: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """Each stream reads the other as it was before. Their positions are times in seconds."""
+        layers: Any = self
+        video_queries, video_keys, video_gate = self._for_crossing(
+            VIDEO, layers.audio_to_video_norm(video), time, context
+        )
+        audio_keys, audio_queries, audio_gate = self._for_crossing(
+            AUDIO, layers.video_to_audio_norm(audio), context.conditions["audio_time"], context
+        )
+        video_at, audio_at = (
+            self._my_rotary(tables["cross_cos"], tables["cross_sin"])
+            for tables in (context.token_tables, context.tables)
+        )
+        kernel: Kernel = current().attention
+        heard = attend(
+            layers.audio_to_video_attn, video_queries, audio_keys, kernel, video_at, audio_at
+        )
+        kernel = partial(self.video_attention.from_stream, context=context)
+        seen = attend(
+            layers.video_to_audio_attn, audio_queries, video_keys, kernel, audio_at, video_at
+        )
+        return video + video_gate * heard, audio + audio_gate * seen
+
+    def _for_crossing(
+        self, stream: str, normed: Tensor, time: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The states as audio-to-video and as video-to-audio attention take them, and the gate."""
+        table = getattr(self, f"{stream}_a2v_cross_attn_scale_shift_table")
+        parts = modulation(stream, table[:4], time[:, :, -4:], context)
+        a2v_scale, a2v_shift, v2a_scale, v2a_shift = parts
+        gate = (table[4] + context.conditions[f"{stream}_gate"][:, 0]).to(table.dtype)
+        return normed * (1 + a2v_scale) + a2v_shift, normed * (1 + v2a_scale) + v2a_shift, gate
+
+    def _feed_forward(self, stream: str, states: Tensor, time: Tensor, context: Context) -> Tensor:
+        normed = self._layer(stream, "norm3")(states)
+        normed, gate = self._modulated(stream, normed, 3, time, context)
+        return states + self._layer(stream, "ff")(normed) * gate
