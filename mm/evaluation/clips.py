@@ -38,7 +38,7 @@ def common_framing(models: Sequence[Model], held: Dataset) -> Framing:
     It is shortened until half of the real clips last that long, unless a model is given a whole
     clip's worth of control or mask.
     """
-    sizes = [(own.pipeline.config.data.shapes[0], own.pipeline.fps) for own in models]
+    sizes = [(model.pipeline.config.data.shapes[0], model.pipeline.fps) for model in models]
     (_, height, width), fps = sizes[0]
     seconds = min((frames - 1) / rate for (frames, _, _), rate in sizes)
     frames = 1 + math.floor(seconds * fps + 1e-6)
@@ -68,7 +68,9 @@ class Scanner:
         It has the condition files that the model or any of the others takes.
         """
         data = model.config.held_out
-        kinds = sorted({kind for own in (model, *others) for kind in own.config.file_kinds})
+        kinds = sorted(
+            {kind for compared in (model, *others) for kind in compared.config.file_kinds}
+        )
         assert data
         if (
             key := digest_of(data.model_dump(mode="json"), data.multiples, kinds)
@@ -131,10 +133,10 @@ def training_clips(
 ) -> tuple[list[Media], list[str]]:
     """Those that are searched for copies, and notes."""
     found, notes, whole = dict[Media, None](), [], True
-    for own in datasets:  # they may list the same files
-        order = shuffled(len(own), "copies")
-        order = order[_lasting(own, framing)[order]]
-        found |= dict.fromkeys(own[clip].media for clip in order[:most].tolist())
+    for dataset in datasets:  # they may list the same files
+        order = shuffled(len(dataset), "copies")
+        order = order[_lasting(dataset, framing)[order]]
+        found |= dict.fromkeys(dataset[clip].media for clip in order[:most].tolist())
         whole &= len(order) <= most
     every = list(found)
     clips = [every[index] for index in shuffled(len(every), "copies")[:most]]

@@ -59,23 +59,23 @@ class Measured(NamedTuple):
         return torch.stack(each).sum(0).numpy()
 
 
-def figures_of(own: Measured, real: Measured | None, train: Measured | None) -> Figures:
+def figures_of(sampled: Measured, real: Measured | None, train: Measured | None) -> Figures:
     found: dict[str, Estimate | None] = {}
     if real:
-        apart = {f"distance_{part}": [part] for part in _PARTS if "movement" in own.clips[0]}
+        apart = {f"distance_{part}": [part] for part in _PARTS if "movement" in sampled.clips[0]}
         for name, parts in {"distance": _PARTS, **apart}.items():
-            within = own.distances(own, parts), real.distances(real, parts)
+            within = sampled.distances(sampled, parts), real.distances(real, parts)
             found[name] = energy_distance(
-                own.distances(real, parts), within, (own.groups, real.groups)
+                sampled.distances(real, parts), within, (sampled.groups, real.groups)
             )
-    for name in METRICS.keys() & own.clips[0].keys():
-        found[name] = mean(own.stacked(name).numpy(), own.groups)
-    found["diversity"] = diversity(own)
+    for name in METRICS.keys() & sampled.clips[0].keys():
+        found[name] = mean(sampled.stacked(name).numpy(), sampled.groups)
+    found["diversity"] = diversity(sampled)
     if train:
-        found["nearest_distance"] = mean(own.distances(train).min(1), own.groups)
+        found["nearest_distance"] = mean(sampled.distances(train).min(1), sampled.groups)
     return {name: estimate for name, estimate in found.items() if estimate}
 
 
-def diversity(own: Measured) -> Estimate | None:
-    first, second = np.nonzero(np.triu(own.groups[:, None] == own.groups, 1))
-    return mean(own.distances(own)[first, second], own.groups[first])
+def diversity(sampled: Measured) -> Estimate | None:
+    first, second = np.nonzero(np.triu(sampled.groups[:, None] == sampled.groups, 1))
+    return mean(sampled.distances(sampled)[first, second], sampled.groups[first])

@@ -49,14 +49,14 @@ def candidates(names: Sequence[str], options: Options) -> list[Candidate]:
             base = name
         if base is None:
             raise UserError(f"{name} is taken for a LoRA. Give its base model before it.")
-        loras = (*options.lora, *[name] * lora)
+        loras = (*options.lora, name) if lora else tuple(options.lora)
         found.append(Candidate(name, base, loras, options.steps, options.guidance, lora))
     return found
 
 
 def _is_lora(name: str) -> bool:
-    path, expert, strength = split_source(name)
-    if expert or path != name or strength != 1 or path.lower().endswith(".safetensors"):
+    path, *_ = split_source(name)
+    if path != name or path.lower().endswith(".safetensors"):  # only a LoRA takes :STRENGTH or @
         return True
     folder = Path(path)
     return not any(folder.glob("*model_index.json")) and any(folder.glob("*.safetensors"))
@@ -97,12 +97,12 @@ class Model:
 
     def with_own_trigger(self, caption: str, other: str | None) -> str:
         """A caption that was read with the other trigger, as this model would have read it."""
-        own = (self.config.data.trigger or "").strip()
+        trigger = (self.config.data.trigger or "").strip()
         other = (other or "").strip()
-        if not own or own == other:
+        if not trigger or trigger == other:
             return caption
         caption = caption.removeprefix(f"{other} ")
-        return caption if caption.startswith(f"{own} ") else f"{own} {caption}"
+        return caption if caption.startswith(f"{trigger} ") else f"{trigger} {caption}"
 
     def request(self, given: Mapping[str, Source], seed: int) -> Request:
         steps, guidance = self.candidate.steps, self.candidate.guidance
@@ -204,25 +204,31 @@ def _at_size_of(lead: ModelSource, source: ModelSource) -> ModelSource:
 
 def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Config:
     """The user's own keys, over those that the run trained with."""
-    path, stated, values = options.data.absolute(), config.stated_keys(), dict[str, Any]()
+    path = options.data.absolute()
+    stated = config.stated_keys()
+    values: dict[str, Any] = {}
     validation = ValidationConfig()
     if saved:
         data = validate(DataConfig, saved["data"], "data")
         validation = validate(ValidationConfig, saved.get("validation") or {}, "validation")
         resized = stated & {f"data.{key}" for key in (*_SIZE, "buckets")}
-        known = any(_is_same(path, own) for own in (data.path, validation.path))
-        keys = [*_CAPTIONS, *(*_SIZE, "buckets") * (sized and not resized), *_OF_ITS_FILES * known]
+        known = any(_is_same(path, place) for place in (data.path, validation.path))
+        keys = list[str](_CAPTIONS)
+        if sized and not resized:
+            keys += [*_SIZE, "buckets"]
+        if known:
+            keys += _OF_ITS_FILES
         values = {f"data.{key}": getattr(data, key) for key in keys}
         if data.datasets and not _is_same(path, validation.path):  # each may have its own trigger
-            same = (own for own in data.datasets if _is_same(path, own.path))
+            same = (dataset for dataset in data.datasets if _is_same(path, dataset.path))
             values["data.trigger"] = next(same, data.datasets[0]).trigger
         if sized and resized:  # a published model would choose its own, unlike the run
             values["data.buckets"] = None
         if data.pairs and known:
             values["data.path_column"] = data.path_column or "chosen"
-    own = config.validation.model_dump(exclude_unset=True) if config.validation else {}
+    overrides = config.validation.model_dump(exclude_unset=True) if config.validation else {}
     values = {key: value for key, value in values.items() if key not in stated}
-    values["validation"] = validation.model_copy(update=own | {"path": None, "ema": False})
+    values["validation"] = validation.model_copy(update=overrides | {"path": None, "ema": False})
     return config.with_values(values | {"data.path": str(path)})
 
 

@@ -62,7 +62,8 @@ def _body(report: Report) -> Iterator[str]:
     yield "1, paired by prompt. The intervals cover other prompts and seeds, not other runs.</p>"
     yield from _figures(report, metrics)
     yield from _plots(report, metrics)
-    yield f'<div class="{"wide" * (size["width"] > size["height"])}"><h2 id="videos">Videos</h2>'
+    style = "wide" if size["width"] > size["height"] else ""
+    yield f'<div class="{style}"><h2 id="videos">Videos</h2>'
     yield from _videos(report)
     yield from _copies(report)
     yield "</div><h2>What the figures mean</h2><dl>"
@@ -88,10 +89,10 @@ def _figures(report: Report, metrics: Sequence[str]) -> Iterator[str]:
         text = wording.figure(model, metric)
         if not number or model[metric] is None:
             return text
-        if not (own := paired.get((number, 0, metric))):
+        if not (pair := paired.get((number, 0, metric))):
             return f"{text}<small>not comparable</small>"
-        size = wording.with_margin(own["difference"], own["interval"], "+")
-        if own["within_noise"]:
+        size = wording.with_margin(pair["difference"], pair["interval"], "+")
+        if pair["within_noise"]:
             return f"{text}<small>{size}</small><small>within noise</small>"
         return f'{text}<small class="clear">{size}</small>'
 
@@ -111,7 +112,7 @@ def _plots(report: Report, metrics: Sequence[str]) -> Iterator[str]:
     runs = defaultdict[str, list[int]](list)
     for number, model in enumerate(models):
         runs[model["run"] or names[number]].append(number)
-    over_steps = any(len({models[n]["step"] for n in own}) > 1 for own in runs.values())
+    over_steps = any(len({models[n]["step"] for n in members}) > 1 for members in runs.values())
     lines = list(runs.items()) if over_steps else [(name, [n]) for n, name in enumerate(names)]
 
     def series(metric: str) -> list[Series]:
@@ -132,10 +133,12 @@ def _plots(report: Report, metrics: Sequence[str]) -> Iterator[str]:
     yield from (plots.plot(METRICS[name].title, axis, series(name)) for name in metrics)
     yield "</div>"
     by_noise = [
-        Series(name, plots.colour(n), [Point(*own.values()) for own in model["val_loss_by_noise"]])
+        Series(
+            name, plots.colour(n), [Point(*entry.values()) for entry in model["val_loss_by_noise"]]
+        )
         for n, (model, name) in enumerate(zip(models, names, strict=True))
     ]
-    if any(own.points for own in by_noise):
+    if any(series.points for series in by_noise):
         yield f'<h2>By noise level</h2>{plots.legend(by_noise)}<div class="plots">'
         yield (
             plots.plot(METRICS["val_loss"].title, "noise, where 1 is all noise", by_noise)
@@ -155,13 +158,13 @@ def _video(source: str | None) -> str:
 def _videos(report: Report) -> Iterator[str]:
     """One row a prompt, however many clips have it as their caption."""
     first = {row["prompt"]: row for row in reversed(report["prompts"])}
-    seeds = 1 + (2 * len(report["models"]) < _COLUMNS)
+    seeds = 2 if 2 * len(report["models"]) < _COLUMNS else 1
     has_real = any(row["real"] for row in first.values())
     rows = [
         [
             f'<div dir="auto">{escape(prompt)}</div>',
             *[_video(first[prompt]["real"])] * has_real,
-            *("".join(map(_video, own[:seeds])) for own in first[prompt]["videos"]),
+            *("".join(map(_video, videos[:seeds])) for videos in first[prompt]["videos"]),
         ]
         for prompt in dict.fromkeys(row["prompt"] for row in report["prompts"])
     ]
@@ -172,12 +175,12 @@ def _videos(report: Report) -> Iterator[str]:
 def _copies(report: Report) -> Iterator[str]:
     rows = [
         [
-            f"{escape(name)}<small>{own['distance']:.3g} from "
-            f"{escape(PurePath(own['training_clip']).name)}</small>",
-            *(_video(own[key]) for key in ("sample", "video")),
+            f"{escape(name)}<small>{closest['distance']:.3g} from "
+            f"{escape(PurePath(closest['training_clip']).name)}</small>",
+            *(_video(closest[key]) for key in ("sample", "video")),
         ]
         for model, name in zip(report["models"], wording.names(report), strict=True)
-        if (own := model["closest"])
+        if (closest := model["closest"])
     ]
     if rows:
         yield "<h2>Closest to a training clip</h2>"

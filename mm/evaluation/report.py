@@ -120,8 +120,8 @@ def build(
             {"name": model.name, **_figures(figures)}
             | {
                 "val_loss_by_noise": [
-                    {"noise": level, "val_loss": own.value, "interval": own.interval}
-                    for level, own in by_noise.items()
+                    {"noise": level, "val_loss": loss.value, "interval": loss.interval}
+                    for level, loss in by_noise.items()
                 ],
                 "label": label,
                 "run": run and f"{run_of(run.folder.resolve())}{'@ema' * run.ema}",
@@ -142,13 +142,13 @@ def build(
         )
     rows, count = [], len(prompts[0].seeds)
     for index, (prompt, clip) in enumerate(zip(prompts, real_clips, strict=True)):
-        own = [list(map(link, r.videos[index * count : (index + 1) * count])) for r in results]
+        videos = [list(map(link, r.videos[index * count : (index + 1) * count])) for r in results]
         rows.append(
             {
                 "prompt": prompt.text,
                 "seeds": prompt.seeds,
                 "real": clip and link(clip),
-                "videos": own,
+                "videos": videos,
             }
         )
     differences = _differences(results)

@@ -48,7 +48,9 @@ def evaluate(
 
 
 def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> None:
-    trained_on = (own.path for model in models for data in model.data for own in data.datasets)
+    trained_on = (
+        dataset.path for model in models for data in model.data for dataset in data.datasets
+    )
     for path in filter(None, (options.data, options.train_data, *trained_on)):
         if options.output.resolve().is_relative_to(Path(path).resolve()):
             raise UserError(
@@ -56,7 +58,7 @@ def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> 
                 "count as clips. Choose another folder."
             )
     ledger.check(
-        *(options.output / own for own in (REPORT, PAGE, f"{samples.VIDEOS}/prompts.json"))
+        *(options.output / name for name in (REPORT, PAGE, f"{samples.VIDEOS}/prompts.json"))
     )
 
 
@@ -114,8 +116,8 @@ class Evaluation:
         candidates = [(self.held, real)]
         for model in models:
             with about(model.name):
-                own = self.scanner.held_out(model)
-            candidates.append((own, [sample.clip for sample in validation_samples(model, own)]))
+                held = self.scanner.held_out(model)
+            candidates.append((held, [sample.clip for sample in validation_samples(model, held)]))
         return self.space.world.on_main(lambda: training.among(candidates))
 
     def _readable(
@@ -152,10 +154,10 @@ class Evaluation:
             if isinstance(found, ClipError):
                 raise UserError(f"{found} Delete it, and it is made again.")
             measured.append(found)
-        own = Measured(measured, np.array([prompt.group for prompt in each]))
-        figures, closest = figures_of(own, self.real, self.train), None
+        sampled = Measured(measured, np.array([prompt.group for prompt in each]))
+        figures, closest = figures_of(sampled, self.real, self.train), None
         if self.train:
-            distances = own.distances(self.train)
+            distances = sampled.distances(self.train)
             video, clip = np.unravel_index(distances.argmin(), distances.shape)
             media = self.trained_on[self.train.groups[clip]]
             closest = report.Closest(paths[video], media, float(distances.min()))
@@ -176,7 +178,9 @@ class Evaluation:
         shown = [None if p.group != p.clip else held[p.clip].media for p in self.prompts]
         whole = report.build(results, real, self.prompts, shown, link)
         whole["notes"] = self.notes
-        whole["ranked_by"] = report.ranked_by([own.model for own in results], self.has_held_out)
+        whole["ranked_by"] = report.ranked_by(
+            [result.model for result in results], self.has_held_out
+        )
         whole["settings"] = {
             "data": str(self.options.data),
             "features": self.options.features,
@@ -187,7 +191,7 @@ class Evaluation:
                 zip(("frames", "height", "width", "fps"), self.framing, strict=False)
             ),
         }
-        folders = (Path(own["videos"]).name for own in whole["models"])
+        folders = (Path(model["videos"]).name for model in whole["models"])
         videos = dict(zip(folders, (result.videos for result in results), strict=True))
         samples.lay_out(videos, self.prompts, ledger)
         write_json(ledger.folder / REPORT, whole, ledger.replacing)

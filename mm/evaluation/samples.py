@@ -41,7 +41,9 @@ def request_for(model: Model, held: Dataset, clip: int, seed: int) -> Request:
     ends = {"first_frame": ("image", pixels[:, :1]), "last_frame": ("last_image", pixels[:, -1:])}
     given |= dict(ends[kind] for kind in kinds & ends.keys())
     given |= {VIDEO: pixels} if "mask" in kinds else {}
-    return model.request({name: _as_array(own) for name, own in given.items()}, seed)
+    return model.request(
+        {name: _as_array(clip_pixels) for name, clip_pixels in given.items()}, seed
+    )
 
 
 def _as_array(pixels: Tensor) -> np.ndarray:

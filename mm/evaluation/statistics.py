@@ -73,7 +73,7 @@ def energy_distance(
     size: it is zero on average for two sets from one source, and so can be slightly negative.
     """
     (x, y), names = groups, np.unique(np.concatenate(groups))
-    if (fewest := min(len(np.unique(own)) for own in groups)) < 2:
+    if (fewest := min(len(np.unique(group)) for group in groups)) < 2:
         return None
 
     def between_groups(distances: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

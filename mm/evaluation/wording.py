@@ -30,7 +30,9 @@ def names(report: Report) -> list[str]:
 
 def differences(report: Report) -> dict[tuple[int, int, str], Mapping[str, Any]]:
     """By the later model, the earlier one and the metric."""
-    return {(own["model"], own["baseline"], own["metric"]): own for own in report["differences"]}
+    return {
+        (pair["model"], pair["baseline"], pair["metric"]): pair for pair in report["differences"]
+    }
 
 
 def verdicts(report: Report) -> list[str]:
@@ -46,7 +48,7 @@ def verdicts(report: Report) -> list[str]:
         against = {n: paired.get((max(n, best), min(n, best), metric)) for n in sorted(others)}
         if not all(against.values()):
             said.append(f"{title} does not compare these models: their data or noise differ.")
-        elif close := [labels[n] for n, own in against.items() if own and own["within_noise"]]:
+        elif close := [labels[n] for n, pair in against.items() if pair and pair["within_noise"]]:
             said.append(
                 f"{title} is lowest for {labels[best]}, but within noise of {', '.join(close)}."
             )

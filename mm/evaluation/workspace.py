@@ -42,11 +42,11 @@ class Workspace:
 
     def recall(self, key: object) -> dict[str, Tensor] | None:
         with suppress(OSError, SafetensorError):
-            return {name: own.clone() for name, own in load_file(self._entry(key)).items()}
+            return {name: tensor.clone() for name, tensor in load_file(self._entry(key)).items()}
         return None
 
     def keep(self, key: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        on_host = {name: own.to(HOST).contiguous() for name, own in tensors.items()}
+        on_host = {name: tensor.to(HOST).contiguous() for name, tensor in tensors.items()}
         with replacing(self._entry(key)) as scratch:
             save_file(on_host, scratch)
         return on_host

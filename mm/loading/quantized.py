@@ -11,8 +11,10 @@ def formats_of(model: Model, config: PredictorConfig, from_files: bool = True) -
 
     That key takes the attention and feed-forward layers alone, and no modulation.
     """
-    stored, usual = config.stored_formats() if from_files else {}, model.usual_lora_targets()
-    inside, formats = tuple(f"{name}." for name in model.named_blocks()), {}
+    stored = config.stored_formats() if from_files else {}
+    usual = model.usual_lora_targets()
+    inside = tuple(f"{name}." for name in model.named_blocks())
+    formats = {}
     for name, layer in linear_layers(model).items():
         kept = stored.get(f"{name}.weight") if name.startswith(inside) else None
         asked = FORMATS[config.quantize] if config.quantize and name in usual else None

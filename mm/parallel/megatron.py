@@ -31,7 +31,8 @@ class _Stage(nn.Module):
 
     def __init__(self, index: int, config: Any) -> None:
         super().__init__()
-        self.index, self.config = index, config
+        self.index = index
+        self.config = config
         self.received: Tensor | None = None
 
     def set_input_tensor(self, tensors: Sequence[Tensor | None]) -> None:

@@ -16,8 +16,9 @@ from mm.distributed.mesh import Mesh
 from mm.distributed.packing import pack, unpack
 from mm.families.base import PredictorConfig
 from mm.job import Job
+from mm.nn.features import Tensors
 from mm.nn.model import OWN_ADAPTER, Model
-from mm.nn.predictor import BlockPredictor, Pack, Transformer, hidden_from
+from mm.nn.predictor import Pack, Predictor, Transformer, hidden_from
 from mm.nn.tiles import Sparsity
 from mm.parallel.schedule import Schedule, StageForward, in_turn
 from mm.transforms.order import Build, build_model
@@ -42,6 +43,12 @@ class Totals(NamedTuple):
 
 # From the module's output and the micro-batch, to values whose sum is differentiated.
 LossFn = Callable[[Any, Any], Tensor]
+
+
+def _in_fp32(prediction: Tensor | Tensors) -> Tensor | Tensors:
+    if isinstance(prediction, Tensor):
+        return prediction.float()
+    return {name: tensor.float() for name, tensor in prediction.items()}
 
 
 def _schedule_for(mesh: Mesh) -> Schedule:
@@ -129,7 +136,7 @@ class Network:
     def _recompute_modes(self, job: Job, model: Model) -> Sequence[Recompute]:
         mode = "none" if self.frozen else job.config.train.recompute or "none"
         count = len(self.layout.blocks_on(self.mesh.pp_rank, len(model.own_blocks())))
-        if self.frozen or not isinstance(model, BlockPredictor):
+        if self.frozen or not isinstance(model, Transformer):
             return [mode] * count
         return job.recompute or uniform(mode, count, self.layout)
 
@@ -176,7 +183,8 @@ class Network:
 
         `prepare` turns each into a `Batch`, without gradients, and may call any network.
         """
-        totals, prepare = torch.zeros(2, device=current().torch_device), torch.no_grad()(prepare)
+        totals = torch.zeros(2, device=current().torch_device)
+        prepare = torch.no_grad()(prepare)
         counts = self.mesh.cp_rank == self.mesh.tp_rank == 0  # the rest of its group repeat it
         scale = scale * self.layout.dp_size * self.layout.cp_size  # reducing takes their mean
         ready = {}
@@ -249,22 +257,24 @@ class Network:
 
     def _run(self, index: int, inputs: Any, received: Tensor | None = None) -> Any:
         """Stages pass on one packed tensor, since Megatron back-propagates through only one."""
-        (stage := self.stages[index]).use_adapter(self._adapter)
+        stage = self.stages[index]
+        stage.use_adapter(self._adapter)
         if self.sparsity and isinstance(stage, Transformer):
             stage.sparsity = self.sparsity
         with current().autocast(self.dtype):
             output = stage(inputs if received is None else hidden_from(unpack(received)))
         if not stage.post_process:
             return pack(output)
-        if isinstance(stage, BlockPredictor) and isinstance(output, dict):
-            return {name: tensor.float() for name, tensor in output.items()}
         if isinstance(output, Pack):
-            return Pack(own.float() for own in output)
-        return output.float() if isinstance(output, Tensor) else output
+            return Pack(map(_in_fp32, output))
+        return (
+            _in_fp32(output) if isinstance(stage, Predictor) or torch.is_tensor(output) else output
+        )
 
     @torch.no_grad()
     def _call_stages(self, inputs: Any) -> Any:
-        outputs, nothing = [], torch.zeros(1, 1, 1, device=current().torch_device)
+        outputs = []
+        nothing = torch.zeros(1, 1, 1, device=current().torch_device)
 
         def forward(index: int, number: int, received: Tensor | None) -> Tensor:
             # The interleaved schedule needs several micro-batches. All but the first are empty.

@@ -70,11 +70,11 @@ def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     for expert, item in locate.route(
         found, requested, spec.predictor, f"--lora {name}", log.warning, firm
     ):
-        for part, own in _updates(item, expert, spec).items():
-            updates[part + expert.suffix if part == PREDICTOR else part] += own
+        for part, changes in _updates(item, expert, spec).items():
+            updates[part + expert.suffix if part == PREDICTOR else part] += changes
         if expert.name:
             log.info("--lora %s applies to the %s-noise expert.", name, expert.name)
-    metadata = tuple(read_metadata(file, own, model.config) for file, own in entries.items())
+    metadata = tuple(read_metadata(file, stored, model.config) for file, stored in entries.items())
     return Lora(name, dict(updates), strength, metadata)
 
 
@@ -89,7 +89,9 @@ def _open_run(name: str, model: ModelSource) -> ModelSource:
 def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Update]]:
     if isinstance(item, dict):
         layers = own_layers(expert.config.build())
-        return {PREDICTOR: [Update(layers[name]["weight"], own) for name, own in item.items()]}
+        return {
+            PREDICTOR: [Update(layers[name]["weight"], factors) for name, factors in item.items()]
+        }
     assert isinstance(item, Path)
     parts = {PREDICTOR: predictor_layers(expert.config)}
     if has_text_layers(item):
@@ -106,14 +108,14 @@ def own_adapter(model: ModelSource, loras: Sequence[Lora]) -> Lora:
     for expert in spec.predictor.experts():
         if not (adapter := run.adapter(expert)):
             continue
-        part, own = PREDICTOR + expert.suffix, _updates(adapter, expert, spec)[PREDICTOR]
+        part, trained = PREDICTOR + expert.suffix, _updates(adapter, expert, spec)[PREDICTOR]
         for lora in (lora for lora in loras if part in lora.updates):
             same_run = any(entry.run == identity for entry in lora.metadata)
-            if same_run or _is_copy(lora.updates[part], own):
+            if same_run or _is_copy(lora.updates[part], trained):
                 log.info("--lora %s takes the place of the run's own adapter.", lora.name)
                 break
         else:
-            updates[part] = own
+            updates[part] = trained
     return Lora(str(run.folder), updates)
 
 
@@ -135,7 +137,9 @@ def _effects(updates: Sequence[Update]) -> dict[str, Tensor]:
             effect = delta.scale * (delta.up.float() @ (delta.down.float() @ probe))
             for piece, rows in zip(target, effect.split([p.size for p in target]), strict=True):
                 pieces[piece.name][piece.start] = rows
-    return {name: torch.cat([own[start] for start in sorted(own)]) for name, own in pieces.items()}
+    return {
+        name: torch.cat([rows[start] for start in sorted(rows)]) for name, rows in pieces.items()
+    }
 
 
 def with_their_settings(config: Config, loras: Sequence[Lora]) -> Config:
@@ -143,16 +147,16 @@ def with_their_settings(config: Config, loras: Sequence[Lora]) -> Config:
     stated, settings, owners = config.stated_keys(), dict[str, Any](), dict[str, str]()
     for lora in (lora for lora in loras if lora.strength):
         carried = (item for entry in lora.metadata for item in entry.settings.items())
-        own = {key: value for key, value in carried if key not in stated}
-        for key, value in own.items():
+        brought = {key: value for key, value in carried if key not in stated}
+        for key, value in brought.items():
             if settings.setdefault(key, value) != value:
                 raise UserError(
                     f"--lora: {owners[key]} needs {key}={settings[key]}, and {lora.name} needs "
                     f"{value}. Set {key} to choose."
                 )
             owners[key] = lora.name
-        if own:
-            words = " ".join(f"{key}={value}" for key, value in own.items() if value)
+        if brought:
+            words = " ".join(f"{key}={value}" for key, value in brought.items() if value)
             log.info("--lora %s brings the defaults %s.", lora.name, words)
     if not settings:
         return config

@@ -127,11 +127,13 @@ def _finish(
 
 
 def _keep(latents: Tensors, video: Path) -> Path:
-    named = {"latents" if name == VIDEO else name: own.to(HOST) for name, own in latents.items()}
+    named = {
+        "latents" if name == VIDEO else name: tensor.to(HOST) for name, tensor in latents.items()
+    }
 
     def save(path: Path) -> Path:
         with replacing(path) as scratch:
-            save_file({name: own.contiguous() for name, own in named.items()}, scratch)
+            save_file({name: tensor.contiguous() for name, tensor in named.items()}, scratch)
         return path
 
     try:

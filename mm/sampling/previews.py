@@ -5,7 +5,6 @@ sharded weights make every pass collective.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -28,7 +27,6 @@ from mm.media.sheets import as_picture
 from mm.nn.features import AUDIO, VIDEO, Latents, Tensors
 from mm.nn.predictor import Inputs
 from mm.objectives.base import Guidance
-from mm.parallel.experts import index_at
 from mm.parallel.network import Network
 from mm.sampling.denoise import Pass, SampleInputs, Settings, sample_latents
 from mm.sampling.triggers import has_trigger
@@ -49,7 +47,7 @@ class Variant(NamedTuple):
     """One column of a preview."""
 
     label: str
-    network: Network | Sequence[Network]
+    network: Network
     steps: int
     guidance: Guidance
 
@@ -65,7 +63,7 @@ class _Row(NamedTuple):
 
 def _with_trigger(prompt: str, data: DataConfig) -> str:
     """The first dataset's trigger goes before a prompt that has no dataset's."""
-    triggers = [word for own in data.datasets if (word := (own.trigger or "").strip())]
+    triggers = [word for source in data.datasets if (word := (source.trigger or "").strip())]
     if not (triggers and prompt.strip()):
         return prompt
     if has_trigger(prompt, (trigger.rstrip(",") for trigger in triggers)):
@@ -75,19 +73,25 @@ def _with_trigger(prompt: str, data: DataConfig) -> str:
 
 class Previewer:
     def __init__(self, feed: FeatureFeed) -> None:
-        config, reader, dataset = feed.config, feed.reader, feed.reader.dataset
+        config, reader, encoders = feed.config, feed.reader, feed.encoders
+        dataset = reader.dataset
         assert config.preview
-        self.job, self.settings, self.spec = feed.job, config.preview, config.spec
-        self.feed, self.mesh, encoders = feed, feed.mesh, feed.encoders
+        self.feed = feed
+        self.job = feed.job
+        self.mesh = feed.mesh
+        self.settings = config.preview
+        self.spec = config.spec
         steps, guidance = self.spec.sampling_defaults()
-        own = self.settings.guidance
-        self.usual = self.settings.steps or steps, guidance if own is None else own
+        if self.settings.guidance is not None:
+            guidance = self.settings.guidance
+        self.usual = self.settings.steps or steps, guidance
         captioned = replace(
             dataset, config=dataset.config.model_copy(update={"caption_dropout": 0})
         )
         self._reader = SampleReader(captioned, reader.seed, reader.store, self.spec)
         self._shows = self.mesh.pp_rank == self.mesh.cp_rank == self.mesh.tp_rank == 0
-        self._decoder, audio = encoders, self.spec.audio_ae
+        self._decoder = encoders
+        audio = self.spec.audio_ae
         if self._shows and encoders.ae is None:
             self._decoder = Encoders(
                 self.spec.ae.build(), [], None, audio.build() if audio else None
@@ -98,7 +102,8 @@ class Previewer:
         texts = feed.encode_captions(
             [*prompts, self.spec.negative_prompt(self.settings.negative_prompt)]
         )
-        self._negative, self._prompts = texts[-1], []
+        self._negative = texts[-1]
+        self._prompts = []
         starts = fixed_samples(dataset, len(prompts))
         for index in self._mine(len(prompts)):
             row = _Row(dataset.usual_shape(), {})
@@ -157,17 +162,13 @@ class Previewer:
         batched = config.sampling.batch_guidance is not False
         settings = Settings(row.shape, config.data.rate, variant.steps, variant.guidance, batched)
         prompts = [row.text, self._negative][: settings.prompts(self.spec)]
-        networks = variant.network if isinstance(variant.network, Sequence) else [variant.network]
 
         def forward(inputs: Inputs, call: Pass) -> Tensor | Tensors:
-            index = index_at(self.spec, call.timestep) if len(networks) > 1 else 0
-            return networks[index].at(call.timestep)(inputs)
+            return variant.network.at(call.timestep)(inputs)
 
         generator = torch.Generator().manual_seed(seed)
         sample = SampleInputs(prompts, generator, row.conditions)
-        with ExitStack() as stack:
-            for network in networks:
-                stack.enter_context(network.evaluating())
+        with variant.network.evaluating():
             (latents,) = sample_latents(self.spec, forward, [sample], settings)
         return latents, self.spec.decode_noise(generator)
 

@@ -22,7 +22,10 @@ class Triggers:
 
     def __init__(self, source: ModelSource, loras: Sequence[Lora]) -> None:
         found = [
-            (lora.name, own.triggers) for lora in loras if lora.strength for own in lora.metadata
+            (lora.name, entry.triggers)
+            for lora in loras
+            if lora.strength
+            for entry in lora.metadata
         ]
         if (run := source.trained) and source.adapted:
             found.append((str(run.folder), run.triggers))

@@ -22,7 +22,7 @@ from mm.loading.config import Config
 from mm.loading.quantized import formats_of
 from mm.nn.lora import linear_layers
 from mm.nn.model import Model
-from mm.nn.predictor import BlockPredictor, Transformer
+from mm.nn.predictor import Transformer
 from mm.nn.quantized import quantize
 from mm.nn.wrapping import wrap_forward
 from mm.transforms.compile import compile_block
@@ -123,7 +123,7 @@ def pipeline_parallel(model: Model, build: Build) -> None:
 
 
 def tensor_parallel(model: Model, build: Build) -> None:
-    if build.mesh and build.layout.tp_size > 1 and isinstance(model, BlockPredictor):
+    if build.mesh and build.layout.tp_size > 1 and isinstance(model, Transformer):
         from mm.transforms.tensor_parallel import parallelize_block  # DTensor is slow to import
 
         for block in model.own_blocks():
@@ -164,7 +164,7 @@ def offload_activations(model: Model, build: Build) -> None:
     if build.eager or not build.config.train.offload_activations:
         return
     blocks: list[nn.Module] = model.own_blocks()
-    if isinstance(model, BlockPredictor):
+    if isinstance(model, Transformer):
         blocks = blocks[: waiting(len(blocks), build.layout)]
     for block in blocks:
         wrap_forward(block, offloaded)

@@ -57,7 +57,8 @@ class _Unit:
     """The frozen parameters of some layers, which move as one."""
 
     def __init__(self, layers: Iterable[nn.Module], slot: _Slot) -> None:
-        self.slot, self._bound = slot, False
+        self.slot = slot
+        self._bound = False
         self._weights = {
             (layer, name): weight.to("meta")
             for layer in layers
@@ -131,7 +132,8 @@ class WeightStream:
                 name = ("ring", turns[index] % RING) if index in turns else index
                 self._units[block] = _Unit(block.modules(), slots.by_name[name])
         slots.units += self._units.values()
-        units, ring = list(self._units.values()), {self._units[blocks[index]] for index in turns}
+        units = list(self._units.values())
+        ring = {self._units[blocks[index]] for index in turns}
 
         def due(others: list[_Unit]) -> list[_Unit]:
             """The very next, and the next in the ring, whose slot is not in use by then."""

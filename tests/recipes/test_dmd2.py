@@ -6,6 +6,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 
 import mm
 from mm.cli import main
+from mm.parallel.experts import Experts
 from mm.parallel.network import Network
 from mm.recipes.distill.dmd2 import Dmd2Recipe
 from tests.support import families, pipelines, runs
@@ -117,8 +118,7 @@ def test_one_base_trains_as_three_copies_would(job, unbroken, tmp_path, monkeypa
         patch.setattr(torch, "compile", lambda f: compile(f, backend="aot_eager", fullgraph=True))
         shared = mm.train(job, own, "train.recompute=full", "train.compile=true")
     assert all(other.stages == seen[0].network.stages for other in seen[0].networks.values())
-    apart = lambda self, role, frozen: self._build(self._expert, f"{role}.", frozen)  # noqa: E731
-    monkeypatch.setattr(Dmd2Recipe, "_build_role", apart)
+    monkeypatch.setattr(Experts, "for_role", Experts.copy)
     runs.assert_same_curve(shared, unbroken(*own))
 
 

@@ -12,19 +12,21 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import EMA_MARK, names_checkpoint, split_ema
-from mm.config.recipes import DistillConfig
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
 from mm.config.validation import validate
+from mm.families.capabilities import require
 from mm.families.sparsity import SparseConfig
 from mm.loading import parent
 from mm.loading.config import NO_TEACHER, Config
 from mm.loading.recipe import MODEL_SECTIONS, RecipeSchema, Roles
+from mm.loading.recipe_sections import DistillConfig
 from mm.loading.trained import Trained
 from mm.nn.features import Features
 from mm.nn.predictor import Inputs
 from mm.nn.tiles import Sparsity
 from mm.objectives.flow import FlowMatching
+from mm.parallel.experts import census
 from mm.recipes.sora import SoraRecipe
 from mm.sampling.previews import Panel, Variant
 from mm.weights.checkpoint import read_manifest
@@ -53,9 +55,9 @@ class DistillRecipe(SoraRecipe):
         other = isinstance(data := tree.get("data"), dict) and data.get("path")
         saved = found.handed_on(found.manifest.config, same_data=not other)
         section = section | ({"teacher_ema": True} if ema else {})
-        if (own := saved.get("distill") or {}).get("teacher") == found.name:
+        if (earlier := saved.get("distill") or {}).get("teacher") == found.name:
             # This is the student's own checkpoint, whose sampling settings are not the teacher's.
-            section = {key: own[key] for key in ("teacher_steps", "guidance")} | section
+            section = {key: earlier[key] for key in ("teacher_steps", "guidance")} | section
         base: Tree = {key: saved.get(key) for key in ("task", "data", *parent.PARTS)}
         base["predictor"] |= {"from_pretrained": None}
         base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
@@ -77,14 +79,11 @@ class DistillRecipe(SoraRecipe):
         spec, diffusion = config.spec, config.spec.diffusion
         if not distill.teacher and not spec.predictor.from_pretrained:
             raise UserError(NO_TEACHER)
-        if not isinstance(diffusion, FlowMatching) or len(spec.predictor.experts()) > 1:
+        if not isinstance(diffusion, FlowMatching) or census(config).total > 1:
             raise UserError("recipe=distill needs a flow-matching model with a single expert.")
-        if spec.audio_ae:
-            raise UserError(
-                f"recipe=distill does not work with sound, as in {spec.predictor.model_id}."
-            )
+        require(spec.predictor, "distill")
         steps, guidance = spec.sampling_defaults()
-        assert not isinstance(guidance, tuple), "there is one expert"
+        assert not isinstance(guidance, tuple), "a pair needs two networks"
         distill.teacher_steps = distill.teacher_steps or steps
         distill.guidance = guidance if distill.guidance is None else distill.guidance
         if distill.method == "dmd2":
@@ -119,7 +118,7 @@ class DistillRecipe(SoraRecipe):
         """Two if its guidance needs the negative prompt."""
         assert config.distill
         guided = (config.distill.guidance or 0) > 1
-        return 1 + (guided and not config.spec.predictor.embeds_guidance)
+        return 2 if guided and not config.spec.predictor.embeds_guidance else 1
 
     @classmethod
     def _keeps_guidance(cls, config: Config) -> bool:
@@ -142,7 +141,8 @@ class DistillRecipe(SoraRecipe):
         return self.config.distill
 
     def setup(self) -> None:
-        self.teacher, self._levels = self.networks["teacher"], cache(self._schedule)
+        self.teacher = self.networks["teacher"]
+        self._levels = cache(self._schedule)
         (self._negative,) = self.feed.encode_captions([self.spec.negative_prompt()])
         self.teacher.sparsity = self._teacher_sparsity()
 
@@ -156,9 +156,9 @@ class DistillRecipe(SoraRecipe):
         return validate(SparseConfig, {"model_id": predictor.model_id, **entry}, "predictor").sparse
 
     def _set_sparsity(self, sparsity: Sparsity) -> None:
-        own = self.teacher.sparsity
+        teachers = self.teacher.sparsity
         super()._set_sparsity(sparsity)
-        self.teacher.sparsity = own
+        self.teacher.sparsity = teachers
 
     def _first_checkpoint(self) -> str | None:
         run = self.settings.teacher
@@ -186,9 +186,9 @@ class DistillRecipe(SoraRecipe):
         assert self._previewer and self.settings.teacher_steps
         few, full = self.settings.steps, self.settings.teacher_steps
         variants = [
-            Variant(f"student, {few} steps", [self.network], few, 1.0),
-            Variant(f"teacher, {few} steps", [self.teacher], few, 1.0),
-            Variant(f"teacher, {full} steps", [self.teacher], full, self.settings.guidance or 0),
+            Variant(f"student, {few} steps", self.network, few, 1.0),
+            Variant(f"teacher, {few} steps", self.teacher, few, 1.0),
+            Variant(f"teacher, {full} steps", self.teacher, full, self.settings.guidance or 0),
         ]
         panels = self._previewer.panels(step, variants)
         errors = [np.mean((r[0][1] / 255 - r[2][1] / 255) ** 2) for p in panels for r in p.rows]

@@ -44,8 +44,7 @@ class ConsistencyRecipe(DistillRecipe):
         noised = super().add_noise(at_level)
         start, stop, end = current().upload(torch.tensor(chosen)).unbind(1)
 
-        velocity = self.teach(noised.inputs)
-        later = Point.at(noised, start).stepped(velocity, stop)
+        ((velocity, later),) = Point.at(noised, start).steps(self.teach, torch.stack([start, stop]))
         taught = per_sample((start - stop) / (start - end))
         target = self.network(later.inputs).lerp(velocity, taught)
         return noised._replace(target=noised.target._replace(values=target))

@@ -42,8 +42,8 @@ class Trajectory(NamedTuple):
             return torch.stack([options[step][index] for index, step in enumerate(steps)])
 
         point = self.points[0]._replace(
-            latents=each([own.latents for own in self.points]),
-            level=each([own.level for own in self.points]),
+            latents=each([before.latents for before in self.points]),
+            level=each([before.level for before in self.points]),
         )
         return point, each(self.clips)
 
@@ -108,25 +108,30 @@ class Dmd2Recipe(DistillRecipe):
 
     @torch.no_grad()
     def _sample(self, batch: Sequence[Features], purpose: str) -> Trajectory:
-        levels, seeds = self.levels(batch), [derive(sample.seed, purpose) for sample in batch]
+        levels = self.levels(batch)
+        seeds = [derive(sample.seed, purpose) for sample in batch]
         noise = (levels[0], levels[0])
         start = super().add_noise(
-            [replace(own, seed=seed, noise=noise) for own, seed in zip(batch, seeds, strict=True)]
+            [
+                replace(sample, seed=seed, noise=noise)
+                for sample, seed in zip(batch, seeds, strict=True)
+            ]
         )
-        first, *later = current().upload(torch.tensor(levels))[:, None].expand(-1, len(batch))
-        point, trajectory = Point.at(start, first), Trajectory([], [], seeds)
-        for level in later:
-            velocity = self.network(point.inputs)
+        by_sample = current().upload(torch.tensor(levels))[:, None].expand(-1, len(batch))
+        point = Point.at(start, by_sample[0])
+        trajectory = Trajectory([], [], seeds)
+        for velocity, reached in point.steps(self.network, by_sample):
             trajectory.points.append(point)
             trajectory.clips.append(point.clean(velocity))
-            point = point.stepped(velocity, level)
+            point = reached
         return trajectory
 
     def _noised(
         self, point: Point, clips: Tensor, seeds: Sequence[int], turn: int
     ) -> tuple[Point, Tensor]:
         """The clips with fresh noise, and that noise."""
-        shift, levels, noises = self.settings.critic_shift or 1, [], []
+        shift = self.settings.critic_shift or 1
+        levels, noises = [], []
         for clip, seed in zip(clips, seeds, strict=True):
             generator = torch.Generator().manual_seed(derive(seed, "noise", turn))
             share = torch.rand((), generator=generator).item() * (1 - _EDGE)

@@ -1,11 +1,14 @@
 """Moving a noised batch along flow matching's straight lines."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
+from mm.nn.features import VIDEO, Tensors
 from mm.nn.predictor import Inputs
 from mm.recipes.noising import NoisedBatch
+from mm.sampling.rollout import euler, rollout
 
 
 def per_sample(values: Tensor) -> Tensor:
@@ -35,11 +38,22 @@ class Point(NamedTuple):
         )
         return inputs._replace(latents=latents, timesteps=times.view_as(inputs.timesteps))
 
-    def stepped(self, velocity: Tensor, level: Tensor) -> "Point":
-        """One Euler step, to that level."""
-        return self._replace(
-            latents=self.latents + per_sample(level - self.level) * velocity, level=level
-        )
+    def steps(
+        self, predict: Callable[[Inputs], Tensor], levels: Tensor
+    ) -> Iterator[tuple[Tensor, "Point"]]:
+        """Euler steps through the levels [steps + 1, B], of which the first are this point's.
+
+        Yields each step's velocity, and the point that it reaches.
+        """
+
+        def velocity(latents: Tensors, index: int) -> Tensors:
+            point = self._replace(latents=latents[VIDEO], level=levels[index])
+            return {VIDEO: predict(point.inputs)}
+
+        transitions = rollout(velocity, {VIDEO: euler(levels)}, {VIDEO: self.latents})
+        for transition, level in zip(transitions, levels[1:], strict=True):
+            reached = self._replace(latents=transition.next_latents[VIDEO], level=level)
+            yield transition.prediction[VIDEO], reached
 
     def clean(self, velocity: Tensor) -> Tensor:
         """Where that velocity leads."""
