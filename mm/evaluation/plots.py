@@ -35,7 +35,7 @@ def legend(series: Sequence[Series]) -> str:
 
 
 def plot(title: str, axis: str, series: Sequence[Series]) -> str:
-    points = [point for line in series for point in line.points]
+    points = [point for curve in series for point in curve.points]
     xs = sorted({point.x for point in points if point.x is not None}) or [0]
     ticks = _ticks([y for point in points for y in (point.y, *(point.interval or ()))])
     room = (xs[-1] - xs[0]) * 0.05 or 1
@@ -56,12 +56,13 @@ def plot(title: str, axis: str, series: Sequence[Series]) -> str:
         for x in xs[:: math.ceil(len(xs) / _MOST_TICKS)]:
             yield f'<text x="{across(x)}" y="{_HEIGHT - _BOTTOM + 15}">{x:g}</text>'
         yield f'<text x="{(_WIDTH + _LEFT - _RIGHT) / 2}" y="{_HEIGHT - 5}">{escape(axis)}</text>'
-        for line in series:
-            yield f'<g stroke="{line.colour}" fill="{line.colour}"><title>{escape(line.label)}</title>'
-            placed = sorted((across(p.x), down(p.y)) for p in line.points if p.x is not None)
+        for curve in series:
+            colour = curve.colour
+            yield f'<g stroke="{colour}" fill="{colour}"><title>{escape(curve.label)}</title>'
+            placed = sorted((across(p.x), down(p.y)) for p in curve.points if p.x is not None)
             yield f'<polyline fill="none" points="{" ".join(f"{x},{y}" for x, y in placed)}"/>'
             yield from (f'<circle cx="{x}" cy="{y}" r="2.5"/>' for x, y in placed)
-            for place, y, interval in line.points:
+            for place, y, interval in curve.points:
                 low, high = map(down, interval or (y, y))
                 if place is None:
                     yield f'<path stroke="none" opacity=".15" d="{level(low)}V{high}H{_LEFT}z"/>'

@@ -267,9 +267,9 @@ class Network:
             return pack(output)
         if isinstance(output, Pack):
             return Pack(map(_in_fp32, output))
-        return (
-            _in_fp32(output) if isinstance(stage, Predictor) or torch.is_tensor(output) else output
-        )
+        if isinstance(stage, Predictor) or isinstance(output, Tensor):
+            return _in_fp32(output)
+        return output
 
     @torch.no_grad()
     def _call_stages(self, inputs: Any) -> Any:
