@@ -13,7 +13,7 @@ from mm.loading.config import Config
 from mm.loading.source import ModelSource
 from mm.nn.features import Tensors, by_name
 from mm.nn.model import Model
-from mm.nn.predictor import Inputs, Predictor, Transformer
+from mm.nn.predictor import Inputs, Perturbation, Predictor, Transformer
 from mm.parallel.experts import index_at
 from mm.parallel.inference import SamplingMesh
 from mm.sampling.adapters import Lora, own_adapter
@@ -78,7 +78,9 @@ class Predictors:
                 stack.close()  # the network before it is finished
                 running[index] = stack.enter_context(self.running(index, mesh))
             key = (call.prompt, inputs.perturbation)
-            if key not in caches or call.step[0] == 0:  # a batch begins
+            if call.step[0] == 0 and key == (0, Perturbation()):  # another batch begins
+                caches.clear()
+            if key not in caches:
                 caches[key] = StepCache(step_cache, keep_keys=not self._stream_blocks)
             caches[key].step = call.step
             output = running[index](inputs, caches[key])

@@ -2,11 +2,12 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
 import mm
-from tests.support import models
+from tests.support import models, runs
 
 STEPS = 8
 
@@ -16,7 +17,7 @@ def sample(pipeline, name, folder, step_cache):
     if model := models.every().get(name):
         files, size = models.given(folder, model.shape), model.shape
         given = {flag[2:].replace("-", "_"): files[flag] for flag in model.flags}
-    request = pipeline.request("blur", given, size, 8, STEPS, 3.0, 0, step_cache)
+    request = pipeline.request("blur", given, size, 8, STEPS, 3.0, 0, step_cache, as_baseline=True)
     return pipeline.latents("a cat", request)[0]
 
 
@@ -69,3 +70,16 @@ def test_skipped_steps_reuse_what_the_later_blocks_added_to_every_stream(saved, 
     torch.testing.assert_close(cached, expected, atol=1e-5, rtol=0)
     for stream, latents in cached.items():
         assert (latents - whole[stream]).abs().max() > 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [["parallel.cp=2"], []], ids=["tokens", "prompts"])
+def test_two_ranks_make_the_cached_video_of_one(saved, tmp_path, layout):
+    """With sound, a given frame, and perturbed passes."""
+    model = models.every()["ltx2"]._replace(flags=("--image",))
+    more = ["--steps", STEPS, "--step-cache", 2, "--guidance", 3, "diffusion.stg_blocks=[1]"]
+    alone, shared = tmp_path / "alone.npy", tmp_path / "shared.npy"
+    models.run(*model.sample(saved("ltx2"), tmp_path, alone), *more)
+    command = [*model.sample(saved("ltx2"), tmp_path, shared), *more, *layout]
+    runs.succeed_on_ranks(2, [*command, "train.device=cpu"])
+    np.testing.assert_allclose(np.load(shared), np.load(alone), atol=1e-4, rtol=0)
