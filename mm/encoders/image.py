@@ -57,20 +57,6 @@ class ClipVisionConfig(WeightedConfig):
         return ClipVision(self, processor.from_dict(read_json(self.processor_file())), model).eval()
 
 
-class SiglipVisionConfig(ClipVisionConfig):
-    published_as: ClassVar = ("siglip_vision_model",)
-    architecture: ClassVar = "SiglipVisionModel"
-    processor: ClassVar = "SiglipImageProcessor"
-    processor_folder: ClassVar = "feature_extractor"
-    tokens: ClassVar = 729
-
-    def typical_weight_count(self) -> int:
-        return 428_000_000
-
-    def states(self, model: Any, pixels: Tensor) -> Tensor:
-        return model(pixels).last_hidden_state
-
-
 class ClipVision(nn.Module):
     def __init__(self, config: ClipVisionConfig, processor: Any, model: Any) -> None:
         super().__init__()

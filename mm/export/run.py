@@ -17,12 +17,12 @@ from mm.export.vae import write_vae
 from mm.export.weights import write_weights
 from mm.families.base import Expert
 from mm.families.spec import ModelSpec
-from mm.loading.exported import config_entry
+from mm.loading.exported import lora_carries, model_carries, needed_sparsity
 from mm.loading.lora import locate, writing
-from mm.loading.lora.metadata import export_metadata
 from mm.loading.resolve import resolve
 from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.trained import Trained
+from mm.weights.carried import as_overrides
 from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX, Location
 from mm.weights.parents import base_of
 from mm.weights.part import WeightedConfig
@@ -86,7 +86,7 @@ def _announce_sampling(spec: ModelSpec, saved: Mapping[str, Any]) -> None:
         log.warning(
             "This export needs sparse sampling: %s. mm applies that, but diffusers attends densely "
             "and gives other videos. For it, end the run with some steps at predictor.sparsity=0.",
-            spec.predictor.sparse_overrides,
+            as_overrides("predictor", needed_sparsity(spec.predictor)),
         )
     else:
         log.info("It samples with ordinary dense attention.")
@@ -113,7 +113,7 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
             "step": step,
             "expert": expert.name,
             **expert.config.file_spec.lora_metadata(dict(expert.config)),
-            **export_metadata(source),
+            **lora_carries(source.config, source.run).to_lora_metadata(),
         }
         path = folder / locate.file_name(expert)
         write = writing.write_comfyui if comfyui else writing.write_diffusers
@@ -171,10 +171,10 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
         shutil.copyfile(image.processor_file(), processor / image.processor_file().name)
     for name, scheduler in spec.diffusion.schedulers().items():
         scheduler.save_pretrained(add(name, "diffusers", type(scheduler).__name__))
+    carried = model_carries(source.config, source.run).to_config_json()
     for expert in spec.predictor.experts():
         name = spec.predictor.family.component + expert.suffix
         target = add(name, "diffusers", expert.config.published_as[0])
-        carried = expert.config.sparse_entry() | config_entry(source.config, source.run)
         write_json(target / "config.json", expert.config.to_published() | carried)
         write_weights(target, expert.config.tensor_shapes(), source.weights(expert))
     if "_blocks_class_name" in index:

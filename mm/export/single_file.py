@@ -8,7 +8,7 @@ import torch
 from mm.common.errors import UserError
 from mm.export.weights import write_file
 from mm.families.spec import ModelSpec
-from mm.loading.exported import file_metadata
+from mm.loading.exported import model_carries
 from mm.loading.rounding import MOST_LOST, share_lost
 from mm.loading.source import ModelSource
 from mm.weights.naming import Naming, Shapes
@@ -45,7 +45,8 @@ def write_single_files(source: ModelSource, folder: Path) -> None:
         renamed = _Renamed(weights, naming, shapes)
         stem = f"{expert.name}_noise_model" if expert.name else "diffusion_model"
         path = folder / f"{stem}.safetensors"
-        metadata = file_spec.metadata(settings) | file_metadata(source.config, source.run)
+        carried = model_carries(source.config, source.run).to_file_metadata()
+        metadata = file_spec.metadata(settings) | carried
         write_file(path, renamed.shapes, renamed, "BF16", metadata)
 
 

@@ -24,6 +24,7 @@ from mm.families.sparsity import SparseConfig
 from mm.families.state_dict import StateDictAdapter
 from mm.nn.features import VIDEO, Tensors
 from mm.nn.predictor import Predictor, Transformer
+from mm.weights.carried import warn_if_denser
 from mm.weights.location import PIPELINE_INDEX, Location
 from mm.weights.naming import Settings, Shapes
 from mm.weights.parents import read_parent
@@ -159,7 +160,7 @@ class PredictorConfig(SparseConfig, ABC):
             self.check_pipeline(read_json(index) if index else {})
         paths = super().fetch(key)
         if self.is_single_file:
-            self.warn_if_denser(self.location, open_stored(paths).metadata)
+            warn_if_denser(self.location, open_stored(paths).metadata, self.sparsity)
         return paths
 
     def is_cached(self) -> bool:

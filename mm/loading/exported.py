@@ -1,56 +1,71 @@
-"""The settings that an exported model carries, for which diffusers' files have no place.
+"""What a run's export carries, and how a config takes that up.
 
-They are in the predictor's config.json, or in a single file's metadata, so that they follow its
-weights. They overrule a preset, but not the user.
+The settings follow the predictor's weights. They overrule a preset, but not the user.
 """
 
-import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from mm.common.errors import UserError
+from mm.common.memo import digest_of
 from mm.common.runs import names_checkpoint
 from mm.config.keys import Resume, names_with
-from mm.config.parsing import parse_json
 from mm.config.schema import Part
-from mm.config.sources import Tree
 from mm.config.validation import validate
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.published import PublishedConfigs
 from mm.loading.trained import Trained
+from mm.nn.tiles import Sparsity
 from mm.objectives.base import Objective
+from mm.objectives.flow import FlowMatching
+from mm.weights import carried
+from mm.weights.carried import Carried
 from mm.weights.hub import MissingFile
 from mm.weights.stored import open_stored
 
-FEW_STEP_ENTRY = "few_step_sampling"  # in the metadata of a student's adapter file
-_IN_CONFIG = "_mm_settings"  # diffusers passes over keys with an underscore
-_IN_METADATA = "mm_settings"
-_STUDENT = "student_guidance"  # the teacher's, which a distilled student has built in
 AnyPart = TypeVar("AnyPart", bound=Part)
 
 
-def config_entry(config: Config, run: Trained | None = None) -> Tree:
-    """For a pipeline, which also holds the text encoders."""
-    lengths = [encoder.max_length for encoder in config.spec.text_encoders]
-    return {_IN_CONFIG: _carried(config, run) | {"max_lengths": lengths}}
+def model_carries(config: Config, run: Trained | None) -> Carried:
+    """For an export of the whole model."""
+    spec = config.spec
+    keys = _sampling_keys(spec.diffusion)
+    distill = run.manifest.config.get("distill") if run else None
+    return Carried(
+        predictor=_sparse_settings(spec.predictor),
+        diffusion=spec.diffusion.model_dump(mode="json", include=keys, exclude_none=True),
+        max_lengths=tuple(encoder.max_length for encoder in spec.text_encoders),
+        triggers=run.triggers if run else (),
+        student_guidance=distill["guidance"] if distill else None,
+    )
 
 
-def file_metadata(config: Config, run: Trained | None = None) -> dict[str, str]:
-    return {_IN_METADATA: json.dumps(_carried(config, run))}
-
-
-def _carried(config: Config, run: Trained | None) -> Tree:
+def lora_carries(config: Config, run: Trained) -> Carried:
+    """A LoRA may go onto any base, so it carries only the settings that it cannot do without."""
     objective = config.spec.diffusion
-    keys = _sampling_keys(objective)
-    settings = objective.model_dump(mode="json", include=keys, exclude_none=True)
-    carried: Tree = {"diffusion": settings}
-    if run and (distill := run.manifest.config.get("distill")):
-        carried[_STUDENT] = distill["guidance"]
-    if run and run.triggers:
-        carried["triggers"] = list(run.triggers)
-    return carried
+    schedule = {}
+    if run.manifest.config.get("distill") and isinstance(objective, FlowMatching):
+        schedule = _student_schedule(objective)
+    sparse = needed_sparsity(config.spec.predictor)
+    return Carried(sparse, schedule, triggers=run.triggers, run=run_id(run))
+
+
+def run_id(run: Trained) -> str:
+    """It is the same for all of a run's checkpoints, and for copies of them."""
+    return digest_of(run.manifest.config["train"]["output_dir"], run.manifest.data)[:16]
+
+
+def needed_sparsity(predictor: PredictorConfig) -> dict[str, Any]:
+    """The settings for sparse attention, without those that are zero."""
+    return {key: value for key, value in _sparse_settings(predictor).items() if value}
+
+
+def _sparse_settings(predictor: PredictorConfig) -> dict[str, Any]:
+    if not predictor.sparsity:
+        return {}
+    return predictor.model_dump(mode="json", include=set(carried.SPARSE_KEYS))
 
 
 def _sampling_keys(objective: Objective) -> set[str]:
@@ -58,79 +73,96 @@ def _sampling_keys(objective: Objective) -> set[str]:
     return {*free, "distilled_guidance"} - {"from_pretrained", "subfolder"}
 
 
-def student_guidance(predictor: PredictorConfig) -> float | None:
-    """None unless these weights are the export of a distilled student."""
-    guidance = _carried_by(predictor).get(_STUDENT)
-    if not isinstance(guidance, int | float | None):
-        raise _damaged(predictor)
-    return guidance
+def _student_schedule(objective: FlowMatching) -> dict[str, Any]:
+    """A student knows only its own noise levels, so the shift is stated, wherever it came from."""
+    values = objective.model_dump(mode="json", include=set(carried.SCHEDULE_KEYS))
+    if not (objective.sample_shift or objective.linear_quadratic):
+        with suppress(UserError):  # If the base has moved, null stands for its own shift.
+            scheduler = objective.scheduler().config
+            if not scheduler.get("use_dynamic_shifting"):
+                values["sample_shift"] = scheduler["shift"]
+    return values
 
 
-def exported_triggers(predictor: PredictorConfig) -> tuple[str, ...]:
-    """Those of the run that these weights were exported from."""
-    triggers = _carried_by(predictor).get("triggers", [])
-    if not (isinstance(triggers, list) and all(isinstance(word, str) for word in triggers)):
-        raise _damaged(predictor)
-    return tuple(triggers)
+def carried_by(predictor: PredictorConfig, files: PublishedConfigs | None = None) -> Carried:
+    """What the predictor's weights carry. No weights are downloaded, and without `files` the hub
+    is not asked for their config either."""
+    location = predictor.location
+    # A run hands on its settings as a parent.
+    if not location or names_checkpoint(predictor.from_pretrained):
+        return Carried()
+    if location.is_file:
+        metadata = open_stored(location.weight_files()).metadata if predictor.is_cached() else {}
+        return carried.from_file_metadata(location, metadata)
+    files = files or PublishedConfigs(location, frozenset())
+    try:
+        return carried.from_config_json(location, files.read(location, "config.json"))
+    except MissingFile:  # The authors' own folder need not have one.
+        return Carried()
 
 
-def _carried_by(predictor: PredictorConfig) -> Tree:
-    files = PublishedConfigs(predictor.location, frozenset())  # so that the hub is not asked
-    return _read(predictor, files, _metadata(predictor))
+def trained_sparsity(predictor: PredictorConfig) -> Sparsity:
+    """The attention that these weights were trained with, whatever the config now says."""
+    if names_checkpoint(name := predictor.from_pretrained or ""):
+        return Trained.open(name).predictor.sparse
+    dense = {key: PredictorConfig.model_fields[key].default for key in carried.SPARSE_KEYS}
+    files = PublishedConfigs(None, frozenset())
+    return _updated(
+        predictor, "predictor", {**dense, **carried_by(predictor, files).predictor}
+    ).sparse
 
 
 def apply_exported(config: Config, files: PublishedConfigs) -> None:
-    """Give the config's parts what the predictor's weights carry."""
+    """Gives the config's parts what the predictor's weights carry."""
     spec = config.spec
-    metadata = _metadata(spec.predictor)
-    spec.predictor.adopt_sparse_metadata(metadata, files.stated)
-    carried = _read(spec.predictor, files, metadata)
-    diffusion, lengths = carried.get("diffusion", {}), carried.get("max_lengths", [])
-    if not (isinstance(diffusion, dict) and isinstance(lengths, list)):
-        raise _damaged(spec.predictor)
-    known = {key: diffusion[key] for key in diffusion.keys() & _sampling_keys(spec.diffusion)}
-    config.diffusion = _updated(spec.diffusion, "diffusion", known, files.stated)
-    for index, (encoder, length) in enumerate(zip(spec.text_encoders, lengths, strict=False)):
-        own = {"max_length": length}
-        config.text_encoder[index] = _updated(encoder, "text_encoder", own, files.stated)
+    found = carried_by(spec.predictor, files)
+    # A folder's sparsity was read with the rest of its config.json.
+    if spec.predictor.is_single_file:
+        sparse = _updated(spec.predictor, "predictor", found.predictor, files.stated)
+        for key in found.predictor:
+            setattr(spec.predictor, key, getattr(sparse, key))
+    keys = found.diffusion.keys() & _sampling_keys(spec.diffusion)
+    sampling = {key: found.diffusion[key] for key in keys}
+    config.diffusion = _updated(spec.diffusion, "diffusion", sampling, files.stated)
+    pairs = zip(spec.text_encoders, found.max_lengths, strict=False)
+    for index, (encoder, length) in enumerate(pairs):
+        changes = {"max_length": length}
+        config.text_encoder[index] = _updated(encoder, "text_encoder", changes, files.stated)
 
 
-def _metadata(predictor: PredictorConfig) -> Mapping[str, Any]:
-    """Of a single file that is on this machine. Loading a config downloads no weights."""
-    location = predictor.location
-    if location and location.is_file and predictor.is_cached():
-        return open_stored(location.weight_files()).metadata
-    return {}
+def read_lora_metadata(name: object, metadata: Mapping[str, str], config: Config) -> Carried:
+    """What a LoRA carries, with its settings checked against this model's parts and converted."""
 
+    def converted(entry: str, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            part = _updated(getattr(config, section), section, values)
+        except UserError as error:
+            raise carried.unusable(name, entry, error) from None
+        return {key: getattr(part, key) for key in values}
 
-def _read(predictor: PredictorConfig, files: PublishedConfigs, metadata: Mapping[str, Any]) -> Tree:
-    name, location = predictor.from_pretrained, predictor.location
-    if not location or names_checkpoint(name):  # a run hands on its settings as a parent
-        return {}
-    carried = parse_json(str(metadata.get(_IN_METADATA, "{}")), f"{_IN_METADATA} in {location}")
-    if not location.is_file:
-        with suppress(MissingFile):  # the authors' own folder need not have one
-            carried = files.read(location, "config.json").get(_IN_CONFIG, {})
-    if not isinstance(carried, dict):
-        raise _damaged(predictor)
-    return carried
-
-
-def _damaged(predictor: PredictorConfig) -> UserError:
-    return UserError(
-        f"predictor.from_pretrained: the {_IN_METADATA} of {predictor.location} are damaged. "
-        "Export it again."
+    found = carried.from_lora_metadata(name, metadata)
+    return found._replace(
+        predictor=converted(carried.SPARSE_ENTRY, "predictor", found.predictor),
+        diffusion=converted(carried.FEW_STEP_ENTRY, "diffusion", found.diffusion),
     )
 
 
 def _updated(
-    part: AnyPart, section: str, values: Mapping[str, Any], stated: frozenset[str]
+    part: AnyPart, section: str, values: Mapping[str, Any], stated: Collection[str] = ()
 ) -> AnyPart:
-    changes = {
-        key: value
-        for key, value in values.items()
-        if key in type(part).model_fields and f"{section}.{key}" not in stated
-    }
+    """A checked copy with these values, but for the config keys that the user `stated`."""
+    changes = {key: value for key, value in values.items() if f"{section}.{key}" not in stated}
     if not changes:
         return part
     return validate(type(part), part.model_dump(exclude_unset=True) | changes, section)
+
+
+FEW_STEP_ENTRY = carried.FEW_STEP_ENTRY
+
+
+def student_guidance(predictor: PredictorConfig) -> float | None:
+    return carried_by(predictor).student_guidance
+
+
+def exported_triggers(predictor: PredictorConfig) -> tuple[str, ...]:
+    return carried_by(predictor).triggers

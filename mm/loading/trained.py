@@ -14,7 +14,6 @@ from mm.config.registry import PREDICTORS
 from mm.config.schema import LoraConfig
 from mm.config.validation import validate
 from mm.families.base import Expert, PredictorConfig
-from mm.loading.lora.names import own_layers
 from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, targets
 from mm.weights import parents, tensors
 from mm.weights.checkpoint import EMA, Manifest, verify_once
@@ -124,8 +123,10 @@ class Trained:
         """The run's adapters by expert name. They must fit the model that `config` describes."""
         theirs = self.predictor
         adapters = {e.name: adapter for e in theirs.experts() if (adapter := self.adapter(e))}
-        trained, ours = (own_layers(c.build()) for c in (theirs, config))
-        fits = all(trained[layer] == ours.get(layer) for own in adapters.values() for layer in own)
+        layers = {layer for adapter in adapters.values() for layer in adapter}
+        names = [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
+        trained, ours = theirs.tensor_shapes(), config.tensor_shapes()
+        fits = all(trained.get(name) == ours.get(name) for name in names)
         if not (adapters and fits and theirs.dimensions == config.dimensions):
             raise UserError(f"{what} is not a LoRA run of this architecture.")
         metadata = theirs.file_spec.lora_metadata(dict(theirs))

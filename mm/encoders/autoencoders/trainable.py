@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -10,17 +9,12 @@ from einops import rearrange
 from torch import Tensor
 
 from mm.common.errors import UserError, first_line
-from mm.common.runs import is_run
-from mm.config.recipes import VaeConfig
 from mm.config.registry import TRAINABLE_VAES
-from mm.config.validation import validate_arguments
-from mm.device.cpu import HOST
 from mm.nn.model import Model
-from mm.weights.location import PIPELINE_INDEX, Location
-from mm.weights.part import load_frozen, published_name
 
 VaeSettings = Mapping[str, Any]
-SEARCHED_CHANNELS, SEARCHED_DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), (1, 2, 3)
+SEARCHED_CHANNELS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+SEARCHED_DEPTHS = (1, 2, 3)
 
 
 class Architecture(ABC):
@@ -75,42 +69,6 @@ def copy_matching(vae: Any, weights: Mapping[str, Tensor]) -> list[str]:
     return taken
 
 
-def source_of(config: VaeConfig) -> Location | None:
-    """A VAE's own folder, or the one in a pipeline or a run."""
-    if not config.from_pretrained:
-        return None
-    place = Location.parse(config.from_pretrained, "vae.from_pretrained")
-    has_parts = (place.is_local and is_run(Path(place.root))) or place.file(PIPELINE_INDEX)
-    return Location(place.root, "vae") if has_parts else place
-
-
-def _recognise(source: Location) -> str:
-    name = published_name(source.json("config.json"))
-    for model_id, architecture in TRAINABLE_VAES.items():
-        if architecture.published_as == name:
-            return model_id
-    raise UserError(f"vae.from_pretrained: {source} holds a {name}, not a Wan or KL autoencoder.")
-
-
-def complete(config: VaeConfig, read_published: bool) -> Architecture:
-    inherited = {}
-    if read_published and (source := source_of(config)):
-        config.from_pretrained = source.root
-        config.model_id = config.model_id or _recognise(source)  # type: ignore[assignment]
-        if config.model_id == _recognise(source):
-            inherited = source.json("config.json")
-    config.model_id = config.model_id or "wan_vae"
-    architecture = TRAINABLE_VAES[config.model_id]()
-    known = architecture.kind._get_init_keys(architecture.kind) - set(architecture.statistics)
-    own = validate_arguments(architecture.kind, config.architecture, "vae.architecture")
-    config.architecture = {
-        key: list(value) if isinstance(value, tuple) else value
-        for key, value in {**architecture.defaults, **inherited, **own}.items()
-        if key in known
-    }
-    return architecture
-
-
 class TrainedVae(Model):
     """Clips and latents are [B, C, T, H, W]. Latents are not normalised."""
 
@@ -138,14 +96,6 @@ class TrainedVae(Model):
         if self.architecture.by_frame:
             result = rearrange(result, "(b t) c h w -> b c t h w", b=len(like))
         return result.float()
-
-    def take_from(self, source: Location) -> list[str]:
-        """Start from another VAE, and return the names of the weights that were copied."""
-        kind, folder = TRAINABLE_VAES[_recognise(source)]().kind, source.weight_files()[0].parent
-        theirs = load_frozen(kind, folder, torch.float32, HOST)
-        if kind is self.architecture.kind:
-            return self.architecture.warm_start(self.vae, theirs)
-        return copy_matching(self.vae, theirs.state_dict())
 
 
 def as_frames(clips: Tensor) -> Tensor:

@@ -10,11 +10,13 @@ from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint, refuse_pruned
 from mm.config.schema import LoraConfig
 from mm.families.base import PredictorConfig
+from mm.loading.exported import needed_sparsity
 from mm.loading.lora import locate
 from mm.loading.lora.names import predictor_layers
 from mm.loading.lora.reading import PREDICTOR, read
 from mm.loading.trained import Trained
 from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers
+from mm.weights.carried import Carried, warn_if_denser
 from mm.weights.shards import Shard
 
 _KEY = "lora.from_pretrained"
@@ -28,7 +30,8 @@ def adapters(source: str, config: PredictorConfig, say: locate.Say) -> dict[str,
         refuse_pruned(name, _KEY)
         run = Trained.open(name)
         found = run.adapters_for(config, f"{_KEY}: {name}")
-        config.warn_if_denser(name, run.predictor.sparse_metadata())
+        metadata = Carried(needed_sparsity(run.predictor)).to_lora_metadata()
+        warn_if_denser(name, metadata, config.sparsity)
     else:
         found = locate.find(name, requested, _KEY, say)
     routed = locate.route(found, requested, config, f"{_KEY}={name}", say)
@@ -50,7 +53,7 @@ def adapters(source: str, config: PredictorConfig, say: locate.Say) -> dict[str,
 
 
 def read_adapter(path: Path, config: PredictorConfig, say: locate.Say) -> Adapter:
-    config.warn_if_denser(path, locate.metadata_of(path))
+    warn_if_denser(path, locate.metadata_of(path), config.sparsity)
     updates = read(path, {PREDICTOR: predictor_layers(config)}, config, say)[PREDICTOR]
     layers = {f"{name}.weight": m for name, m in linear_layers(config.build()).items()}
     plain = {
