@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from mm.common.errors import UserError
 from mm.device import current
 from mm.nn.layers import Norm, RMSNorm
 from mm.nn.predictor import ParallelStyle
+from mm.transforms.context_parallel import _all_to_all
 
 _collectives = torch.ops._c10d_functional  # unlike dist's, these compile
 
@@ -25,16 +27,9 @@ def parallelize_block(
 ) -> None:
     for name, style in styles.items():
         layer: Any = block.get_submodule(name)
-        if style in ("column", "row"):
-            pieces = [name]
-            if not isinstance(layer, nn.Linear):  # of a LoRA's factors, the one on the cut side
-                factor = "lora_B" if style == "column" else "lora_A"
-                adapters = (f"{name}.{factor}.{own}" for own in getattr(layer, factor))
-                pieces = [f"{name}.base_layer", *adapters]
-            for piece in pieces:
-                block.set_submodule(
-                    piece, _Linear(block.get_submodule(piece), mesh, style == "column")
-                )
+        if style in ("column", "gated_column", "row"):
+            for piece in _matrices(name, layer, "lora_A" if style == "row" else "lora_B"):
+                block.set_submodule(piece, _Linear(block.get_submodule(piece), mesh, style, name))
         elif style == "head_count":
             layer.heads //= mesh.size()
         elif style == "head_norm" and not isinstance(layer, Norm):
@@ -47,28 +42,58 @@ def parallelize_block(
             block.set_submodule(name, _Gather(mesh) if style == "gather" else _MyHeads(mesh))
 
 
+def _matrices(name: str, layer: nn.Module, factor: str) -> list[str]:
+    """The linear layers to cut. With a LoRA, those are the base and the factors on the cut side."""
+    if isinstance(layer, nn.Linear):
+        return [name]
+    adapters = (f"{name}.{factor}.{adapter}" for adapter in getattr(layer, factor))
+    return [f"{name}.base_layer", *adapters]
+
+
 def _spread(weight: Tensor, mesh: DeviceMesh, dim: int) -> Any:
     spread = distribute_tensor(weight.detach(), mesh, [Shard(dim)], src_data_rank=None)
     return nn.Parameter(spread, weight.requires_grad)
 
 
 class _Linear(nn.Module):
-    def __init__(self, whole: Any, mesh: DeviceMesh, by_outputs: bool) -> None:
+    def __init__(self, whole: Any, mesh: DeviceMesh, style: ParallelStyle, name: str) -> None:
         super().__init__()
-        self.group, self.by_outputs = mesh.get_group().group_name, by_outputs
-        self.weight = _spread(whole.weight, mesh, 0 if by_outputs else 1)
-        self.bias = (
-            _spread(whole.bias, mesh, 0) if by_outputs and whole.bias is not None else whole.bias
-        )
+        self.style = style
+        self.group = mesh.get_group().group_name
+        self.ranks = mesh.size()
+        self.rank = mesh.get_local_rank()
+        dim = 1 if style == "row" else 0
+        if (width := whole.weight.shape[dim]) % self.ranks:
+            raise UserError(f"parallel.tp={self.ranks} must divide the {width} channels of {name}.")
+        self.weight = _spread(whole.weight, mesh, dim)
+        self.bias = whole.bias
+        if style != "row" and whole.bias is not None:
+            self.bias = _spread(whole.bias, mesh, 0)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight.to_local(), self.bias
-        if self.by_outputs:
-            return F.linear(
-                _shared(x, self.group), weight, None if bias is None else bias.to_local()
-            )
-        total = _AllReduce.apply(F.linear(x, weight), self.group, True, False)
-        return total if bias is None else total + bias.to(total.dtype)
+        if self.style == "row":
+            total = _AllReduce.apply(F.linear(x, self.weight.to_local()), self.group, True, False)
+            return total if self.bias is None else total + self.bias.to(total.dtype)
+        bias = None if self.bias is None else self._my_rows(self.bias)
+        return F.linear(_shared(x, self.group), self._my_rows(self.weight), bias)
+
+    def _my_rows(self, spread: Any) -> Tensor:
+        """A gated layer is stored in consecutive rows like any other, so that its shards are plain
+        slices. To run, ranks trade halves of those, and each gets some values with their gates."""
+        rows = spread.to_local()
+        if self.style != "gated_column":
+            return rows
+        half = len(rows) // 2
+        # Of the 2n halves, rank r holds 2r and 2r + 1, and needs r and n + r.
+        receivers = (2 * self.rank % self.ranks, (2 * self.rank + 1) % self.ranks)
+        senders = (self.rank // 2, (self.ranks + self.rank) // 2)
+        if receivers[0] > receivers[1]:
+            rows = rows.roll(half, 0)
+        receive, send = (
+            [half if rank in peers else 0 for rank in range(self.ranks)]
+            for peers in (senders, receivers)
+        )
+        return _all_to_all(rows, receive, send, self.group)
 
 
 class _Gather(nn.Module):
@@ -90,7 +115,8 @@ class _Gather(nn.Module):
 class _MyHeads(nn.Module):
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.ranks, self.rank = mesh.size(), mesh.get_local_rank()
+        self.ranks = mesh.size()
+        self.rank = mesh.get_local_rank()
 
     def forward(self, table: Tensor) -> Tensor:
         return table if table.shape[-2] == 1 else table.chunk(self.ranks, -2)[self.rank]
@@ -101,7 +127,9 @@ class _HeadNorm(nn.Module):
 
     def __init__(self, norm: Any, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.eps, self.weight, self.group = norm.eps, norm.weight, mesh.get_group().group_name
+        self.eps = norm.eps
+        self.weight = norm.weight
+        self.group = mesh.get_group().group_name
 
     def forward(self, x: Tensor) -> Tensor:
         return current().rms_norm(x, _shared(self.weight, self.group), self.eps)
@@ -112,7 +140,9 @@ class _WideNorm(nn.Module):
 
     def __init__(self, norm: RMSNorm, mesh: DeviceMesh) -> None:
         super().__init__()
-        self.eps, self.width, self.group = norm.eps, len(norm.weight), mesh.get_group().group_name
+        self.eps = norm.eps
+        self.width = len(norm.weight)
+        self.group = mesh.get_group().group_name
         self.weight = _spread(norm.weight, mesh, 0)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -130,7 +160,8 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: str, values: bool, gradients: bool) -> Tensor:
-        ctx.group, ctx.gradients = group, gradients
+        ctx.group = group
+        ctx.gradients = gradients
         return _all_reduce(x, group) if values else x.view_as(x)
 
     @staticmethod

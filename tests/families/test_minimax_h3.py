@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 import mm
 from mm.data import buckets
+from mm.nn.features import by_name
 from mm.objectives.flow import shifted
 from mm.recipes.base import StepResult
 from mm.recipes.noising import add_noise
@@ -41,7 +42,7 @@ def their_sample(folder, prompt="a cat", **given):
 def read_sound(path):
     with av.open(str(path)) as file:
         mixer = av.AudioResampler("fltp")
-        parts = [own.to_ndarray() for part in file.decode(audio=0) for own in mixer.resample(part)]
+        parts = [out.to_ndarray() for part in file.decode(audio=0) for out in mixer.resample(part)]
         return np.concatenate(parts, axis=1)
 
 
@@ -172,7 +173,8 @@ def test_another_pipeline_of_the_same_parts_is_refused(saved, tmp_path):
 
 def test_sound_is_noised_where_sampling_would_have_it():
     diffusion = mm.load_config("minimax-h3", "diffusion.shift=5").diffusion
-    noised = diffusion.noise_audio(torch.ones(2, 3, 4), torch.Generator(), 1000 * shifted(0.3, 12))
+    noise = diffusion.for_stream("audio").noise
+    noised = noise(torch.ones(2, 3, 4), torch.Generator(), 1000 * shifted(0.3, 12))
     assert noised.timestep == pytest.approx(1000 * shifted(0.3, 3))
     torch.testing.assert_close(noised.latents, 1 + noised.timestep / 1000 * noised.target)
 
@@ -210,13 +212,12 @@ def test_the_loss_keeps_guidance(saved, conditioned, tmp_path, monkeypatch):
         prompted, unprompted = map(
             model.predictor, (batch.inputs, batch.inputs._replace(text=empty))
         )
-        for name, target in (("video", batch.target), ("audio", batch.audio_target)):
-            if target:
-                implied = (prompted[name] + 3 * unprompted[name]) / 4
-                errors[name].append((implied - target.values).square().mean())
+        for name, target in batch.targets.items():
+            implied = (by_name(prompted)[name] + 3 * by_name(unprompted)[name]) / 4
+            errors[name].append((implied - target.values).square().mean())
     assert (len(errors["video"]), len(errors["audio"])) == (6, 3)  # two are silent, one is a still
-    for name, own in errors.items():
-        assert line[f"{name}_loss"] == pytest.approx(sum(own).item() / len(own), 1e-5)
+    for name, values in errors.items():
+        assert line[f"{name}_loss"] == pytest.approx(sum(values).item() / len(values), 1e-5)
     plain = mm.train(job, "diffusion.distilled_guidance=1", f"train.output_dir={tmp_path}/plain")
     assert runs.metrics(plain)[0]["video_loss"] != pytest.approx(line["video_loss"], 1e-3)
     assert 3 * work[0] == 4 * work[1]

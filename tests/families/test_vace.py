@@ -4,12 +4,17 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 from PIL import Image
 from safetensors.torch import load_file
 
 import mm
+from mm.nn.features import Text
+from mm.nn.predictor import Inputs
 from tests.support import models
+from tests.support.oracles import assert_same_outputs_and_gradients, predictor_like
+from tests.support.pipelines import WAN, randomise
 
 MODEL = models.every()["vace"]
 FRAMES, HEIGHT, WIDTH = MODEL.shape
@@ -69,6 +74,46 @@ def test_samples_match_the_pipeline(saved, tmp_path, flags):
     error = np.abs(got - their_frames(folder, **given)).max()
     assert error < 5e-4
     assert not flags or np.abs(got - their_frames(folder)).max() > 10 * error
+
+
+@pytest.mark.parametrize(
+    ("settings", "references"),
+    [
+        ({"vace_layers": [0, 1, 3]}, 0),
+        ({"vace_layers": [2, 0], "cross_attn_norm": False, "eps": 1e-2, "rope_max_seq_len": 9}, 1),
+    ],
+)
+def test_outputs_and_gradients_are_those_of_diffusers(saved, tmp_path, settings, references):
+    theirs = diffusers.WanVACETransformer3DModel(**WAN, vace_in_channels=72, **settings)
+    randomise(theirs, 0).save_pretrained(tmp_path)
+    folders = [f"from_pretrained={saved('vace')}", f"predictor.from_pretrained={tmp_path}"]
+    ours = predictor_like(theirs, folders)
+    latents = torch.randn(2, 4, 3 + references, 4, 6)
+    timesteps = torch.tensor([870.0, 35.0])
+    text = Text.stack([torch.randn(3, 16), torch.randn(7, 16)], 40)
+    control = torch.randn(2, 72, 3 + references, 4, 6)
+    control[:, 4:, :references] = 0
+    conditions = {"context": control[:, :, references:]}
+    if references:
+        conditions["reference"] = control[:, :4, :1]
+    expected = theirs(latents, timesteps, F.pad(text.states, (0, 0, 0, 33)), None, control).sample
+    output = ours(Inputs(latents, timesteps, (text,), conditions))
+    assert_same_outputs_and_gradients(ours, [output], theirs, [expected])
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [
+        ("vace_layers=[1,2]", "must name block 0"),
+        ("vace_layers=[0,2,2]", "no block twice"),
+        ("vace_layers=[0,30]", "none beyond the 30"),
+        ("settings.absolute_positions=true", "settings.absolute_positions is not a setting"),
+        ("settings.eps=small", "predictor.settings.eps"),
+    ],
+)
+def test_unusable_settings_are_refused(key, said):
+    with pytest.raises(mm.UserError, match=said):
+        mm.load_config("wan2.1-vace-1.3b", f"predictor.{key}").predictor.build()
 
 
 SMALL = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}

@@ -7,9 +7,10 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
+from mm.config.keys import fixed
 from mm.config.values import Shift
 from mm.device import current
-from mm.objectives.base import SCHEDULER_CONFIG, Noised, Sampler, Span
+from mm.objectives.base import SCHEDULER_CONFIG, Noised, Sampler, Span, StreamObjective
 from mm.objectives.flow import FlowMatching, shifted
 
 _SCHEDULER = "MiniMaxH3Scheduler"
@@ -20,14 +21,17 @@ class MiniMaxH3Flow(FlowMatching):
     """Timesteps and velocities are those of `FlowMatching`. The model's own run the other way."""
 
     shift: Shift = 12.0
-    image_shift: Shift | None = None  # for training on stills; `shift` when left out
-    # Sampling's two shifts. They also pair the noise levels of a training sample.
-    video_shift: Shift = 12.0
-    audio_shift: Shift = 3.0
+    image_shift: Shift | None = fixed(None, "The shift for training on stills; by default `shift`.")
+    video_shift: Shift = fixed(12.0, "Sampling's shift for the video.")
+    audio_shift: Shift = fixed(
+        3.0, "Sampling's shift for sound. With `video_shift`, it pairs a sample's two noise levels."
+    )
 
     @model_validator(mode="after")
     def _one_schedule(self) -> Self:
-        for key, value in (_FIXED | ({"sampler": "euler"} if self.sampler else {})).items():
+        if self.sampler not in (None, "euler"):
+            raise ValueError("diffusion.sampler must be euler for MiniMax H3")
+        for key, value in _FIXED.items():
             if getattr(self, key) != value:
                 raise ValueError(f"diffusion.{key} must be {value} for MiniMax H3")
         return self
@@ -53,10 +57,13 @@ class MiniMaxH3Flow(FlowMatching):
         for_stills = self.model_copy(update={"shift": self.image_shift, "image_shift": None})
         return for_stills.noise(clean, generator, span, patch)
 
-    def noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
+    def for_stream(self, name: str) -> StreamObjective:
+        return StreamObjective(self._noise_audio, self._start_audio_sampling)
+
+    def _noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
         scale = self.num_train_timesteps
         level = shifted(timestep / scale, self.audio_shift / self.video_shift)
-        return super().noise_audio(clean, generator, level * scale)
+        return self.noise_at(clean, generator, level * scale)
 
     def scheduler(self) -> Any:
         return self._shifted_by(self.sample_shift or self.video_shift)
@@ -67,7 +74,7 @@ class MiniMaxH3Flow(FlowMatching):
     def start_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
         return self._sampler(self.scheduler(), steps, generator)
 
-    def start_audio_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
+    def _start_audio_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
         return self._sampler(self._shifted_by(self.audio_shift), steps, generator)
 
     def _shifted_by(self, shift: float) -> Any:

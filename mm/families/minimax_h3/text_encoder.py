@@ -8,6 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
+from mm.config.keys import fixed
 from mm.config.values import Depth, Size
 from mm.device import current
 from mm.encoders.text.base import TextEncoder, TextEncoderConfig
@@ -48,7 +49,7 @@ class Qwen3VlConfig(TextEncoderConfig):
     file_spec: ClassVar = Qwen3VlFile()
 
     max_length: Size = 2048  # of the caption alone
-    layer: Depth = 50  # whose output is read. Those after it are never loaded
+    layer: Depth = fixed(50, "The layer whose output is read. Later ones are never loaded.")
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
@@ -87,8 +88,11 @@ class _Encoder(TextEncoder):
 
         `pictures` are bytes, [3, count, H, W].
         """
-        upload, tokenizer = current().upload, self.tokenizer
-        ids, shown, seen = list[int](), list[bool](), dict[str, Tensor]()
+        upload = current().upload
+        tokenizer = self.tokenizer
+        ids: list[int] = []
+        shown: list[bool] = []
+        seen: dict[str, Tensor] = {}
         if pictures is not None:
             frames = pictures.permute(1, 2, 3, 0).numpy(force=True)
             seen = self._processor(images=list(map(Image.fromarray, frames)), return_tensors="pt")

@@ -20,7 +20,8 @@ from mm.weights.part import load_frozen
 
 SOUND_RATE = 40  # latents a second
 FRAMES_OF_LATENTS = (1, 4, 4, 4, 4)  # in each chunk of a clip
-_FIRST, _CHUNK = Group(5, 2), Group(17, 5)
+_FIRST = Group(5, 2)
+_CHUNK = Group(17, 5)
 _CHUNKING = {"clip_length": 17, "token_drop": 3}
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # mean and spread of colours in 0..1
 
@@ -75,7 +76,8 @@ class ChunkedVae(Vae):
     ) -> Tensor:
         mean, spread = self.colours
         # The decoder needs a whole chunk, so a still or five frames are held and cut off again.
-        count, frames = latents.shape[1], None
+        count = latents.shape[1]
+        frames = None
         if (lacking := _FIRST.latents + _CHUNK.latents - count) > 0:
             latents = torch.cat([latents, *[latents[:, -1:]] * lacking], dim=1)
             frames = sum(FRAMES_OF_LATENTS[:count])
@@ -112,7 +114,8 @@ class MiniMaxH3AudioConfig(AudioAutoencoderConfig):
     def build(self) -> AudioAutoencoder:
         import diffusers
 
-        kind, device = getattr(diffusers, self.published_as[0]), current().torch_device
+        kind = getattr(diffusers, self.published_as[0])
+        device = current().torch_device
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*weight_norm` is deprecated")
             vae = load_frozen(kind, self.fetch("audio_ae")[0].parent, self.torch_dtype, device)

@@ -1,4 +1,4 @@
-"""Wan VACE: Wan, with more blocks that read a video and a mask and add hints to the others."""
+"""Wan VACE's settings and its authors' defaults."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,24 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from pydantic import model_validator
 
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
+from mm.config.validation import validate
 from mm.config.values import Count, Depth, Shape, Size
+from mm.encoders.autoencoders.base import AutoencoderConfig
+from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import Dimensions
 from mm.families.diffusers_config import DiffusersConfig
 from mm.families.wan.config import WanConfig
 from mm.families.wan_vace.conditioners import ReferencePicture, VideoAndMask
-from mm.nn.attention import SELF_AND_CROSS_PLAN
-from mm.nn.predictor import Inputs
+from mm.families.wan_vace.files import WanVaceStateDict
+from mm.families.wan_vace.predictor import WanVace
+
+# What `settings` may hold: Wan's keys, and those that change nothing that diffusers computes.
+_WAN_SETTINGS = {"freq_dim", "cross_attn_norm", "eps"}
+_IDLE_SETTINGS = {"qk_norm", "rope_max_seq_len", "pos_embed_seq_len"}
 
 
 class WanVaceConfig(DiffusersConfig):
@@ -26,16 +32,9 @@ class WanVaceConfig(DiffusersConfig):
     published_as: ClassVar = ("WanVACETransformer3DModel",)
     unused_weights: ClassVar = ("norm_added_q",)
     fixed: ClassVar = {"image_dim": None, "added_kv_proj_dim": None}
-    block_lists: ClassVar = ("vace_blocks", "blocks")
-    tensor_parallel_plan: ClassVar = {**SELF_AND_CROSS_PLAN, "attn[12]": "head_count"}
+    file_spec: ClassVar = WanVaceStateDict()
     family: ClassVar = replace(
-        WanConfig.family,
-        pipelines=dict.fromkeys(("t2v", "i2v"), "WanVACEPipeline"),
-        original_names={
-            **WanConfig.family.original_names,
-            r"\.proj_in$": ".before_proj",
-            r"\.proj_out$": ".after_proj",
-        },
+        WanConfig.family, pipelines=dict.fromkeys(("t2v", "i2v"), "WanVACEPipeline")
     )
 
     num_layers: Depth = 40
@@ -49,13 +48,24 @@ class WanVaceConfig(DiffusersConfig):
     vace_layers: tuple[Count, ...] = tuple(range(0, 40, 5))  # the blocks that get a hint
     vace_in_channels: Size = 96
 
-    def predict(self, model: Any, inputs: Inputs) -> Tensor:
-        (text,), context = inputs.text, inputs.conditions["context"]
-        if (reference := inputs.conditions.get("reference")) is not None:
-            blank = (0, 0, 0, 0, 0, 0, 0, context.shape[1] - reference.shape[1])
-            context = torch.cat([F.pad(reference, blank), context], dim=2)
-        states = F.pad(text.states.float(), (0, 0, 0, text.max_length - text.states.shape[1]))
-        return model(inputs.latents, inputs.timesteps, states, None, context).sample
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if unknown := sorted(self.settings.keys() - _WAN_SETTINGS - _IDLE_SETTINGS):
+            raise ValueError(f"predictor.settings.{unknown[0]} is not a setting of VACE")
+        blocks = set(self.vace_layers) & set(range(self.num_layers))
+        if 0 not in blocks or len(blocks) < len(self.vace_layers):
+            raise ValueError(
+                f"predictor.vace_layers={list(self.vace_layers)} must name block 0, no block "
+                f"twice, and none beyond the {self.num_layers} of predictor.num_layers"
+            )
+        return self
+
+    def create(self) -> WanVace:
+        keys = _WAN_SETTINGS | (self._architecture() & WanConfig.model_fields.keys())
+        settings = {key: value for key, value in self.to_published().items() if key in keys}
+        wan = validate(WanConfig, {"model_id": "wan", **settings}, "predictor.settings")
+        with torch.device("meta"):
+            return WanVace(wan, self.vace_layers, self.vace_in_channels)
 
     def conditioners(self) -> list[Conditioner]:
         return [VideoAndMask(), ReferencePicture()]
@@ -64,8 +74,11 @@ class WanVaceConfig(DiffusersConfig):
         if index.get("boundary_ratio"):
             raise UserError(f"{self.from_pretrained} is a VACE with two experts, which mm lacks.")
 
-    def check_autoencoder(self, latent_channels: int, spatial_factor: int) -> None:
-        if self.vace_in_channels != (needed := 2 * latent_channels + spatial_factor**2):
+    def check_encoders(
+        self, ae: AutoencoderConfig, text_encoders: Sequence[TextEncoderConfig]
+    ) -> None:
+        super().check_encoders(ae, text_encoders)
+        if self.vace_in_channels != (needed := 2 * ae.latent_channels + ae.spatial_factor**2):
             raise UserError(f"predictor.vace_in_channels should be {needed} for this autoencoder.")
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
@@ -73,10 +86,6 @@ class WanVaceConfig(DiffusersConfig):
 
     def shallow(self) -> Self:
         return self.model_copy(update={"num_layers": 1, "vace_layers": (0,)})
-
-    @property
-    def held_states(self) -> int:
-        return len(self.vace_layers)
 
     @property
     def patch(self) -> Shape:

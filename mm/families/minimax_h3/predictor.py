@@ -1,0 +1,243 @@
+"""MiniMax H3's predictor, over diffusers' modules.
+
+Its blocks treat video, given pictures, text and sound as one sequence, in that order here. Each
+token's timestep and modality choose one of nine sets of modulations. The samples of a pass must
+have captions of one length.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mm.config.values import Shape
+from mm.device import current
+from mm.families.minimax_h3.conditioners import KEYFRAMES, NOISE
+from mm.families.minimax_h3.vae import FRAMES_OF_LATENTS, SOUND_RATE
+from mm.nn.attention import JOINT_PLAN, VideoAttention
+from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
+from mm.nn.features import AUDIO, VIDEO, Tensors
+from mm.nn.layers import Rotary, channels_last, patchify
+from mm.nn.predictor import Context, Hidden, Inputs, ParallelStyle, Stream
+
+_VIDEO_TIME, _PICTURE_TIME, _AUDIO_TIME = range(3)  # the rows of `Hidden.time`
+_VIDEO_TAG, _TEXT_TAG, _AUDIO_TAG = _TAGS = range(3)  # the modalities
+_MODULATIONS = 3 * len(_TAGS)  # of each sample: one set for each row of time and each modality
+_SIDE = 32  # of a square frame, in rotary positions
+
+_PLAN: Mapping[str, ParallelStyle] = {
+    **JOINT_PLAN,
+    "attn": "head_count",
+    "ff*.net.0.proj": "gated_column",
+}
+
+
+class _Processor:
+    """The text refiner calls it without positions or a context."""
+
+    def __call__(
+        self, attn: Any, states: Tensor, rotary: Rotary | None, context: Context | None
+    ) -> Tensor:
+        q, k, v = split_heads(attn, states, attn.to_q, attn.to_k, attn.to_v)
+        q, k = attn.norm_q(q), attn.norm_k(k)
+        if rotary is None:
+            attended = current().attention(q, k, v)
+        else:
+            q, k = _rotate(q, rotary), _rotate(k, rotary)
+            attended = attn.attend((q, k, v), context)
+        return attn.to_out[0](attended.flatten(2))
+
+
+def _rotate(heads: Tensor, rotary: Rotary) -> Tensor:
+    """Channel i turns with channel i + pairs. The channels after those do not turn."""
+    cos, sin = (table.to(heads.dtype) for table in rotary)
+    pairs = cos.shape[-1]
+    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _by_token(table: Tensor, rows: Tensor) -> Tensor:
+    """table[rows]. The backward pass of indexing would add up a row's gradients one at a time, and
+    in half precision such a sum stops growing. That of a matrix product adds them in fp32."""
+    if not table.requires_grad:
+        return F.embedding(rows, table)
+    chosen = rows[..., None] == torch.arange(len(table), device=rows.device)
+    return chosen.to(table.dtype) @ table
+
+
+def _joined(video: Tensor, others: Tensor) -> Tensor:
+    """The rotary table of the whole sequence. That of routed video tokens has a batch in front."""
+    return torch.cat([video, others.expand(*video.shape[:-3], -1, -1, -1)], dim=-3)
+
+
+class MiniMaxH3Block(DiffusersBlock):
+    tensor_parallel_plan: ClassVar = {
+        **_PLAN,
+        "adaln_proj.linear": "column",
+        "all_modulations": "gather",
+    }
+    streams = (AUDIO,)
+    adaln_proj: Any
+    attn: Any
+    ff: nn.Module
+    norm1: nn.Module
+    norm2: nn.Module
+
+    def prepare(self) -> None:
+        self.attn.set_processor(_Processor())
+        self.attn.attend = VideoAttention()
+        self.all_modulations = nn.Identity()
+
+    def forward(
+        self, video: Tensor, text: Tensor, time: Tensor, context: Context, audio: Tensor
+    ) -> tuple[Tensor, ...]:
+        assert context.frames is not None and context.rotary is not None
+        batch, tokens = video.shape[:2]
+        video_rows = context.frames.expand(batch, -1) * len(_TAGS) + _VIDEO_TAG
+        rows = torch.cat([video_rows, context.tables["modulation"].T], dim=1)
+        rows = rows + _MODULATIONS * torch.arange(batch, device=rows.device)[:, None]
+        cos = _joined(context.rotary.cos, context.tables["cos"])
+        sin = _joined(context.rotary.sin, context.tables["sin"])
+        modulations = self.all_modulations(self.adaln_proj.linear(F.silu(time)))
+        tables = modulations.view(-1, 6, video.shape[2]).unbind(1)
+        shift, scale, gate, ff_shift, ff_scale, ff_gate = tables
+
+        states = torch.cat([video, text, audio], dim=1)
+        normed = self.norm1(states) * _by_token(1 + scale, rows) + _by_token(shift, rows)
+        states = states + self.attn(normed, Rotary(cos, sin), context) * _by_token(gate, rows)
+        normed = self.norm2(states) * _by_token(1 + ff_scale, rows) + _by_token(ff_shift, rows)
+        states = states + self.ff(normed) * _by_token(ff_gate, rows)
+        return states.split([tokens, text.shape[1], audio.shape[1]], dim=1)
+
+
+class MiniMaxH3(DiffusersTransformer):
+    block_class: ClassVar = MiniMaxH3Block
+    embed_block_lists: ClassVar = ("token_refiner.refiner_blocks",)
+    head_names: ClassVar = ("norm_out", "proj_out", "audio_proj_out")
+
+    def __init__(self, config: Any, model: Any) -> None:
+        super().__init__(config, model)
+        for block in model.token_refiner.refiner_blocks:
+            block.attn.set_processor(_Processor())
+            block.tensor_parallel_plan = _PLAN
+
+    def embed(self, inputs: Inputs) -> Hidden:
+        layers = self.layers
+        (caption,) = inputs.text
+        words = caption.states[:, : caption.lengths[0]].float()
+        text = layers.token_refiner(layers.context_embedder(words[..., : self.config.text_dim]))
+
+        kinds = [kind for kind in (*KEYFRAMES, "reference") if kind in inputs.conditions]
+        pictures = {kind: inputs.conditions[kind] for kind in kinds}
+        patches, grid = patchify(inputs.latents, self.patch)
+        appended = [patchify(picture, self.patch)[0] for picture in pictures.values()]
+        video = layers.proj_in(torch.cat([patches, *appended], dim=1)).to(text.dtype)
+        time_rows = torch.full((video.shape[1],), _PICTURE_TIME, device=video.device)
+        time_rows[: math.prod(grid)] = _VIDEO_TIME
+
+        # A silent clip has no tokens of sound at all.
+        silence = inputs.latents.new_zeros(len(video), 2, 0, self.config.audio_in_channels)
+        sound = inputs.streams.get(AUDIO, Stream(silence, inputs.timesteps))
+        audio = layers.audio_proj_in(sound.latents.flatten(1, 2)).to(text.dtype)
+
+        # The model's time runs from 0, which is noise, to 1.
+        video_time, audio_time = (
+            1 - timesteps.flatten() / 1000 for timesteps in (inputs.timesteps, sound.timesteps)
+        )
+        times = torch.stack([video_time, video_time.clamp(min=1 - NOISE), audio_time], dim=1)
+        time = layers.time_embedder(layers.time_proj(times.flatten())).unflatten(0, times.shape)
+
+        # The text encoder's last channel marks the rows that show a picture.
+        text_tags = torch.where(words[..., -1] > 0, _VIDEO_TAG, _TEXT_TAG)
+        audio_tags = text_tags.new_full(audio.shape[:2], _AUDIO_TAG)
+        modulation = [_VIDEO_TIME * len(_TAGS) + text_tags, _AUDIO_TIME * len(_TAGS) + audio_tags]
+        positions = _positions(inputs, pictures, text.shape[1], sound.latents.shape[2], self.patch)
+        return Hidden(
+            video,
+            text,
+            time,
+            grid,
+            conditions={
+                "positions": current().upload(positions.float()),
+                "modulation": torch.cat(modulation, dim=1),
+            },
+            streams={AUDIO: audio},
+            appended=video.shape[1] - math.prod(grid),
+            time_rows=time_rows,
+        )
+
+    def context(self, hidden: Hidden) -> Context:
+        # diffusers repeats each angle for the second channel of its pair.
+        tables = self.layers.rope(hidden.conditions["positions"])
+        cos, sin = (table[:, None, : table.shape[1] // 2] for table in tables)
+        count = hidden.tokens
+        modulation = hidden.conditions["modulation"].T
+        return Context(
+            count,
+            Rotary(cos[:count], sin[:count]),
+            tables={"cos": cos[count:], "sin": sin[count:], "modulation": modulation},
+        )
+
+    def head(self, hidden: Hidden, context: Context) -> Tensor | Tensors:
+        """The model's velocity points to the data, and ours to the noise.
+
+        The given pictures' predictions are dropped, so they can have the video's timestep here.
+        """
+        layers = self.layers
+        shift, scale = layers.norm_out.linear(F.silu(hidden.time)).chunk(2, dim=-1)
+
+        def modulated(states: Tensor, row: int) -> Tensor:
+            return layers.norm_out.norm(states) * (1 + scale[:, row, None]) + shift[:, row, None]
+
+        patches = -layers.proj_out(modulated(hidden.video, _VIDEO_TIME))
+        video = channels_last(patches, self.config.in_channels)
+        audio = -layers.audio_proj_out(modulated(hidden.streams[AUDIO], _AUDIO_TIME))
+        if not audio.numel():  # The empty sum gives every rank gradients for the same weights.
+            return video + audio.sum()
+        return {VIDEO: video, AUDIO: audio.unflatten(1, (2, -1))}
+
+
+def _positions(inputs: Inputs, pictures: Tensors, words: int, sounds: int, patch: Shape) -> Tensor:
+    """Each token's time, row and column, [tokens, 3], in fp64 on the host.
+
+    A unit of time is one word, or one latent of sound. So picture and sound stay in step at any
+    frame rate. In time, the text comes first, then a reference, and then the clip.
+    """
+    zero = _count(1)
+    start = words + 1 if "reference" in pictures else words
+    frame = inputs.latent_stride[0] / FRAMES_OF_LATENTS[-1] * SOUND_RATE
+    cycle = len(FRAMES_OF_LATENTS)
+    spans = [FRAMES_OF_LATENTS[index % cycle] for index in range(inputs.latents.shape[2])]
+    video_times = start + frame * torch.tensor([0, *spans[:-1]], dtype=torch.float64).cumsum(0)
+    picture_times = {
+        "reference": zero + words,
+        "first_frame": zero + start,
+        "last_frame": zero + start + (sum(spans) - 1) * frame,
+    }
+    rows, columns = _places(inputs.latents, patch)
+    grids = [
+        (video_times, rows, columns),
+        *((picture_times[kind], *_places(latents, patch)) for kind, latents in pictures.items()),
+        (_count(words), zero, zero),
+        # The left channel sits at the first column, and the right one at the last.
+        (start + _count(sounds), zero, columns[:1]),
+        (start + _count(sounds), zero, columns[-1:]),
+    ]
+    return torch.cat([torch.cartesian_prod(*grid) for grid in grids])
+
+
+def _places(latents: Tensor, patch: Shape) -> Sequence[Tensor]:
+    """A frame's rows and columns: centred, and with the same area for any proportions."""
+    sides = latents.shape[3:]
+    unit = _SIDE / math.sqrt(math.prod(sides))
+    return [
+        _SIDE / 2 + unit * (_count(side // step) * step - side / 2)
+        for side, step in zip(sides, patch[1:], strict=True)
+    ]
+
+
+def _count(length: int) -> Tensor:
+    return torch.arange(length, dtype=torch.float64)
