@@ -46,7 +46,8 @@ def validation_losses(
     model: Model, identity: str, held: Dataset, trained: Collection[str], space: Workspace
 ) -> Losses:
     """Collective. `trained` names the clips to leave out."""
-    config, spec = model.config, model.config.spec
+    config = model.config
+    spec = config.spec
     assert config.validation
     samples = [s for s in validation_samples(model, held) if held[s.clip].media.name not in trained]
     if not samples:
@@ -54,8 +55,8 @@ def validation_losses(
     draws = config.validation.draws
     task = space.world.on_main(
         lambda: digest_of(
-            [[*version_of(held[own.clip].media), held[own.clip].captions, own] for own in samples],
-            [versions_by_kind(held.condition_files(own.clip)) for own in samples],
+            [[*version_of(held[s.clip].media), held[s.clip].captions, s] for s in samples],
+            [versions_by_kind(held.condition_files(s.clip)) for s in samples],
             [draws, config.data.rate, config.condition_probs.model_dump(), LEVELS],
         )
     )
@@ -71,13 +72,16 @@ def validation_losses(
         return mean(losses.double().numpy(), np.arange(len(losses)), basis)
 
     by_noise = {level: estimate(found[str(level)]) for level in LEVELS if str(level) in found}
-    return Losses(estimate(found["all"]), {level: own for level, own in by_noise.items() if own})
+    return Losses(estimate(found["all"]), {level: e for level, e in by_noise.items() if e})
 
 
 def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Workspace) -> Tensors:
     """Each readable clip's loss: over all noise as in training, and at each level."""
-    config, spec, pipeline = model.config, model.config.spec, model.pipeline
-    reader, encoded = SampleReader(held, 0, None, spec), dict[Sample, list[Features]]()
+    config = model.config
+    spec = config.spec
+    pipeline = model.pipeline
+    reader = SampleReader(held, 0, None, spec)
+    encoded: dict[Sample, list[Features]] = {}
 
     def encode(sample: Sample) -> bool:
         assert config.validation
@@ -101,9 +105,10 @@ def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Work
     ) -> dict[str, float]:
         if not (draws := encoded.get(sample)):
             return {}
-        found, (low, high) = {}, spec.diffusion.within(expert.noise)
+        found = {}
+        low, high = spec.diffusion.within(expert.noise)
         if expert.chosen:
-            found["all"] = float(np.mean([loss(predict, own, expert.noise) for own in draws]))
+            found["all"] = float(np.mean([loss(predict, draw, expert.noise) for draw in draws]))
         for level in (level for level in LEVELS if low <= level < high):
             fresh = replace(draws[0], seed=derive(draws[0].seed, str(level)))
             found[str(level)] = loss(predict, fresh, (level, level + _WIDTH))
@@ -116,4 +121,4 @@ def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Work
         rows = [row for row, fine in zip(rows, readable, strict=True) if fine]
         for name in rows[0] if rows else ["all"]:
             columns.setdefault(name, []).append([row[name] for row in rows])
-    return {name: torch.tensor(own, dtype=torch.float64).mean(0) for name, own in columns.items()}
+    return {name: torch.tensor(rows, dtype=torch.float64).mean(0) for name, rows in columns.items()}

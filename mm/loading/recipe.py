@@ -18,21 +18,31 @@ MODEL_SECTIONS = (
 
 
 class Roles(NamedTuple):
-    """A recipe's networks beside the predictor. With LoRA, they all share its frozen base."""
+    """A recipe's networks beside the predictor. With LoRA, they all share its frozen base.
 
-    frozen: tuple[str, ...] = ()  # the weights that the run starts from, without adapters
-    trained: tuple[str, ...] = ()  # each starts as the predictor does, and has its own optimizer
+    Attributes:
+        frozen: Networks that keep the weights which the run starts from, without adapters.
+        trained: Networks that start as the predictor does, and each have their own optimizer.
+    """
+
+    frozen: tuple[str, ...] = ()
+    trained: tuple[str, ...] = ()
 
 
 class Passes(NamedTuple):
-    """How often a step runs a network on each of its micro-batches."""
+    """How often a step runs a network on each of its micro-batches.
+
+    Attributes:
+        with_gradients: Forward passes that a backward pass follows.
+        without_gradients: Forward passes alone, such as a teacher's.
+    """
 
     with_gradients: int = 1
     without_gradients: int = 0
 
     def work(self, lora: bool) -> int:
-        """In forward passes. Frozen weights need no gradients."""
-        return (3 - lora) * self.with_gradients + self.without_gradients
+        """The cost in forward passes. It is less with LoRA, whose base needs no gradients."""
+        return (2 if lora else 3) * self.with_gradients + self.without_gradients
 
 
 class RecipeSchema:
@@ -44,6 +54,7 @@ class RecipeSchema:
     takes_pairs: ClassVar[bool] = False  # of a chosen clip and a rejected one
     needs_negative_prompt: ClassVar[bool] = False  # so that `mm encode` stores its states
     model_keys: ClassVar[tuple[str, ...]] = ()  # those of its own keys that name the model
+    unused_hint: ClassVar[str] = ""  # ends the refusal of a section that it does not read
     # The default learning rates of a diffusion model that does not start from random weights.
     fine_tuning_lr: ClassVar[float] = 1e-5
     lora_lr: ClassVar[float] = 1e-4
@@ -74,10 +85,12 @@ class RecipeSchema:
 
     @classmethod
     def roles(cls, config: Config) -> Roles:
+        """The networks that it needs beside the predictor, which become `self.networks`."""
         return Roles()
 
     @classmethod
     def passes(cls, config: Config) -> Passes:
+        """How often a step runs a network on each micro-batch."""
         return Passes()
 
 
@@ -105,12 +118,15 @@ def schema_of(tree: Tree, stored: bool) -> type[RecipeSchema]:
 
 def refuse_unused(schema: type[RecipeSchema], config: Config, tree: Tree) -> None:
     """A section that this recipe would ignore is a mistake."""
-    recipe, used = config.recipe, {*schema.sections, *["options"] * bool(schema.Options)}
-    for key in (*MODEL_SECTIONS, "vae", "distill", "dpo", "options"):
+    recipe = config.recipe
+    used = {*schema.sections, "options"} if schema.Options else set(schema.sections)
+    # A built-in recipe's own section has its name.
+    for key in (*MODEL_SECTIONS, *RECIPES, "options"):
         if tree.get(key) and key not in used:
-            hint = " The frozen autoencoder's section is ae." * (key == "vae")
-            hint += " To start from a VAE, set vae.from_pretrained." * (recipe == "vae")
-            raise UserError(f"{key} has no effect with recipe={recipe}. Remove it.{hint}")
+            hint = " The frozen autoencoder's section is ae." if key == "vae" else ""
+            raise UserError(
+                f"{key} has no effect with recipe={recipe}. Remove it.{hint}{schema.unused_hint}"
+            )
     if config.data.pairs and not schema.takes_pairs:
         raise UserError(
             f"data.pairs: recipe={recipe} would train on the rejected clips too. Remove it. "

@@ -13,19 +13,24 @@ from mm.loading.config import Config
 
 
 class TrainableModule(nn.Module, ABC):
-    """Its constructor gets the config's `options`, converted to their annotated types."""
+    """Any torch module, with its data and its loss, for `recipe=package.module:Class`.
+
+    Its constructor gets the config's `options`, converted to their annotated types, and runs with
+    torch's generator seeded from `train.seed`. It is written for one device. The items of its
+    outermost `nn.ModuleList`s are the units of sharding, recompute and compilation.
+    """
 
     @abstractmethod
     def dataset(self, path: str) -> Any:
-        """Anything with `len` and indexing, for `data.path` or `validation.path`."""
+        """Return anything with `len` and indexing, for `data.path` or `validation.path`."""
 
     @abstractmethod
     def forward(self, batch: Any) -> Any:
-        """Outputs, batch first: a tensor, or tuples and dicts of them."""
+        """From B collated items on the device to a tensor [B, ...], or tuples and dicts of them."""
 
     @abstractmethod
     def compute_loss(self, outputs: Any, batch: Any) -> Tensor:
-        """The mean over the batch."""
+        """Return a scalar, the mean loss over the batch, from what `forward` returned for it."""
 
     def preview(self, outputs: Any, batch: Any) -> Mapping[str, Tensor]:
         """Pictures [B, C, H, W] or clips [B, C, T, H, W] in 0..1, by label. C is 1 or 3."""

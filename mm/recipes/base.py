@@ -21,7 +21,7 @@ from mm.weights.shards import Shard
 class StepResult(NamedTuple):
     update: Update
     flops: float  # of the whole job, forward and backward
-    more: Mapping[str, float] = {}
+    metrics: Mapping[str, float] = {}  # the recipe's own, which are logged too
 
 
 class Recipe(RecipeSchema, ABC):
@@ -74,7 +74,7 @@ class Recipe(RecipeSchema, ABC):
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
-        """`val_loss`, and any other figures."""
+        """`val_loss`, and any other metrics."""
 
     @abstractmethod
     def preview(self, step: int) -> list[Panel]: ...

@@ -52,7 +52,8 @@ class CustomRecipe(Recipe):
 
     def __init__(self, job: Job, data: Items) -> None:
         self.feed: ItemFeed = ItemFeed(job, data)
-        self.network, self._meter = Network(job, lambda: _WithLoss(data.module)), FlopMeter(job)
+        self.network = Network(job, lambda: _WithLoss(data.module))
+        self._meter = FlopMeter(job)
         self.optimizers = [AdamW([self.network], job.config.train)]
 
     def weights(self) -> dict[str, Shard]:

@@ -48,6 +48,9 @@ class SoraRecipe(Recipe):
     Attributes:
         config: The run's config.
         options: The config's `options`, as an instance of the recipe's `Options`.
+        Options: A `Section` subclass that declares the recipe's keys, if it has any.
+        defaults: A mapping such as `{"train": {"lr": 1e-5}}`, for keys that nothing else sets.
+        takes_pairs: Allows `data.pairs`. A micro-batch then has each pair's two clips in turn.
         network: The predictor. Call it with a batch's `inputs`.
         networks: The further networks that `roles` declares, by role.
         figures: The names of the metrics that the recipe may `record`.

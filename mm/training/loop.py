@@ -51,13 +51,15 @@ class Loop:
         self.job.progress("train", self.job.done, train.steps)
         with stop_requests() as request:
             for step in range(self.job.done + 1, train.steps + 1):
-                started, lr = time.perf_counter(), learning_rate(train, step)
+                started = time.perf_counter()
+                lr = learning_rate(train, step)
                 current().seed(derive(train.seed, "step", step, self.job.mesh.dp_rank))
                 with self._profiler(step):
                     result = self.recipe.train_step(step, lr)
                 if self.ema and result.update.applied:
                     self.ema.update()
-                seconds, scores = time.perf_counter() - started, self.watcher.validate(step)
+                seconds = time.perf_counter() - started
+                scores = self.watcher.validate(step)
                 self._record(step, lr, result, seconds, scores)
                 self._guard(step, result.update)
 
@@ -70,7 +72,8 @@ class Loop:
                     self.saver.wait()
                 if log_failed:
                     raise UserError(world.broadcast(self.metrics and self.metrics.error))
-                last, best = step == train.steps, self.watcher.is_among_best(scores.get("val_loss"))
+                last = step == train.steps
+                best = self.watcher.is_among_best(scores.get("val_loss"))
                 if last or stop or best or (every and step % every == 0):
                     self.save(step, self.last_finite, scores.get("val_loss"), last or bool(stop))
                 if last and self._bad_steps:
@@ -92,9 +95,10 @@ class Loop:
     def _record(
         self, step: int, lr: float, result: StepResult, seconds: float, scores: Mapping[str, float]
     ) -> None:
-        train, update = self.job.config.train, result.update
+        train = self.job.config.train
+        update = result.update
         if self.metrics:
-            figures = {
+            usual = {
                 "loss": update.loss,
                 "grad_norm": update.grad_norm,
                 "lr": lr,
@@ -102,7 +106,7 @@ class Loop:
                 "samples_per_second": train.global_batch_size / seconds,
                 "tflops": result.flops / seconds / self.job.world.size / 1e12,
             }
-            self.metrics.write(step, {**figures, **result.more, **scores})
+            self.metrics.write(step, {**usual, **result.metrics, **scores})
         self.job.progress("train", step, train.steps, f"loss {update.loss:.4f}")
 
     def _guard(self, step: int, update: Update) -> None:
@@ -127,7 +131,8 @@ class Loop:
             self._fail(step)
 
     def _fail(self, step: int) -> NoReturn:
-        train, count = self.job.config.train, len(self._bad_steps)
+        train = self.job.config.train
+        count = len(self._bad_steps)
         names = list(dict.fromkeys(name for names in self._bad_steps for name in names))
         self.saver.wait()
         way_back = self.job.world.on_main(self._go_back)
@@ -148,10 +153,10 @@ class Loop:
         )
 
     def _go_back(self) -> str:
-        """The last sound step may have ruined the weights, which only the next one shows."""
+        """The last healthy step may have ruined the weights, which only the next one shows."""
         good = last_proven(self._folder, self.last_finite)
         doubtful = [f for f in list_checkpoints(self._folder) if step_of(f) >= self.last_finite]
-        # A checkpoint of an earlier job may be sound, with this job's settings at fault.
+        # A checkpoint of an earlier job may be healthy, with this job's settings at fault.
         earlier = [folder for folder in doubtful if step_of(folder) <= self.job.done]
         for folder in doubtful[len(earlier) :]:
             set_aside(folder, "diverged")

@@ -46,9 +46,9 @@ class Watcher:
         if not (settings := self.config.validation) or not self._is_due(step, settings.every):
             return {}
         with self._weights(settings.ema):
-            figures = self.recipe.validate()
-        log.info("Step %d: %s.", step, ", ".join(f"{k} {v:.4g}" for k, v in figures.items()))
-        return figures
+            scores = self.recipe.validate()
+        log.info("Step %d: %s.", step, ", ".join(f"{k} {v:.4g}" for k, v in scores.items()))
+        return scores
 
     def is_among_best(self, loss: float | None) -> bool:
         if loss is None or not math.isfinite(loss):
@@ -68,10 +68,9 @@ class Watcher:
             return
         with self._weights(settings.ema):
             panels = self.recipe.preview(step)
-        for panel in panels if self.metrics else ():
-            if panel.rows and (
-                written := write_panel(panel, Ledger(self.run), stem, self.config.data.fps or 8)
-            ):
-                assert self.metrics
+        for panel in panels:
+            if not (self.metrics and panel.rows):
+                continue
+            if written := write_panel(panel, Ledger(self.run), stem, self.config.data.fps or 8):
                 self.metrics.show(step, written)
         self.world.largest([0])  # the others wait here, where waiting has no tight time limit

@@ -31,11 +31,20 @@ def predict(
     batch_size: int | None = None,
     ema: bool = False,
 ) -> Any:
-    """The outputs of `forward` for every item, joined in order and on the host.
+    """Run a trained `TrainableModule` over a dataset. Under torchrun, the ranks share the work.
 
-    `data` is a dataset, or a path for the recipe's `dataset` method. Under torchrun the ranks
-    share the work, and each returns all of it. A checkpoint never makes us import code: import
-    the recipe's module first, or pass its class.
+    Args:
+        run: A run folder, or one of its checkpoints.
+        data: A dataset of N items, or a path for the recipe's `dataset` method.
+        overrides: Keys such as `train.device=cpu`.
+        recipe: The module's class. A checkpoint never makes us import code, so either pass it or
+            import its module first.
+        batch_size: It defaults to the run's `train.micro_batch_size`.
+        ema: Whether to use the averaged weights.
+
+    Returns:
+        On every rank, what `forward` returns, joined in the items' order. Each tensor is
+        [N, ...], on the host.
     """
     found = find_checkpoint(run, ema)
     if (
@@ -49,20 +58,20 @@ def predict(
     if recipe is None and name.partition(":")[0] not in sys.modules:
         raise UserError(f"{run} is of {name}. Import that module first, or pass recipe=.")
     saved = found[1].config
-    own = {"recipe": name, "options": saved["options"], "train": {"global_batch_size": 1}}
-    config = resolve(combine([own, *overrides]), read_published=False)
+    keys = {"recipe": name, "options": saved["options"], "train": {"global_batch_size": 1}}
+    config = resolve(combine([keys, *overrides]), read_published=False)
     size = saved["train"]["micro_batch_size"] if batch_size is None else batch_size
     module = trainable.create(recipe or RECIPES[name], config).eval()
-    state = module.state_dict(prefix=EMA * ema + PREFIX)
+    state = module.state_dict(prefix=EMA + PREFIX if ema else PREFIX)
     tensors.read(found[0], {key: Shard.of(tensor) for key, tensor in state.items()})
     dataset = module.dataset(os.fspath(data)) if isinstance(data, str | os.PathLike) else data
     if size < 1 or not len(dataset):
         raise UserError(f"mm.predict got {len(dataset)} items and batch_size={size}.")
 
-    here = device.select(config.train.device)
-    precision = config.with_values({"train": here.with_defaults(config.train)}).dtype
-    module.to(here.torch_device)
-    with connect(here) as world, torch.no_grad(), here.autocast(precision):
+    target = device.select(config.train.device)
+    precision = config.with_values({"train": target.with_defaults(config.train)}).dtype
+    module.to(target.torch_device)
+    with connect(target) as world, torch.no_grad(), target.autocast(precision):
         start, stop = (len(dataset) * rank // world.size for rank in (world.rank, world.rank + 1))
         mine = [
             tree_map_only(torch.Tensor, lambda tensor: tensor.to(HOST), module(batch))

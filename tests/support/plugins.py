@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from mm.plugins import Conditioner, FlowMatching, Section, SoraRecipe
 
@@ -31,6 +32,46 @@ class Pair(SoraRecipe):
 
     def loss(self, prediction, batch):
         return super().loss(0.75 * prediction + 0.25 * self.partner(batch.inputs), batch)
+
+
+class Repa(SoraRecipe):
+    """A projection of one block's states learns to point at each token's clean latents."""
+
+    hidden_blocks = (1,)
+
+    def setup(self):
+        self.projector = self.add_module("projector", self.create_projector)
+
+    def create_projector(self):
+        return nn.Sequential(nn.Linear(48, 8), nn.SiLU(), nn.Linear(8, 16))
+
+    def loss(self, prediction, batch):
+        sigma = batch.inputs.timesteps.view(-1, 1, 1, 1, 1) / 1000
+        clean = batch.inputs.latents - sigma * batch.target.values
+        patches = F.pixel_unshuffle(clean.transpose(1, 2), 2).permute(0, 1, 3, 4, 2).flatten(1, 3)
+        similarity = F.cosine_similarity(self.projector(batch.hidden_states[1]), patches, dim=-1)
+        return super().loss(prediction, batch) + (1 - similarity.mean(1)) * batch.target.weight
+
+
+class Judged(SoraRecipe):
+    """Its module's gradient comes back through a frozen network."""
+
+    def setup(self):
+        self.judge = self.add_network("judge", frozen=True)
+        self.mixer = self.add_module("mixer", lambda: nn.Conv3d(4, 4, 1))
+
+    def loss(self, prediction, batch):
+        judged = self.judge(batch.inputs._replace(latents=self.mixer(prediction)))
+        return super().loss(prediction + judged, batch)
+
+
+class AbsoluteSound(SoraRecipe):
+    """Gives the sound an absolute error, and leaves the video's loss as it is."""
+
+    def loss(self, prediction, batch):
+        if not (target := batch.targets.get("audio")):
+            return {}
+        return {"audio": target.reduce((batch.predictions["audio"] - target.values).abs())}
 
 
 class CallsInLoss(Anchored):

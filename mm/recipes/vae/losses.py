@@ -44,9 +44,9 @@ def adaptive_weights(output: Tensor, fit: Tensor, gan: Tensor, last_weight: Tens
     """
 
     def norm(gradient: Tensor, sample: int) -> Tensor:
-        own = torch.zeros_like(gradient)
-        own[sample] = gradient[sample]
-        return torch.autograd.grad(output, last_weight, own, retain_graph=True)[0].norm()
+        masked = torch.zeros_like(gradient)
+        masked[sample] = gradient[sample]
+        return torch.autograd.grad(output, last_weight, masked, retain_graph=True)[0].norm()
 
     ratios = [norm(fit, sample) / (norm(gan, sample) + 1e-4) for sample in range(len(output))]
     return torch.stack(ratios).clamp(max=1e4)

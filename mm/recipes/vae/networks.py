@@ -60,7 +60,7 @@ class _Cached(nn.Module):
         self.stateless, self.entries = _Stateless(block), entries
 
     def forward(self, x: Tensor, feat_cache: list[Any], feat_idx: list[int]) -> Tensor:
-        own = slice(feat_idx[0], feat_idx[0] + self.entries)
-        x, *feat_cache[own] = self.stateless(x, *feat_cache[own])
-        feat_idx[0] = own.stop
+        entries = slice(feat_idx[0], feat_idx[0] + self.entries)
+        x, *feat_cache[entries] = self.stateless(x, *feat_cache[entries])
+        feat_idx[0] = entries.stop
         return x

@@ -62,6 +62,7 @@ def _batched(batch: list[Loaded]) -> _Clips:
 
 class VaeRecipe(Recipe):
     sections: ClassVar = ("vae",)
+    unused_hint: ClassVar = " To start from a VAE, set vae.from_pretrained."
 
     @classmethod
     def complete(cls, config: Config, read_published: bool) -> None:

@@ -56,8 +56,10 @@ def write_panel(panel: Panel, ledger: Ledger, stem: Path, fps: float) -> Written
             write_video(written.video, frames, fps, ledger)
         for number, (row, sound) in enumerate(zip(panel.rows, panel.sounds, strict=False)):
             if sound:  # in a grid, all rows would play at once
-                own = ledger.place_for(stem.with_name(f"{stem.name}-{panel.name}-{number}.mp4"))
-                write_video(own, row[0][1], fps, ledger, sound)
+                row_path = ledger.place_for(
+                    stem.with_name(f"{stem.name}-{panel.name}-{number}.mp4")
+                )
+                write_video(row_path, row[0][1], fps, ledger, sound)
         with ledger.replacing(captions) as scratch:
             notes = {"captions": panel.captions, **panel.figures}
             text = json.dumps(notes, ensure_ascii=False, indent=2)
