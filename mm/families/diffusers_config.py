@@ -1,39 +1,32 @@
-"""The base of a family whose predictor is diffusers' own transformer."""
+"""The base of a family whose predictor is written over diffusers' own modules."""
 
 import json
 from abc import ABC
-from collections.abc import Mapping
 from inspect import signature
 from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from mm.common.errors import UserError, first_line
 from mm.families.base import TransformerConfig
 from mm.families.capabilities import BLOCK_ARGUMENTS, Limit
-from mm.nn.features import Tensors
-from mm.nn.predictor import Inputs, ParallelStyle, Predictor
-from mm.nn.wrapped import Wrapped
+from mm.nn.predictor import Predictor
 
 
 class DiffusersConfig(TransformerConfig, ABC):
-    """`published_as` names the class. A family declares as fields only the settings that it reads
-    or that a preset states."""
+    """The settings of a transformer that diffusers has. `published_as` names its class.
+
+    Declare as fields only the settings that the family reads or that a preset states, and pass
+    `diffusers_model()` to a `DiffusersTransformer` in `create`. The others go through `settings`.
+    """
 
     non_diffusers_keys: ClassVar[frozenset[str]] = frozenset({"settings"})
     limits: ClassVar[tuple[Limit, ...]] = (BLOCK_ARGUMENTS,)
-    block_lists: ClassVar[tuple[str, ...]] = ()  # where they run in another order than defined
-    tensor_parallel_plan: ClassVar[Mapping[str, ParallelStyle]] = {}  # for each block's layers
 
-    settings: dict[str, Any] = Field(default_factory=dict)  # the others, unless at their defaults
-
-    def predict(self, model: Any, inputs: Inputs) -> Tensor | Tensors:
-        raise NotImplementedError
-
-    def prepare(self, model: Any) -> None:
-        """Change the fresh model, as by giving it another attention processor."""
+    settings: dict[str, Any] = Field(
+        default_factory=dict, description="diffusers' other settings, unless at their defaults."
+    )
 
     def shallow(self) -> Self:
         """The fewest layers that have each kind of block, which is what `mm plan` traces."""
@@ -41,9 +34,7 @@ class DiffusersConfig(TransformerConfig, ABC):
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        if type(self).create is not DiffusersConfig.create:
-            return ("pp", "tp", "cp")
-        return ("tp",) if self.tensor_parallel_plan else ()
+        return ("pp", "tp", "cp")
 
     @property
     def clean_kinds(self) -> tuple[str, ...]:
@@ -79,10 +70,6 @@ class DiffusersConfig(TransformerConfig, ABC):
                 return self._class()(**settings)
         except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError) as error:
             raise UserError(f"predictor: {first_line(error)}") from None
-
-    def create(self) -> Predictor:
-        self.prepare(model := self.diffusers_model())
-        return Wrapped(self, model, self.predict, self.block_lists, self.tensor_parallel_plan)
 
     def build(self) -> Predictor:
         """Unlike parameters, the buffers are real: they are tables that the model computes."""

@@ -18,8 +18,9 @@ from mm.nn.wrapping import Forward, wrap_forward
 class DiffusersBlock(Block, ABC):
     """Is mixed into the class of a diffusers block, whose layers and names it keeps.
 
-    `forward` calls `diffusers_forward`, which is the block's own. It hands the `Context` to the
-    attention processors in place of an argument that the block only passes on, such as its mask.
+    `forward` may call `diffusers_forward`, which is the block's own, or use the layers itself. In
+    the first case, it hands the `Context` to the attention processors in place of an argument that
+    the block only passes on, such as its mask.
     """
 
     diffusers_forward: Callable[..., Any]

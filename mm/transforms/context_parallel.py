@@ -43,7 +43,7 @@ def shares(tokens: int, ranks: int) -> list[int]:
     return [(tokens + rank) // ranks for rank in range(ranks)]
 
 
-def _all_to_all(x: Tensor, receive: list[int], send: list[int], group: Any) -> Tensor:
+def all_to_all(x: Tensor, receive: list[int], send: list[int], group: Any) -> Tensor:
     """Along the first dimension. Unlike dist's, it compiles and has a gradient."""
     received = all_to_all_single_autograd(x.contiguous(), receive, send, group)
     return received.wait() if isinstance(received, AsyncCollectiveTensor) else received
@@ -115,7 +115,7 @@ class _Shared(VideoAttention):
             [size if rank in peers else 0 for rank, size in enumerate(sizes)]
             for sizes in (receive, send)
         )
-        return _all_to_all(rows, receive, send, self.group)
+        return all_to_all(rows, receive, send, self.group)
 
 
 class _Shares(TokenSplit):
@@ -134,7 +134,7 @@ class _Shares(TokenSplit):
     def gather(self, tokens: Tensor, total: int) -> Tensor:
         sizes = shares(total, self.ranks)
         copies = tokens.transpose(0, 1).repeat(self.ranks, 1, 1)
-        gathered = _all_to_all(copies, sizes, [sizes[self.rank]] * self.ranks, self.group)
+        gathered = all_to_all(copies, sizes, [sizes[self.rank]] * self.ranks, self.group)
         return gathered.transpose(0, 1)
 
     def once(self, tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from mm.common.errors import UserError
 from mm.device import current
 from mm.nn.layers import Norm, RMSNorm
 from mm.nn.predictor import ParallelStyle
-from mm.transforms.context_parallel import _all_to_all
+from mm.transforms.context_parallel import all_to_all
 
 _collectives = torch.ops._c10d_functional  # unlike dist's, these compile
 
@@ -93,7 +93,7 @@ class _Linear(nn.Module):
             [half if rank in peers else 0 for rank in range(self.ranks)]
             for peers in (senders, receivers)
         )
-        return _all_to_all(rows, receive, send, self.group)
+        return all_to_all(rows, receive, send, self.group)
 
 
 class _Gather(nn.Module):
