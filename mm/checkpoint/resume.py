@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mm.checkpoint.defaults import stored_config
 from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
 from mm.config.conditions import FILE_KINDS
+from mm.config.data import DataConfig
+from mm.config.keys import Key, Resume, declared_keys, names_with
+from mm.config.values import Section
 from mm.data.changes import Changes, different_dataset
 from mm.loading.config import Config
+from mm.loading.recipe import RecipeSchema, recipe_of
+from mm.loading.sections import KINDS
+from mm.loading.stored import config_as_trained
 from mm.weights.checkpoint import Manifest
 from mm.weights.digests import is_digest_of
 from mm.weights.parents import base_of
@@ -20,54 +25,31 @@ log = logging.getLogger(__name__)
 _FIX = "Restore it to continue that run, or set another train.output_dir to start a new one."
 _LOGGED_CLIPS = 1000
 _STAGE = "To start that from these weights, give this run as from_pretrained."
-# These do not change what is learned, so changing them is not worth a warning.
-_FREE = {
-    "output_dir",
-    "steps",
-    "epochs",
-    "micro_batch_size",
-    "pack_tokens",
-    "device",
-    "compile",
-    "memory_gb",
-    "recompute",
-    "activation_budget_gb",
-    "offload_activations",
-    "stream_blocks",
-    "feed_forward_chunks",
-    "cuda_graph",
-    "path",
-    "workers",
-    "cache_dir",
-    "media_root",
-    "index_dir",
-    "on_change",
-    "on_overlap",
-    "max_skipped",
-    "max_loss_growth",
-}
+_ENCODED_IN_FP32 = ("ae", "audio_ae", "image_encoder")  # text encoders follow the job's precision
 
 
 def check_settings(folder: Path, saved: Manifest, config: Config) -> None:
-    """Refuse another model or other clip shapes; mention other changes that affect learning."""
-    before = stored_config(saved)
-    if "conditions" not in saved.config:  # it began before that section
-        before.conditions = config.conditions
+    """Apply each key's rule: refuse another model or other clip shapes, and log other changes."""
+    before = config_as_trained(folder, saved.config)
     stated = config.stated_keys()  # a plug-in may have gained options since, at their defaults
     before.options = {
         key: value for key, value in config.options.items() if f"options.{key}" not in stated
     } | before.options
-    if changes := _changes(_identity(before), _identity(config)):
+    recipe = recipe_of(config)
+    old, new = _values_by_rule(before, recipe), _values_by_rule(config, recipe)
+
+    refused = _changes(old[Resume.FIXED], new[Resume.FIXED])
+    if changes := [change for change in refused if not change.startswith("data.")]:
         raise UserError(f"{folder} holds a different model: {some(changes)}. {_FIX}")
-    if changes := _changes(_sampling(before), _sampling(config)):
-        raise UserError(f"{folder} was trained on different data: {some(changes)}. {_FIX} {_STAGE}")
-    changes = _changes(_encoding(before), _encoding(config))
+    if refused:
+        raise UserError(f"{folder} was trained on different data: {some(refused)}. {_FIX} {_STAGE}")
+    changes = _changes(old[Resume.ENCODING], new[Resume.ENCODING])
     if changes and config.data.on_change == "refuse":
         raise UserError(
             f"{folder} was trained on features that were encoded otherwise: {some(changes)}. "
             "Leave that out, or set data.on_change=continue to go on with the new features."
         )
-    if changes := changes + _changes(_tuning(before), _tuning(config)):
+    if changes := changes + _changes(old[Resume.TUNABLE], new[Resume.TUNABLE]):
         log.warning("Resuming with changed settings: %s.", some(changes, 20))
 
 
@@ -104,61 +86,50 @@ def check_weights(
         )
 
 
-def _identity(config: Config) -> dict[str, Any]:
-    settings = {"recipe": config.recipe, "task": config.task}
-    settings["train.optimizer"] = config.train.optimizer  # each has its own state
-    if config.lora:
-        settings |= {f"lora.{key}": value for key, value in config.lora if key != "from_pretrained"}
-    if vae := config.vae:
-        settings |= {f"vae.architecture.{key}": value for key, value in vae.architecture.items()}
-        settings |= {
-            f"vae.{key}": getattr(vae, key) for key in ("model_id", "gan_width", "gan_layers")
-        }
-    if config.distill:
-        keys = ("method", "steps", "teacher_ema")
-        settings |= {f"distill.{key}": getattr(config.distill, key) for key in keys}
-    if config.dpo and config.lora:  # the reference then has that adapter
-        settings["lora.from_pretrained"] = config.lora.from_pretrained and "set"
-    settings |= {f"options.{key}": value for key, value in config.options.items()}
+def _values_by_rule(config: Config, recipe: type[RecipeSchema]) -> dict[Resume, dict[str, Any]]:
+    """Every setting by its dotted key, under the rule that its field has."""
+    found: dict[Resume, dict[str, Any]] = {rule: {} for rule in Resume}
+
+    def collect(prefix: str, values: Mapping[str, Any], keys: Mapping[str, Key]) -> None:
+        for name, value in values.items():
+            rule = keys.get(name, Key()).resume
+            if isinstance(value, Section):
+                collect(f"{name}.", dict(value), declared_keys(type(value)))
+            elif isinstance(value, dict) and value and rule is Resume.FIXED:
+                found[rule] |= {f"{prefix}{name}.{key}": item for key, item in value.items()}
+            elif value != {}:
+                found[rule][prefix + name] = value
+
+    apart = (*KINDS, "conditions", "options")
+    collect("", {name: value for name, value in config if name not in apart}, declared_keys(Config))
+    collect("options.", config.options, declared_keys(recipe.Options or Section))
     for key, part in config.spec.parts.items() if config.is_diffusion else ():
-        settings |= {f"{key}.{name}": value for name, value in part.identity().items()}
-    return settings
+        found[Resume.FIXED] |= {f"{key}.{name}": value for name, value in part.identity().items()}
+        for rule in (Resume.ENCODING, Resume.TUNABLE):
+            names = sorted(names_with(type(part), rule))
+            found[rule] |= {f"{key}.{name}": getattr(part, name) for name in names}
+        if key in _ENCODED_IN_FP32:
+            found[Resume.ENCODING][f"{key}.dtype"] = getattr(part, "dtype", None) or "fp32"
+    found[Resume.FIXED] |= recipe.resume_identity(config) | _clip_shapes(config.data)
+    found[Resume.TUNABLE] |= _shares(config)
+    return found
 
 
-def _sampling(config: Config) -> dict[str, Any]:
-    data = config.data
-    if data.listed_buckets:
-        return {"data.buckets": data.shapes, "data.fps": data.fps}
-    sizes = {f"data.{key}": getattr(data, key) for key in ("frames", "height", "width", "fps")}
-    return sizes | {"data.buckets": data.buckets or None}
+def _clip_shapes(data: DataConfig) -> dict[str, Any]:
+    """Listed buckets overrule the single size."""
+    if not data.listed_buckets:
+        return {"data.buckets": data.buckets or None}
+    return dict.fromkeys(("data.frames", "data.height", "data.width")) | {
+        "data.buckets": data.shapes
+    }
 
 
-def _encoding(config: Config) -> dict[str, Any]:
-    """The settings with which the same encoders give other features."""
-    settings = {}
-    for key, part in config.spec.weighted_parts.items() if config.is_diffusion else ():
-        if key.startswith("text_encoder"):  # left out, its dtype follows the job's precision
-            settings[f"{key}.dtype"] = part.dtype
-        elif not key.startswith("predictor"):
-            settings[f"{key}.dtype"] = part.dtype or "fp32"
-    return settings | {"ae.tiling": getattr(config.ae, "tiling", False)}
-
-
-def _tuning(config: Config) -> dict[str, Any]:
-    names = ("train", "data", "vae", "distill", "dpo", "ema")
-    sections = {name: getattr(config, name) for name in names}
-    weights = [dataset.weight for dataset in config.data.datasets]
-    keys = ("quantize", "sparsity", "sparse_tile", "sparse_min_tokens")
-    predictor = {f"predictor.{key}": getattr(config.predictor, key, None) for key in keys}
-    condition_probs = {
+def _shares(config: Config) -> dict[str, Any]:
+    """How often each dataset and each condition is drawn."""
+    shares = {"the weights in data.path": [dataset.weight for dataset in config.data.datasets]}
+    return shares | {
         f"conditions.{key}": 1.0 if key in FILE_KINDS and value is None else value
         for key, value in config.condition_probs
-    }
-    return {"the weights in data.path": weights, **predictor, **condition_probs} | {
-        f"{name}.{key}": value
-        for name, section in sections.items()
-        if section
-        for key, value in section.model_dump(exclude=_FREE).items()
     }
 
 

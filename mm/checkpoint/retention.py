@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mm.common.errors import UserError, first_line
 from mm.common.files import scratch_in
+from mm.common.migrations import UNFINISHED_SAVES, NewerRelease
 from mm.common.outputs import remove_files, remove_folder, remove_scratch
 from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, list_checkpoints, step_of
 from mm.config.schema import CheckpointConfig
@@ -35,8 +36,8 @@ def _manifests(run: Path) -> dict[Path, Manifest]:
         except Damaged as error:
             log.warning("%s", error)
             set_aside(folder)
-        except UserError:
-            continue  # a later mm wrote it
+        except NewerRelease:
+            continue  # it is neither ranked nor pruned
     return found
 
 
@@ -69,7 +70,7 @@ def tidy(run: Path, saved: Manifest | None, config: CheckpointConfig, world: Wor
     def clear() -> None:
         for folder in (run, run / CHECKPOINTS):
             remove_scratch(folder)
-        for folder in (run / CHECKPOINTS).glob(".step-*.partial/"):  # the first release's name
+        for folder in (run / CHECKPOINTS).glob(UNFINISHED_SAVES):
             remove_folder(folder, CHECKPOINT_FILES)
         for folder in list_checkpoints(run):
             if saved and step_of(folder) > saved.step:

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(self, run: Path, config: CheckpointConfig, world: World) -> None:
-        self.run, self.root, self.config = run, run / CHECKPOINTS, config
+        self.run = run
+        self.root = run / CHECKPOINTS
+        self.config = config
         # A group of its own, so that the thread's messages do not mix with training's.
         self._world = world.with_own_group("saver")
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mm-saver")
@@ -76,7 +78,8 @@ class Saver:
         return bool(self._pending and self._pending.done() and self._pending.exception())
 
     def _write(self, shards: Mapping[str, Shard], manifest: Manifest) -> None:
-        world, folder = self._world, self.root / folder_name(manifest.step)
+        world = self._world
+        folder = self.root / folder_name(manifest.step)
         scratch = world.broadcast(scratch_in(self.root))
 
         def checksums() -> dict[str, tuple[int, int]]:

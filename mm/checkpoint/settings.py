@@ -1,40 +1,32 @@
 """On a resume, the keys that are left out keep the run's values."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
-from mm.checkpoint.defaults import keep_defaults, stored_config
 from mm.common.errors import UserError, some
+from mm.common.migrations import UNSTATED_IF_NULL
 from mm.common.runs import recorded_config
+from mm.config.keys import Resume, declared_keys, dotted_keys
 from mm.config.moved import moved_to
 from mm.config.origins import flatten
 from mm.config.registry import is_plugin
-from mm.config.schema import TrainConfig
-from mm.config.sources import Tree, merge_sources
+from mm.config.schema import DEFAULT_RECIPE, Part, TrainConfig
+from mm.config.sources import ConfigSource, Tree, merge_sources
 from mm.config.validation import validate
 from mm.loading.config import Config
-from mm.loading.recipe import import_parts
-from mm.loading.resolve import ConfigSource, flat_sources, load_config
+from mm.loading.recipe import import_parts, schema_of
+from mm.loading.resolve import load_config
 from mm.loading.sections import KINDS
+from mm.loading.stored import config_as_trained
 from mm.weights.checkpoint import Manifest, latest_readable
 
 log = logging.getLogger(__name__)
 
 _PARTS = tuple(KINDS)
 _MODEL = ("task", "from_pretrained", *_PARTS)
-_CHOOSING_A_MODEL = (
-    *("from_pretrained", "predictor.model_id", "predictor.from_pretrained", "distill.teacher"),
-)
-# These describe one machine or one job, so that a run can go on anywhere.
-_NOT_KEPT = {
-    *("parallel", "sampling", "enable_encoder_dp", "encode_once", "encoder_offload_interval"),
-    *("train.output_dir", "train.device", "train.compile", "train.cuda_graph", "train.memory_gb"),
-    *("train.recompute", "train.activation_budget_gb", "train.offload_activations"),
-    *("train.stream_blocks", "train.feed_forward_chunks", "train.pack_tokens"),
-    *("train.micro_batch_size", "checkpoint.background", "data.workers", "data.on_change"),
-}
-# The device chooses these again, unless the user chose them when the run began.
-_KEPT_IF_STATED = {"train.precision", "train.tf32"}
+_CHOOSING_A_MODEL = ("from_pretrained", "predictor.model_id", "predictor.from_pretrained")
+_SOURCE = ("model_id", "from_pretrained", "subfolder")
 # A new job may be asked to state these, where its parts look mismatched. A run has settled them.
 _SETTLED = {"ae.model_id", "text_encoder.model_id", "diffusion.from_pretrained"}
 _SIZES = {"data.frames", "data.height", "data.width"}
@@ -42,20 +34,19 @@ _SIZES = {"data.frames", "data.height", "data.width"}
 
 def load_job(*sources: ConfigSource) -> Config:
     """`load_config`, with the values of the run in `train.output_dir`, if one is under way."""
-    flat = flat_sources(sources)
-    tree, stated = merge_sources(flat)
+    tree, stated = merge_sources(sources)
     run = _output_dir(tree)
     if not (found := latest_readable(run)):
-        return load_config(*flat)
-    saved = found[1]
+        return load_config(*sources)
+    folder, saved = found
     recipe = saved.config["recipe"]
     # Only the user may name code to import. Another recipe is refused when the job starts.
-    if tree.get("recipe", "sora" if is_plugin(recipe) else recipe) != recipe:
-        return load_config(*flat)
+    if tree.get("recipe", DEFAULT_RECIPE if is_plugin(recipe) else recipe) != recipe:
+        return load_config(*sources)
     import_parts(tree)
-    stored = _stored_settings(run, saved)
-    if flatten(tree).get("data.encoding") == [None]:  # as an older run's config.json has it
-        stated -= {"data.encoding"}
+    before = config_as_trained(folder, saved.config)
+    stored = _stored_settings(run, before)
+    stated -= {key for key in UNSTATED_IF_NULL if flatten(tree).get(key) == [None]}
     first_stated = frozenset(saved.stated or ())
     kept = _left_out_settings(stored, tree, stated, first_stated)
     kept |= _left_out_model_keys(stored, (first_stated | _settled(tree, saved)) - stated)
@@ -64,23 +55,24 @@ def load_job(*sources: ConfigSource) -> Config:
         log.info("Keys that are left out keep the run's values: %s.", some(sorted(omitted), 12))
     beneath = _beneath(stored, tree, "from_pretrained" in kept)
     try:
-        config = load_config(beneath, *flat, kept)
+        config = load_config(beneath, *sources, kept)
     except UserError as error:
         raise UserError(
             f"{error}\nThe keys that are left out come from the run in {run}. A new run needs "
             "another train.output_dir."
         ) from None
-    config = keep_defaults(config, saved, stated)
+    config = _keep_pinned(config, before, stated)
     config.record_stated(stated | omitted)
     return config
 
 
-def _beneath(stored: Tree, tree: Tree, own_pipeline: bool) -> Tree:
+def _beneath(stored: Tree, tree: Tree, keeps_pipeline: bool) -> Tree:
     """What lies beneath any preset too, so that a preset of another model is refused."""
     given = flatten(tree)
-    names_a_model = any(value for key in _CHOOSING_A_MODEL for value in given.get(key, ()))
+    choosing = (*_CHOOSING_A_MODEL, *schema_of(stored, stored=True).model_keys)
+    names_a_model = any(value for key in choosing for value in given.get(key, ()))
     beneath = Tree()
-    if own_pipeline or not names_a_model:
+    if keeps_pipeline or not names_a_model:
         beneath = {key: stored[key] for key in _MODEL if stored[key]}
     if beneath.get("predictor", {}).get("boundary_ratio", 0) is None:
         del beneath["predictor"]["boundary_ratio"]  # so that a second expert is still noticed
@@ -107,9 +99,9 @@ def _settled(tree: Tree, saved: Manifest) -> set[str]:
     return _SETTLED
 
 
-def _stored_settings(run: Path, saved: Manifest) -> Tree:
-    """The checkpoint's config, with the keys that have been added since at their defaults."""
-    stored = stored_config(saved).as_tree()
+def _stored_settings(run: Path, before: Config) -> Tree:
+    """The checkpoint's config, brought up to date with the run's last job and its folder."""
+    stored = before.as_tree()
     # The last job may have ended before it saved. What it asked to keep must not be pruned.
     if last := recorded_config(run):
         stored["checkpoint"] |= last["checkpoint"]
@@ -128,7 +120,10 @@ def _left_out_settings(
     stored: Tree, tree: Tree, stated: frozenset[str], first_stated: frozenset[str]
 ) -> Tree:
     """The run's values for all that is not its model, by dotted key."""
-    skipped = {*_MODEL, *_NOT_KEPT, *(_KEPT_IF_STATED - first_stated), *stated}
+    skipped = {*_MODEL, *stated}
+    for name, key in dotted_keys(Config).items():
+        if key.resume is Resume.PER_JOB or (key.by_device and name not in first_stated):
+            skipped.add(name)
     if "train.micro_batch_size" in flatten(tree) and "train.micro_batch_size" not in stated:
         skipped.remove("train.micro_batch_size")  # a preset's may not divide the run's batch
     if "train.epochs" in stated or stored["train"]["epochs"]:
@@ -162,3 +157,42 @@ def _left_out_model_keys(stored: Tree, omitted: frozenset[str]) -> Tree:
                 if f"{name}.{key}" in omitted and not follows_pipeline:
                     kept[f"{prefix}.{key}"] = value
     return kept
+
+
+def _keep_pinned(config: Config, before: Config, stated: frozenset[str]) -> Config:
+    """The parts keep the defaults that the run began with, whatever presets say now.
+
+    What the user sets stays as it is, for `check_settings` to judge.
+    """
+    if not config.is_diffusion or type(before.predictor) is not type(config.predictor):
+        return config
+    config = config.model_copy(deep=True)
+    experts = len(config.spec.predictor.experts())
+    kept = []
+    for section, name, old, new in _pinned_keys(before, config):
+        value = getattr(old, name)
+        if f"{section}.{name}" not in stated and value != getattr(new, name):
+            kept.append(f"{section}.{name}={value!r} (now {str(getattr(new, name))[:24]})")
+            setattr(new, name, value)
+    if len(config.spec.predictor.experts()) < experts:
+        raise UserError(
+            f"{config.train.output_dir} trained the high-noise expert alone, on all noise, and "
+            "these weights have two. It can still be sampled and exported. Start it again in "
+            "another train.output_dir."
+        )
+    if kept:
+        log.info("This run keeps the defaults that it began with: %s.", some(kept, 12))
+    return config
+
+
+def _pinned_keys(before: Config, now: Config) -> Iterator[tuple[str, str, Part, Part]]:
+    """Each pinned key's section and name, with its part as it was and as it is now."""
+    for section in _PARTS:
+        olds, news = getattr(before, section), getattr(now, section)
+        for old, new in zip(olds, news, strict=False) if isinstance(news, list) else [(olds, news)]:
+            if not new or type(old) is not type(new):
+                continue
+            all_pinned = declared_keys(Config)[section].pinned
+            for name, key in sorted(declared_keys(type(new)).items()):
+                if key.pinned or (all_pinned and name not in _SOURCE):
+                    yield section, name, old, new

@@ -7,16 +7,30 @@ from mm.common.terminal import printable
 
 
 class UserError(ValueError):
-    """The message names the key or file and the fix. The command line exits 2 with it."""
+    """A mistake in a config, an argument or an input file, which the user can mend.
+
+    The message names the key or file, the cause and usually the fix. The command line prints it
+    without a traceback and exits with status 2. It is a `ValueError`, and any other exception from
+    `mm` is a fault of the machine or a bug. A plug-in raises it to refuse its own bad input.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
+class UnknownSetting(UserError):
+    """A config has keys, or choices for them, that do not exist. `settings` names them."""
+
+    def __init__(self, message: str, settings: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.settings = settings
+
+
 class CannotWrite(UserError):
     def __init__(self, path: object, cause: str) -> None:
         super().__init__(path, cause)
-        self.path, self.cause = path, cause
+        self.path = path
+        self.cause = cause
 
     def __str__(self) -> str:
         return printable(f"Cannot write {self.path}: {self.cause}.")

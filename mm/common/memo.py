@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import sqlite3
 import time
 import zlib
@@ -18,6 +19,7 @@ from mm.common.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
+SHA256 = re.compile("[0-9a-f]{64}")
 MISSING, UNSETTLED = 1, 0  # the stamps of an absent file, and of one that was only just written
 # A file written this recently could change again within the same tick of the file clock.
 _SETTLED_NS = 50_000_000

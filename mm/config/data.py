@@ -13,6 +13,7 @@ from pydantic import (
 
 from mm.common.errors import UserError
 from mm.common.text import system_encoding
+from mm.config.keys import fixed, free, per_job, tunable
 from mm.config.values import (
     Caption,
     CodePage,
@@ -31,20 +32,20 @@ from mm.config.values import (
 class DatasetOptions(Section):
     """How a dataset is read. Columns and folders are found without help when left out."""
 
-    path_column: str | None = None
-    caption_column: str | None = None
-    media_root: LocalPath | None = None
-    spans: bool | None = None  # false ignores a manifest's times and crops
-    encoding: CodePage | None = None
-    caption_lines: bool | None = None  # whether each line of a caption is another caption
-    default_caption: Caption | None = None
-    trigger: Caption | None = None
-    pairs: bool | None = None  # whether each row names a chosen clip and a rejected one
+    path_column: str | None = tunable(None, "A manifest's column of files. Left out, it is found.")
+    caption_column: str | None = tunable(None, "Its column of captions. Left out, it is found.")
+    media_root: LocalPath | None = free(None, "Where a manifest's relative paths start.")
+    spans: bool | None = tunable(None, "`false` ignores a manifest's times and crops.")
+    encoding: CodePage | None = tunable(None, "The code page of text that is not Unicode.")
+    caption_lines: bool | None = tunable(None, "Whether each line of a caption is another caption.")
+    default_caption: Caption | None = tunable(None, "The caption of clips that have none.")
+    trigger: Caption | None = tunable(None, "Put before every caption that lacks it at its start.")
+    pairs: bool | None = tunable(None, "Whether each row names a chosen clip and a rejected one.")
 
 
 class DatasetConfig(DatasetOptions):
-    path: LocalPath
-    weight: Rate | None = None
+    path: LocalPath = Field(description="A folder, a manifest or tar shards.")
+    weight: Rate | None = tunable(None, "This dataset's share of the samples.")
 
     @model_validator(mode="before")
     @classmethod
@@ -68,26 +69,32 @@ Buckets = Annotated[
 
 
 class DataConfig(DatasetOptions):
-    """Sizes and `fps` that are left out take the family's values."""
+    """Sizes and `fps` that are left out take the family's values, as upper bounds for buckets."""
 
-    path: DataPath | None = None
-    frames: Frames | None = None
-    height: Side | None = None
-    width: Side | None = None
-    fps: Fps | None = None
-    buckets: Buckets | None = None
-    # Left out, it is `start`, but footage that this would mostly waste is refused.
-    window: Literal["start", "random", "all"] | None = None
-    crop: Literal["center", "random"] = "center"
-    cache_dir: LocalPath | None = None
-    caption_dropout: Share = 0.1
-    skip_stills: bool | None = None  # left out, true for a model that is given every first frame
-    on_error: Literal["skip", "fail"] = "skip"
-    max_skipped: Share = 0.5
-    on_change: Literal["refuse", "continue"] = "refuse"
-    on_overlap: Literal["skip", "keep"] = "skip"  # for training clips that also validate
-    index_dir: LocalPath | None = None
-    workers: Annotated[int, Field(ge=0, le=256), Number] = 4
+    path: DataPath | None = free(None, "A folder, a manifest, tar shards, or a list of these.")
+    frames: Frames | None = fixed(None, "Frames in a clip.")
+    height: Side | None = fixed(None, "A clip's height in pixels.")
+    width: Side | None = fixed(None, "A clip's width in pixels.")
+    fps: Fps | None = fixed(None, "The frame rate at which clips are read.")
+    buckets: Buckets | None = fixed(
+        None,
+        "A list of `[frames, height, width]`. `null` is one size. Left out, they follow the data.",
+    )
+    window: Literal["start", "random", "all"] | None = tunable(
+        None, "Where a clip's frames come from. Left out, `start`, but uncut footage is refused."
+    )
+    crop: Literal["center", "random"] = tunable("center", "Along the side that overhangs.")
+    cache_dir: LocalPath | None = free(None, "The feature store, which `mm encode` fills.")
+    caption_dropout: Share = tunable(0.1, "The share of samples that get the empty caption.")
+    skip_stills: bool | None = tunable(None, "Skip images, as image-to-video does by default.")
+    on_error: Literal["skip", "fail"] = tunable("skip", "What to do with a bad clip.")
+    max_skipped: Share = free(0.5, "The share of bad clips above which the job stops.")
+    on_change: Literal["refuse", "continue"] = per_job(
+        "refuse", "What to do when a resume finds other clips, captions or features."
+    )
+    on_overlap: Literal["skip", "keep"] = free("skip", "For clips that also validate.")
+    index_dir: LocalPath | None = free(None, "Where the index is kept. Left out, in the run.")
+    workers: Annotated[int, Field(ge=0, le=256), Number] = per_job(4, "Decoding threads a rank.")
     _multiples: Shape = PrivateAttr(default=(4, 16, 16))  # Wan's, where there is no model
     _first_frames: int = PrivateAttr(default=1)
 
@@ -112,7 +119,7 @@ class DataConfig(DatasetOptions):
         """Each with this section's manifest options, unless it has its own."""
         listed = [DatasetConfig(path=self.path)] if isinstance(self.path, str) else self.path or []
         shared = self.model_dump(include=set(DatasetOptions.model_fields))
-        return [DatasetConfig(**shared | own.model_dump(exclude_none=True)) for own in listed]
+        return [DatasetConfig(**shared | item.model_dump(exclude_none=True)) for item in listed]
 
     def require_path(self) -> None:
         if not self.path:
@@ -133,7 +140,8 @@ class DataConfig(DatasetOptions):
         return self.first_frames if self.first_frames > 1 else 1 + self.multiples[0]
 
     def set_multiples(self, multiples: Shape, first_frames: int = 1) -> None:
-        self._multiples, self._first_frames = multiples, first_frames
+        self._multiples = multiples
+        self._first_frames = first_frames
 
     @property
     def listed_buckets(self) -> list[Shape]:

@@ -6,9 +6,10 @@ A plain pydantic field is `fixed`. A subclass that declares a key again, only to
 default or type, keeps its base's description and rule.
 """
 
+from collections.abc import Iterator
 from enum import StrEnum
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from pydantic import BaseModel, Field
 
@@ -88,3 +89,21 @@ def declared_keys(schema: type[BaseModel]) -> dict[str, Key]:
 def names_with(schema: type[BaseModel], *rules: Resume) -> set[str]:
     """The names of the section's keys that have one of these rules."""
     return {name for name, key in declared_keys(schema).items() if key.resume in rules}
+
+
+def dotted_keys(schema: type[BaseModel], prefix: str = "") -> dict[str, Key]:
+    """Every key under a schema, by its dotted name. A section comes before its own keys."""
+    found = {}
+    for name, key in declared_keys(schema).items():
+        found[prefix + name] = key
+        for section in sections_in(schema.model_fields[name].annotation):
+            found |= dotted_keys(section, f"{prefix}{name}.")
+    return found
+
+
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """The sections that a field of this type may hold."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from sections_in(argument)

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from mm.config.values import Amount, Number, PathOrHubId, Positive, Rate, Section, Shift
+from mm.config.keys import fixed, tunable
+from mm.config.values import (
+    Amount,
+    Number,
+    PathOrHubId,
+    Positive,
+    Rate,
+    Section,
+    Shift,
+    UpTo64,
+    UpTo1000,
+)
 
 LPIPS_VGG = "timm/vgg16.tv_in1k"  # torchvision's weights, as safetensors
 
@@ -12,31 +23,33 @@ LPIPS_VGG = "timm/vgg16.tv_in1k"  # torchvision's weights, as safetensors
 class VaeConfig(Section):
     """`model_id` and `architecture` start from those of `from_pretrained`."""
 
-    model_id: Literal["wan_vae", "kl_vae"] | None = None
-    architecture: dict[str, Any] = Field(default_factory=dict)  # diffusers' arguments
-    from_pretrained: PathOrHubId | None = None
-    kl_weight: Amount = 1e-6
-    perceptual: PathOrHubId | None = None  # "lpips", or a transformers vision model
-    lpips_vgg: PathOrHubId = LPIPS_VGG
-    perceptual_weight: Amount = 1.0
-    gan_start: Positive | None = None  # the discriminator's first step
-    gan_weight: Amount = 0.5
-    gan_lr: Rate | None = None
-    gan_width: Annotated[int, Field(gt=0, le=1024), Number] = 64
-    gan_layers: Annotated[int, Field(gt=0, le=8), Number] = 3
+    model_id: Literal["wan_vae", "kl_vae"] | None = fixed(None, "Left out, `wan_vae`.")
+    architecture: dict[str, Any] = fixed({}, "Arguments of diffusers' class, such as `z_dim`.")
+    from_pretrained: PathOrHubId | None = tunable(None, "A VAE to start from, where shapes agree.")
+    kl_weight: Amount = tunable(1e-6, "Of the KL term, summed over latents, for each pixel value.")
+    perceptual: PathOrHubId | None = tunable(None, "`lpips`, or a transformers vision model.")
+    lpips_vgg: PathOrHubId = tunable(LPIPS_VGG, "VGG-16 as safetensors: a hub id or a folder.")
+    perceptual_weight: Amount = tunable(1.0, "The weight of the perceptual loss.")
+    gan_start: Positive | None = tunable(None, "The step at which a hinge PatchGAN joins.")
+    gan_weight: Amount = tunable(0.5, "The weight of its loss, times the adaptive weight.")
+    gan_lr: Rate | None = tunable(None, "Its learning rate. Left out, `train.lr`.")
+    gan_width: Annotated[int, Field(gt=0, le=1024), Number] = fixed(64, "Its first layer's width.")
+    gan_layers: Annotated[int, Field(gt=0, le=8), Number] = fixed(3, "Its depth.")
 
 
 class DistillConfig(Section):
-    method: Literal["consistency", "dmd2"] = "consistency"
-    teacher: PathOrHubId | None = None  # `from_pretrained` when left out
-    teacher_ema: bool = False
-    teacher_steps: Annotated[int, Field(gt=0, le=1000), Number] | None = None
-    guidance: Amount | None = None  # the teacher's, which the student then has built in
-    steps: Annotated[int, Field(gt=0, le=64), Number] = 4
-    critic_steps: Annotated[int, Field(gt=0, le=100), Number] | None = None  # for each student step
-    critic_lr: Rate | None = None  # `train.lr` when left out
-    critic_shift: Shift | None = None  # of the levels that it judges at; else `diffusion.shift`
+    method: Literal["consistency", "dmd2"] = fixed("consistency", "How the student learns.")
+    teacher: PathOrHubId | None = tunable(None, "A run or pipeline. Left out, `from_pretrained`.")
+    teacher_ema: bool = fixed(False, "Use that run's averaged weights.")
+    teacher_steps: UpTo1000 | None = tunable(None, "The teacher's steps. Left out, its default.")
+    guidance: Amount | None = tunable(None, "The teacher's guidance, which the student builds in.")
+    steps: UpTo64 = fixed(4, "The student's steps.")
+    critic_steps: Annotated[int, Field(gt=0, le=100), Number] | None = tunable(
+        None, "The critic's updates for each of the student's. Left out, 5."
+    )
+    critic_lr: Rate | None = tunable(None, "The critic's learning rate. Left out, `train.lr`.")
+    critic_shift: Shift | None = tunable(None, "Of its noise levels. Left out, `diffusion.shift`.")
 
 
 class DpoConfig(Section):
-    beta: Rate = 500.0  # higher keeps the model closer to its reference
+    beta: Rate = tunable(500.0, "A higher value keeps the model closer to its reference.")

@@ -11,13 +11,15 @@ from pydantic import (
     SerializeAsAny,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from mm.common.errors import nearest
 from mm.config.conditions import ConditionsConfig
 from mm.config.data import DataConfig, DataPath
+from mm.config.keys import fixed, free, per_job, tunable
 from mm.config.origins import Origins, flatten
 from mm.config.recipes import DistillConfig, DpoConfig, VaeConfig
-from mm.config.registry import RECIPES
+from mm.config.registry import RECIPES, is_plugin
 from mm.config.values import (
     MAX_BATCH,
     Amount,
@@ -32,13 +34,20 @@ from mm.config.values import (
     Recompute,
     Seconds,
     Section,
+    UpTo64,
+    UpTo1000,
 )
+
+DEFAULT_RECIPE = next(iter(RECIPES))  # the one that the registry lists first
 
 
 class Part(Section):
     """One of the model's parts. `model_id` selects a subclass, which adds its own settings."""
 
-    model_id: str
+    model_id: str = Field(description="Which kind of part it is. Its weights usually tell.")
+
+
+_AnyPart = SerializeAsAny[Part]
 
 
 def _flag_or_count(value: Any) -> Any:
@@ -50,42 +59,51 @@ def _flag_or_count(value: Any) -> Any:
     return int(value)
 
 
+_RunFolder = Annotated[LocalPath, Field(validate_default=True)]
+_Epochs = Annotated[float, Field(gt=0, le=100_000), Number]
+_Batch = Annotated[int, Field(gt=0, le=MAX_BATCH), Number]
+_Schedule = Literal["constant", "cosine", "linear"]
+_Optimizer = Literal["adamw", "adamw8bit", "muon"]
+_Device = Literal["auto", "cpu", "cuda", "npu"]
+_FlagOrCount = Annotated[bool | int | None, BeforeValidator(_flag_or_count)]
+
+
 class TrainConfig(Section):
     """The settings for the device, speed and memory follow the machine when left out."""
 
-    output_dir: LocalPath = Field(default="runs/default", validate_default=True)
-    steps: Positive = 1000
-    epochs: Annotated[float, Field(gt=0, le=100_000), Number] | None = None  # in place of `steps`
-    global_batch_size: Annotated[int, Field(gt=0, le=MAX_BATCH), Number] = 4
-    micro_batch_size: Positive = 1
-    pack_tokens: Positive | None = None  # in place of `micro_batch_size`
-    token_routing: Beta = 0.0
-    sparsity_warmup_steps: Count = 0
-    seed: Annotated[int, Number] = 0
-    lr: Amount = 1e-4
-    warmup_steps: Count = 0
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
-    decay_steps: Positive | None = None
-    min_lr: Amount = 0.0
-    optimizer: Literal["adamw", "adamw8bit", "muon"] = "adamw"
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    muon_momentum: Beta = 0.95
-    eps: Rate = 1e-8
-    weight_decay: Amount = 0.01
-    max_grad_norm: Amount = 1.0
-    max_bad_steps: Positive = 3
-    max_loss_growth: Amount = 100.0  # over the run's first loss; 0 allows any
-    device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
-    precision: Dtype | None = None
-    compile: bool | None = None
-    memory_gb: Rate | None = None
-    recompute: Recompute | None = None
-    activation_budget_gb: Rate | None = None  # chooses `recompute` for each block
-    offload_activations: bool = False
-    stream_blocks: Annotated[bool | int | None, BeforeValidator(_flag_or_count)] = None
-    feed_forward_chunks: Annotated[int, Field(gt=0, le=64), Number] | None = None
-    cuda_graph: bool = False
-    tf32: bool | None = None  # on, unless the precision is fp32
+    output_dir: _RunFolder = per_job("runs/default", "The run folder. A run that is in it resumes.")
+    steps: Positive = free(1000, "Optimizer steps.")
+    epochs: _Epochs | None = free(None, "Passes over the data, in place of `train.steps`.")
+    global_batch_size: _Batch = tunable(4, "Samples in a step, over all ranks.")
+    micro_batch_size: Positive = per_job(1, "Samples in a pass. Accumulation follows from it.")
+    pack_tokens: Positive | None = per_job(None, "Pack this many tokens a pass, not micro-batches.")
+    token_routing: Beta = tunable(0.0, "The share of tokens that bypass the middle blocks.")
+    sparsity_warmup_steps: Count = tunable(0, "Steps over which sparsity rises evenly from 0.")
+    seed: Annotated[int, Number] = tunable(0, "Seeds the data order, the noise and new weights.")
+    lr: Amount = tunable(1e-4, "The learning rate. Left out, it depends on what trains.")
+    warmup_steps: Count = tunable(0, "Steps over which the learning rate rises. Presets set 50.")
+    schedule: _Schedule = tunable("constant", "How the learning rate decays to `train.min_lr`.")
+    decay_steps: Positive | None = tunable(None, "Steps of that decay. Left out, `train.steps`.")
+    min_lr: Amount = tunable(0.0, "The learning rate at the end of the decay.")
+    optimizer: _Optimizer = fixed("adamw", "AdamW with 32-bit or 8-bit moments, or Muon.")
+    betas: tuple[Beta, Beta] = tunable((0.9, 0.999), "The decay rates of AdamW's moments.")
+    muon_momentum: Beta = tunable(0.95, "Muon's momentum.")
+    eps: Rate = tunable(1e-8, "AdamW's epsilon.")
+    weight_decay: Amount = tunable(0.01, "Decoupled weight decay.")
+    max_grad_norm: Amount = tunable(1.0, "Gradients are clipped to this norm. 0 turns that off.")
+    max_bad_steps: Positive = tunable(3, "This many bad steps in a row stop the run.")
+    max_loss_growth: Amount = free(100.0, "A loss this many times the first is bad. 0 allows any.")
+    device: _Device = per_job("auto", "`auto` takes Ascend, then CUDA, then the CPU.")
+    precision: Dtype | None = tunable(None, "What the passes compute in.", by_device=True)
+    compile: bool | None = per_job(None, "Compile each block.")
+    memory_gb: Rate | None = per_job(None, "The device memory to fit into, in GiB.")
+    recompute: Recompute | None = per_job(None, "How much of a block the backward pass runs again.")
+    activation_budget_gb: Rate | None = per_job(None, "Choose recompute to fit this many GiB.")
+    offload_activations: bool = per_job(False, "Keep the blocks' saved activations on the host.")
+    stream_blocks: _FlagOrCount = per_job(None, "Frozen blocks on the host: `true`, or a count.")
+    feed_forward_chunks: UpTo64 | None = per_job(None, "Run each feed-forward in this many chunks.")
+    cuda_graph: bool = per_job(False, "Replay the passes as CUDA graphs, for small models.")
+    tf32: bool | None = tunable(None, "On CUDA. Left out, on unless in fp32.", by_device=True)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -108,14 +126,14 @@ class TrainConfig(Section):
 class ParallelConfig(Section):
     """The ranks that these sizes leave over shard the weights."""
 
-    mode: Literal["fsdp2", "megatron"] | None = None  # megatron when pp > 1, else fsdp2
-    replicate: Positive = 1
-    pp: Positive = 1
-    vpp: Positive = 1
-    tp: Positive = 1
-    cp: Positive = 1
-    layers_per_stage: list[Positive] | None = None  # pp * vpp counts, in the model's order
-    timeout_seconds: Annotated[Seconds, Field(gt=0)] = 1800.0
+    mode: Literal["fsdp2", "megatron"] | None = per_job(None, "Left out, `megatron` if pp > 1.")
+    replicate: Positive = per_job(1, "Copies of the sharded model, such as one a machine.")
+    pp: Positive = per_job(1, "Pipeline stages, with the 1F1B schedule.")
+    vpp: Positive = per_job(1, "Stages on each pipeline rank, with the interleaved schedule.")
+    tp: Positive = per_job(1, "Tensor-parallel ranks.")
+    cp: Positive = per_job(1, "Context-parallel ranks. They also shard the weights.")
+    layers_per_stage: list[Positive] | None = per_job(None, "Blocks in each of pp x vpp stages.")
+    timeout_seconds: Annotated[Seconds, Field(gt=0)] = per_job(1800.0, "The longest wait.")
 
     @model_validator(mode="after")
     def _pipeline(self) -> Self:
@@ -131,17 +149,23 @@ def _names(value: Any) -> Any:
 
 
 class LoraConfig(Section):
-    """With `from_pretrained`, the rank and targets that are left out come from that file."""
+    """With `from_pretrained`, the rank and targets that are left out come from that adapter."""
 
-    rank: Annotated[int, Field(gt=0, le=4096), Number] | None = None
-    alpha: Rate | None = None
-    target_modules: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = None
-    from_pretrained: PathOrHubId | None = None
+    rank: Annotated[int, Field(gt=0, le=4096), Number] | None = fixed(None, "Left out, 16.")
+    alpha: Rate | None = fixed(None, "The update is scaled by alpha / rank. Left out, the rank.")
+    target_modules: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = (
+        fixed(
+            None,
+            "Endings of layers' names. Left out, the blocks' attention and feed-forward layers.",
+        )
+    )
+    from_pretrained: PathOrHubId | None = free(None, "A file, folder, hub id or run to start from.")
 
     @property
     def sizes(self) -> tuple[int, float]:
         """Rank and alpha."""
-        return (rank := self.rank or 16), self.alpha or rank
+        rank = self.rank or 16
+        return rank, self.alpha or rank
 
 
 def _flag_as_count(value: Any) -> Any:
@@ -154,57 +178,61 @@ def _as_list(value: Any) -> Any:
 
 def _recipe(name: str) -> str:
     if name not in RECIPES:
-        raise ValueError(f"should be {RECIPES.choices}")
+        raise PydanticCustomError("literal_error", f"should be {RECIPES.choices}")
     return name
 
 
 class CheckpointConfig(Section):
-    every: Count = 500
-    keep: Count = 3
-    keep_best: Annotated[Count, BeforeValidator(_flag_as_count)] = 0
-    background: bool | None = None  # where the host has room for a copy of the state
+    every: Count = free(500, "Steps between checkpoints. 0 saves the last step alone.")
+    keep: Count = free(3, "How many of the latest stay. 0 keeps all, and is a LoRA's default.")
+    keep_best: Annotated[Count, BeforeValidator(_flag_as_count)] = free(
+        0, "Also keep this many checkpoints with the lowest `val_loss`."
+    )
+    background: bool | None = per_job(None, "Save while training goes on, as it does given room.")
 
 
 class EmaConfig(Section):
-    decay: Beta = 0.999
+    decay: Beta = tunable(0.999, "How much a step counts in the average, relative to the next.")
 
 
 class ValidationConfig(Section):
-    path: DataPath | None = None  # left out, the rows that the data marks as held out
-    every: Positive = 500
-    max_clips: Positive = 64
-    draws: Annotated[int, Field(gt=0, le=1000), Number] = 2  # of noise and timestep, for each clip
-    ema: bool = False
+    path: DataPath | None = free(None, "Held-out clips. Left out, the data's `held_out` rows.")
+    every: Positive = free(500, "Steps between validations. The last step is validated too.")
+    max_clips: Positive = free(64, "The most clips that validate. The choice is fixed.")
+    draws: UpTo1000 = free(2, "Fixed draws of noise and timestep for each clip.")
+    ema: bool = free(False, "Validate the averaged weights.")
 
 
 class PreviewConfig(Section):
     """Sampling settings that are left out are those of `mm sample`."""
 
-    every: Positive = 500
-    prompts: Annotated[list[str], BeforeValidator(_as_list), Field(max_length=64)] = Field(
-        default_factory=list
+    every: Positive = free(500, "Steps between previews.")
+    prompts: Annotated[list[str], BeforeValidator(_as_list), Field(max_length=64)] = free(
+        [], "Prompts to sample. Each is encoded once."
     )
-    batch: Annotated[int, Field(ge=0, le=64), Number] = 2  # samples of the step's own batch
-    steps: Annotated[int, Field(gt=0, le=1000), Number] | None = None
-    guidance: Amount | None = None
-    negative_prompt: str | None = None
-    seed: Annotated[int, Field(ge=0, lt=1 << 62), Number] = 0
-    ema: bool = False
+    batch: Annotated[int, Field(ge=0, le=64), Number] = free(
+        2, "Samples of the step's own batch, each beside its ground truth."
+    )
+    steps: UpTo1000 | None = free(None, "Denoising steps.")
+    guidance: Amount | None = free(None, "The scale of classifier-free guidance.")
+    negative_prompt: str | None = free(None, "The prompt that guidance steers away from.")
+    seed: Annotated[int, Field(ge=0, lt=1 << 62), Number] = free(0, "Prompt i uses this plus i.")
+    ema: bool = free(False, "Sample the averaged weights.")
 
 
 class SamplingConfig(Section):
     """For `mm sample` and previews. What is left out is chosen to fit `train.memory_gb`."""
 
-    batch_guidance: bool | None = None
-    tiled_decoding: bool | None = None
+    batch_guidance: bool | None = per_job(None, "Run the prompt and its negative as one batch.")
+    tiled_decoding: bool | None = per_job(None, "Decode in tiles, which alters pictures a bit.")
 
 
 class LoggingConfig(Section):
-    tensorboard: bool = True
-    profile_step: Positive | None = None
-    wandb_project: str | None = None
-    mirror: str | None = None  # an fsspec URL
-    mirror_wait_seconds: Seconds = 600.0  # at the end of the job
+    tensorboard: bool = free(True, "Write metrics and previews to `tensorboard/` in the run.")
+    profile_step: Positive | None = free(None, "Write that step's profiler trace to `profile/`.")
+    wandb_project: str | None = free(None, "Also log to this wandb project.")
+    mirror: str | None = free(None, "An fsspec URL to which the run folder is copied.")
+    mirror_wait_seconds: Seconds = free(600.0, "How long the job waits for the mirror at its end.")
 
 
 # Their defaults are plain values, but mm may choose others where they are left out or null.
@@ -217,43 +245,46 @@ OPTIONAL_KEYS = (
 class RawConfig(Section):
     """The keys, checked. `load_config` completes them, and gives the parts their real types."""
 
-    recipe: Annotated[str, AfterValidator(_recipe)] = "sora"
-    task: Literal["t2v", "i2v"] | None = None  # what the weights are for, when left out
-    from_pretrained: PathOrHubId | None = None
-    ae: SerializeAsAny[Part] | None = None
-    audio_ae: SerializeAsAny[Part] | None = None
-    text_encoder: list[SerializeAsAny[Part]] = Field(default_factory=list)
-    image_encoder: SerializeAsAny[Part] | None = None
-    predictor: SerializeAsAny[Part] | None = None
-    diffusion: SerializeAsAny[Part] | None = None
-    conditioner: list[SerializeAsAny[Part]] = Field(default_factory=list)  # plug-ins
-    conditions: ConditionsConfig | None = None
-    lora: LoraConfig | None = None
+    recipe: Annotated[str, AfterValidator(_recipe)] = fixed(
+        DEFAULT_RECIPE, "What trains: a built-in recipe's name, or `package.module:Class`."
+    )
+    task: Literal["t2v", "i2v"] | None = fixed(None, "Left out, what the weights are for.")
+    from_pretrained: PathOrHubId | None = free(None, "A diffusers pipeline, a hub id or a run.")
+    ae: _AnyPart | None = free(None, "The frozen autoencoder of pictures and videos.")
+    audio_ae: _AnyPart | None = free(None, "The frozen autoencoder of sound.")
+    text_encoder: list[_AnyPart] = free([], "The frozen text encoders, as one section or a list.")
+    image_encoder: _AnyPart | None = free(None, "The frozen encoder of a given picture.")
+    predictor: _AnyPart | None = free(None, "The network that denoises.")
+    diffusion: _AnyPart | None = free(None, "The objective and its sampler.", pinned=True)
+    conditioner: list[_AnyPart] = free([], "Plug-ins that add conditions, each with a `model_id`.")
+    conditions: ConditionsConfig | None = free(None, "How often each condition is given.")
+    lora: LoraConfig | None = free(None, "Train adapters, and freeze the rest.")
     vae: VaeConfig | None = None
     distill: DistillConfig | None = None
     dpo: DpoConfig | None = None
-    options: dict[str, Any] = Field(default_factory=dict)  # of a user's own recipe
-    load_video_features: bool = False
-    load_text_features: bool = False
-    encode_once: bool | None = None
-    enable_encoder_dp: bool = False
-    encoder_offload_interval: Positive = 1
+    options: dict[str, Any] = fixed({}, "The settings of a plug-in recipe or of your own module.")
+    load_video_features: bool = free(False, "Read latents from the feature store.")
+    load_text_features: bool = free(False, "Read text states from the feature store.")
+    encode_once: bool | None = per_job(None, "Fill a feature store, then drop the encoders.")
+    enable_encoder_dp: bool = per_job(False, "Share the encoding among the ranks of one model.")
+    encoder_offload_interval: Positive = per_job(1, "Encode this many steps ahead, then offload.")
     data: DataConfig = Field(default_factory=DataConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    ema: EmaConfig | None = None
-    validation: ValidationConfig | None = None
-    preview: PreviewConfig | None = None
+    ema: EmaConfig | None = free(None, "Keep a moving average of the weights.")
+    validation: ValidationConfig | None = free(None, "Measure the loss on held-out clips.")
+    preview: PreviewConfig | None = free(None, "Sample while training.")
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
     @property
     def is_diffusion(self) -> bool:
-        """A recipe from outside the package is one if the config gives it a model."""
-        built_in = self.recipe in ("sora", "distill", "dpo")
-        return built_in or bool(self.from_pretrained or self.predictor)
+        """Whether it trains a diffusion model. A plug-in does if the config gives it one."""
+        if is_plugin(self.recipe):
+            return bool(self.from_pretrained or self.predictor)
+        return "predictor" in RECIPES[self.recipe].sections
 
     @property
     def held_out(self) -> DataConfig | None:
@@ -261,9 +292,9 @@ class RawConfig(Section):
         if not self.validation:
             return None
         window = "start" if self.data.window == "random" else self.data.window
-        fixed = {"window": window, "crop": "center", "caption_dropout": 0.0}
+        path = self.validation.path or self.data.path
         return self.data.model_copy(
-            update={"path": self.validation.path or self.data.path, **fixed}
+            update={"path": path, "window": window, "crop": "center", "caption_dropout": 0.0}
         )
 
     def given(self, key: str) -> Any:
@@ -285,10 +316,12 @@ class RawConfig(Section):
         for key, value in values.items():
             section, _, name = key.rpartition(".")
             holder = getattr(changed, section) if section else changed
-            for one in holder if isinstance(holder, list) else [holder]:
-                setattr(one, name, type(one).model_fields[name].default if value is None else value)
+            for item in holder if isinstance(holder, list) else [holder]:
                 if value is None:
-                    one.model_fields_set.discard(name)
+                    setattr(item, name, type(item).model_fields[name].default)
+                    item.model_fields_set.discard(name)
+                else:
+                    setattr(item, name, value)
         return changed
 
     def as_tree(self) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import copy
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, did_you_mean
 from mm.common.files import MIB
+from mm.common.migrations import without_retired_keys
 from mm.common.paths import user_path
 from mm.common.runs import names_checkpoint, names_run
 from mm.common.text import read_text
@@ -22,6 +23,7 @@ from mm.config.schema import RawConfig
 MAX_BYTES = MIB
 Tree = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = Source | RawConfig | Sequence[Source]
 
 _OVERRIDE = re.compile(r"([\w.\-]+)=(.*)", re.DOTALL)
 
@@ -46,11 +48,11 @@ def is_override(text: str) -> bool:
     return bool(_OVERRIDE.fullmatch(text))
 
 
-def merge_sources(sources: Iterable[Source | RawConfig]) -> Merged:
+def merge_sources(sources: Iterable[ConfigSource]) -> Merged:
     """Files, presets, mappings and configs merge left to right; then overrides apply in order."""
     layers: list[Merged] = []
     overrides: list[Tree] = []
-    for source in sources:
+    for source in _unpacked(sources):
         if isinstance(source, RawConfig):
             layers.append(Merged(source.as_tree(), source.stated_keys()))
         elif isinstance(source, Mapping):
@@ -61,11 +63,20 @@ def merge_sources(sources: Iterable[Source | RawConfig]) -> Merged:
             path = _find(os.fspath(source))
             is_preset = path.resolve() in map(Path.resolve, presets().values())
             layers.append(Merged(_read(path), frozenset()) if is_preset else _stated(_read(path)))
-    tree, stated = Tree(), frozenset[str]()
+    tree = Tree()
+    stated = frozenset[str]()
     for layer in (*layers, *map(_stated, overrides)):
         tree = _layer(tree, layer.tree)
         stated = stated.difference(flatten(layer.tree)) | layer.stated
-    return Merged(tree, stated)
+    return Merged(without_retired_keys(tree), stated)
+
+
+def _unpacked(sources: Iterable[ConfigSource]) -> Iterator[Source | RawConfig]:
+    for source in sources:
+        if isinstance(source, Sequence) and not isinstance(source, str):
+            yield from source
+        else:
+            yield source
 
 
 def combine(sources: Iterable[Source]) -> Tree:

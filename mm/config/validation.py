@@ -1,13 +1,14 @@
 """Checks a tree against a schema, and words each failure for the person who wrote it."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, ValidationError, create_model
 
-from mm.common.errors import UserError
+from mm.common.errors import UnknownSetting, UserError
+from mm.config.keys import dotted_keys
 from mm.config.schema import RawConfig
 from mm.config.values import Section
 
@@ -33,21 +34,6 @@ _SYNONYMS = {
 }
 
 
-def keys_of(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    """Every dotted key under a schema."""
-    for name, field in schema.model_fields.items():
-        yield prefix + name
-        for section in _sections(field.annotation):
-            yield from keys_of(section, f"{prefix}{name}.")
-
-
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _sections(argument)
-
-
 def validate(
     schema: type[Schema], tree: Any, prefix: str = "", other_keys: Sequence[str] = ()
 ) -> Schema:
@@ -55,14 +41,25 @@ def validate(
     try:
         return schema.model_validate(tree)
     except ValidationError as failure:
-        known = [*keys_of(schema, prefix and prefix + "."), *keys_of(RawConfig), *other_keys]
-        lines = [_explain(error, prefix, known) for error in failure.errors()[:8]]
-        raise UserError("\n".join(lines)) from None
+        known = [
+            *dotted_keys(schema, prefix and prefix + "."),
+            *dotted_keys(RawConfig),
+            *other_keys,
+        ]
+        errors = failure.errors()[:8]
+        message = "\n".join(_explain(error, prefix, known) for error in errors)
+        unknown = [
+            _key_of(error, prefix)
+            for error in errors
+            if error["type"] in ("extra_forbidden", "literal_error")
+        ]
+        raise (UnknownSetting(message, unknown) if unknown else UserError(message)) from None
 
 
 def validate_arguments(kind: type, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """Check and convert values by the annotations of a class's constructor."""
-    constructor, fields = inspect.unwrap(vars(kind).get("__init__", kind.__init__)), {}  # type: ignore[misc]
+    constructor = inspect.unwrap(vars(kind).get("__init__", kind.__init__))  # type: ignore[misc]
+    fields = {}
     hints = get_type_hints(constructor)
     for name, parameter in list(inspect.signature(constructor).parameters.items())[1:]:
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -77,9 +74,13 @@ def validate_arguments(kind: type, values: Mapping[str, Any], prefix: str) -> di
     return {name: getattr(checked, name) for name in values}
 
 
-def _explain(error: Mapping[str, Any], prefix: str, known: list[str]) -> str:
+def _key_of(error: Mapping[str, Any], prefix: str) -> str:
     pieces = [str(piece) for piece in (prefix, *error["loc"])]
-    key = ".".join(piece for piece in pieces if piece and not piece.startswith("<"))
+    return ".".join(piece for piece in pieces if piece and not piece.startswith("<"))
+
+
+def _explain(error: Mapping[str, Any], prefix: str, known: list[str]) -> str:
+    key = _key_of(error, prefix)
     value = error["input"]
     if error["type"] == "extra_forbidden":
         return f"Unknown key {key}.{_suggest(key, value, known)}"

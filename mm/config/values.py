@@ -47,6 +47,8 @@ Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT), Number]
 Positive = Annotated[int, Field(gt=0, le=MAX_COUNT), Number]
 Size = Annotated[int, Field(gt=0, le=1 << 20), Number]  # of a model: a width, or a length
+UpTo64 = Annotated[int, Field(gt=0, le=64), Number]
+UpTo1000 = Annotated[int, Field(gt=0, le=1000), Number]
 Depth = Annotated[int, Field(gt=0, le=1024), Number]
 Amount = Annotated[float, Field(ge=0, le=MAX_AMOUNT), Number]
 Rate = Annotated[float, Field(gt=0, le=MAX_AMOUNT), Number]
@@ -72,6 +74,17 @@ Recompute = Literal["none", "selective", "full"]
 
 
 class Section(BaseModel):
+    """A group of config keys, as a pydantic model. Subclass it for a plug-in recipe's `Options`.
+
+    Each field is a key. Text from a file or an override is converted to the field's type, and an
+    unknown key, NaN or infinity is refused. A resume refuses another value for a plain field.
+    Declare a key with `free` or `tunable` to allow that, and to describe it:
+
+        class Options(Section):
+            delta: float = 1.0
+            weight: float = tunable(0.1, "The weight of the second loss.")
+    """
+
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )

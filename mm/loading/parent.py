@@ -1,7 +1,6 @@
 """A config that starts from a run: which checkpoint that means, and what comes with it."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.lora.locate import split_expert
 from mm.loading.single_files import LOW_NOISE
+from mm.loading.stored import config_of
 from mm.loading.trained import Trained
 from mm.weights import parents
 from mm.weights.checkpoint import Manifest, latest_readable, read_manifest
@@ -33,13 +33,15 @@ PARTS = (
 )
 # What weights with built-in guidance need of the objective that they were trained with.
 _DISTILLED = ("distilled_guidance", "sampler", "sample_steps", "sample_guidance")
-Resolve = Callable[[Tree], Config]  # of a stored config
 
 
 class Parent(NamedTuple):
     name: str  # one checkpoint, so that it stays the same when its own run goes on
     manifest: Manifest  # its own, or that of the run which has started from it
     under_way: bool = False  # the manifest is the latter
+
+    def config(self) -> Config:
+        return config_of(split_ema(self.name)[0], self.manifest.config)
 
     def handed_on(self, saved: Tree, same_data: bool = False) -> Tree:
         """The manifest's config, `saved`, as a run that starts from this one takes it."""
@@ -72,11 +74,11 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
     with suppress(ValueError):
         folder = expanded(str(folder))
         run = _run_folder(tree)
-        if own := latest_readable(run):
+        if last := latest_readable(run):
             section, name = recorded_as.split(".")
-            before = split_expert(_section(own[1].config, section).get(name) or "")[0]
+            before = split_expert(_section(last[1].config, section).get(name) or "")[0]
             if names_checkpoint(parents.kept(run, before)) and _means(folder, ema, before):
-                return Parent(before, own[1], under_way=True)
+                return Parent(before, last[1], under_way=True)
     if not names_run(value):
         return None
     folder = folder.resolve()
@@ -87,7 +89,8 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
     if not (found and found[1].config.get("predictor")):
         hint = " For a VAE, set ae.from_pretrained." if found and found[1].config.get("vae") else ""
         raise UserError(f"{key}: {folder} holds no trained diffusion model.{hint}")
-    return Parent(name := f"{found[0]}{EMA_MARK * ema}", Trained.open(name).manifest)
+    name = f"{found[0]}{EMA_MARK}" if ema else str(found[0])
+    return Parent(name, Trained.open(name).manifest)
 
 
 def _means(folder: Path, ema: bool, recorded: str) -> bool:
@@ -96,18 +99,18 @@ def _means(folder: Path, ema: bool, recorded: str) -> bool:
     return ema == was_ema and (best or folder.resolve() in (checkpoint, parents.run_of(checkpoint)))
 
 
-def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
+def inherit(tree: Tree, stated: frozenset[str]) -> Tree:
     """Put what comes from runs beneath the user's keys, and name their checkpoints."""
     weights = "predictor.from_pretrained"
     if parent := find(tree, tree.get("from_pretrained"), "from_pretrained", weights):
-        saved = parent.handed_on(resolve(parent.manifest.config).as_tree())
+        saved = parent.handed_on(parent.config().as_tree())
         tree = _with_model(tree, parent, stated, saved)
     with suppress(ValueError):
         if _section(tree, "ae") and latest_readable(run := _run_folder(tree)):
             tree = tree | {"ae": parents.with_kept_vae(run, tree["ae"])}
-    own = _section(tree, "predictor")
-    if parent := find(tree, own.get("from_pretrained"), weights, weights):
-        before = resolve(parent.manifest.config)
+    predictor = _section(tree, "predictor")
+    if parent := find(tree, predictor.get("from_pretrained"), weights, weights):
+        before = parent.config()
         if not (parent.under_way or _section(tree, "distill").get("teacher")):
             tree = _with_distillation(tree, before, stated)
         saved = before.as_tree()["predictor"]
@@ -115,9 +118,14 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
             saved.pop(key, None)
         saved.pop(LOW_NOISE, None)  # the parent has both experts
         source = {"from_pretrained": parent.name, "subfolder": None}
-        tree = tree | {"predictor": merge(saved, own) | source}
-    own = _section(tree, "lora")
-    name, expert = split_expert(str(own.get("from_pretrained") or ""))
+        tree = tree | {"predictor": merge(saved, predictor) | source}
+    return _with_adapters(tree, parent)
+
+
+def _with_adapters(tree: Tree, parent: Parent | None) -> Tree:
+    """A LoRA that starts from a run takes its rank and targets."""
+    lora = _section(tree, "lora")
+    name, expert = split_expert(str(lora.get("from_pretrained") or ""))
     if name and (start := find(tree, name, "lora.from_pretrained", "lora.from_pretrained")):
         if parent and split_ema(parent.name)[0] == split_ema(start.name)[0]:
             raise UserError(
@@ -126,7 +134,7 @@ def inherit(tree: Tree, stated: frozenset[str], resolve: Resolve) -> Tree:
             )
         if not (adapters := start.manifest.config.get("lora")):
             raise UserError(f"lora.from_pretrained: {name} is not a LoRA run. Use from_pretrained.")
-        given = {key: value for key, value in own.items() if value is not None}
+        given = {key: value for key, value in lora.items() if value is not None}
         source = {"from_pretrained": f"{start.name}{expert and '@'}{expert}"}
         tree = tree | {
             "lora": adapters | ({"alpha": None} if "rank" in given else {}) | given | source
@@ -140,31 +148,31 @@ def _with_distillation(tree: Tree, before: Config, stated: frozenset[str]) -> Tr
     if not (before.distill or diffusion.keeps_guidance):
         return tree
     left_out = {key for key in _DISTILLED if f"diffusion.{key}" not in stated}
-    own = diffusion.model_dump(mode="json", include=left_out, exclude_none=True)
-    return tree | {"diffusion": _section(tree, "diffusion") | own}
+    carried = diffusion.model_dump(mode="json", include=left_out, exclude_none=True)
+    return tree | {"diffusion": _section(tree, "diffusion") | carried}
 
 
 def _with_model(tree: Tree, parent: Parent, stated: frozenset[str], saved: Tree) -> Tree:
     """The run overrules a preset's parts, but for the predictor, which is checked instead."""
     base: dict[str, Any] = {key: saved[key] for key in ("task", *PARTS) if key != "predictor"}
     base["diffusion"].pop("noise_range")
-    sides, shape = ("frames", "height", "width"), parent.manifest.shape
-    base["data"] = dict(zip(sides, shape, strict=True))
+    sides = ("frames", "height", "width")
+    base["data"] = dict(zip(sides, parent.manifest.shape, strict=True))
     if isinstance(saved["data"]["buckets"], str):  # its bounds, and not what its own clips filled
         base["data"] = {side: saved["data"][side] for side in sides}
     base["data"]["fps"] = saved["data"]["fps"]
-    own = {key: value for key, value in tree.items() if key != "from_pretrained"}
-    for name in base.keys() & own.keys() & set(PARTS):
-        if isinstance(section := own[name], dict):
-            own[name] = {
+    given = {key: value for key, value in tree.items() if key != "from_pretrained"}
+    for name in base.keys() & given.keys() & set(PARTS):
+        if isinstance(section := given[name], dict):
+            given[name] = {
                 k: v for k, v in section.items() if f"{name}.{k}" in stated or k.isdecimal()
             }
-        if not own[name] or not any(key.partition(".")[0] == name for key in stated):
-            del own[name]
-    own["predictor"] = {"from_pretrained": parent.name} | _section(own, "predictor")
+        if not given[name] or not any(key.partition(".")[0] == name for key in stated):
+            del given[name]
+    given["predictor"] = {"from_pretrained": parent.name} | _section(given, "predictor")
     pipeline = saved["from_pretrained"]  # the user may be naming each part, since it has moved
     gone = pipeline and Path(pipeline).is_absolute() and not Path(pipeline).exists()
-    return {**merge(base, own), "from_pretrained": None if gone else pipeline}
+    return {**merge(base, given), "from_pretrained": None if gone else pipeline}
 
 
 def check_architecture(predictor: PredictorConfig) -> None:

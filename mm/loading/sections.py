@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mm.common.errors import UserError, did_you_mean
+from mm.common.errors import UnknownSetting, UserError, did_you_mean
 from mm.common.runs import is_run, names_checkpoint
+from mm.config.keys import dotted_keys
 from mm.config.registry import (
     AUDIO_AUTOENCODERS,
     AUTOENCODERS,
@@ -18,13 +19,15 @@ from mm.config.registry import (
     Registry,
 )
 from mm.config.schema import Part
-from mm.config.sources import Tree
-from mm.config.validation import keys_of, validate
+from mm.config.sources import Tree, merge
+from mm.config.validation import validate
 from mm.encoders.library import LibraryConfig
 from mm.families.base import PredictorConfig
+from mm.loading.config import Config
 from mm.loading.published import PublishedConfigs, check_listed
 from mm.loading.single_files import SingleFile, in_original_form, with_expert_files
 from mm.objectives.base import SCHEDULER_CONFIG, Objective
+from mm.weights.carried import from_config_json
 from mm.weights.location import PIPELINE_INDEX, Location
 from mm.weights.part import PretrainedConfig, WeightedConfig, published_name
 
@@ -48,11 +51,11 @@ PART_KEYS = [
     key
     for name, kind in KINDS.items()
     for schema in kind.registry.values()
-    for key in keys_of(schema, f"{name}.")
+    for key in dotted_keys(schema, f"{name}.")
 ]
 
 
-def conditioner(section: Any, index: int) -> Part:
+def _conditioner(section: Any, index: int) -> Part:
     """One item of the `conditioner` section, checked by its plug-in's class."""
     if not isinstance(section, dict) or (name := section.get("model_id")) not in CONDITIONERS:
         raise UserError("conditioner needs a model_id of the form package.module:Class.")
@@ -62,52 +65,113 @@ def conditioner(section: Any, index: int) -> Part:
 
 class PartReader(NamedTuple):
     files: PublishedConfigs
-    read_published: bool
+    read_published: bool  # false for a stored config, whose sections are complete
 
     @property
     def pipeline(self) -> Location | None:
         return self.files.pipeline
 
+    def read_all(self, config: Config, tree: Tree) -> PredictorConfig | None:
+        """Fill in the config's parts. The predictor is first: it has the others' defaults."""
+        config.predictor = self.part("predictor", tree.get("predictor"))
+        predictor = config.predictor if isinstance(config.predictor, PredictorConfig) else None
+        family = predictor and predictor.family
+        config.ae = self.part("ae", tree.get("ae"), {"model_id": family.ae} if family else {})
+        config.diffusion = self._objective(tree.get("diffusion"), predictor)
+        usual = predictor.text_defaults() if predictor else [{}]
+        text_encoders = [
+            self.part("text_encoder", section, usual[min(index, len(usual) - 1)], index)
+            for index, section in enumerate(_as_list(tree.get("text_encoder"), len(usual)))
+        ]
+        config.text_encoder = [part for part in text_encoders if part]
+        if predictor and predictor.image_width:
+            default = {"model_id": predictor.family.image_encoder}
+            config.image_encoder = self.part("image_encoder", tree.get("image_encoder"), default)
+        elif tree.get("image_encoder"):
+            raise UserError("image_encoder is set, but the predictor takes no image states.")
+        if family and family.audio_ae:
+            default = {"model_id": family.audio_ae}
+            config.audio_ae = self.part("audio_ae", tree.get("audio_ae"), default)
+        elif tree.get("audio_ae"):
+            raise UserError("audio_ae is set, but the predictor has no sound.")
+        plugins = _as_list(tree["conditioner"], 1) if tree.get("conditioner") else []
+        config.conditioner = [_conditioner(section, index) for index, section in enumerate(plugins)]
+        return predictor
+
+    def _objective(self, section: Any, predictor: PredictorConfig | None) -> Part | None:
+        if not predictor:
+            return self.part("diffusion", section)
+        if not self.read_published:  # the authors' present defaults must not reach a stored run
+            return self.part("diffusion", section, predictor.family.diffusion)
+        defaults = predictor.diffusion_defaults(self.files.stated)
+        if predictor.is_single_file:
+            section = self._without_the_hub(section or {}, predictor)
+        return self.part("diffusion", section, defaults)
+
+    def _without_the_hub(self, section: Any, predictor: PredictorConfig) -> Any:
+        """With single files, a preset should not need its pipeline for the scheduler alone."""
+        stated = self.files.stated
+        if not isinstance(section, dict) or "from_pretrained" in section:
+            return section
+        if self.pipeline and "from_pretrained" in stated:
+            return section
+        assert predictor.file_spec, "a single file was read by it"
+        if (settings := predictor.file_spec.scheduler_settings(dict(predictor))) is None:
+            if not self.pipeline:
+                raise UserError(
+                    f"{predictor.location} does not tell its noise schedule. Start from its "
+                    "preset, or set diffusion.from_pretrained to its pipeline."
+                )
+            return section
+        usual = predictor.family.diffusion["model_id"]
+        follows = "diffusion.shift" in stated and "sample_shift" not in {**settings, **section}
+        if section.get("model_id", usual) != usual or (follows and self.pipeline):
+            return section
+        return {"model_id": usual, "from_pretrained": None, **settings, **section}
+
     def part(
         self, name: str, section: Any, defaults: Mapping[str, Any] | None = None, index: int = 0
     ) -> PretrainedConfig | None:
         """Later wins: the family's `defaults`, the published config, the user's keys."""
-        kind, key = KINDS[name], f"{name}.{index}" if index else name
+        kind = KINDS[name]
+        key = f"{name}.{index}" if index else name
         if section is not None and not isinstance(section, dict):
             raise UserError(f"{key} is a section. Set {key}.from_pretrained or {key}.model_id.")
-        own, defaults = dict(section or {}), defaults or {}
+        given = dict(section or {})
+        defaults = defaults or {}
         for field in ("subfolder", "tokenizer"):  # they are used before the section is validated
-            if isinstance(own.get(field), list | dict):
+            if isinstance(given.get(field), list | dict):
                 raise UserError(f"{key}.{field} should be text.")
         complete = self._replace(read_published=False)
         if self.read_published and name == "predictor":
-            own = with_expert_files(own, self.files)
-            if names_checkpoint(own.get("from_pretrained")):
-                return complete.part(name, own)
-        model_id = own.get("model_id")
+            given = with_expert_files(given, self.files)
+            if names_checkpoint(given.get("from_pretrained")):
+                return complete.part(name, given)
+        model_id = given.get("model_id")
         if model_id is not None and str(model_id) not in kind.registry:
-            raise UserError(
+            raise UnknownSetting(
                 f"{key}.model_id={model_id} is unknown.{did_you_mean(str(model_id), kind.registry)}"
-                f" The choices are {kind.registry.choices}."
+                f" The choices are {kind.registry.choices}.",
+                [f"{key}.model_id={model_id}"],
             )
         if model_id and not kind.registry[model_id].published_as and name in ("ae", "predictor"):
-            own.setdefault("from_pretrained", None)  # it has no weights to take from a pipeline
+            given.setdefault("from_pretrained", None)  # it has no weights to take from a pipeline
         subfolder = f"{kind.subfolder}_{index + 1}" if index else kind.subfolder
         if name == "predictor":
             subfolder = self._predictor_folder(model_id)
-        location = self._locate(key, own, subfolder)
+        location = self._locate(key, given, subfolder)
         if single := self._single_file(name, location):
             usual = self.pipeline and Location(self.pipeline.root, subfolder)
             file = SingleFile(name, key, single, usual, self.files)
-            own = file.section(own, defaults.get("model_id"))
-            found = complete.part(name, own, defaults, index)
+            given = file.section(given, defaults.get("model_id"))
+            found = complete.part(name, given, defaults, index)
             if isinstance(found, LibraryConfig) and found.config:
                 found.check_published(key, found.config)
             return found
-        if self.read_published and own.get("config") and name in ("ae", "text_encoder"):
-            if not isinstance(own["config"], dict):
+        if self.read_published and given.get("config") and name in ("ae", "text_encoder"):
+            if not isinstance(given["config"], dict):
                 raise UserError(f"{key}.config is for a single file, and {location} has its own.")
-            del own["config"]  # a run's, from before its file was replaced by a folder
+            del given["config"]  # a run's, from before its file was replaced by a folder
         # With from_pretrained=null, a part keeps the pipeline's architecture but not its weights.
         template = location
         if not location and not model_id and self.pipeline:
@@ -121,9 +185,9 @@ class PartReader(NamedTuple):
             model_id = model_id or _recognise(key, kind, template, published, defaults)
         model_id = model_id or defaults.get("model_id")
         if model_id is None:
-            if own.keys() - {"sparse_min_tokens", "sparsity"}:  # `fast` joins any model
+            if given.keys() - {"sparse_min_tokens", "sparsity"}:  # `fast` joins any model
                 raise UserError(
-                    f"{key} sets {', '.join(own)}, but needs from_pretrained or a model_id "
+                    f"{key} sets {', '.join(given)}, but needs from_pretrained or a model_id "
                     f"({', '.join(kind.registry)})."
                 )
             return None
@@ -132,14 +196,14 @@ class PartReader(NamedTuple):
         if template and published and schema.recognises(published):
             settings |= schema.read_published(published)
             if location and issubclass(schema, PredictorConfig):
-                settings |= schema.read_sparse_entry(published)
+                settings |= from_config_json(location, published).predictor
             if issubclass(schema, Objective):
                 settings |= schema.read_pipeline(partial(self.files.beside, template))
-        settings |= own | {"model_id": model_id}
+        settings |= given | {"model_id": model_id}
         if location:
             settings |= {"from_pretrained": location.root, "subfolder": location.subfolder}
         if template and published and issubclass(schema, PredictorConfig):
-            settings |= self.files.predictor_settings(schema, template, own)
+            settings |= self.files.predictor_settings(schema, template, given)
         part = validate(schema, settings, key, PART_KEYS)
         if published and location and isinstance(part, WeightedConfig):
             part.check_published(key, published)
@@ -165,18 +229,20 @@ class PartReader(NamedTuple):
         listed = (folder for folder in folders if any((index.get(folder) or ())[:2]))
         return next(listed, KINDS["predictor"].subfolder)
 
-    def _locate(self, key: str, own: Tree, subfolder: str) -> Location | None:
-        if "from_pretrained" not in own:
-            return self.pipeline and Location(self.pipeline.root, own.get("subfolder") or subfolder)
-        if own["from_pretrained"] is None:
+    def _locate(self, key: str, given: Tree, subfolder: str) -> Location | None:
+        if "from_pretrained" not in given:
+            return self.pipeline and Location(
+                self.pipeline.root, given.get("subfolder") or subfolder
+            )
+        if given["from_pretrained"] is None:
             return None
         if not self.read_published:
-            return Location(str(own["from_pretrained"]), own.get("subfolder"))
-        location = Location.parse(own["from_pretrained"], f"{key}.from_pretrained", files=True)
+            return Location(str(given["from_pretrained"]), given.get("subfolder"))
+        location = Location.parse(given["from_pretrained"], f"{key}.from_pretrained", files=True)
         if location.is_file:
             return location
-        if "subfolder" in own:
-            return Location(location.root, own["subfolder"])
+        if "subfolder" in given:
+            return Location(location.root, given["subfolder"])
         if location.is_local and not location.file(PIPELINE_INDEX):
             # A part of a pipeline is addressed through it: its tokenizer lies beside it.
             path = Path(location.root)
@@ -186,6 +252,14 @@ class PartReader(NamedTuple):
                 return Location(str(path.parent), path.name)
             return location
         return Location(location.root, subfolder) if location.file(PIPELINE_INDEX) else location
+
+
+def _as_list(section: Any, count: int) -> list[Any]:
+    """At least `count` sections. Keys without an index apply to each."""
+    if isinstance(section, dict) and section:
+        section = merge([{} for _ in range(count)], section)
+    items = section if isinstance(section, list) else [section or None]
+    return items + [None] * (count - len(items))
 
 
 def _recognise(

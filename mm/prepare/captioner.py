@@ -12,11 +12,11 @@ from PIL import Image
 from mm.common.errors import UserError, first_line
 from mm.common.files import make_folder, replacing
 from mm.common.memo import digest_of
+from mm.common.migrations import former_identity
 from mm.device import current
 from mm.media.base import Media
 from mm.prepare import previews
 from mm.prepare.analysis import identity_of
-from mm.prepare.migration import former_identity
 from mm.prepare.options import INSTRUCTION, STILL_INSTRUCTION, Options
 from mm.weights.location import Location
 
@@ -50,7 +50,7 @@ class Captioner:
         with suppress(OSError):
             return path.read_text("utf-8")
         with suppress(OSError):
-            self._path(name, former_identity(media), media.span).rename(path)
+            self._path(name, former_identity(media.path, media.is_folder), media.span).rename(path)
             return path.read_text("utf-8")
         frames, _ = previews.spread(media, self.options.caption_frames, _AREA)
         try:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import count, product
 from pathlib import Path
 
+from mm.common import migrations
 from mm.common.errors import UserError
 from mm.common.files import GIB, replacing, write_json
 from mm.common.outputs import not_ours
@@ -18,12 +19,12 @@ from mm.config.data import DatasetConfig
 from mm.data.sources.columns import Columns, plain
 from mm.data.sources.manifests import read_row, tidy_path
 from mm.data.sources.tables import read_rows
-from mm.media.span import Span
-from mm.prepare import migration
+from mm.media.span import WHOLE, Span
 from mm.prepare.rows import COLUMNS, Column, Key, Row, Spans, numbered, span_as_json, span_from_json
 
 NAME = "clips.csv"
 FORMAT_VERSION = 2
+_FIELDS = ("format_version", "share", "sides", "rows", "removed", "captioned", "source_spans")
 
 
 class Manifest:
@@ -33,10 +34,9 @@ class Manifest:
         self._record = folder / PREPARED / "written.json"
         self._encoding = encoding
         saved = read_json(self._record, GIB) if self._record.exists() else {}
-        if saved.get("format_version") == 1:
-            saved = migration.from_format_1(saved, folder / PREPARED / "files")
-        if saved.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise UserError(f"{self._record} is from a later mm. Upgrade, or use another --output.")
+        migrations.refuse_newer_format(self._record, saved, FORMAT_VERSION)
+        migrations.refuse_newer_fields(self._record, saved, _FIELDS)
+        saved = migrations.upgrade_prepared(saved, folder / PREPARED / "files", WHOLE)
         self.share: float | None = saved.get("share")
         self.sides: dict[str, bool] = saved.get("sides", {})
         self.written = {row.key: row for row in map(Row.from_json, saved.get("rows", ()))}

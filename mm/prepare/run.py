@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from mm import device
 from mm.common.errors import UserError
 from mm.common.files import make_folder
+from mm.common.migrations import looked_like
 from mm.common.outputs import remove_scratch
 from mm.common.progress import Progress, silent
 from mm.common.runs import LOCK, PREPARED
@@ -23,7 +24,6 @@ from mm.media.base import ClipError
 from mm.prepare.analysis import Analysis
 from mm.prepare.captioner import Captioner
 from mm.prepare.manifest import Manifest
-from mm.prepare.migration import looked_like
 from mm.prepare.options import Options
 from mm.prepare.report import report
 from mm.prepare.rows import Key, Row

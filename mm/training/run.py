@@ -15,12 +15,13 @@ from mm.checkpoint.saver import Saver
 from mm.checkpoint.settings import load_job
 from mm.common.errors import UserError, first_line
 from mm.common.files import write_json
+from mm.common.migrations import ADDED_TENSORS
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
 from mm.common.runs import CONFIG, names_checkpoint, split_ema
 from mm.common.urls import redact_config
 from mm.config.origins import flatten
-from mm.config.sources import Tree
+from mm.config.sources import ConfigSource, Tree
 from mm.data.base import Data
 from mm.data.splits import Clips
 from mm.device.base import is_out_of_memory
@@ -28,18 +29,18 @@ from mm.device.launch import launched_size
 from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import World, connect
+from mm.families.capabilities import require, supports
 from mm.job import Job
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
-from mm.loading.resolve import ConfigSource
 from mm.loading.skipping import check_recipe
 from mm.loading.stages import check_parts, keep_vae
 from mm.optim.adamw import LOSS_SCALE
-from mm.optim.ema import TOTAL_WEIGHT, Ema
+from mm.optim.ema import Ema
 from mm.parallel.layouts import layout_for
 from mm.recipes.base import Recipe
 from mm.recipes.custom import CustomRecipe
-from mm.training.divergence import FIRST_LOSS, LossLimit
+from mm.training.divergence import LossLimit
 from mm.training.fitting import Fitter
 from mm.training.folder import check_folder, claim
 from mm.training.logs.boards import require_wandb
@@ -57,7 +58,23 @@ _PLANNED_KEYS = ("activation_budget_gb", "memory_gb", "stream_blocks", "feed_for
 
 
 def train(*sources: ConfigSource, progress: Progress = silent) -> Path:
-    """Train, or resume, the config that `load_config(*sources)` gives. Returns the run folder."""
+    """Train a config to its last step, or resume the run that is in `train.output_dir`.
+
+    Under `torchrun`, every rank calls this with the same sources.
+
+    Args:
+        *sources: Presets, files, mappings, configs and overrides, as for `load_config`. On a
+            resume, the keys that they leave out keep the run's values.
+        progress: Called on the main rank with a task's name, how much of it is done, its total
+            and a note. The task "train" counts steps. By default nothing is shown.
+
+    Returns:
+        The run folder, which `mm.load` and `from_pretrained` take.
+
+    Raises:
+        UserError: If the config, the data or the folder cannot be used, or if the run diverges.
+        SystemExit: If a signal such as SIGTERM stopped the run. Its last step is saved first.
+    """
     return run_job(load_job(*sources), progress)
 
 
@@ -74,20 +91,25 @@ def run_job(
     if config.logging.mirror:
         check_url(config.logging.mirror)
     for key in _PLANNED_KEYS:
-        if getattr(config.train, key) and not _is_planned(config):
+        if not getattr(config.train, key):
+            continue
+        if not config.is_diffusion:
             raise UserError(f"train.{key} is for the video transformers only. Remove it.")
+        require(config.spec.predictor, "plan", f"train.{key}")
     if config.train.cuda_graph and not config.is_diffusion:
         raise UserError(f"train.cuda_graph does not work with recipe={config.recipe}. Remove it.")
     layout = layout_for(config, launched_size())
     target = device.select(config.train.device)
     stated = config.stated_keys()
-    own = {key: value for key, value in kind.device_defaults.items() if config.given(key) is None}
-    config = config.with_values(own)
+    config = config.with_values(
+        {key: value for key, value in kind.device_defaults.items() if config.given(key) is None}
+    )
     # Recompute stays open until it is fitted to the device.
     config = config.for_device(target).with_values({"train.recompute": config.train.recompute})
     config.record_stated(stated)  # what the device chose is not the user's choice
 
-    run, logs = Path(config.train.output_dir), config.logging
+    run = Path(config.train.output_dir)
+    logs = config.logging
     with ExitStack() as stack:
         world = stack.enter_context(connect(target, config.parallel.timeout_seconds))
         world.on_main(lambda: check_folder(config))
@@ -123,7 +145,8 @@ def _length_key(config: Config) -> str:
 
 
 def _say_finished(config: Config, saved: Manifest) -> None:
-    run, key = config.train.output_dir, _length_key(config)
+    run = config.train.output_dir
+    key = _length_key(config)
     log.info("%s is already at step %d. Raise %s to go on.", run, saved.step, key)
 
 
@@ -139,7 +162,7 @@ def _check_finished_weights(
 
 def _is_planned(config: Config) -> bool:
     """Whether the job has a memory estimate. Only transformers do."""
-    return config.is_diffusion and config.spec.predictor.family.splittable
+    return config.is_diffusion and supports(config.spec.predictor, "plan")
 
 
 class _Record(NamedTuple):
@@ -158,9 +181,11 @@ def _start(
     progress: Progress,
     last: tuple[Path, Manifest] | None,
 ) -> None:
-    run, (folder, saved) = Path(config.train.output_dir), last or (None, None)
+    run = Path(config.train.output_dir)
+    folder, saved = last or (None, None)
     stated = saved.stated if saved else sorted(config.stated_keys())
-    data, notes = kind.data_type(config, world, progress), Tree()
+    data = kind.data_type(config, world, progress)
+    notes = Tree()
     config = data.completed(config)
     if folder and saved and saved.data != data.fingerprint:
         changes = data.changes_since(saved.data)
@@ -175,14 +200,14 @@ def _start(
         world.on_main(lambda: _check_finished_weights(kind, config, folder, saved))
         _say_finished(config, saved)
         return
-    done, fitter = saved.step if saved else 0, None
-    finite = done if not saved or saved.last_finite is None else saved.last_finite
-    record = _Record(redact_config(config.as_tree()), finite, notes)
+    done = saved.step if saved else 0
+    record = _Record(redact_config(config.as_tree()), saved.last_finite if saved else 0, notes)
     used = keep_vae(_with_parents(config, world, not saved), saved, world)
     # The groups' buffers take the device's memory, so they come before the plan.
     mesh = Mesh(layout, config.parallel.timeout_seconds)
     if config.enable_encoder_dp:
         mesh.sample_group()
+    fitter = None
     if isinstance(data, Clips) and config.is_diffusion:
         fitter = Fitter(used, layout, world, data, done)  # before any weights are downloaded
     digests = world.on_main(lambda: kind.digests(used, resuming=bool(saved)))
@@ -208,10 +233,9 @@ def _start(
 
 def _with_parents(config: Config, world: World, fresh: bool) -> Config:
     """Reading from the run's own links to the checkpoint that it needs, where it has those."""
-    run, key = Path(config.train.output_dir), "predictor.from_pretrained"
-    name = getattr(config.predictor, "from_pretrained", None)
-    if config.distill and config.distill.teacher:
-        key, name = "distill.teacher", config.distill.teacher
+    run = Path(config.train.output_dir)
+    key = recipe_of(config).parent_key(config)
+    (name,) = flatten(config.as_tree()).get(key, [None])
     world.on_main(lambda: parents.keep(run, config.as_tree(), fresh))
     needed = parents.base_of(config.as_tree(), training=True)
     found = parents.kept(run, name) if needed else name
@@ -235,7 +259,8 @@ def _attempt(
 ) -> str | None:
     """Train to the end. If one process runs out of memory before its first update, nothing has
     changed yet: return the error's words, and let go of all that it held."""
-    config, reached = job.config, job.done
+    config = job.config
+    reached = job.done
 
     def progress(task: str, done: int, total: int, note: str = "") -> None:
         nonlocal reached
@@ -270,22 +295,26 @@ def _state(recipe: Recipe, ema: Ema | None, limit: LossLimit) -> dict[str, Shard
 
 
 def _restore(folder: Path, recipe: Recipe, ema: Ema | None, limit: LossLimit) -> None:
-    """Read a checkpoint. It may lack the state of what was switched on or added since."""
-    stored, state = tensors.names(folder), _state(recipe, ema, limit)
-    optional = (EMA, TOTAL_WEIGHT, LOSS_SCALE, FIRST_LOSS)
-    new = [name for name in state if name.startswith(optional) and name not in stored]
+    """Read a checkpoint. It may lack the state of what was switched on since."""
+    state = _state(recipe, ema, limit)
+    missing = state.keys() - set(tensors.names(folder))
+    new = {name for name in missing if name.startswith((EMA, LOSS_SCALE, *ADDED_TENSORS))}
     tensors.read(folder, {name: shard for name, shard in state.items() if name not in new})
     if ema and any(name.startswith(EMA) for name in new):
         ema.restart()
-    elif ema and TOTAL_WEIGHT in new:
-        ema.leave_uncorrected()
+    else:
+        for name in new & ADDED_TENSORS.keys():
+            state[name].local.fill_(ADDED_TENSORS[name])
 
 
 def _run(
     job: Job, record: _Record, data: Data, recipe: Recipe, ema: Ema | None, limit: LossLimit
 ) -> None:
-    config, world, run = job.config, job.world, Path(job.config.train.output_dir)
-    held_out, opened = data.held_out_fingerprint, []
+    config = job.config
+    world = job.world
+    run = Path(config.train.output_dir)
+    held_out = data.held_out_fingerprint
+    opened = []  # the metrics, on the main rank alone
 
     def open_folder() -> None:
         write_json(run / CONFIG, record.settings)
@@ -310,7 +339,8 @@ def _run(
 
     with ExitStack() as stack:
         world.on_main(open_folder)
-        metrics, saver = next(iter(opened), None), Saver(run, config.checkpoint, world)
+        metrics = next(iter(opened), None)
+        saver = Saver(run, config.checkpoint, world)
         stack.callback(saver.wait)
         watcher = Watcher(config, world, recipe, ema, metrics, held_out)
         Loop(job, recipe, ema, limit, watcher, saver, save, metrics, record.last_finite).run()

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from mm.common import migrations
 from mm.common.errors import UserError, first_line
 from mm.common.files import checksum, write_json
 from mm.common.memo import digest_of
@@ -38,17 +39,18 @@ class Manifest(BaseModel):
     val_loss: float | None = None
     held_out: str = ""  # identifies what that loss was measured on
     stated: list[str] | None = None  # the keys that the user set when the run began
-    last_finite: int | None = None  # the last step that reached the weights
+    last_finite: int = 0  # the last step that reached the weights
     files: dict[str, tuple[int, int]] = {}  # size and CRC-32
-    checksum: str | None = None  # of all the above. The first release wrote none
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = manifest.model_dump(mode="json", exclude={"checksum"})
+    fields = manifest.model_dump(mode="json")
     write_json(folder / MANIFEST, fields | {"checksum": digest_of(fields)})
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Raises `Damaged`, or `NewerRelease` for a checkpoint that is intact and must be left so."""
+
     def damaged(cause: str) -> Damaged:
         return Damaged(f"The checkpoint {folder} is damaged: {MANIFEST} {cause}.")
 
@@ -56,22 +58,21 @@ def read_manifest(folder: Path) -> Manifest:
         fields = read_json(folder / MANIFEST)
     except UserError as error:
         raise Damaged(f"The checkpoint {folder} is damaged. {error}") from None
-    version = fields.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {version}, and this mm reads up to {FORMAT_VERSION}. "
-            "Upgrade mm. If no later mm wrote it, it is damaged: move it away."
-        )
+    migrations.refuse_newer_format(folder, fields, FORMAT_VERSION)
+    if (stored := fields.pop("checksum", None)) is not None:
+        if stored != digest_of(fields):
+            raise damaged("fails its checksum")
+        migrations.refuse_newer_fields(folder, fields, Manifest.model_fields)
     try:
-        manifest = Manifest.model_validate(fields)
+        manifest = Manifest.model_validate(migrations.upgrade_manifest(fields))
     except ValidationError:
+        if stored is not None:
+            raise migrations.NewerRelease(folder, f"its {MANIFEST} has another form") from None
         raise damaged("is incomplete") from None
     if step_of(folder) not in (0, manifest.step):
         raise damaged(f"says that it is step {manifest.step}")
     if not manifest.files.keys() >= {".metadata", *(p.name for p in folder.glob("__*.distcp"))}:
         raise damaged("does not list all of its files")
-    if fields.pop("checksum", None) not in (None, digest_of(fields)):
-        raise damaged("fails its checksum")
     return manifest
 
 

@@ -1,7 +1,7 @@
 import re
 
+from mm.config.keys import dotted_keys
 from mm.config.sources import presets
-from mm.config.validation import keys_of
 from mm.loading.config import Config
 from tests.support.runs import ROOT
 
@@ -11,7 +11,7 @@ TEXT = "".join(page.read_text() for page in PAGES)
 
 def test_every_key_and_preset_is_in_the_manual():
     parts = ("ae.", "audio_ae.", "text_encoder.", "image_encoder.", "predictor.", "diffusion.")
-    keys = [key for key in keys_of(Config) if ".path." not in key and not key.startswith(parts)]
+    keys = [key for key in dotted_keys(Config) if ".path." not in key and not key.startswith(parts)]
     assert [name for name in (*keys, *presets()) if name not in TEXT] == []
 
 
