@@ -29,7 +29,7 @@ class Registry(Mapping[str, Any]):
 
     def __init__(self, key: str, *bases: str, **built_in: str) -> None:
         self.key, self._bases, self._paths = key, bases, built_in
-        self.choices = ", ".join([*built_in, *["package.module:Class"] * bool(bases)])
+        self.choices = ", ".join([*built_in, "package.module:Class"] if bases else built_in)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._paths)

@@ -57,11 +57,11 @@ class LibraryConfig(WeightedConfig, ABC):
         # As transformers does for the layers that would overflow.
         wide = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()
         for name, weight in list(model.named_parameters()):
-            layer, _, own = name.rpartition(".")
+            layer, _, attribute = name.rpartition(".")
             kind = torch.float32 if wide & set(name.split(".")) else dtype
             kind = kind if weight.is_floating_point() else weight.dtype
             fresh = nn.Parameter(torch.empty_like(weight, dtype=kind, device=device), False)
-            setattr(model.get_submodule(layer), own, fresh)
+            setattr(model.get_submodule(layer), attribute, fresh)
         shards = {name: Shard.of(tensor) for name, tensor in _tensors(model.to(device)).items()}
         fill(model, shards, self.file_weights())
         return model.eval()

@@ -34,9 +34,9 @@ class VisionModel(nn.Module):
         if kind not in transformers.CONFIG_MAPPING or not file:
             raise UserError(f"{key}: {place} is not a transformers vision model.")
         self._settings = read_json(file)
-        for own in ("mean", "std"):
-            values = torch.tensor(self._settings.get(f"image_{own}", 0.5))
-            self.register_buffer(own, values.reshape(-1, 1, 1))
+        for statistic in ("mean", "std"):
+            values = torch.tensor(self._settings.get(f"image_{statistic}", 0.5))
+            self.register_buffer(statistic, values.reshape(-1, 1, 1))
         architecture = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[kind]]
         self.model: Any = load_frozen(
             architecture, folder, torch.float32, HOST, _HEADS, ("pooler.",)

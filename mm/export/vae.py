@@ -77,7 +77,7 @@ def write_vae(
     with torch.device("meta"):
         model = TrainedVae(config.vae.model_id, config.vae.architecture)
     model.to_empty(device=current().torch_device).eval()
-    tensors.read(checkpoint, model.shards(EMA * ema))
+    tensors.read(checkpoint, model.shards(EMA if ema else ""))
     statistics = _measure(model, scan(config.data, needs_captions=False, index=index))
     model.vae.register_to_config(**model.architecture.measured(*statistics))
     model.vae.save_pretrained(folder, max_shard_size="1000GB")

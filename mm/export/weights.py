@@ -28,12 +28,12 @@ def write_weights(
 ) -> None:
     """In shards with an index, as diffusers and transformers read them."""
     files = _split(shapes, _FILE_BYTES, kind, stem)
-    for name, own in files.items():
-        write_file(folder / name, own, source, kind, {})
+    for name, part in files.items():
+        write_file(folder / name, part, source, kind, {})
     if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(_size(shape, kind) for shape in shapes.values())},
-            "weight_map": {key: name for name, own in files.items() for key in own},
+            "weight_map": {key: name for name, part in files.items() for key in part},
         }
         write_json(folder / f"{stem}.safetensors.index.json", index)
 
@@ -49,7 +49,7 @@ def _split(shapes: Shapes, limit: int, kind: str, stem: str = "") -> dict[str, S
         filename_pattern=stem + "{suffix}.safetensors",
         max_shard_size=limit,
     )
-    return {file: {n: shapes[n] for n in own} for file, own in split.filename_to_tensors.items()}
+    return {file: {n: shapes[n] for n in part} for file, part in split.filename_to_tensors.items()}
 
 
 def write_file(

@@ -22,10 +22,10 @@ def check_own_encoders(config: Config, tree: Tree, files: PublishedConfigs) -> N
     for key, part, usual in _parts(config):
         if "model_id" in _section(tree, key):
             continue
-        if own := _own_kind(config, key, part, usual, files):
+        if original := _own_kind(config, key, part, usual, files):
             raise UserError(
                 f"{key}: {part.location} holds a {part.model_id}, but the weights at "
-                f"{predictor.location} were trained with a {own}. Give that, or set "
+                f"{predictor.location} were trained with a {original}. Give that, or set "
                 f"{key}.model_id={part.model_id} to retrain them for this one."
             )
 

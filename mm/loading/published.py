@@ -33,8 +33,8 @@ class PublishedConfigs:
             return location.json(name)
         if cached := location.cached_file(name):
             return read_json(cached)
-        own = self.pipeline and self.pipeline.root == location.root
-        if location.root in self.unread or (own and "from_pretrained" not in self.stated):
+        in_pipeline = self.pipeline and self.pipeline.root == location.root
+        if location.root in self.unread or (in_pipeline and "from_pretrained" not in self.stated):
             return {}
         try:
             return location.json(name)
@@ -67,7 +67,9 @@ class PublishedConfigs:
                 "predictor.from_pretrained."
             ) from None
 
-    def predictor_settings(self, schema: type[PredictorConfig], place: Location, own: Tree) -> Tree:
+    def predictor_settings(
+        self, schema: type[PredictorConfig], place: Location, section: Tree
+    ) -> Tree:
         """What only the whole pipeline tells. It overrules a preset, but not the user."""
         second = place.subfolder == f"{schema.family.component}_2"
         if second and "predictor.boundary_ratio" not in self.stated:
@@ -78,9 +80,11 @@ class PublishedConfigs:
             )
         if place.subfolder != schema.family.component:
             return {}
-        settings, preset = {}, "model_id" in own and "predictor.model_id" not in self.stated
+        settings = {}
+        preset = "model_id" in section and "predictor.model_id" not in self.stated
         for name, value in schema.read_pipeline(lambda path: self.beside(place, path)).items():
-            key, said = f"predictor.{name}", own.get(name, schema.model_fields[name].default)
+            key = f"predictor.{name}"
+            said = section.get(name, schema.model_fields[name].default)
             differs = str(said).lower() != str(value).lower()  # an override is still text
             if key not in self.stated:
                 settings[name] = value

@@ -55,15 +55,15 @@ def in_original_form(location: Location, files: PublishedConfigs) -> Location | 
     return None
 
 
-def with_expert_files(own: Tree, files: PublishedConfigs) -> Tree:
+def with_expert_files(given: Tree, files: PublishedConfigs) -> Tree:
     """The low-noise expert's place made absolute. Alone, it is the predictor's one file."""
-    others = {key: value for key, value in own.items() if key != LOW_NOISE}
-    if not own.get(LOW_NOISE) or own.get("from_pretrained", True) is None:
+    others = {key: value for key, value in given.items() if key != LOW_NOISE}
+    if not given.get(LOW_NOISE) or given.get("from_pretrained", True) is None:
         return others
-    low = Location.parse(own[LOW_NOISE], f"predictor.{LOW_NOISE}", files=True)
-    if files.pipeline or "from_pretrained" in own:
+    low = Location.parse(given[LOW_NOISE], f"predictor.{LOW_NOISE}", files=True)
+    if files.pipeline or "from_pretrained" in given:
         return others | {LOW_NOISE: low.root}
-    if own.get("expert") != "low":
+    if given.get("expert") != "low":
         raise UserError(
             f"predictor.{LOW_NOISE} needs the high-noise expert in predictor.from_pretrained, or "
             "predictor.expert=low to train without it."
@@ -85,15 +85,15 @@ class SingleFile(NamedTuple):
     template: Location | None  # the pipeline's own part, which has a config.json
     files: PublishedConfigs
 
-    def section(self, own: Tree, usual: str | None) -> Tree:
-        """`own`, completed. `usual` is the model that the family has in this place."""
+    def section(self, given: Tree, usual: str | None) -> Tree:
+        """`given`, completed. `usual` is the model that the family has in this place."""
         if self.name not in _REGISTRIES:
             raise UserError(f"{self.key}.from_pretrained takes a folder or a hub id, not a file.")
         registry, template = _REGISTRIES[self.name], self._template_config()
         fitting = [key for key, kind in registry.items() if kind.recognises(template)]
         described = usual if usual in fitting else next(iter(fitting), None)
         # Files of different models lie side by side, and some fit each other's place by shape.
-        stated = own.get("model_id") or described
+        stated = given.get("model_id") or described
         model_id, probe = stated or usual, None
         # A plan should not wait for a download. The file is checked when it is fetched.
         if not (model_id and self._can_wait(registry[model_id], template)):
@@ -104,7 +104,7 @@ class SingleFile(NamedTuple):
             file, template = self._replace(template=None), {}
         place = {"from_pretrained": self.location.root, "subfolder": self.location.subfolder}
         complete = file._predictor if self.name == "predictor" else file._encoder
-        return complete(schema, probe, template, own | place) | {"model_id": model_id}
+        return complete(schema, probe, template, given | place) | {"model_id": model_id}
 
     @property
     def _stated_pipeline(self) -> bool:
@@ -135,20 +135,22 @@ class SingleFile(NamedTuple):
             return model_id, found[model_id]
         held = {name: next(iter(_holdings(file, name)), None) for name in _REGISTRIES}
         what = " and ".join(f"{model} (for {name})" for name, model in held.items() if model)
-        hint = " Name each with its index: text_encoder.0 and text_encoder.1."
+        hint = ""
+        if found and "." in self.key:
+            hint = " Name each with its index: text_encoder.0 and text_encoder.1."
         raise UserError(
             f"{self.key}.from_pretrained: {self.location} holds {what or 'no model that mm knows'}"
-            f", and {stated or self.name} is needed here.{hint * (bool(found) and '.' in self.key)}"
+            f", and {stated or self.name} is needed here.{hint}"
         )
 
-    def _predictor(self, schema: Any, probe: Probe | None, template: Settings, own: Tree) -> Tree:
+    def _predictor(self, schema: Any, probe: Probe | None, template: Settings, given: Tree) -> Tree:
         settings = schema.read_published(template) if template else {}
         if self.template and template:
-            settings |= self.files.predictor_settings(schema, self.template, own)
+            settings |= self.files.predictor_settings(schema, self.template, given)
         if not probe:
-            return settings | own
-        known = settings | own
-        if template or ("model_id" in own and "predictor.model_id" not in self.files.stated):
+            return settings | given
+        known = settings | given
+        if template or ("model_id" in given and "predictor.model_id" not in self.files.stated):
             # What a pipeline or a preset leaves out has its default.
             defaults = {
                 name: schema.model_fields[name].default for name in schema.non_diffusers_keys
@@ -157,20 +159,20 @@ class SingleFile(NamedTuple):
         if not self.location.is_file:
             known = self.location.json("config.json") | known
         shown = schema.file_spec.read_settings(probe, known)
-        for name in sorted(shown.keys() & own.keys()):
-            if _spelt(own[name]) != _spelt(shown[name]):
+        for name in sorted(shown.keys() & given.keys()):
+            if _spelt(given[name]) != _spelt(shown[name]):
                 raise UserError(
-                    f"predictor.{name}={own[name]}, but the weights at {self.location} have "
+                    f"predictor.{name}={given[name]}, but the weights at {self.location} have "
                     f"{shown[name]}. Remove the setting, or the preset that makes it."
                 )
-        return settings | shown | own
+        return settings | shown | given
 
-    def _encoder(self, schema: Any, probe: Probe | None, template: Settings, own: Tree) -> Tree:
-        choices = [self._own_config(own["config"])] if own.get("config") else []
+    def _encoder(self, schema: Any, probe: Probe | None, template: Settings, given: Tree) -> Tree:
+        choices = [self._stated_config(given["config"])] if given.get("config") else []
         choices = choices or [*filter(None, [template]), *schema.file_spec.sizes]
         if not choices and self.template:
             choices = [self.template.json("config.json")]
-        place = {key: own[key] for key in ("from_pretrained", "subfolder")}
+        place = {key: given[key] for key in ("from_pretrained", "subfolder")}
         problem = f"The shapes in {self.location} do not tell its settings."
         for index, choice in enumerate(map(_without_history, choices)):
             try:
@@ -179,13 +181,13 @@ class SingleFile(NamedTuple):
             except UserError as error:
                 problem = problem if index else f"{error} It is not of a size that mm knows."
                 continue
-            settings = schema.read_published(choice) | own | {"config": choice}
-            if self.name == "text_encoder" and not own.get("tokenizer"):
+            settings = schema.read_published(choice) | given | {"config": choice}
+            if self.name == "text_encoder" and not given.get("tokenizer"):
                 settings["tokenizer"] = self._tokenizer(probe)
             return settings
         raise UserError(f"{problem} Set {self.key}.config to its config.json.")
 
-    def _own_config(self, value: Any) -> Settings:
+    def _stated_config(self, value: Any) -> Settings:
         if isinstance(value, Mapping):
             return value
         path = user_path(str(value), f"{self.key}.config")
@@ -220,17 +222,18 @@ def check_files(config: Config, predictor: PredictorConfig, stated: frozenset[st
     """Each expert that is needed has weights, and those that are here fit the settings."""
     for expert in predictor.experts():
         if expert.config.absence and (expert.chosen or config.preview):
-            raise UserError(expert.config.absence + " Previews need both." * (not expert.chosen))
+            why = "" if expert.chosen else " Previews need both."
+            raise UserError(expert.config.absence + why)
     for expert in predictor.experts():
-        own = expert.config
-        if own.absence or not own.location:
+        weights = expert.config
+        if weights.absence or not weights.location:
             continue
-        if own.is_single_file and own.is_cached():
-            own.fetch("predictor")
+        if weights.is_single_file and weights.is_cached():
+            weights.fetch("predictor")
         if expert.name:
-            _check_expert_name(own.location, expert.name)
-        elif hasattr(own, "boundary_ratio") and "predictor.boundary_ratio" not in stated:
-            _check_whole_model(own.location)
+            _check_expert_name(weights.location, expert.name)
+        elif hasattr(weights, "boundary_ratio") and "predictor.boundary_ratio" not in stated:
+            _check_whole_model(weights.location)
 
 
 def _named_experts(location: Location, pattern: str) -> list[str]:

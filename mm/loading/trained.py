@@ -62,7 +62,9 @@ class Trained:
         return tuple(dict.fromkeys(filter(None, words)))
 
     def holds(self, expert: Expert) -> bool:
-        return any(own.chosen and own.suffix == expert.suffix for own in self.predictor.experts())
+        return any(
+            theirs.chosen and theirs.suffix == expert.suffix for theirs in self.predictor.experts()
+        )
 
     def check_unchanged(self, key: str, part: WeightedConfig, remedy: str = "") -> None:
         """Refuse a part, by its key in `weighted_parts`, whose weights the run did not train with.
@@ -86,7 +88,7 @@ class Trained:
         if moved or not distill.get("teacher"):
             return expert
         teacher = parents.kept(parents.run_of(self.folder), distill["teacher"])
-        return expert.starting_from(f"{teacher}{EMA_MARK * distill['teacher_ema']}")
+        return expert.starting_from(f"{teacher}{EMA_MARK if distill['teacher_ema'] else ''}")
 
     def check_base(self, expert: Expert, remedy: str = "") -> None:
         """Refuse a base that has been replaced since training."""
@@ -135,4 +137,5 @@ class Trained:
 
     def read(self, shards: Mapping[str, Shard]) -> None:
         """Fill shards, which are keyed by their names in the checkpoint."""
-        tensors.read(self.folder, {EMA * self.ema + name: s for name, s in shards.items()})
+        prefix = EMA if self.ema else ""
+        tensors.read(self.folder, {prefix + name: shard for name, shard in shards.items()})

@@ -179,7 +179,9 @@ class Ggml(Format):
 FP8 = RowScaled("fp8", torch.float8_e4m3fn)
 FP8_E5M2 = RowScaled("fp8_e5m2", torch.float8_e5m2)
 INT8 = RowScaled("int8", torch.int8)
-FORMATS: dict[str, Format] = {own.name: own for own in (INT8, FP8, FP8_E5M2, NormalFloat4("nf4"))}
+FORMATS: dict[str, Format] = {
+    kind.name: kind for kind in (INT8, FP8, FP8_E5M2, NormalFloat4("nf4"))
+}
 
 
 @cache

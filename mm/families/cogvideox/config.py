@@ -62,7 +62,7 @@ class CogVideoXConfig(CogVideoXSettings):
         return ()  # all frames share one timestep
 
     def channels_needed(self, latent_channels: int) -> dict[str, int]:
-        inputs = latent_channels * (1 + self.takes_frame)
+        inputs = 2 * latent_channels if self.takes_frame else latent_channels
         return {"out_channels": latent_channels, "in_channels": inputs}
 
     def check_shape(self, shape: Shape, spatial_factor: int, names: Sequence[str]) -> None:

@@ -26,9 +26,10 @@ class CogVideoXStateDict(StateDictAdapter):
         patch = math.prod(file.find("patch_embed.proj.weight") or ()) // width
         takes_frame = patch == 2 * file.shape("proj_out.weight")[0]
         channels = str(known.get("out_channels"))
+        outputs = int(channels) if channels.isdecimal() else 16
         ofs = file.find("ofs_embedding.linear_1.weight")
         return {
-            "in_channels": (int(channels) if channels.isdecimal() else 16) * (1 + takes_frame),
+            "in_channels": 2 * outputs if takes_frame else outputs,
             "use_learned_positional_embeddings": bool(file.find("patch_embed.pos_embedding")),
             "ofs_embed_dim": ofs[0] if ofs else None,
             "num_layers": file.layers("transformer_blocks.{}.ff.net.2.weight"),

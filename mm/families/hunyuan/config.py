@@ -62,8 +62,9 @@ class HunyuanConfig(HunyuanSettings):
         return super().cfg_scale(guidance) if self.true_cfg_scale is None else self.true_cfg_scale
 
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
-        own = {"sample_guidance": 1.0} if self.image_condition_type else {}
-        return {**self.family.diffusion, **own}
+        if self.image_condition_type:
+            return {**self.family.diffusion, "sample_guidance": 1.0}
+        return self.family.diffusion
 
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
         llava = {"model_id": "llava", "interleave": 4 if self.replaces_frame else 2}
@@ -86,7 +87,7 @@ class HunyuanConfig(HunyuanSettings):
             raise UserError(f"{names[0]}=1 leaves nothing to generate: the first frame is given.")
 
     def channels_needed(self, latent_channels: int) -> dict[str, int]:
-        extra = (latent_channels + 1) * (self.image_condition_type == "latent_concat")
+        extra = latent_channels + 1 if self.image_condition_type == "latent_concat" else 0
         return {"out_channels": latent_channels, "in_channels": latent_channels + extra}
 
     def draw_noise(

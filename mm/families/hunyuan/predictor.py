@@ -102,8 +102,8 @@ def _by_frame(
     sizes = [len(rows), states[0].shape[1] - len(rows)]
     first, rest = zip(*(x.split(sizes, dim=1) for x in states), strict=True)
     pieces = [
-        function(*first, *(layers.gather_rows(own, rows) for own in modulations)),
-        function(*rest, *(own[:, 1:] for own in modulations)),
+        function(*first, *(layers.gather_rows(part, rows) for part in modulations)),
+        function(*rest, *(part[:, 1:] for part in modulations)),
     ]
     return torch.cat(pieces, dim=1)
 

@@ -58,10 +58,10 @@ class LtxConfig(LtxSettings):
         return {"_class_name": _LATER_PIPELINE} if self.causal_stride else {}
 
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
-        own_levels = "diffusion.logit_mean" in stated or "diffusion.shift" in stated
+        user_levels = "diffusion.logit_mean" in stated or "diffusion.shift" in stated
         return {
             **self.family.diffusion,
-            "timesteps": "logit_normal" if own_levels else "shifted_logit_normal",
+            "timesteps": "logit_normal" if user_levels else "shifted_logit_normal",
             "linear_quadratic": bool(self.causal_stride),
             "decode_timestep": 0.05,
             "decode_noise_scale": 0.025,

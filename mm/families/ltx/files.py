@@ -9,7 +9,8 @@ from mm.families.state_dict import StateDictAdapter, heads
 from mm.weights.naming import FileSpec, Naming, Probe, Rules, Settings
 
 _HEADS = {2048: 32, 4096: 32}  # by width
-_CAUSAL, _CAUSAL_STRIDE = "causal_temporal_positioning", 8
+_CAUSAL = "causal_temporal_positioning"
+_CAUSAL_STRIDE = 8
 
 
 class LtxStateDict(StateDictAdapter):
@@ -25,11 +26,12 @@ class LtxStateDict(StateDictAdapter):
 
     def read_settings(self, file: Probe, known: Settings) -> dict[str, Any]:
         width, channels = file.shape("proj_in.weight")
-        own, version = file.file.json_metadata("config").get("transformer"), {}
-        if isinstance(own, dict):  # the authors' settings
+        authors = file.file.json_metadata("config").get("transformer")
+        version = {}
+        if isinstance(authors, dict):
             stride = known.get("causal_stride") or _CAUSAL_STRIDE
-            version = {"causal_stride": stride if own.get(_CAUSAL) else None}
-            known = own if "num_attention_heads" in own else known
+            version = {"causal_stride": stride if authors.get(_CAUSAL) else None}
+            known = authors if "num_attention_heads" in authors else known
         elif "causal_stride" not in known:
             raise file.ask("its version", "predictor.causal_stride: 8 from 0.9.5, and null before")
         return {
@@ -44,8 +46,8 @@ class LtxStateDict(StateDictAdapter):
 
     def metadata(self, settings: Settings) -> dict[str, str]:
         sizes = ("num_attention_heads", "attention_head_dim", "cross_attention_dim")
-        own = {key: settings[key] for key in sizes} | {_CAUSAL: bool(settings["causal_stride"])}
-        return {"config": json.dumps({"transformer": own})}
+        stated = {key: settings[key] for key in sizes} | {_CAUSAL: bool(settings["causal_stride"])}
+        return {"config": json.dumps({"transformer": stated})}
 
 
 _VAE_0_9 = {"_class_name": "AutoencoderKLLTXVideo"}

@@ -23,7 +23,7 @@ class UNetStateDict(StateDictAdapter):
                 return f"input_blocks.{(level + 1) * stride}.0"
             if kind == "upsamplers":
                 attends = any(name.startswith(f"up_blocks.{level}.attentions") for name in names)
-                return f"output_blocks.{(level + 1) * stride - 1}.{1 + attends}"
+                return f"output_blocks.{(level + 1) * stride - 1}.{2 if attends else 1}"
             side, first = ("input", 1) if way == "down" else ("output", 0)
             return f"{side}_blocks.{first + level * stride + index}.{int(kind == 'attentions')}"
 

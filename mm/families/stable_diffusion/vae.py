@@ -41,7 +41,8 @@ class KlVaeConfig(PublishedVaeConfig):
 
 
 class KlVaeArchitecture(Architecture):
-    published_as, by_frame = "AutoencoderKL", True
+    published_as = "AutoencoderKL"
+    by_frame = True
     block = "ResnetBlock2D"
     defaults: ClassVar = {
         "block_out_channels": [128, 256, 512, 512],

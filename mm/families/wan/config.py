@@ -58,7 +58,7 @@ class WanConfig(WanSettings):
     def check_published(self, key: str, published: dict[str, Any]) -> None:
         channels = published.get("in_channels", 16)
         if self._takes_frame_channels and channels == self.out_channels:
-            image = " and the image attention layers" * bool(self.image_dim)
+            image = " and the image attention layers" if self.image_dim else ""
             raise UserError(
                 f"{key}.in_channels={self.in_channels} is an image-to-video model, and the weights "
                 f"at {self.location} are text-to-video: they lack {self.in_channels - channels} "
@@ -95,7 +95,8 @@ class WanConfig(WanSettings):
         return self.in_channels > self.out_channels
 
     def conditioners(self) -> list[Conditioner]:
-        ends, tokens = ("first_frame", "last_frame"), self.pos_embed_seq_len
+        ends = ("first_frame", "last_frame")
+        tokens = self.pos_embed_seq_len
         required = ends if tokens else ends[:1]
         published = required if self.image_dim else ends  # 2.2 follows a last frame, and 2.1 not
         frames = FirstFrame(
@@ -112,7 +113,7 @@ class WanConfig(WanSettings):
         return self.image_dim
 
     def channels_needed(self, latent_channels: int) -> dict[str, int]:
-        extra = (MASK_CHANNELS + latent_channels) * self._takes_frame_channels
+        extra = MASK_CHANNELS + latent_channels if self._takes_frame_channels else 0
         return {"out_channels": latent_channels, "in_channels": latent_channels + extra}
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:

@@ -11,7 +11,8 @@ from mm.families.state_dict import StateDictAdapter, heads
 from mm.weights.naming import FileSpec, Naming, Probe, Rules, Settings
 
 _HEADS = {1536: 12, 3072: 24, 5120: 40}  # by width
-_EXPERT_WIDTH, _TI2V_CHANNELS = 5120, 48
+_EXPERT_WIDTH = 5120
+_TI2V_CHANNELS = 48
 _BOTH = (
     "Give the high-noise one as predictor.from_pretrained, and the low-noise one as "
     "predictor.low_noise_from_pretrained."
@@ -94,8 +95,9 @@ def expert_sources(
     if subfolder == WanStateDict.expert_folders[0]:
         return config, config.read_from(source, WanStateDict.expert_folders[1])
     if (not subfolder or subfolder in WanStateDict.expert_folders) and config.is_single_file:
-        alone = " To train that one alone, set predictor.expert to high or low."
-        absence = f"{config.location} is one expert of two. {_BOTH}{alone * (trained == 'both')}"
+        absence = f"{config.location} is one expert of two. {_BOTH}"
+        if trained == "both":
+            absence += " To train that one alone, set predictor.expert to high or low."
         absent = config.read_from(source, subfolder, absence)
         return (absent, config) if trained == "low" else (config, absent)
     return config, config.read_from(source, subfolder and f"{subfolder}_2")
@@ -141,15 +143,16 @@ class WanVaeFile(FileSpec):
         "decoder.norm_out.gamma",
         "decoder.mid_block.attentions.0.to_qkv.weight",
     )
-    sizes: ClassVar = [{"_class_name": "AutoencoderKLWan", **own} for own in (_VAE_2_1, _VAE_2_2)]
+    sizes: ClassVar = [{"_class_name": "AutoencoderKLWan", **size} for size in (_VAE_2_1, _VAE_2_2)]
 
     def namings(self, settings: Settings, names: Collection[str]) -> Sequence[Naming]:
         """The authors' blocks are numbered lists: one for each level in 2.2, one in all in 2.1."""
-        depth, nested = settings.get("num_res_blocks", 2), settings.get("is_residual")
+        depth = settings.get("num_res_blocks", 2)
+        nested = settings.get("is_residual")
 
         def block(match: re.Match[str]) -> str:
             way, level, resnet = match.groups()
-            resnets = depth + (way == "up")
+            resnets = depth + 1 if way == "up" else depth
             index = int(resnet or resnets)  # the resampler comes last
             if nested:
                 return f"{way}samples.{level}.{way}samples.{index}"

@@ -31,15 +31,19 @@ class WanVaeConfig(PublishedVaeConfig):
         return 705_000_000 if self.spatial_factor == 16 else self.typical_weights
 
     def typical_architecture(self) -> dict[str, Any]:
-        return {**WanVaeFile.sizes[self.spatial_factor == 16], "z_dim": self.latent_channels}
+        version_2_1, version_2_2 = WanVaeFile.sizes
+        published = version_2_2 if self.spatial_factor == 16 else version_2_1
+        return {**published, "z_dim": self.latent_channels}
 
     def statistics(self, vae: Any) -> tuple[Any, Any]:
         return vae.config.latents_mean, vae.config.latents_std
 
 
 class WanVaeArchitecture(Architecture):
-    published_as, by_frame = "AutoencoderKLWan", False
-    block, block_caches = "WanResidualBlock", 2
+    published_as = "AutoencoderKLWan"
+    by_frame = False
+    block = "WanResidualBlock"
+    block_caches = 2
     defaults: ClassVar = {"base_dim": 96, "z_dim": 16, "dim_mult": [1, 2, 4, 4]}
     statistics = ("latents_mean", "latents_std", "scale_factor_spatial", "temperal_downsample")
 

@@ -39,7 +39,7 @@ def find(source: str, requested: str, key: str, say: Say) -> dict[str, Path]:
     place, name = _locate(source, key)
     chosen = {_UNSAID: name} if name else _choose(place, f"{key}: {source}", say)
     chosen = {requested: chosen[requested]} if requested and requested in chosen else chosen
-    files = {label: place.require(own) for label, own in chosen.items()}
+    files = {label: place.require(file) for label, file in chosen.items()}
     for inside in map(PurePosixPath, chosen.values()):
         if inside.name == PEFT_WEIGHTS or not name:  # its alpha may be there
             place.file(str(inside.with_name(PEFT_CONFIG)))
@@ -93,7 +93,8 @@ def metadata_of(path: Path) -> dict[str, str]:
 
 
 def _label(path: Path) -> str:
-    stated = metadata_of(path).get("expert", "low" * path.match(DIFFUSERS_PAIR["low"]))
+    by_folder = "low" if path.match(DIFFUSERS_PAIR["low"]) else _UNSAID
+    stated = metadata_of(path).get("expert", by_folder)
     return stated if stated in DIFFUSERS_PAIR else _named(path.name)
 
 

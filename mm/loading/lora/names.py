@@ -39,9 +39,9 @@ def own_layers(model: nn.Module) -> Layers:
     return dict(layers)
 
 
-def original_layers(own: Layers, naming: StateDictAdapter) -> Layers:
+def original_layers(ours: Layers, naming: StateDictAdapter) -> Layers:
     fused = Layers()
-    for name, layer in own.items():
+    for name, layer in ours.items():
         original = name
         for pattern, replacement in naming.original_names.items():
             original = re.sub(pattern, replacement, original)
@@ -56,20 +56,22 @@ def original_layers(own: Layers, naming: StateDictAdapter) -> Layers:
 
 def predictor_layers(config: PredictorConfig) -> Layers:
     """The predictor's layers, under every flattened name that an adapter file may use."""
-    own = own_layers(config.build())
-    original = original_layers(own, config.file_spec)
+    ours = own_layers(config.build())
+    original = original_layers(ours, config.file_spec)
     others = {
         re.sub(pattern, replacement, name): layer
         for pattern, replacement in config.file_spec.other_spellings.items()
         for name, layer in original.items()
     }
-    return by_flattened_name(others | _unfused(original) | original | own)
+    return by_flattened_name(others | _unfused(original) | original | ours)
 
 
 def _unfused(layers: Layers) -> Layers:
     """A trainer may keep q, k and v apart where ComfyUI fuses them."""
     return {
-        name.removesuffix("qkv") + letter: {kind: (own[index],) for kind, own in layer.items()}
+        name.removesuffix("qkv") + letter: {
+            kind: (pieces[index],) for kind, pieces in layer.items()
+        }
         for name, layer in layers.items()
         if name.endswith("qkv") and len(layer["weight"]) == 3
         for index, letter in enumerate("qkv")

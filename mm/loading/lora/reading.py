@@ -92,7 +92,7 @@ def read(
             if not finite:
                 raise UserError(f"{path}: {key} has values that are not finite.")
         settings = peft_settings(path, metadata)
-    if naming.alpha_in_metadata and not any("alpha" in own for own in groups.values()):
+    if naming.alpha_in_metadata and not any("alpha" in group for group in groups.values()):
         settings = settings or stated_alpha(path, metadata.get("alpha"))
 
     updates: dict[str, list[Update]] = {part: [] for part in parts}
@@ -103,9 +103,9 @@ def read(
             found = _updates(tensors, layer, _scaling(place, tensors, settings))
         except _BAD_TENSOR as error:
             raise UserError(f"{path}: {place.layer} {first_line(error)}.") from None
-        if taken & (own := {(part, piece.name) for update in found for piece in update.target}):
+        if taken & (changed := {(part, piece.name) for update in found for piece in update.target}):
             raise UserError(f"{path} has two adapters for {place.layer}.")
-        taken |= own
+        taken |= changed
         updates[part] += found
     return updates
 

@@ -110,8 +110,8 @@ def merge_updates(model: nn.Module, updates: Sequence[Update], strength: float) 
         whole = torch.cat(parts).float()
         merged = whole.lerp_(update.applied_to(whole), strength)
         for piece, part, rows in zip(update.target, parts, merged.split(sizes), strict=True):
-            if own := frozen.get(piece.name):
-                own.add(_among_zeros(rows - part, piece, own))
+            if quantized := frozen.get(piece.name):
+                quantized.add(_among_zeros(rows - part, piece, quantized))
             else:
                 part.copy_(rows)
 
