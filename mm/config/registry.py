@@ -28,7 +28,9 @@ class Registry(Mapping[str, Any]):
     """Iterates over the built-in names. A plug-in must subclass one of `bases`, if it has any."""
 
     def __init__(self, key: str, *bases: str, **built_in: str) -> None:
-        self.key, self._bases, self._paths = key, bases, built_in
+        self.key = key
+        self._bases = bases
+        self._paths = built_in
         self.choices = ", ".join([*built_in, "package.module:Class"] if bases else built_in)
 
     def __iter__(self) -> Iterator[str]:

@@ -33,7 +33,10 @@ class Encoders:
         image: ClipVision | None = None,
         audio: AudioAutoencoder | None = None,
     ) -> None:
-        self.ae, self.text, self.image, self.audio = ae, text, image, audio
+        self.ae = ae
+        self.text = text
+        self.image = image
+        self.audio = audio
         # Small datasets repeat their captions, and dropout repeats the empty one.
         # A caption's states may be a view of its padded ones, and then keep all of those.
         self._recent = LRUCache[str, tuple[Tensor, ...]](
@@ -112,7 +115,8 @@ class ShapesOnly(Encoders):
 
     def __init__(self, ae: AutoencoderConfig, image_shape: tuple[int, int]) -> None:
         super().__init__(None, [])
-        self._config, self._image_shape = ae, image_shape
+        self._config = ae
+        self._image_shape = image_shape
 
     def encode_clip(self, clip: Tensor) -> Latents:
         _, frames, height, width = clip.shape

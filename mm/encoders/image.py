@@ -50,8 +50,10 @@ class ClipVisionConfig(WeightedConfig):
     def build(self) -> "ClipVision":
         import transformers
 
-        folder, dtype = self.fetch("image_encoder")[0].parent, self.torch_dtype
-        kind, unused = getattr(transformers, self.architecture), ("visual_projection.",)
+        folder = self.fetch("image_encoder")[0].parent
+        dtype = self.torch_dtype
+        kind = getattr(transformers, self.architecture)
+        unused = ("visual_projection.",)
         model = load_frozen(kind, folder, dtype, current().torch_device, unused)
         processor = getattr(transformers, f"{self.processor}Pil")  # the other needs torchvision
         return ClipVision(self, processor.from_dict(read_json(self.processor_file())), model).eval()
@@ -60,7 +62,9 @@ class ClipVisionConfig(WeightedConfig):
 class ClipVision(nn.Module):
     def __init__(self, config: ClipVisionConfig, processor: Any, model: Any) -> None:
         super().__init__()
-        self.config, self.processor, self.model = config, processor, model
+        self.config = config
+        self.processor = processor
+        self.model = model
 
     def encode(self, picture: Image.Image) -> Tensor:
         """[N, width]."""

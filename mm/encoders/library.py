@@ -52,7 +52,8 @@ class LibraryConfig(WeightedConfig, ABC):
 
     def load(self, dtype: torch.dtype, formats: Mapping[str, Format]) -> Any:
         """Frozen and on the current device, with the layers in `formats` quantised."""
-        model, device = self.empty(), current().torch_device
+        model = self.empty()
+        device = current().torch_device
         quantize(model, formats)
         # As transformers does for the layers that would overflow.
         wide = set(model._keep_in_fp32_modules or ()) if dtype == torch.float16 else set()

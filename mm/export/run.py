@@ -156,7 +156,8 @@ def _write_pipeline(source: ModelSource, folder: Path) -> None:
         files = Location(home.root, name).folder(("*.json", "*.safetensors", "*.txt", "*.jinja"))
         shutil.copytree(files, add(name, *kind), dirs_exist_ok=True)
     for number, encoder in enumerate(spec.text_encoders, 1):
-        suffix, tokenizer = f"_{number}" if number > 1 else "", encoder.load_tokenizer()
+        suffix = f"_{number}" if number > 1 else ""
+        tokenizer = encoder.load_tokenizer()
         _copy(
             encoder,
             "text_encoder",

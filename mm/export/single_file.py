@@ -38,7 +38,8 @@ def write_single_files(source: ModelSource, folder: Path) -> None:
     for expert in spec.predictor.experts():
         if expert.config.absence:  # the run has one expert alone
             continue
-        shapes, settings = expert.config.tensor_shapes(), expert.config.model_dump()
+        shapes = expert.config.tensor_shapes()
+        settings = expert.config.model_dump()
         naming = (*file_spec.namings(settings, shapes), Naming())[0]
         weights = source.weights(expert)
         _check_rounding(weights, shapes)
@@ -62,7 +63,9 @@ class _Renamed(WeightSource):
     """It reads whole tensors only."""
 
     def __init__(self, source: WeightSource, naming: Naming, shapes: Shapes) -> None:
-        self._source, self._naming, self._ours = source, naming, shapes
+        self._source = source
+        self._naming = naming
+        self._ours = shapes
         self._groups = naming.groups(shapes)
         self.shapes = {
             theirs: (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])

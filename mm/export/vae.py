@@ -33,7 +33,8 @@ _FILES = (_WEIGHTS, "config.json")
 
 def check_run_vae(run: Path) -> None:
     """Before training, since a run ends by writing these."""
-    ledger, paths = Ledger(run), [run / "vae" / name for name in _FILES]
+    ledger = Ledger(run)
+    paths = [run / "vae" / name for name in _FILES]
     if (run / "vae").is_file():
         raise not_ours(run / "vae", ledger.key)
     # The first release kept no ledger.
@@ -56,7 +57,8 @@ def _was_exported(weights: Path, checkpoint: Path) -> bool:
 def write_run_vae(config: Config) -> None:
     """From the run's last checkpoint, unless that is there already. Other files there stay."""
     run = Path(config.train.output_dir)
-    ledger, checkpoint = Ledger(run), list_checkpoints(run)[-1]
+    ledger = Ledger(run)
+    checkpoint = list_checkpoints(run)[-1]
     fact = ("vae", digest_of(verify_once(checkpoint).files))
     if ledger.has(*fact) and all(ledger.wrote(run / "vae" / name) for name in _FILES):
         return
@@ -86,7 +88,8 @@ def write_vae(
 @torch.no_grad()
 def _measure(model: TrainedVae, dataset: Dataset) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and spread of each channel of the posterior's draws. Each clip counts once."""
-    moments, workers = [], dataset.config.workers
+    moments = []
+    workers = dataset.config.workers
     samples = fixed_samples(dataset, _MEASURED_CLIPS)
     for loaded in prefetch(SampleReader(dataset, 0), samples, workers, 2 * workers):
         if loaded.weight and isinstance(loaded.video, torch.Tensor):

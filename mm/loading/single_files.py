@@ -89,19 +89,22 @@ class SingleFile(NamedTuple):
         """`given`, completed. `usual` is the model that the family has in this place."""
         if self.name not in _REGISTRIES:
             raise UserError(f"{self.key}.from_pretrained takes a folder or a hub id, not a file.")
-        registry, template = _REGISTRIES[self.name], self._template_config()
+        registry = _REGISTRIES[self.name]
+        template = self._template_config()
         fitting = [key for key, kind in registry.items() if kind.recognises(template)]
         described = usual if usual in fitting else next(iter(fitting), None)
         # Files of different models lie side by side, and some fit each other's place by shape.
         stated = given.get("model_id") or described
-        model_id, probe = stated or usual, None
+        model_id = stated or usual
+        probe = None
         # A plan should not wait for a download. The file is checked when it is fetched.
         if not (model_id and self._can_wait(registry[model_id], template)):
             model_id, probe = self._recognise(stated, usual)
         schema = registry[model_id]
         file = self
         if template and not schema.recognises(template):  # nor does the pipeline's tokenizer fit
-            file, template = self._replace(template=None), {}
+            file = self._replace(template=None)
+            template = {}
         place = {"from_pretrained": self.location.root, "subfolder": self.location.subfolder}
         complete = file._predictor if self.name == "predictor" else file._encoder
         return complete(schema, probe, template, given | place) | {"model_id": model_id}

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 from mm.common.errors import UserError
 from mm.config.sources import Tree
+from mm.families.base import PredictorConfig
 from mm.families.capabilities import CAPABILITIES, require, supports
 from mm.loading.config import Config
 from mm.loading.recipe import Roles, recipe_of
+from mm.nn.attention import VideoAttention
 from mm.nn.routing import routed_blocks
 
 _OFF = {"predictor.sparsity": "0", "train.pack_tokens": "null", "train.token_routing": "0"}
@@ -26,25 +28,35 @@ def choose_sparsity(config: Config) -> None:
     """`auto` is sparse only from scratch, and only if some clips are long enough."""
     if not (config.is_diffusion and config.predictor):
         return
-    spec, predictor = config.spec, config.spec.predictor
+    spec = config.spec
+    predictor = config.spec.predictor
     from_scratch = not (predictor.from_pretrained or config.distill)
     longest = max(map(spec.tokens, config.data.shapes))
-    if from_scratch and supports(predictor, "sparsity") and longest >= predictor.sparse_min_tokens:
+    wanted = from_scratch and longest >= predictor.sparse_min_tokens
+    if wanted and supports(predictor, "sparsity") and _has_video_attention(predictor):
         predictor.sparsity = _AUTO_SPARSITY
         check_model(config)
 
 
 def check_model(config: Config) -> None:
-    train, predictor = config.train, config.spec.predictor
+    train = config.train
+    predictor = config.spec.predictor
     for capability in ("sparsity", "routing", "packing"):
         if value := config.given(key := CAPABILITIES[capability]):
             require(predictor, capability, f"{key}={value}")
+    if predictor.sparsity and not _has_video_attention(predictor):
+        _refuse(config, "A model whose blocks have no SelfAttention", ["predictor.sparsity"])
     if train.cuda_graph:
         _refuse(config, "train.cuda_graph", _OFF)
     if config.spec.diffusion.keeps_guidance:
         _refuse(config, "diffusion.distilled_guidance", ["train.pack_tokens"])
     if train.token_routing and not routed_blocks(predictor.dimensions.blocks):
         _refuse(config, "A model of one block", ["train.token_routing"])
+
+
+def _has_video_attention(predictor: PredictorConfig) -> bool:
+    """A plug-in that calls an attention kernel itself would stay dense."""
+    return any(isinstance(layer, VideoAttention) for layer in predictor.build().modules())
 
 
 def check_recipe(config: Config) -> None:

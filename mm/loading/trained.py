@@ -110,8 +110,11 @@ class Trained:
         if not ((lora := self.lora) and self.holds(expert)):
             return {}
         verify_once(self.folder)
-        outline, (rank, alpha) = expert.config.build(), lora.sizes
-        layers, adapter, shards = linear_layers(outline), {}, {}
+        outline = expert.config.build()
+        rank, alpha = lora.sizes
+        layers = linear_layers(outline)
+        adapter = {}
+        shards = {}
         for name in targets(outline, lora.target_modules):
             outputs, inputs = layers[name].weight.shape
             factors = torch.empty(rank, inputs), torch.empty(outputs, rank)

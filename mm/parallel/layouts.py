@@ -42,7 +42,8 @@ def layout_for(config: Config, ranks: int) -> Layout:
 
 def refusal(layout: Layout, config: Config) -> str | None:
     """Why this config cannot run on this layout, if it cannot."""
-    train, stages = config.train, layout.pp_size * layout.vpp_size
+    train = config.train
+    stages = layout.pp_size * layout.vpp_size
     step = layout.dp_size * train.micro_batch_size
     if train.pack_tokens and train.global_batch_size < layout.dp_size:
         return (

@@ -60,7 +60,8 @@ def read_header(path: Path) -> Header:
     """The content decides the format, whatever the suffix."""
     try:
         with path.open("rb") as file:
-            start, size = file.read(64), path.stat().st_size
+            start = file.read(64)
+            size = path.stat().st_size
             if start.startswith(b"GGUF"):
                 header = _Gguf(path, file, size).header()
             elif start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER:
@@ -106,7 +107,8 @@ def _safetensors(path: Path, file: BinaryIO) -> Header:
         listed = json.loads(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    metadata, entries = listed.pop("__metadata__", None) or {}, {}
+    metadata = listed.pop("__metadata__", None) or {}
+    entries = {}
     for name, entry in listed.items():
         begin, end = entry["data_offsets"]
         place = (8 + length + begin, end - begin)
@@ -125,7 +127,10 @@ class _Gguf:
     def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         import gguf
 
-        self.path, self.file, self.size, self.gguf = path, file, size, gguf
+        self.path = path
+        self.file = file
+        self.size = size
+        self.gguf = gguf
         self.words = 0
         self.codes = {
             kind: np.dtype(scalar).char
@@ -146,7 +151,8 @@ class _Gguf:
         alignment = metadata.get("general.alignment", self.gguf.GGUF_DEFAULT_ALIGNMENT)
         if not (_is_size(alignment) and alignment):
             raise ValueError(f"its alignment is {alignment!r}")
-        start, entries = -(-self.file.tell() // alignment) * alignment, dict[str, Entry]()
+        start = -(-self.file.tell() // alignment) * alignment
+        entries = dict[str, Entry]()
         for name, stored, number, offset in listed:
             if name in entries:
                 raise ValueError(f"it lists {name} twice")

@@ -83,7 +83,8 @@ class Location:
 
     @classmethod
     def _parse_file(cls, name: str, path: Path, key: str) -> "Location | None":
-        suffix, parts = path.suffix.lower(), name.split("/")
+        suffix = path.suffix.lower()
+        parts = name.split("/")
         if suffix not in (*_FILE_SUFFIXES, *_PICKLE_SUFFIXES):
             return None
         if path.is_file():  # a link keeps its name, since the hub's cache has blobs without one
@@ -152,7 +153,8 @@ class Location:
 
             try:
                 with explained(self.root, downloading=False):
-                    listed, start = list_repo_files(self.root), self._inside("")
+                    listed = list_repo_files(self.root)
+                    start = self._inside("")
                 names = (name.removeprefix(start) for name in listed if name.startswith(start))
                 return sorted(n for n in names if n.endswith(suffix) and n.count("/") < 2)
             except OutOfReach:
@@ -203,7 +205,8 @@ class Location:
         names = list(listed.values()) if isinstance(listed, dict) else []
         if not names or not all(isinstance(name, str) for name in names):
             raise UserError(f"{index} is damaged: its weight_map must name a file for each tensor.")
-        files, absent = [], []
+        files = []
+        absent = []
         for name in sorted(set(names)):
             try:
                 files.append(self.require(name))

@@ -91,7 +91,8 @@ class RowScaled(Format):
 
 def _normal_levels() -> np.ndarray:
     """QLoRA's 16: evenly spaced quantiles of a normal distribution, on each side of a zero."""
-    outermost, quantile = 1 - (1 / 30 + 1 / 32) / 2, np.vectorize(NormalDist().inv_cdf)
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    quantile = np.vectorize(NormalDist().inv_cdf)
     below, above = (quantile(np.linspace(0.5, outermost, count)) for count in (8, 9))
     return np.concatenate([-below[:0:-1], above]) / above[-1]
 
@@ -115,7 +116,8 @@ class NormalFloat4(Format):
 
     def pack(self, matrix: Tensor) -> Tensor:
         groups = F.pad(matrix, (0, -matrix.shape[1] % _NF4_GROUP)).unflatten(1, (-1, _NF4_GROUP))
-        scales, edges = _largest(groups).float(), (_NF4_LEVELS[1:] + _NF4_LEVELS[:-1]) / 2
+        scales = _largest(groups).float()
+        edges = (_NF4_LEVELS[1:] + _NF4_LEVELS[:-1]) / 2
         codes = torch.bucketize(groups / scales, edges.to(matrix.device), out_int32=True)
         codes = codes.flatten(1).to(torch.uint8)
         return _with_scales(codes[:, ::2] * 16 + codes[:, 1::2], scales.flatten(1))

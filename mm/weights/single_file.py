@@ -44,7 +44,9 @@ class SingleFileWeights(WeightSource):
             raise UserError(
                 f"{file.path} holds another model: it lacks {' or '.join(identifying_keys)}."
             )
-        self.file, self.shapes, self._places = file, shapes, dict[str, _Place]()
+        self.file = file
+        self.shapes = shapes
+        self._places = dict[str, _Place]()
         prefix = probe.prefix
         found = {name.removeprefix(prefix) for name in file.names if name.startswith(prefix)}
         namings = (Naming(), *spec.namings(settings, shapes))
@@ -64,8 +66,10 @@ class SingleFileWeights(WeightSource):
             raise UserError(f"{file.path} has tensors that this model lacks: {some(unknown)}.")
 
     def _place(self, theirs: str, names: list[str], naming: Naming) -> None:
-        tensor, start = self.file.tensor(theirs), 0
-        stored, needed = tensor.entry.shape, self.shapes[names[0]]
+        tensor = self.file.tensor(theirs)
+        start = 0
+        stored = tensor.entry.shape
+        needed = self.shapes[names[0]]
         if len(names) > 1:
             needed = (sum(self.shapes[name][0] for name in names), *needed[1:])
         if _squeezed(stored) != _squeezed(needed) or (len(names) > 1 and stored[0] != needed[0]):

@@ -43,7 +43,8 @@ class StoredTensor(NamedTuple):
     @property
     def format(self) -> Format | None:
         """None unless it is a matrix of quantised rows."""
-        kind, shape = self.entry.kind, self.entry.shape
+        kind = self.entry.kind
+        shape = self.entry.shape
         if kind in FLOATS or len(shape) != 2 or not self._has_rows:
             return None
         return _ROW_SCALED.get(kind) or format_named(kind)
@@ -77,7 +78,8 @@ class StoredTensor(NamedTuple):
 
     def dense(self, rows: range) -> Tensor:
         """[rows, everything else]."""
-        kind, by_row = self.entry.kind, self._has_rows
+        kind = self.entry.kind
+        by_row = self._has_rows
         data = self._bytes(rows) if by_row else self.entry.read()[None]
         if kind in _TYPES:
             values = data.view(_TYPES[kind])
@@ -95,7 +97,8 @@ class StoredFile:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.path = paths[0] if len(paths) == 1 else paths[0].parent
-        self.entries, self.metadata = dict[str, Entry](), dict[str, Any]()
+        self.entries = dict[str, Entry]()
+        self.metadata = dict[str, Any]()
         for header in map(read_header, paths):
             self.entries |= header.entries
             self.metadata |= header.metadata
@@ -135,9 +138,11 @@ class StoredFile:
 
     def tensor(self, name: str) -> StoredTensor:
         """Refuses a format that would be misread."""
-        entry, layer = self.entries[name], name.removesuffix(".weight")
+        entry = self.entries[name]
+        layer = name.removesuffix(".weight")
         scales = (self.entries.get(f"{layer}.{end}") for end in ("weight_scale", "scale_weight"))
-        scale, declared = next(filter(None, scales), None), self._declared_format(layer)
+        scale = next(filter(None, scales), None)
+        declared = self._declared_format(layer)
         if declared and declared not in _COMFY_FORMATS:
             raise self._unreadable(declared)
         if entry.kind == "I8" and not (scale and declared == "int8_tensorwise"):
@@ -161,7 +166,8 @@ class StoredFile:
 
     def _needs_scale(self, name: str) -> bool:
         """Plain fp8 files have no scales, and store the weights themselves."""
-        entry, layer = self.entries[name], name.removesuffix(".weight")
+        entry = self.entries[name]
+        layer = name.removesuffix(".weight")
         if layer == name or len(entry.shape) < 2:
             return False
         if any(f"{layer}.{end}" in self.entries for end in ("input_scale", "scale_input")):

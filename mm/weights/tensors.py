@@ -70,7 +70,8 @@ class _Writer(dcp.FileSystemWriter):
     """torch holds a host copy of all of a file's tensors until it closes, so files stay small."""
 
     def write_data(self, plan: plans.SavePlan, planner: plans.SavePlanner) -> Any:
-        groups, size = list[list[plans.WriteItem]](), FILE_BYTES
+        groups = list[list[plans.WriteItem]]()
+        size = FILE_BYTES
         for item in plan.items:
             if size >= FILE_BYTES:
                 groups.append([])

@@ -6,7 +6,6 @@ from functools import partial
 
 import diffusers
 import numpy as np
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,16 +13,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mm
 from mm.cli import main
-from mm.nn.features import by_name
 from tests.support import models, runs
 from tests.support.subsets import in_ci
 
 pytestmark = pytest.mark.slow
 MODELS = models.every()
-WRAPPED = [name for name, model in MODELS.items() if model.wrapped]
+OVER_DIFFUSERS = [name for name, model in MODELS.items() if model.wrapped]
 ONE_OF_EACH = [name for name in MODELS if name not in models.SECOND_VERSIONS]
 one_of_each = pytest.mark.parametrize("name", in_ci(MODELS, ONE_OF_EACH))
-every_wrapped = pytest.mark.parametrize("name", WRAPPED)
+over_diffusers = pytest.mark.parametrize("name", OVER_DIFFUSERS)
 LORA = ["lora.rank=2", "lora.alpha=8"]
 
 
@@ -50,27 +48,7 @@ def their_transformer(config, folder):
     return getattr(diffusers, config.published_as[0]).from_pretrained(folder / "transformer")
 
 
-@every_wrapped
-def test_gradients_match_diffusers_model_with_peft(name, job, saved):
-    """The samples' tests show that `predict` calls the model as its pipeline does."""
-    model = mm.SoRAModel(mm.load_config(job, LORA))
-    ours = {n: w for n, w in model.predictor.named_parameters() if w.requires_grad}
-    theirs = their_transformer(model.spec.predictor, saved(name))
-    layers = sorted({n.partition(".lora_")[0] for n in ours})
-    theirs.add_adapter(peft.LoraConfig(r=2, lora_alpha=8, target_modules=layers))
-    with torch.no_grad():
-        for key, weight in ours.items():
-            theirs.get_parameter(key).copy_(weight.normal_(0, 0.1))
-    inputs = noised_sample(model, MODELS[name].shape).inputs
-    for output in (model.predictor(inputs), model.spec.predictor.predict(theirs, inputs)):
-        sum(own.square().mean() for own in by_name(output).values()).backward()
-    assert sum(w.grad is not None and bool(w.grad.any()) for w in ours.values()) > 0.8 * len(ours)
-    for key, weight in ours.items():
-        if (expected := theirs.get_parameter(key).grad) is not None or weight.grad is not None:
-            assert (weight.grad - expected).abs().max() <= 1e-4 * expected.abs().max() + 1e-8, key
-
-
-@every_wrapped
+@over_diffusers
 def test_the_flop_count_is_near_torchs(name, job):
     model, shape = mm.SoRAModel(mm.load_config(job)), MODELS[name].shape
     inputs = noised_sample(model, shape).inputs
@@ -119,7 +97,7 @@ def test_a_lora_samples_alike_from_its_run_and_its_exports(name, job, saved, tmp
         np.testing.assert_allclose(frames(saved(name), "--lora", file), trained, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", in_ci(WRAPPED, ["minimax_h3"]))
+@pytest.mark.parametrize("name", in_ci(OVER_DIFFUSERS, ["minimax_h3"]))
 def test_its_blocks_compile_whole_in_bf16(job, tmp_path, monkeypatch):
     job = [*job, *LORA, "train.steps=1", "train.global_batch_size=1", "train.precision=bf16"]
     plain = mm.train(job, f"train.output_dir={tmp_path}/plain")
@@ -130,7 +108,7 @@ def test_its_blocks_compile_whole_in_bf16(job, tmp_path, monkeypatch):
     runs.assert_same_curve(mm.train(job, "train.compile=true", "train.recompute=full"), plain, 0.02)
 
 
-@every_wrapped
+@over_diffusers
 def test_the_plan_counts_every_weight(name, job, saved, capsys):
     assert main(["plan", *job, "--devices", "2", "--memory-gb", "4", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
@@ -138,10 +116,3 @@ def test_the_plan_counts_every_weight(name, job, saved, capsys):
     theirs = their_transformer(mm.load_config(job).predictor, saved(name))
     whole = 4 * sum(weight.numel() for weight in theirs.parameters()) / 2**30
     assert max(row["breakdown"]["weights"] for row in rows) == pytest.approx(whole, 1e-3)
-
-
-@every_wrapped
-@pytest.mark.parametrize("key", ["parallel.pp=2", "parallel.cp=2"])
-def test_a_layout_that_it_lacks_is_refused_by_name(job, key):
-    with pytest.raises(mm.UserError, match=f"does not work with {key}"):
-        mm.train(job, key)

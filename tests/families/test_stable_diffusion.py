@@ -94,7 +94,7 @@ def test_fp16_finds_its_loss_scale_and_resumes_with_it(sd, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        *((f"parallel.{n}=2", "data-parallel only") for n in ("pp", "tp", "cp")),
+        *((f"parallel.{n}=2", "model_id=unet: it is a UNet") for n in ("pp", "tp", "cp")),
         ("data.frames=5", "image model"),
     ],
 )

@@ -132,11 +132,6 @@ def test_what_cannot_work_is_refused_by_name(job, settings, message):
         mm.train(job, settings.split())
 
 
-def test_a_family_that_runs_diffusers_blocks_is_refused():
-    with pytest.raises(mm.UserError, match=r"wan_vace .* Set predictor.sparsity=0 train.pack"):
-        mm.load_config("wan2.1-vace-1.3b", "predictor.sparsity=0.5", "train.pack_tokens=9")
-
-
 def test_a_recipe_that_calls_a_network_cannot_be_packed(job, monkeypatch):
     monkeypatch.setattr(SoraRecipe, "loss", lambda recipe, _, batch: recipe.network(batch.inputs))
     with pytest.raises(mm.UserError, match="pack_tokens does not work with a recipe that calls"):

@@ -60,7 +60,8 @@ class AutoencoderConfig(WeightedConfig, ABC):
         return Group(1, 1), Group(self.temporal_factor, 1)
 
     def latent_shape(self, shape: Shape) -> Shape:
-        (frames, height, width), (first, later) = shape, self.groups
+        frames, height, width = shape
+        first, later = self.groups
         count = first.latents + (frames - first.frames) // later.frames * later.latents
         return max(1, count), height // self.spatial_factor, width // self.spatial_factor
 
@@ -70,7 +71,8 @@ class AutoencoderConfig(WeightedConfig, ABC):
         return max(1, most - (most - first.frames) % later.frames)
 
     def clip_shape(self, latent_shape: Sequence[int]) -> Shape:
-        (count, height, width), (first, later) = latent_shape, self.groups
+        count, height, width = latent_shape
+        first, later = self.groups
         frames = first.frames + (count - first.latents) // later.latents * later.frames
         return max(1, frames), height * self.spatial_factor, width * self.spatial_factor
 

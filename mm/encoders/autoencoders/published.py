@@ -52,7 +52,8 @@ class PublishedVaeConfig(AutoencoderConfig, LibraryConfig):
         return self._kind(**{key: value for key, value in settings.items() if key in known})
 
     def build(self) -> Autoencoder:
-        folder, dtype = self.fetch("ae")[0].parent, self.torch_dtype
+        folder = self.fetch("ae")[0].parent
+        dtype = self.torch_dtype
         if self.is_single_file:
             vae = self.load(dtype, {})
         else:
@@ -92,7 +93,9 @@ class Vae(Autoencoder):
 
     def __init__(self, vae: Any, mean: Any, std: Any, spread: bool, by_frame: bool) -> None:
         super().__init__()
-        self.vae, self.spread, self.by_frame = vae, spread, by_frame
+        self.vae = vae
+        self.spread = spread
+        self.by_frame = by_frame
         self.register_buffer("mean", torch.as_tensor(mean).float().reshape(-1, 1, 1, 1))
         self.register_buffer("std", torch.as_tensor(std).float().reshape(-1, 1, 1, 1))
 
@@ -111,7 +114,8 @@ class Vae(Autoencoder):
     def decode(
         self, latents: Tensor, tiled: bool = False, noise: DecodeNoise | None = None
     ) -> Tensor:
-        raw, denoises = latents * self.std + self.mean, self.vae.config.get("timestep_conditioning")
+        raw = latents * self.std + self.mean
+        denoises = self.vae.config.get("timestep_conditioning")
         if denoises and noise:
             raw = raw.lerp(normal_like(raw, noise.generator), noise.scale)
         raw = self._batched(raw)

@@ -76,7 +76,8 @@ class TextEncoderConfig(LibraryConfig, ABC):
 
     def _formats(self, model: nn.Module) -> dict[str, Format]:
         """By layer. Those that the file holds quantised stay so, unless `quantize` is smaller."""
-        stored, formats = self.stored_formats(), {}
+        stored = self.stored_formats()
+        formats = {}
         for name, layer in model.named_modules():
             found = (stored.get(f"{name}.weight"), FORMATS.get(self.quantize or ""))
             if isinstance(layer, nn.Linear) and (choices := list(filter(None, found))):
@@ -136,7 +137,8 @@ class TextEncoderConfig(LibraryConfig, ABC):
         """Loaded, frozen and on the current device, in `precision` unless `dtype` is set."""
         import transformers
 
-        folder, tokenizer = self.fetch("text_encoder")[0].parent, self.load_tokenizer()
+        folder = self.fetch("text_encoder")[0].parent
+        tokenizer = self.load_tokenizer()
         kind = getattr(transformers, self.architecture)
         dtype = self.dtype_at(precision)
         if self.quantize or self.is_single_file:
@@ -175,7 +177,8 @@ class TextEncoderConfig(LibraryConfig, ABC):
             raise UserError(f"{self.location} holds no tokenizer. Set text_encoder.tokenizer.")
         data = entries[name].read().numpy().tobytes()
         folder = cache_folder() / "tokenizers" / hashlib.sha256(data).hexdigest()
-        model, settings = folder / "spiece.model", folder / "tokenizer_config.json"
+        model = folder / "spiece.model"
+        settings = folder / "tokenizer_config.json"
         if not (model.is_file() and settings.is_file()):
             make_folder(folder, "text_encoder.tokenizer")
             with replacing(model) as scratch:
@@ -206,7 +209,9 @@ class TextEncoderConfig(LibraryConfig, ABC):
 class TextEncoder(nn.Module):
     def __init__(self, config: TextEncoderConfig, tokenizer: Any, model: Any) -> None:
         super().__init__()
-        self.config, self.tokenizer, self.model = config, tokenizer, model
+        self.config = config
+        self.tokenizer = tokenizer
+        self.model = model
 
     def encode(self, caption: str, pictures: Tensor | None = None) -> Tensor:
         """[S, width]. One caption at a time: its states never depend on its batch."""

@@ -88,7 +88,8 @@ class CogVideoXConfig(CogVideoXSettings):
         return self.one_each(widths, "text_embed_dim")
 
     def flops(self, tokens: int, text_tokens: int) -> int:
-        d, length = self.width, tokens + text_tokens
+        d = self.width
+        length = tokens + text_tokens
         ends = (
             tokens * math.prod(self.patch) * (self.in_channels + self.out_channels)
             + text_tokens * self.text_embed_dim

@@ -109,7 +109,8 @@ class _AdaptiveNorm(nn.Module):
     def __init__(self, config: CogVideoXSettings, count: int) -> None:
         super().__init__()
         self.linear = nn.Linear(config.time_embed_dim, count * config.width)
-        self.norm, self.count = layers.LayerNorm(config.width, config.norm_eps), count
+        self.norm = layers.LayerNorm(config.width, config.norm_eps)
+        self.count = count
 
     def modulations(self, time: Tensor, context: Context) -> Sequence[Tensor]:
         """Shift, scale and gate for the video, then the same for the text."""
@@ -134,19 +135,29 @@ class CogVideoXBlock(Block):
     def forward(
         self, video: Tensor, text: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
-        m = self.norm1.modulations(time, context)
-        updates = self.attn1(self.norm1(video, *m[:2]), self.norm1(text, *m[3:5]), context)
-        video = layers.add_gated(video, updates[0], m[2])
-        text = layers.add_gated(text, updates[1], m[5])
-        m = self.norm2.modulations(time, context)
-        video = layers.add_gated(video, self.ff(self.norm2(video, *m[:2])), m[2])
-        return video, layers.add_gated(text, self.ff(self.norm2(text, *m[3:5])), m[5])
+        shift, scale, gate, text_shift, text_scale, text_gate = self.norm1.modulations(
+            time, context
+        )
+        update, text_update = self.attn1(
+            self.norm1(video, shift, scale), self.norm1(text, text_shift, text_scale), context
+        )
+        video = layers.add_gated(video, update, gate)
+        text = layers.add_gated(text, text_update, text_gate)
+
+        shift, scale, gate, text_shift, text_scale, text_gate = self.norm2.modulations(
+            time, context
+        )
+        video = layers.add_gated(video, self.ff(self.norm2(video, shift, scale)), gate)
+        text_update = self.ff(self.norm2(text, text_shift, text_scale))
+        return video, layers.add_gated(text, text_update, text_gate)
 
 
 class _Embedders(nn.Module):
     def __init__(self, config: CogVideoXSettings) -> None:
         super().__init__()
-        channels, width, patch = config.in_channels, config.width, config.patch
+        channels = config.in_channels
+        width = config.width
+        patch = config.patch
         self.proj: nn.Module
         if config.patch_size_t:
             self.proj = nn.Linear(channels * math.prod(patch), width)
@@ -163,7 +174,8 @@ class CogVideoX(Transformer):
 
     def __init__(self, config: CogVideoXSettings) -> None:
         super().__init__(config.patch)
-        self.config, width = config, config.width
+        self.config = config
+        width = config.width
         self.patch_embed = _Embedders(config)
         self.time_embedding = layers.Mlp(width, config.time_embed_dim, nn.SiLU())
         if ofs := config.ofs_embed_dim:
@@ -175,7 +187,8 @@ class CogVideoX(Transformer):
         self.proj_out = nn.Linear(width, config.out_channels * math.prod(config.patch))
 
     def embed(self, inputs: Inputs) -> Hidden:
-        config, latents = self.config, inputs.latents
+        config = self.config
+        latents = inputs.latents
         if config.takes_frame:
             blank = (0, 0, 0, 0, 0, latents.shape[2] - 1)
             latents = torch.cat([latents, F.pad(inputs.conditions[FRAME], blank)], dim=1)
@@ -200,12 +213,14 @@ class CogVideoX(Transformer):
 
     def _with_learned_positions(self, video: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
         """The table stays as it is, as it does in the authors' fine-tuning."""
-        table, rows = self.patch_embed.pos_embedding.detach(), self.config.max_text_seq_length
+        table = self.patch_embed.pos_embedding.detach()
+        rows = self.config.max_text_seq_length
         for_text = F.pad(table[:, :rows], (0, 0, 0, text.shape[1] - rows))
         return video + table[:, rows:].to(video), text + for_text.to(text)
 
     def context(self, hidden: Hidden) -> Context:
-        config, rotary = self.config, None
+        config = self.config
+        rotary = None
         if config.use_rotary_positional_embeddings:
             trained = (
                 side // config.patch_size for side in (config.sample_height, config.sample_width)

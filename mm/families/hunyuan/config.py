@@ -101,7 +101,8 @@ class HunyuanConfig(HunyuanSettings):
         return self.one_each(widths, "text_embed_dim", "pooled_projection_dim")
 
     def flops(self, tokens: int, text_tokens: int) -> int:
-        (blocks, _, d, ffn), length = self.dimensions, tokens + text_tokens
+        blocks, _, d, ffn = self.dimensions
+        length = tokens + text_tokens
         refiner = text_tokens * (self.text_embed_dim + self.num_refiner_layers * 12 * d)
         patches = tokens * math.prod(self.patch) * (self.in_channels + self.out_channels)
         return 2 * d * (blocks * length * (4 * d + 2 * ffn + 2 * length) + refiner + patches)

@@ -58,7 +58,8 @@ class LlavaConfig(LlamaConfig):
 
     def processor_file(self) -> Path:
         """Beside the tokenizer, which a single file lacks too."""
-        folder, beside = self.from_pretrained or "", self.subfolder
+        folder = self.from_pretrained or ""
+        beside = self.subfolder
         if self.is_single_file and self.tokenizer:
             folder, _, beside = self.tokenizer.rstrip("/").rpartition("/")
         location = Location(folder, beside and "image_processor")
@@ -86,12 +87,14 @@ class Llava(TextEncoder):
 
     def encode(self, caption: str, pictures: Tensor | None = None) -> Tensor:
         """Without a picture it sees a black one, as for a negative prompt."""
-        config, mark = self.config, self.model.config.image_token_index
+        config = self.config
+        mark = self.model.config.image_token_index
         most = config.lead_in + config.max_length
         ids = self.tokenizer(config.prepare(caption), truncation=True, max_length=most).input_ids
         if mark not in ids[: config.lead_in]:
             raise UserError(f"text_encoder.tokenizer does not give <image> LLaVA's id, {mark}.")
-        place, count = ids.index(mark), config.picture_tokens
+        place = ids.index(mark)
+        count = config.picture_tokens
         ids = [token for index, token in enumerate(ids) if token != mark or index == place]
         expanded = torch.tensor([[*ids[:place], *[mark] * count, *ids[place + 1 :]]])
         states = self.model.model(
@@ -104,7 +107,8 @@ class Llava(TextEncoder):
         # The headers are the system's, the user's and, unless it was cut off, the assistant's.
         header = self.tokenizer.convert_tokens_to_ids(_HEADER_END)
         ends = [index + 1 for index, token in enumerate(ids) if token == header]
-        answer, words = ends[-1] if len(ends) > 2 else len(ids), states[count - 1 :]
+        answer = ends[-1] if len(ends) > 2 else len(ids)
+        words = states[count - 1 :]
         every = _BLANK_INTERLEAVE if pictures is None else config.interleave
         seen = states[place : place + count : every]
         return torch.cat([seen, words[config.lead_in : answer - _ANSWER_HEADER], words[answer:]])

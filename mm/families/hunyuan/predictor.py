@@ -23,7 +23,8 @@ from mm.nn import attention, layers
 from mm.nn.features import Text
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
 
-_TIME_DIM, _EPS = 256, 1e-6
+_TIME_DIM = 256
+_EPS = 1e-6
 
 
 class HunyuanSettings(TransformerConfig, ABC):
@@ -72,14 +73,16 @@ class HunyuanSettings(TransformerConfig, ABC):
 
     @property
     def dimensions(self) -> Dimensions:
-        blocks, ffn = self.num_layers + self.num_single_layers, int(self.width * self.mlp_ratio)
+        blocks = self.num_layers + self.num_single_layers
+        ffn = int(self.width * self.mlp_ratio)
         return super().dimensions._replace(blocks=blocks, ffn_width=ffn)
 
 
 class _Modulations(nn.Module):
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
-        self.linear, self.count = nn.Linear(width, count * width), count
+        self.linear = nn.Linear(width, count * width)
+        self.count = count
 
     def forward(self, time: Tensor) -> Sequence[Tensor]:
         return self.linear(F.silu(time)).float().chunk(self.count, dim=-1)
@@ -133,24 +136,27 @@ class TwoStreamBlock(Block):
     def __init__(self, config: HunyuanSettings) -> None:
         super().__init__()
         _, _, width, ffn = config.dimensions
-        self.norm1, self.norm1_context = _Modulations(width, 6), _Modulations(width, 6)
+        self.norm1 = _Modulations(width, 6)
+        self.norm1_context = _Modulations(width, 6)
         self.attn = _joint(config, two_streams=True)
-        self.ff, self.ff_context = layers.FeedForward(width, ffn), layers.FeedForward(width, ffn)
+        self.ff = layers.FeedForward(width, ffn)
+        self.ff_context = layers.FeedForward(width, ffn)
 
     def forward(
         self, video: Tensor, text: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
-        # Shift, scale and gate for attention, then the same for the feed-forward.
-        v, t = self.norm1(time), context.for_text(self.norm1_context(time))
-        normed = _by_frame(_modulate, [video], v[:2], context)
-        updates = self.attn(normed, _modulate(text, t[0], t[1]), context)
-        video = _by_frame(layers.add_gated, [video, updates[0]], v[2:3], context)
-        text = layers.add_gated(text, updates[1], t[2])
-        update = self.ff(_by_frame(_modulate, [video], v[3:5], context))
-        return (
-            _by_frame(layers.add_gated, [video, update], v[5:], context),
-            layers.add_gated(text, self.ff_context(_modulate(text, t[3], t[4])), t[5]),
-        )
+        shift, scale, gate, ff_shift, ff_scale, ff_gate = self.norm1(time)
+        text_shift, text_scale, text_gate, *text_ff = context.for_text(self.norm1_context(time))
+        normed = _by_frame(_modulate, [video], [shift, scale], context)
+        update, text_update = self.attn(normed, _modulate(text, text_shift, text_scale), context)
+        video = _by_frame(layers.add_gated, [video, update], [gate], context)
+        text = layers.add_gated(text, text_update, text_gate)
+
+        update = self.ff(_by_frame(_modulate, [video], [ff_shift, ff_scale], context))
+        video = _by_frame(layers.add_gated, [video, update], [ff_gate], context)
+        text_shift, text_scale, text_gate = text_ff
+        text_update = self.ff_context(_modulate(text, text_shift, text_scale))
+        return video, layers.add_gated(text, text_update, text_gate)
 
 
 class OneStreamBlock(Block, layers.TokenWise):
@@ -167,15 +173,18 @@ class OneStreamBlock(Block, layers.TokenWise):
     def __init__(self, config: HunyuanSettings) -> None:
         super().__init__()
         _, _, width, ffn = config.dimensions
-        self.norm, self.attn = _Modulations(width, 3), _joint(config, two_streams=False)
-        self.proj_mlp, self.proj_out = nn.Linear(width, ffn), nn.Linear(width + ffn, width)
+        self.norm = _Modulations(width, 3)
+        self.attn = _joint(config, two_streams=False)
+        self.proj_mlp = nn.Linear(width, ffn)
+        self.proj_out = nn.Linear(width + ffn, width)
         self.whole = nn.Identity()
 
     def forward(
         self, video: Tensor, text: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
         shift, scale, gate = self.norm(time)
-        both, lengths = torch.cat([video, text], dim=1), [video.shape[1], text.shape[1]]
+        both = torch.cat([video, text], dim=1)
+        lengths = [video.shape[1], text.shape[1]]
         wider = _with_text_rows(context, text, time)
         normed = _by_frame(_modulate, [both], [shift, scale], wider)
         attended = torch.cat(self.attn(*normed.split(lengths, dim=1), context), dim=1)
@@ -216,7 +225,8 @@ class _TextAttention(nn.Module):
     def __init__(self, heads: int, width: int) -> None:
         super().__init__()
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
-        self.to_out, self.heads = nn.Sequential(nn.Linear(width, width)), heads
+        self.to_out = nn.Sequential(nn.Linear(width, width))
+        self.heads = heads
 
     def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
         q, k, v = (f(x).unflatten(-1, (self.heads, -1)) for f in (self.to_q, self.to_k, self.to_v))
@@ -227,7 +237,8 @@ class _RefinerBlock(nn.Module):
     def __init__(self, heads: int, width: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = layers.LayerNorm(width, _EPS), layers.LayerNorm(width, _EPS)
-        self.attn, self.norm_out = _TextAttention(heads, width), _Modulations(width, 2)
+        self.attn = _TextAttention(heads, width)
+        self.norm_out = _Modulations(width, 2)
         self.ff = layers.FeedForward(width, 4 * width, nn.SiLU())
 
     def forward(self, x: Tensor, time: Tensor, visible: Tensor | None) -> Tensor:
@@ -250,9 +261,11 @@ class _Refiner(nn.Module):
         self.token_refiner = nn.ModuleDict({"refiner_blocks": blocks})
 
     def forward(self, text: Text, timesteps: Tensor) -> Tensor:
-        states, counts = text.states.float(), current().upload(torch.tensor(text.lengths))
+        states = text.states.float()
+        counts = current().upload(torch.tensor(text.lengths))
         time = self.time_text_embed(timesteps, states.sum(1, keepdim=True) / counts[:, None, None])
-        x, visible = self.proj_in(states), attention.visible_keys(text.lengths, states.shape[1])
+        x = self.proj_in(states)
+        visible = attention.visible_keys(text.lengths, states.shape[1])
         for block in self.token_refiner["refiner_blocks"].children():
             x = block(x, time, visible)
         return x
@@ -264,7 +277,8 @@ class Hunyuan(Transformer):
 
     def __init__(self, config: HunyuanSettings) -> None:
         super().__init__(config.patch)
-        self.config, width = config, config.width
+        self.config = config
+        width = config.width
         self.x_embedder = layers.named(
             proj=layers.PatchEmbedding(config.in_channels, width, config.patch)
         )
@@ -281,7 +295,9 @@ class Hunyuan(Transformer):
         self.proj_out = nn.Linear(width, config.out_channels * math.prod(config.patch))
 
     def embed(self, inputs: Inputs) -> Hidden:
-        config, latents, (text, pooled) = self.config, inputs.latents, inputs.text
+        config = self.config
+        latents = inputs.latents
+        text, pooled = inputs.text
         if config.image_condition_type == "latent_concat":
             frame = F.pad(inputs.conditions[FRAME], (0, 0, 0, 0, 0, 0, 0, 1), value=1)  # its mask
             blank = (0, 0, 0, 0, 0, latents.shape[2] - 1)
@@ -296,8 +312,10 @@ class Hunyuan(Transformer):
         return Hidden(self.x_embedder(patches), refined, time, grid, text_lengths=text.lengths)
 
     def context(self, hidden: Hidden) -> Context:
-        config, tokens = self.config, math.prod(hidden.grid)
-        axes, pairs = layers.counted(hidden.grid), tuple(size // 2 for size in config.rope_axes_dim)
+        config = self.config
+        tokens = math.prod(hidden.grid)
+        axes = layers.counted(hidden.grid)
+        pairs = tuple(size // 2 for size in config.rope_axes_dim)
         return Context(
             tokens,
             layers.rotary_table(axes, pairs, hidden.video.device, config.rope_theta),

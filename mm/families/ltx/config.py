@@ -42,7 +42,8 @@ class LtxConfig(LtxSettings):
     @classmethod
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
         """No file states the version, but 0.9.5 is the first without a shift in its scheduler."""
-        vae, scheduler = read("vae/config.json"), read("scheduler/scheduler_config.json")
+        vae = read("vae/config.json")
+        scheduler = read("scheduler/scheduler_config.json")
         if scheduler.get("use_dynamic_shifting"):
             return {"causal_stride": None}
         named = read(PIPELINE_INDEX).get("_class_name") == _LATER_PIPELINE

@@ -17,7 +17,9 @@ from mm.nn import attention, layers
 from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
 
 _TIME_DIM = 256
-_FULL_SECONDS, _FULL_PIXELS = 20, 2048  # positions run from -1 to 1 over these
+# Positions run from -1 to 1 over these.
+_FULL_SECONDS = 20
+_FULL_PIXELS = 2048
 
 
 class LtxSettings(TransformerConfig, ABC):
@@ -83,7 +85,8 @@ class LtxBlock(Block):
         sizes = (config.num_attention_heads, config.attention_head_dim, 1e-5)
         self.eps = config.norm_eps
         self.scale_shift_table = nn.Parameter(torch.empty(6, config.width))
-        self.attn1, self.attn2 = attention.SelfAttention(*sizes), attention.CrossAttention(*sizes)
+        self.attn1 = attention.SelfAttention(*sizes)
+        self.attn2 = attention.CrossAttention(*sizes)
         self.ff = layers.FeedForward(config.width, 4 * config.width)
 
     def _modulate(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -97,11 +100,12 @@ class LtxBlock(Block):
         self, video: Tensor, text: Tensor | TextKeys, time: Tensor, context: Context
     ) -> tuple[Tensor, None]:
         modulation = context.per_token(self.scale_shift_table + time[:, :, :6])
-        attended = self.attn1(self._modulate(video, *modulation[:2]), context)
-        video = layers.add_gated(video, attended, modulation[2])
+        shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation
+        attended = self.attn1(self._modulate(video, shift, scale), context)
+        video = layers.add_gated(video, attended, gate)
         video = video + self.attn2(video, text, context)
-        widened = self.ff(self._modulate(video, *modulation[3:5]))
-        return layers.add_gated(video, widened, modulation[5]), None
+        widened = self.ff(self._modulate(video, ff_shift, ff_scale))
+        return layers.add_gated(video, widened, ff_gate), None
 
 
 class _TimeEmbedding(nn.Module):
@@ -121,7 +125,8 @@ class Ltx(Transformer):
 
     def __init__(self, config: LtxSettings) -> None:
         super().__init__(config.patch)
-        self.config, width = config, config.width
+        self.config = config
+        width = config.width
         self.proj_in = nn.Linear(config.in_channels, width)
         self.time_embed = _TimeEmbedding(width)
         self.caption_projection = layers.Mlp(config.caption_channels, width, nn.GELU("tanh"))
@@ -130,7 +135,8 @@ class Ltx(Transformer):
         self.proj_out = nn.Linear(width, config.out_channels)
 
     def embed(self, inputs: Inputs) -> Hidden:
-        (text,), (tokens, grid) = inputs.text, layers.patchify(inputs.latents, self.patch)
+        (text,) = inputs.text
+        tokens, grid = layers.patchify(inputs.latents, self.patch)
         states = self.caption_projection(text.states.float())
         time = self.time_embed(inputs.timesteps)
         return Hidden(

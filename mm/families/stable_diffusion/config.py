@@ -106,7 +106,8 @@ def _flops(settings: str, side: int, text_tokens: int) -> int:
 
     config = UNetConfig.model_validate_json(settings)
     with torch.device("meta"), torch.no_grad():
-        unet, latents = config.create(), torch.zeros(1, config.in_channels, side, side)
+        unet = config.create()
+        latents = torch.zeros(1, config.in_channels, side, side)
         with FlopCounterMode(display=False) as counter:
             unet.run(
                 latents, torch.zeros(1), torch.zeros(1, text_tokens, config.cross_attention_dim)

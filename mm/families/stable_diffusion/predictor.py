@@ -19,7 +19,8 @@ class UNet(Predictor):
         except ValueError as error:
             raise UserError(f"predictor: {first_line(error)}") from None
         # Its layers become ours, so that their names gain no prefix.
-        self._modules, self.run = unet._modules, unet.forward
+        self._modules = unet._modules
+        self.run = unet.forward
         # Without dropout, recompute need not read the random state, which a CUDA graph forbids.
         for block in self.own_blocks():
             block.draws_nothing = True

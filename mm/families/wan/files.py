@@ -87,7 +87,8 @@ def expert_sources(
     config: PredictorConfig, low_noise: str | None, trained: str
 ) -> tuple[PredictorConfig, PredictorConfig]:
     """The high-noise and the low-noise expert. One file alone is the expert that trains."""
-    source, subfolder = config.from_pretrained, config.subfolder
+    source = config.from_pretrained
+    subfolder = config.subfolder
     if source and low_noise:
         if low_noise == source:
             raise UserError(f"{source} is given for both experts. {_BOTH}")

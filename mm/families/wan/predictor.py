@@ -92,7 +92,8 @@ class WanBlock(Block):
 
     def __init__(self, config: WanSettings) -> None:
         super().__init__()
-        width, self.eps = config.width, config.eps
+        width = config.width
+        self.eps = config.eps
         sizes = (config.num_attention_heads, config.attention_head_dim, config.eps)
         self.scale_shift_table = nn.Parameter(torch.empty(1, 6, width))
         self.attn1 = attention.SelfAttention(*sizes)
@@ -118,7 +119,8 @@ class WanBlock(Block):
 class Conditions(nn.Module):
     def __init__(self, config: WanSettings) -> None:
         super().__init__()
-        width, self.freq_dim = config.width, config.freq_dim
+        width = config.width
+        self.freq_dim = config.freq_dim
         self.time_embedder = layers.Mlp(config.freq_dim, width, nn.SiLU())
         self.time_proj = nn.Linear(width, 6 * width)
         self.text_embedder = layers.Mlp(config.text_dim, width, nn.GELU(approximate="tanh"))
@@ -138,7 +140,8 @@ class Wan(Transformer):
 
     def __init__(self, config: WanSettings) -> None:
         super().__init__(config.patch)
-        self.config, width = config, config.width
+        self.config = config
+        width = config.width
         self.patch_embedding = layers.PatchEmbedding(config.in_channels, width, config.patch)
         self.condition_embedder = Conditions(config)
         self.blocks = nn.ModuleList(WanBlock(config) for _ in range(config.num_layers))
@@ -146,7 +149,8 @@ class Wan(Transformer):
         self.proj_out = nn.Linear(width, config.out_channels * math.prod(config.patch))
 
     def embed(self, inputs: Inputs) -> Hidden:
-        latents, embedders = inputs.latents, self.condition_embedder
+        latents = inputs.latents
+        embedders = self.condition_embedder
         if "condition" in inputs.conditions:
             given = inputs.conditions.get(GIVEN_FRAMES, first_frame_mask(latents))
             given = given.expand(len(latents), -1, *latents.shape[2:])
@@ -176,16 +180,19 @@ class Wan(Transformer):
         They are identical keys, though, and two can stand for the rest. Cross-attention has no
         positions, so several encoders' states simply follow each other.
         """
-        width, full = self.config.text_dim, sum(text.max_length for text in texts)
+        width = self.config.text_dim
+        full = sum(text.max_length for text in texts)
         widened = [F.pad(t.states.float(), (0, width - t.states.shape[2])) for t in texts]
         states = torch.cat(widened, dim=1)
-        used, rows = states.shape[1], full
+        used = states.shape[1]
+        rows = full
         if self.config.fold_text_padding:
             rows = min(full, ((used + 1) // _KEY_MULTIPLE + 1) * _KEY_MULTIPLE)
         return F.pad(states, (0, 0, 0, rows - used)), full - rows + 1
 
     def context(self, hidden: Hidden) -> Context:
-        heads, head_dim = self.config.num_attention_heads, self.config.attention_head_dim
+        heads = self.config.num_attention_heads
+        head_dim = self.config.attention_head_dim
         spatial = head_dim // 6
         pairs = (head_dim // 2 - 2 * spatial, spatial, spatial)
         query = (*hidden.video.shape[:2], heads, head_dim)

@@ -12,7 +12,8 @@ from mm.families.base import Expert, PredictorConfig
 from mm.weights.location import Location, open_safetensors
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
-PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+PEFT_CONFIG = "adapter_config.json"
 DIFFUSERS_PAIR = {"high": WEIGHTS, "low": f"transformer_2/{WEIGHTS}"}
 _SUFFIX = ".safetensors"
 _UNSAID = ""  # the label of a file that names no expert
@@ -48,14 +49,16 @@ def find(source: str, requested: str, key: str, say: Say) -> dict[str, Path]:
 
 def _locate(source: str, key: str) -> tuple[Location, str | None]:
     """A folder; or `owner/repo`, with a folder or a file in it."""
-    path, parts = user_path(source, key), source.rstrip("/").split("/")
+    path = user_path(source, key)
+    parts = source.rstrip("/").split("/")
     is_file = source.lower().endswith(_SUFFIX)
     local = path.is_absolute() or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
     if not path.exists() and (is_file or len(parts) > 2) and (local or len(parts) < 3):
         raise UserError(f"{key}: {path} does not exist.")
     if path.exists() or len(parts) < 3:
         return Location.parse(source, key), None
-    repo, inside = Location.parse("/".join(parts[:2]), key), "/".join(parts[2:])
+    repo = Location.parse("/".join(parts[:2]), key)
+    inside = "/".join(parts[2:])
     return (repo, inside) if is_file else (Location(repo.root, inside), None)
 
 

@@ -162,7 +162,8 @@ def _scaling(place: _Place, tensors: Tensors, settings: Mapping[str, PeftSetting
 def _updates(tensors: Tensors, layer: Layer, scaling: Scaling) -> list[Update]:
     """Pops the tensors that it uses. The caller puts the layer's name before a ValueError."""
     shapes = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in tensors.items())
-    weight, updates = layer["weight"], []
+    weight = layer["weight"]
+    updates = []
     if delta := _delta(tensors, scaling):
         updates.append(Update(weight, delta, _magnitude(tensors, weight)))
     if "diff" in tensors:
@@ -188,7 +189,8 @@ def _delta(tensors: Tensors, scaling: Scaling) -> Delta | None:
     first, second = (_product(tensors, "hada", number) for number in (1, 2))
     if first and second:
         return Hadamard(first._replace(scale=scaling.at(len(first.down))), second)
-    matrices, rank = [], None
+    matrices = []
+    rank = None
     for number in (1, 2):
         if factors := _product(tensors, "lokr", number):
             matrices.append(factors.dense(factors.up.device))

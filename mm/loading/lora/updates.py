@@ -77,7 +77,8 @@ def kept_beside(updates: Sequence[Update]) -> dict[str, Beside]:
     for target, delta, magnitude in updates:
         for piece in (piece for piece in target if len(piece.row_shape) == 1):
             rows = sum(other.size for other in target if other.name == piece.name)
-            (columns,), (factors, matrix) = piece.row_shape, kept.get(piece.name, Beside())
+            (columns,) = piece.row_shape
+            factors, matrix = kept.get(piece.name, Beside())
             if isinstance(delta, Factors) and magnitude is None:
                 factors += len(delta.down) * (rows + columns)
             else:
@@ -96,11 +97,13 @@ def merge_updates(model: nn.Module, updates: Sequence[Update], strength: float) 
     weights: Mapping[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     frozen = {f"{n}.weight": m for n, m in model.named_modules() if isinstance(m, FrozenLinear)}
     for update in updates:
-        sizes, delta = [piece.size for piece in update.target], update.delta
+        sizes = [piece.size for piece in update.target]
+        delta = update.delta
         layers = [frozen.get(piece.name) for piece in update.target]
         if all(layers) and isinstance(delta, Factors) and update.magnitude is None:
             for piece, up in zip(update.target, delta.up.split(sizes), strict=True):
-                layer, scale = frozen[piece.name], strength * delta.scale
+                layer = frozen[piece.name]
+                scale = strength * delta.scale
                 layer.add_product(_among_zeros(up.float() * scale, piece, layer), delta.down)
             continue
         parts = [

@@ -34,7 +34,9 @@ def write_comfyui(
             continue
         ups = [f.up[piece.rows] if f else torch.zeros(piece.size, 0) for piece, f in pieces]
         down = torch.cat([factors.down for factors in present])
-        up, scale, kohya = torch.block_diag(*ups), present[0].scale, config.file_spec.kohya_keys
+        up = torch.block_diag(*ups)
+        scale = present[0].scale
+        kohya = config.file_spec.kohya_keys
         key = f"lora_unet_{original.replace('.', '_')}" if kohya else f"diffusion_model.{original}"
         if config.file_spec.peft_keys:
             tensors |= {f"{key}.{DOWN}": down, f"{key}.{UP}": up * scale}
