@@ -1,25 +1,28 @@
 """Parts of a clip given as latents without noise: Wan's TI2V, LTX, and others after training."""
 
-from typing import ClassVar
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from mm.conditioning.base import NoisedSample
-from mm.conditioning.given import Given, MediaConditioner
+from mm.conditioning.base import Conditioner, Names, NoisedSample
+from mm.conditioning.given import Given
+from mm.config.conditions import FRAME_KINDS
+from mm.config.keys import free
 from mm.encoders.frozen import Encoders
 from mm.nn.features import Latents, Tensors
 
-_FRAMES, _LAST = "clean_frames", "clean_last"  # [C, given frames, h, w]
-_LATENTS = "clean_latents"  # [C, T, h, w]
-KEPT = "kept"  # [1, T, h, w]: where those count. The predictor sets these tokens' timesteps
+_FIRST = "clean_frames"  # [C, given frames, h, w]
+_LAST = "clean_last"  # [C, 1, h, w]
+_MASKED = "clean_latents"  # [C, T, h, w]
+KEPT = "kept"  # [1, T, h, w]: where a mask keeps those. The predictor sets these tokens' timesteps.
 
 
 def generate_between(
     sample: NoisedSample, first: int, stop: int, kept: Tensor | None = None
 ) -> NoisedSample:
-    """The other frames are at timestep zero. They add no loss, and nor does what is `kept`."""
+    """Put the other frames at timestep zero. They add no loss, and nor does what is `kept`."""
     latents, timesteps, conditions, mask = sample
     frames = latents.shape[1]
 
@@ -29,46 +32,68 @@ def generate_between(
 
     if first or stop < frames or kept is not None:
         learned = generated(latents.device).view(-1, 1, 1).float()
-        learned = learned if kept is None else learned * (1 - kept)
+        if kept is not None:
+            learned = learned * (1 - kept)
         mask = learned if mask is None else mask * learned
     return NoisedSample(latents, timesteps * generated(timesteps.device), conditions, mask)
 
 
 def _generated_frames(latents: Tensor, conditions: Tensors) -> tuple[int, int]:
     """Their start and stop. A clip does without its last frame if none would be left."""
-    first = conditions[_FRAMES].shape[1] if _FRAMES in conditions else 0
+    first = conditions[_FIRST].shape[1] if _FIRST in conditions else 0
     frames = latents.shape[1]
     if _LAST in conditions and first < frames - 1:
         return first, frames - 1
     return first, frames
 
 
-class CleanFrames(MediaConditioner):
-    """They are at timestep zero, and add no loss."""
+class CleanFrames(Conditioner):
+    """Gives frames as latents at timestep zero, on which there is no loss.
 
-    ignored_on_resume: ClassVar = frozenset(
-        {"published", "condition_probs", "in_previews", "draws_latents"}
-    )
+    A family lists it in `conditioners()` if its predictor takes timesteps of shape [B, T], and has
+    one latent frame in a token. `kinds` may include `mask` if the predictor also reads `kept`.
+    """
 
     model_id: str = "clean_frames"
-    condition_probs: list[float] | None = None  # item k: the chance of k clean frames in training
-    in_previews: bool = False
-    draws_latents: bool = False  # from an image's posterior, in place of its mean
+    kinds: Names = FRAME_KINDS
+    published: Names = free(())
+    draws_latents: bool = free(False, "Whether sampling draws from an image's posterior.")
+    # `for_run` sets the rest.
     temporal_factor: int = 1
+    prefix_probs: list[float] | None = free(None)
+    in_previews: bool = free(False)
+
+    def for_run(self, temporal_factor: int, prefix_probs: list[float] | None, is_i2v: bool) -> Self:
+        """Item k of `prefix_probs` is the share of samples whose first k latent frames are kept."""
+        probs = prefix_probs or []
+        published = self.published
+        if any(probs[1:]):
+            published += ("first_frame",)
+        if any(probs[2:]):
+            published += ("extend",)
+        update = {
+            "temporal_factor": temporal_factor,
+            "prefix_probs": prefix_probs,
+            "published": published,
+            "in_previews": is_i2v and bool(probs) and "first_frame" in self.kinds,
+        }
+        return self.model_copy(update=update)
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
-        media, tensors = given.media, {}
+        media = given.media
+        tensors = {}
         if "extend" in media:
-            tensors[_FRAMES] = encoders.encode_clip(media["extend"])["mean"]
+            tensors[_FIRST] = encoders.encode_clip(media["extend"])["mean"]
         elif "first_frame" in media:
-            latents, generator = encoders.encode_clip(media["first_frame"]), given.generator
-            draws = self.draws_latents and generator
-            tensors[_FRAMES] = latents.sample(draws) if draws else latents["mean"]
-        if "last_frame" in media:  # a later latent stands for several frames, so it is held
+            latents = encoders.encode_clip(media["first_frame"])
+            tensors[_FIRST] = latents["mean"]
+            if self.draws_latents and given.generator:
+                tensors[_FIRST] = latents.sample(given.generator)
+        if "last_frame" in media:  # A later latent stands for several frames, so the frame is held.
             held = media["last_frame"].expand(-1, 1 + self.temporal_factor, -1, -1)
             tensors[_LAST] = encoders.encode_clip(held)["mean"][:, -1:]
         if "mask" in media:
-            tensors[_LATENTS] = whole = encoders.encode_clip(media["video"])["mean"]
+            tensors[_MASKED] = whole = encoders.encode_clip(media["video"])["mean"]
             mask = F.pad(media["mask"], (0, 0, 0, 0, self.temporal_factor - 1, 0))
             cell = [size // n for size, n in zip(mask.shape[1:], whole.shape[1:], strict=True)]
             tensors[KEPT] = (F.max_pool3d(mask, cell) <= 0.5).float()
@@ -77,12 +102,10 @@ class CleanFrames(MediaConditioner):
     def for_training(self, stored: Latents, clean: Tensor, generator: Generator) -> Tensors:
         """Something is always left to learn: a mask that would keep all of the rest is dropped."""
         conditions = {}
-        if self.condition_probs:
-            drawn = int(
-                torch.multinomial(torch.tensor(self.condition_probs), 1, generator=generator)
-            )
-            conditions[_FRAMES] = clean[:, : min(drawn, clean.shape[1] - 1)]
-        if _LATENTS in stored:
+        if self.prefix_probs:
+            drawn = int(torch.multinomial(torch.tensor(self.prefix_probs), 1, generator=generator))
+            conditions[_FIRST] = clean[:, : min(drawn, clean.shape[1] - 1)]
+        if _MASKED in stored:
             first, stop = _generated_frames(clean, {**stored, **conditions})
             keeps_all = stored[KEPT][:, first:stop].amin() > 0
             conditions[KEPT] = stored[KEPT].masked_fill(keeps_all, 0)
@@ -90,22 +113,22 @@ class CleanFrames(MediaConditioner):
 
     def for_preview(self, stored: Latents) -> Tensors:
         mean = stored["mean"]
-        return {_FRAMES: mean[:, :1]} if self.in_previews and mean.shape[1] > 1 else {}
+        return {_FIRST: mean[:, :1]} if self.in_previews and mean.shape[1] > 1 else {}
 
     def apply(self, sample: NoisedSample) -> NoisedSample:
-        latents, conditions = sample.latents, sample.conditions
-        if not conditions.keys() & {_FRAMES, _LAST, _LATENTS}:
+        conditions = sample.conditions
+        others = {n: t for n, t in conditions.items() if n not in (_FIRST, _LAST, _MASKED)}
+        if len(others) == len(conditions):
             return sample
-        first, stop = _generated_frames(latents, conditions)
-        others = {n: t for n, t in conditions.items() if n not in (_FRAMES, _LAST, _LATENTS)}
-        sample = sample._replace(latents=self.finish(latents, conditions), conditions=others)
+        first, stop = _generated_frames(sample.latents, conditions)
+        sample = sample._replace(latents=self.finish(sample.latents, conditions), conditions=others)
         return generate_between(sample, first, stop, conditions.get(KEPT))
 
     def finish(self, latents: Tensor, conditions: Tensors) -> Tensor:
-        if _LATENTS in conditions:
-            latents = torch.where(conditions[KEPT] > 0, conditions[_LATENTS], latents)
+        if _MASKED in conditions:
+            latents = torch.where(conditions[KEPT] > 0, conditions[_MASKED], latents)
         if _generated_frames(latents, conditions)[1] < latents.shape[1]:
             latents = torch.cat([latents[:, :-1], conditions[_LAST]], 1)
-        if (clean := conditions.get(_FRAMES)) is not None:
+        if (clean := conditions.get(_FIRST)) is not None:
             latents = torch.cat([clean, latents[:, clean.shape[1] :]], 1)
         return latents

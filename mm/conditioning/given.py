@@ -1,104 +1,113 @@
-"""The frames and videos that a sample is given, and the conditioners that take them."""
+"""What one sample is given besides its caption, before any of it is encoded."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Generator, Tensor
 
-from mm.conditioning.base import Conditioner
-from mm.config.conditions import KINDS, Kinds
+from mm.config.conditions import FRAME_KINDS, MEDIA_KINDS, Kinds
 from mm.config.values import Shape
-from mm.encoders.frozen import Encoders
 from mm.nn.features import Tensors
 
-PICTURES = "pictures"  # a conditioner's tensor of this name goes to the text encoders
+PICTURES = "pictures"  # A conditioner's tensor of this name goes to the text encoders.
+
+Row = Mapping[str, Any]
+
+
+class GivenImage(NamedTuple):
+    """The picture of `mm sample --image`.
+
+    Attributes:
+        frame: The picture fitted to the video, [3, 1, H, W] in -1..1.
+        picture: The picture uncropped.
+        frames: How many frames the video to make has.
+    """
+
+    frame: Tensor
+    picture: Image.Image
+    frames: int
 
 
 @dataclass(frozen=True)
 class Given:
-    """`media` holds pixels in -1..1 by kind, each [3, frames, H, W] and framed like the video.
+    """What a conditioner encodes, in training and in sampling.
 
-    A `mask` is [1, T, H, W], 1 where the video is generated, and comes with the `video` that is
-    kept elsewhere. A `reference` picture has a size of its own.
+    It holds those of the conditioner's kinds that this sample has drawn, or that the user gave.
+
+    Attributes:
+        shape: The video's frames, height and width.
+        latent_shape: The shape of its latents, (C, T, H, W).
+        fps: Its frame rate. Frame i is at `start + i / fps` seconds in the clip's file.
+        device: The device of the pixels and the encoders.
+        start: The time of its first frame in the clip's file, in seconds. It is 0 in sampling.
+        media: Pixels in -1..1 by kind, each [3, frames, H, W] and framed like the video. A `mask`
+            is [1, T, H, W], is 1 where the video is generated, and comes with the `video` that is
+            kept elsewhere. A `reference` picture has a size of its own.
+        row: The values of all other kinds, from the manifest's columns or the keywords of
+            `generate`. A kind that is in `Conditioner.files` is a `Path`, unless Python code
+            passed something other than a path.
+        clip: In training, the whole clip, [3, T, H, W] in -1..1.
+        image: In sampling, the first frame if the user gave one.
+        uncropped: In sampling, the user's pictures by kind.
+        generator: In sampling, the video's random generator. It is None in training.
     """
 
     shape: Shape
-    media: Tensors
+    latent_shape: tuple[int, ...]
+    fps: float
     device: torch.device
-    uncropped: Mapping[str, Image.Image] = field(default_factory=dict)  # a user's frames
-    generator: Generator | None = None  # when sampling
+    start: float = 0.0
+    media: Tensors = field(default_factory=dict)
+    row: Row = field(default_factory=dict)
+    clip: Tensor | None = None
+    image: GivenImage | None = None
+    uncropped: Mapping[str, Image.Image] = field(default_factory=dict)
+    generator: Generator | None = None
 
-    @classmethod
-    def of_clip(cls, clip: Tensor, files: Tensors, prefix: int) -> "Given":
-        """All that a clip and its files can give."""
-        frames = {"first_frame": clip[:, :1], "last_frame": clip[:, -1:]}
-        media = {**frames, "extend": clip[:, :prefix], "video": clip, **files}
-        if "mask" in files:
-            media["mask"] = as_mask(files["mask"])
-        _, length, height, width = clip.shape
-        return cls((length, height, width), media, clip.device)
+    @property
+    def frames(self) -> int:
+        """The number of frames in the video."""
+        return self.shape[0]
 
     @property
     def kinds(self) -> Kinds:
-        return Kinds(self.media) & set(KINDS)
+        """The names of the conditions that it holds."""
+        return Kinds(self.media).intersection(MEDIA_KINDS).union(self.row)
 
     def only(self, kinds: Kinds) -> "Given":
+        """Return a copy without the conditions of other kinds."""
         names = kinds | {"video"} if "mask" in kinds else kinds
-        return replace(self, media={k: pixels for k, pixels in self.media.items() if k in names})
+        return replace(
+            self,
+            media={name: pixels for name, pixels in self.media.items() if name in names},
+            row={name: value for name, value in self.row.items() if name in names},
+        )
 
     def picture(self, kind: str) -> Image.Image | Tensor:
-        """A frame for `Encoders.encode_image`, which has a crop of its own."""
+        """Return a frame for `Encoders.encode_image`, which crops it in its own way."""
         return self.uncropped.get(kind) or self.media[kind]
 
     def as_video(self) -> tuple[Tensor, Tensor]:
-        """The pixels that are given, with zeros between; and the mask of what is generated."""
-        frames, media = self.shape[0], self.media
+        """Return the given pixels with zeros between them, and the mask of what is generated.
+
+        They are [3, T, H, W] and [1, T, H, W].
+        """
         pixels = torch.zeros(3, *self.shape, device=self.device)
         generated = torch.ones_like(pixels[:1])
-        if "mask" in media:
-            generated = media["mask"].clone()
-            pixels = media["video"] * (generated <= 0.5)
-        for kind in sorted(self.kinds & {"extend", "first_frame", "last_frame"}):
-            start = frames - 1 if kind == "last_frame" else 0
-            place = slice(start, start + media[kind].shape[1])
-            pixels[:, place], generated[:, place] = media[kind], 0
+        if "mask" in self.media:
+            generated = self.media["mask"].clone()
+            pixels = self.media["video"] * (generated <= 0.5)
+        for kind in sorted(self.kinds.intersection(FRAME_KINDS)):
+            first = self.frames - 1 if kind == "last_frame" else 0
+            place = slice(first, first + self.media[kind].shape[1])
+            pixels[:, place] = self.media[kind]
+            generated[:, place] = 0
         return pixels, generated
 
 
 def as_mask(pixels: Tensor) -> Tensor:
+    """From [3, T, H, W] in -1..1 to [1, T, H, W] in 0..1."""
     return (pixels.mean(0, keepdim=True) + 1) / 2
-
-
-class MediaConditioner(Conditioner, ABC):
-    """Takes some kinds of condition, which no other conditioner of its model takes.
-
-    One `encode_given` serves training, the store, previews and sampling. The store keeps its
-    result for every combination of these kinds that training can draw.
-    """
-
-    kinds: tuple[str, ...] = ()
-    published: tuple[str, ...] = ()  # those that the published weights follow
-    needs_adapter: tuple[str, ...] = ()  # those of them that take a LoRA as well
-    required: tuple[str, ...] = ()
-    always: bool = False  # the predictor needs its tensors even if nothing is given
-    reference_videos: bool = False  # its reference may be a video, and not only a picture
-    shows_pictures: bool = False  # it returns `PICTURES`
-    as_tokens: tuple[str, ...] = ()  # its tensors that lengthen the sequence, [C, frames, h, w]
-
-    @property
-    def needs_image(self) -> bool:
-        return "first_frame" in self.required
-
-    @abstractmethod
-    def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
-        """The predictor's conditions, from the kinds that are its own.
-
-        It must also run on the meta device, where `mm plan` finds their shapes.
-        """
-
-    def leading(self, conditions: Tensors) -> Tensor | None:
-        """Latent frames that are denoised in front of the video's, and then dropped."""
-        return None

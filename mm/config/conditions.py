@@ -3,30 +3,45 @@
 from itertools import product
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import ConfigDict, model_validator
 
 from mm.common.seeding import uniform
+from mm.config.keys import tunable
 from mm.config.values import Frames, Section, Share
 
 Kinds = frozenset[str]
 NO_KINDS = Kinds()
-FRAME_KINDS = ("first_frame", "last_frame", "extend")  # taken from the clip itself
-FILE_KINDS = ("control", "mask", "reference")  # a manifest names them, as `control_path`
-KINDS = (*FRAME_KINDS, *FILE_KINDS)
+# The kinds that mm reads as pixels: from the clip itself, or from files that a manifest names.
+# A conditioner may take any other name too.
+FRAME_KINDS = ("first_frame", "last_frame", "extend")
+FILE_KINDS = ("control", "mask", "reference")
+MEDIA_KINDS = (*FRAME_KINDS, *FILE_KINDS)
+# This section's other keys, and the other arguments of `generate` and `SoRAModel.encode`.
+RESERVED_NAMES = (
+    *("first_and_last", "extend_frames", "prompt", "negative_prompt", "image", "last_image"),
+    *("video", "audio", "strength", "frames", "height", "width", "fps", "steps", "guidance"),
+    *("seed", "step_cache", "return_sound", "clip", "caption", "sound", "start"),
+)
 _ROUNDING = 1e-6
 
 
 class ConditionsConfig(Section):
-    # A sample gets one of these four at most.
-    first_frame: Share = 0.0
-    last_frame: Share = 0.0
-    first_and_last: Share = 0.0
-    extend: Share = 0.0
-    extend_frames: Frames | None = None  # half of the clip, when left out
-    # Each is drawn apart. Left out, it is 1 if the data names such files.
-    control: Share | None = None
-    mask: Share | None = None
-    reference: Share | None = None
+    """A sample gets at most one of the first four. Every other kind is drawn independently.
+
+    A kind of a plug-in's own is a key here too, and is 1 when left out.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Share | None]
+
+    first_frame: Share = tunable(0.0, "The share of samples that are given their first frame.")
+    last_frame: Share = tunable(0.0, "The share that are given their last frame.")
+    first_and_last: Share = tunable(0.0, "The share that are given both.")
+    extend: Share = tunable(0.0, "The share that are given their first frames, to extend.")
+    extend_frames: Frames | None = tunable(None, "How many frames that is; by default, half.")
+    control: Share | None = tunable(None, "The share given their `control_path`; by default, 1.")
+    mask: Share | None = tunable(None, "The share given their `mask_path`; by default, 1.")
+    reference: Share | None = tunable(None, "The same for `reference_path`.")
 
     @model_validator(mode="after")
     def _exclusive(self) -> Self:
@@ -37,39 +52,52 @@ class ConditionsConfig(Section):
             )
         return self
 
+    def of(self, kind: str) -> float | None:
+        """The probability of a kind, or None if it is left out."""
+        return dict(self).get(kind)
+
     @property
     def of_frames(self) -> float:
-        """The chance that a sample is given any of its own frames."""
+        """The probability that a sample is given any of its own frames."""
         return self.first_frame + self.last_frame + self.first_and_last + self.extend
 
-    def _options(self) -> list[list[tuple[Kinds, float]]]:
-        """For each independent draw, its outcomes and their chances."""
-        frames = [
+    def _draws(self) -> dict[int | str, list[tuple[Kinds, float]]]:
+        """Each independent draw's outcomes and their probabilities, by the label of its seed."""
+        draws: dict[int | str, list[tuple[Kinds, float]]] = {}
+        draws[0] = [
             (Kinds({"first_frame"}), self.first_frame),
             (Kinds({"last_frame"}), self.last_frame),
             (Kinds({"first_frame", "last_frame"}), self.first_and_last),
             (Kinds({"extend"}), self.extend),
         ]
-        draws = [frames, *([(Kinds({kind}), getattr(self, kind) or 0.0)] for kind in FILE_KINDS)]
-        for outcomes in draws:
-            rest = 1 - sum(chance for _, chance in outcomes)
-            outcomes.append((Kinds(), rest if rest > _ROUNDING else 0.0))
-        return [[outcome for outcome in outcomes if outcome[1]] for outcomes in draws]
+        for label, kind in enumerate(FILE_KINDS, 1):
+            draws[label] = [(Kinds({kind}), getattr(self, kind) or 0.0)]
+        for kind, probability in (self.model_extra or {}).items():
+            draws[kind] = [(Kinds({kind}), probability or 0.0)]
+        for outcomes in draws.values():
+            rest = 1 - sum(probability for _, probability in outcomes)
+            outcomes[:] = [outcome for outcome in outcomes if outcome[1]]
+            if rest > _ROUNDING:
+                outcomes.append((NO_KINDS, rest))
+        return draws
 
     def draw(self, seed: int) -> Kinds:
-        drawn = Kinds()
-        for index, outcomes in enumerate(self._options()):
-            left = uniform(seed, "condition", index)
-            for kinds, chance in outcomes:  # noqa: B007
-                if (left := left - chance) < 0:
+        """The kinds that the sample with this seed gets, as far as its row has them."""
+        drawn = NO_KINDS
+        for label, outcomes in self._draws().items():
+            left = uniform(seed, "condition", label)
+            for kinds, probability in outcomes:  # noqa: B007
+                if (left := left - probability) < 0:
                     break
             drawn |= kinds
         return drawn
 
     def outcomes(self) -> set[Kinds]:
         """All that `draw` can give."""
-        return {Kinds().union(*(kinds for kinds, _ in one)) for one in product(*self._options())}
+        combinations = product(*self._draws().values())
+        return {NO_KINDS.union(*(kinds for kinds, _ in drawn)) for drawn in combinations}
 
     @property
     def kinds(self) -> Kinds:
-        return Kinds().union(*self.outcomes())
+        """The kinds that `draw` can give."""
+        return NO_KINDS.union(*self.outcomes())

@@ -20,7 +20,7 @@ from mm.media.clips import read_frames
 
 CLIP_LISTS = "clips-*.arrow"
 _DECODED = 32  # changed clips to test by decoding; any more are assumed to be readable
-_OTHER_FILES = "with other control, mask or reference files"
+_OTHER_FILES = "with other conditions"
 _CONTENTS = {"content": "replaced", "named_content": _OTHER_FILES}  # as in `Listing.contents`
 
 

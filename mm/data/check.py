@@ -13,7 +13,6 @@ from mm.common.errors import UserError
 from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
-from mm.config.conditions import Kinds
 from mm.config.registry import is_plugin
 from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
@@ -185,7 +184,7 @@ def _decode(
     def attempt(clip: int) -> ClipError | None:
         framing = Framing(*dataset.shape(clip), dataset.config.rate)
         try:
-            read_sample(dataset, clip, framing, Kinds(config.file_kinds), spec)
+            read_sample(dataset, clip, framing, dataset.named_kinds(clip), spec)
         except ClipError as error:
             return error
         return None

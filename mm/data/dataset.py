@@ -18,7 +18,7 @@ import numpy as np
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress, silent
-from mm.config.conditions import FILE_KINDS
+from mm.config.conditions import FILE_KINDS, Kinds
 from mm.config.data import DataConfig
 from mm.config.values import Shape
 from mm.data import arrow, buckets, preferences
@@ -27,6 +27,7 @@ from mm.data.fingerprint import Fingerprint
 from mm.data.index import SLOTS, Indexer, Record, clips_in, unshared
 from mm.data.listing import Listing
 from mm.data.pairing import item_of
+from mm.data.sources.entry import NamedFile
 from mm.data.workers import Workers
 from mm.distributed.world import World
 from mm.media.base import ABSENT, ClipError, Media, too_short
@@ -166,11 +167,31 @@ class Dataset:
         pairing, row = self.listing.pairing, int(self.rows[clip])
         return pairing.aligned(row, self[clip].media) if pairing.bits[row] else {}
 
+    def _columns(self, clip: int) -> list[NamedFile]:
+        named = self.listing.pairing.files(int(self.rows[clip]))
+        return [named[kind] for kind in sorted(named) if kind not in FILE_KINDS]
+
+    def row(self, clip: int) -> dict[str, Any]:
+        """What its row has for the conditioners' own kinds: values, and the paths of files."""
+        return {
+            cell.kind: Path(cell.media.file).absolute() if cell.value is None else cell.value
+            for cell in self._columns(clip)
+        }
+
+    def row_key(self, clip: int) -> list[Any]:
+        """All that decides `row` and its files' content, wherever the dataset is kept."""
+        return [[cell.kind, cell.name, cell.digest] for cell in self._columns(clip)]
+
+    def named_kinds(self, clip: int) -> Kinds:
+        """The kinds of condition in use that its row has."""
+        return Kinds([*self.condition_files(clip), *self.row(clip)])
+
     def condition_counts(self) -> dict[str, int]:
-        """How many clips name each kind of file, whether or not it is in use."""
+        """How many clips have each kind in use, and each of `FILE_KINDS` in any case."""
         if not (pairing := self.listing.pairing).bits.any():
             return {}
-        counts = {kind: int(pairing.names(kind)[self.rows].sum()) for kind in FILE_KINDS}
+        kinds = dict.fromkeys(kind.removesuffix("_path") for kind in (*FILE_KINDS, *pairing.kinds))
+        counts = {kind: int(pairing.names(kind)[self.rows].sum()) for kind in kinds}
         return {kind: count for kind, count in counts.items() if count}
 
     def hash_condition_files(self, world: World, progress: Progress) -> None:
@@ -195,8 +216,9 @@ class Dataset:
         self._condition_digests = items, table
 
     def condition_key(self, clip: int) -> list[Any]:
-        """All that decides its condition files' pixels, bar the framing. Hash them first."""
-        row, key = int(self.rows[clip]), list[Any]()
+        """All that decides its row and its files' pixels, bar the framing. Hash them first."""
+        row = int(self.rows[clip])
+        key = self.row_key(clip)
         for kind, media in self.condition_files(clip).items():
             assert self._condition_digests, "hash_condition_files comes first"
             items, table = self._condition_digests
@@ -270,10 +292,11 @@ def scan(
 
     The index is kept in `data.index_dir`, or else in `index`. A single process needs neither.
     Rows that are marked as held out are left out, unless all of it is for `validating`.
-    Only the named files of `condition_kinds` are opened, and only they can skip a clip.
+    Only the conditions of `condition_kinds` are opened, and only they can skip a clip. A kind
+    that is not in `FILE_KINDS` is a column, and is spelled `KIND_path` here if it names files.
     """
-    assert set(condition_kinds) <= set(FILE_KINDS), condition_kinds
     kinds = tuple(kind for kind in FILE_KINDS if kind in condition_kinds)
+    kinds += tuple(sorted(set(condition_kinds) - set(FILE_KINDS)))
     config.require_path()
     world, listings = world or World(), list[Listing]()
     with ExitStack() as stack:

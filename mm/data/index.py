@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from mm.config.data import DatasetConfig
 from mm.data import arrow, contents
 from mm.data.arrow import decoded, encoded
 from mm.data.sources import expand, read_entries
-from mm.data.sources.entry import NamedFile
+from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import PRESENT, Files
 from mm.data.workers import Workers, chunks
 from mm.media.base import ABSENT, ClipError, Facts, Media
@@ -86,16 +87,49 @@ class Record(NamedTuple):
 
 def parse_named(data: bytes) -> dict[str, NamedFile]:
     return {
-        kind: NamedFile(kind, column, name, None, Media(*place)._replace(rate=rate))
-        for kind, column, name, place, rate in json.loads(data)
+        kind: NamedFile(kind, column, name, None, Media(*place)._replace(rate=rate), *rest)
+        for kind, column, name, place, rate, *rest in json.loads(data)
     }
 
 
 def _named_columns(named: Sequence[NamedFile], kinds: Sequence[str]) -> tuple[bytes, int, int]:
-    packed = [(f.kind, f.column, f.name, f.media[:4], f.media.rate) for f in named]
-    bits = sum(1 << FILE_KINDS.index(file.kind) for file in named)
-    used = sorted(f"{file.kind}\0{file.name}" for file in named if file.kind in kinds)
+    packed = [
+        (f.kind, f.column, f.name, f.media[:4], f.media.rate, f.value, f.digest) for f in named
+    ]
+    bits = sum({bit_of(file.kind) for file in named})
+    used = sorted(f"{f.kind}\0{f.name}{f.digest}" for f in named if f.kind in kinds)
     return json.dumps(packed).encode(), bits, zlib.crc32(encoded("\0".join(used)))
+
+
+def bit_of(kind: str) -> int:
+    """Its flag in `named_bits`. The conditioners' own kinds share one."""
+    return 1 << (FILE_KINDS.index(kind) if kind in FILE_KINDS else len(FILE_KINDS))
+
+
+def _with_digests(entries: Iterator[Entry], files: Files) -> Iterator[Entry]:
+    """Hash the files of the conditioners' own kinds, so that the index follows their content."""
+
+    def is_hashed(file: NamedFile) -> bool:
+        return f"{file.kind}_path" in files.columns and not file.problem
+
+    def hashed(file: NamedFile) -> NamedFile:
+        if isinstance(digest := digests[file.media.file], UserError):
+            return file._replace(problem=_reason(digest))
+        return file._replace(digest=digest)
+
+    while batch := list(islice(entries, files.workers.chunk)):
+        paths = sorted({f.media.file for entry in batch for f in entry.named if is_hashed(f)})
+        digests = dict(zip(paths, files.each("hash-named", _digest, paths), strict=True))
+        for entry in batch:
+            yield entry._replace(named=tuple(hashed(f) if is_hashed(f) else f for f in entry.named))
+
+
+def _digest(path: str) -> str:
+    return contents.content_digest(Media(path))
+
+
+def _reason(error: UserError) -> str:
+    return error.reason if isinstance(error, ClipError) else str(error).rstrip(".")
 
 
 def clips_in(records: Any) -> Callable[[int], Media]:
@@ -124,7 +158,7 @@ class Indexer:
     progress: Progress
     needs_captions: bool = True
     rate: float = 1  # of folders of frames
-    condition_kinds: tuple[str, ...] = ()  # those in use
+    condition_kinds: tuple[str, ...] = ()  # those in use, as `scan` names them
 
     def refresh(self, datasets: Sequence[DatasetConfig]) -> list[Tables]:
         listed = [self._list(dataset) for dataset in datasets]
@@ -153,19 +187,22 @@ class Indexer:
         return Tables(arrow.write_table(self.folder, f"sources-{key}", schema, batches), entries)
 
     def _rows(self, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Any, ...]]:
-        for entry in read_entries(dataset, files):
+        entries = read_entries(dataset, files)
+        if any(column.endswith("_path") for column in files.columns):
+            entries = _with_digests(entries, files)
+        for entry in entries:
             media, name, _, stated, _, held_out, named, *_ = entry
             captions, problem = entry.for_training(dataset)
             if not self.needs_captions:
                 captions, problem = [""], None if entry.lacks_only_a_caption else problem
             for other in named:
-                if other.problem and other.kind in self.condition_kinds:
+                if other.problem and other.kind in files.condition_kinds:
                     problem = problem or f"bad {other.column}: {other.name}: {other.problem}"
             mark = zlib.crc32(encoded("\0".join((name, *captions))))
             looks = (mark, *(stated or _UNKNOWN), problem and encoded(problem))
             path = encoded(media.file)
             file = file_mark(media), zlib.crc32(path) << 32 | zlib.adler32(path)
-            others = _named_columns(named, self.condition_kinds) if named else _NONE_NAMED
+            others = _named_columns(named, files.condition_kinds) if named else _NONE_NAMED
             flags = held_out, media.span.is_timed
             yield Record(media, captions).packed(), encoded(name), *file, *flags, *looks, *others
 
@@ -211,7 +248,7 @@ class Indexer:
             return None
         listed = arrow.mapped(entries).read_all()
         bits = listed["named_bits"].to_numpy() * listed["problem"].is_null().to_numpy()
-        used = [(bits >> n & 1) * (k in self.condition_kinds) for n, k in enumerate(FILE_KINDS)]
+        used = [bits & (bit_of(k) if k in self.condition_kinds else 0) for k in FILE_KINDS]
         items = np.flatnonzero(np.stack([np.any(used, axis=0), *used], axis=1))
         clip_of, named = clips_in(listed["record"]), listed["named"]
 
@@ -301,10 +338,9 @@ class Indexer:
             self.progress(task, chunk.stop, len(rows))
             for media, (mark, value) in zip(files, found, strict=True):
                 if isinstance(value, UserError):
-                    why = value.reason if isinstance(value, ClipError) else str(value).rstrip(".")
                     # The disk may be to blame, so this stamp makes the next job try again.
                     mark = MISSING if mark == MISSING else UNSETTLED
-                    yield (os.fsencode(media.path), mark), None, encoded(why)
+                    yield (os.fsencode(media.path), mark), None, encoded(_reason(value))
                 else:
                     yield (os.fsencode(media.path), mark), value, None
 

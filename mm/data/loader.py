@@ -1,7 +1,7 @@
 """Turning planned samples into pixels and captions, ahead of time and in the background."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from mm.common.seeding import derive, uniform
-from mm.conditioning.given import PICTURES
-from mm.config.conditions import Kinds
+from mm.conditioning.given import PICTURES, Row
+from mm.config.conditions import FRAME_KINDS, NO_KINDS, Kinds
 from mm.config.values import Shape
 from mm.data.condition_files import read_condition_file
 from mm.data.dataset import Dataset
@@ -26,7 +26,7 @@ from mm.families.spec import ModelSpec
 from mm.media.audio import read_audio
 from mm.media.base import ClipError, Framing
 from mm.media.clips import channels_first, read_frames
-from mm.nn.features import AUDIO, Features, Latents, Tensors
+from mm.nn.features import AUDIO, NOTHING, Features, Latents, Tensors
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -44,10 +44,12 @@ class Loaded:
     failures: list[ClipError]  # the trainer acts on these, so that all ranks stop together
     kinds: Kinds = field(default_factory=Kinds)  # of condition, which it has drawn
     files: Tensors = field(default_factory=dict)  # their pixels, and its audio, unless stored
+    row: Row = field(default_factory=dict)
+    start: float = 0.0  # the time of its first frame in its file
 
     def on_device(self) -> "Loaded":
-        upload, video = current().upload, self.video
-        video = video.each(upload) if isinstance(video, Latents) else upload(video)
+        upload = current().upload
+        video = self.video.each(upload) if isinstance(self.video, Latents) else upload(self.video)
         return replace(self, video=video, text=self.text and tuple(map(upload, self.text)))
 
 
@@ -58,45 +60,58 @@ class SampleReader:
         self, dataset: Dataset, seed: int, store: Store | None = None, spec: ModelSpec | None = None
     ) -> None:
         """Without a `spec`, samples have neither conditions nor sound."""
-        self.dataset, self.config, self.seed, self.store = dataset, dataset.config, seed, store
+        self.dataset = dataset
+        self.config = dataset.config
+        self.seed = seed
+        self.store = store
         self.spec = spec
 
     def __call__(self, sample: Sample) -> Loaded:
-        key, failures = derive(self.seed, sample.step, sample.position), []
+        key = derive(self.seed, sample.step, sample.position)
+        failures: list[ClipError] = []
         for clip in self._candidates(sample.clip, key):
-            kinds = self._draw(key, sample.shape, self.dataset.condition_files(clip))
             try:
-                video, files = self._video(clip, key, kinds)
+                return self._read(clip, key, failures)
             except ClipError as error:
                 failures.append(error)
-            else:
-                media, captions = self.dataset[clip]
-                name, caption, weight, read = media.name, self._caption(captions, key), 1.0, clip
-                break
-        else:
-            kinds, files, read = self.spec.conditioning.required if self.spec else Kinds(), {}, None
-            name, caption, weight = failures[0].name, "", 0.0
-            video = self._blank(sample.shape, kinds)
-        stored = self.store and self.store.text
-        text = self.store.read_text(caption, read, kinds) if self.store and stored else None
-        return Loaded(name, video, caption, text, key, weight, failures, kinds, files)
+        kinds = self.spec.conditioning.required if self.spec else NO_KINDS
+        video = self._blank(sample.shape, kinds)
+        return Loaded(failures[0].name, video, "", self._text(""), key, 0.0, failures, kinds)
 
-    def _draw(self, key: int, shape: Shape, files: Collection[str]) -> Kinds:
-        return self.spec.conditioning.draw(key, shape[0], files) if self.spec else Kinds()
-
-    def _video(self, clip: int, key: int, kinds: Kinds) -> tuple[Tensor | Latents, Tensors]:
-        if error := self.dataset.unreadable.get(clip):
+    def _read(self, clip: int, key: int, failures: list[ClipError]) -> Loaded:
+        dataset = self.dataset
+        if error := dataset.unreadable.get(clip):
             raise ClipError(error.name, error.reason)
+        media, captions = dataset[clip]
+        framing = self._framing(clip, key)
+        kinds = NO_KINDS
+        if self.spec:
+            kinds = self.spec.conditioning.draw(key, framing.frames, dataset.named_kinds(clip))
+        video: Tensor | Latents
         if self.store and self.store.video:
-            return self.store.read_video(clip, kinds), {}
-        return read_sample(self.dataset, clip, self._framing(clip, key), kinds, self.spec)
+            video, files = self.store.read_video(clip, kinds), NOTHING
+        else:
+            video, files = read_sample(dataset, clip, framing, kinds, self.spec)
+        caption = self._caption(captions, key)
+        text = self._text(caption, clip, kinds)
+        loaded = Loaded(media.name, video, caption, text, key, 1.0, failures, kinds, files)
+        return replace(loaded, row=dataset.row(clip), start=media.span.start + framing.start)
+
+    def _text(
+        self, caption: str, clip: int | None = None, kinds: Kinds = NO_KINDS
+    ) -> tuple[Tensor, ...] | None:
+        if self.store and self.store.text:
+            return self.store.read_text(caption, clip, kinds)
+        return None
 
     def _blank(self, shape: Shape, kinds: Kinds) -> Tensor | Latents:
-        if not (self.spec and self.store and self.store.video):
+        """Black pixels; or zero latents, if there is no autoencoder or no row to encode."""
+        is_stored = self.store and self.store.video
+        if not (self.spec and (is_stored or kinds.difference(FRAME_KINDS))):
             return torch.zeros(3, *shape, dtype=torch.uint8)
-        ae, outline = self.spec.ae, self.spec.outline(shape, kinds)
-        zeros = {name: torch.zeros_like(t, device=HOST) for name, t in outline.items()}
-        return Latents(mean=torch.zeros(ae.latent_channels, *ae.latent_shape(shape)), **zeros)
+        outline = self.spec.outline(shape, kinds)
+        zeros = {name: torch.zeros_like(tensor, device=HOST) for name, tensor in outline.items()}
+        return Latents(mean=torch.zeros(self.spec.latent_shape(shape)), **zeros)
 
     def _framing(self, clip: int, key: int) -> Framing:
         framing = Framing(*self.dataset.shape(clip), self.config.rate)
@@ -127,9 +142,12 @@ class SampleReader:
 
 def with_latents(loaded: Loaded, spec: ModelSpec, encoders: Encoders) -> Loaded:
     """On the device, and encoded unless it was read from the store."""
-    if isinstance(video := (loaded := loaded.on_device()).video, Latents):
+    loaded = loaded.on_device()
+    if isinstance(loaded.video, Latents):
         return loaded
-    video = spec.encode(video, encoders, [loaded.kinds], loaded.files)
+    video = spec.encode(
+        loaded.video, encoders, [loaded.kinds], loaded.files, loaded.row, loaded.start
+    )
     return replace(loaded, video=spec.conditioning.select(video, loaded.kinds))
 
 
@@ -152,7 +170,10 @@ def read_sample(
     dataset: Dataset, clip: int, framing: Framing, kinds: Kinds, spec: ModelSpec | None
 ) -> tuple[Tensor, Tensors]:
     """A clip's pixels; and by name, those of its files of these kinds, and its audio."""
-    media, named = dataset[clip].media, dataset.condition_files(clip)
+    media = dataset[clip].media
+    named = dataset.condition_files(clip)
+    if lacking := sorted(kinds.difference(FRAME_KINDS, dataset.named_kinds(clip))):
+        raise ClipError(media.name, f"no {lacking[0]}: the model needs it, and the row has none")
     pixels = channels_first(read_frames(media, framing))
     files = {}
     for kind in sorted(kinds & set(named)):
@@ -167,7 +188,8 @@ def read_sample(
         raise ClipError(named["reference"].name, reason)
     if spec and (ae := spec.audio_ae) and framing.frames > 1:
         samples = read_audio(media, framing, ae.sample_rate, ae.channels)
-        files |= {} if samples is None else {AUDIO: torch.from_numpy(samples)}
+        if samples is not None:
+            files[AUDIO] = torch.from_numpy(samples)
     return pixels, files
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mm.config.conditions import FILE_KINDS
-from mm.data.index import SLOTS, parse_named
+from mm.data.index import SLOTS, bit_of, parse_named
 from mm.data.sources.entry import NamedFile
 from mm.media.base import TIME_SLACK, Media
 from mm.media.span import WHOLE, Crop, Span
@@ -22,14 +22,18 @@ class Pairing:
 
     kinds: tuple[str, ...]  # in use
     named: Any  # for each row, its packed files
-    bits: np.ndarray  # for each row, which of `FILE_KINDS` it names
+    bits: np.ndarray  # for each row, the `bit_of` each kind that it names
     marks: np.ndarray  # for each row, a checksum of the names in use, or 0
     items: np.ndarray  # the opened files in order, numbered as `SLOTS` says
     sizes: np.ndarray  # for each of those, the fields of `SIZES`
 
     def names(self, kind: str) -> np.ndarray:
-        """For each row, whether it names such a file."""
-        return (self.bits >> FILE_KINDS.index(kind) & 1).astype(bool)
+        """For each row, whether it names a condition of this kind."""
+        found = (self.bits & bit_of(kind)) > 0
+        if kind not in FILE_KINDS:
+            rows = np.flatnonzero(found).tolist()
+            found[rows] = [kind in self.files(row) for row in rows]
+        return found
 
     def files(self, row: int) -> dict[str, NamedFile]:
         """Of every kind, in use or not."""
@@ -44,15 +48,17 @@ class Pairing:
     def aligned(self, row: int, clip: Media) -> dict[str, Media]:
         """The files in use, each with the span and crop that show what `clip` shows."""
         files = self.files(row) if self.kinds else {}
-        return {k: self._aligned(row, k, files[k].media, clip) for k in self.kinds if k in files}
+        kinds = (kind for kind in FILE_KINDS if kind in self.kinds and kind in files)
+        return {kind: self._aligned(row, kind, files[kind].media, clip) for kind in kinds}
 
     def _aligned(self, row: int, kind: str, media: Media, clip: Media) -> Media:
-        own, theirs = self.size(row, kind), self.size(row)
+        size = self.size(row, kind)
+        clip_size = self.size(row)
         if media.is_folder:  # one picture for each of the clip's frames
-            media = media._replace(rate=clip.rate or theirs[3] or media.rate)
-        if (crop := clip.span.crop) and own[0] and theirs[0]:
-            crop = _scaled(crop, theirs, own)
-        if own[2]:
+            media = media._replace(rate=clip.rate or clip_size[3] or media.rate)
+        if (crop := clip.span.crop) and size[0] and clip_size[0]:
+            crop = _scaled(crop, clip_size, size)
+        if size[2]:
             return media._replace(span=clip.span._replace(crop=crop))
         return media._replace(span=WHOLE if kind == "reference" else Span(crop=crop))
 
@@ -63,15 +69,16 @@ class Pairing:
     def problems(self, unreadable: dict[int, str]) -> dict[int, str]:
         """Why rows are unusable, given why some places in `items` are."""
         rows, slots, clips = self._with_clips()
-        own, found = self.sizes[:, :2], {}
+        sides = self.sizes[:, :2]
+        found = {}
         with np.errstate(divide="ignore", invalid="ignore"):
-            stretch = np.abs(own[:, 0] * clips[:, 1] / (own[:, 1] * clips[:, 0]) - 1)
-            askew = stretch > _ROUNDING / np.minimum(own, clips[:, :2]).min(axis=1)
+            stretch = np.abs(sides[:, 0] * clips[:, 1] / (sides[:, 1] * clips[:, 0]) - 1)
+            askew = stretch > _ROUNDING / np.minimum(sides, clips[:, :2]).min(axis=1)
         for place in np.flatnonzero(askew & (slots != item_of(0, "reference"))).tolist():
-            (height, width), theirs = own[place], clips[place]
+            height, width = sides[place]
             found[place] = (
                 f"{width:.0f}x{height:.0f} has other proportions than the clip's "
-                f"{theirs[1]:.0f}x{theirs[0]:.0f}"
+                f"{clips[place, 1]:.0f}x{clips[place, 0]:.0f}"
             )
         return self._by_row(rows, slots, found | unreadable)
 

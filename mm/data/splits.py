@@ -12,6 +12,7 @@ from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
+from mm.config.conditions import FILE_KINDS
 from mm.config.data import DataConfig
 from mm.config.schema import ValidationConfig
 from mm.data import changes
@@ -181,10 +182,23 @@ class Clips(Data):
         if config.is_diffusion and config.predictor:
             _check_buckets(config, self.train)
         config = with_named_files(config, counts := self.train.condition_counts())
-        for kind in (kind for kind in config.file_kinds if kind in counts):
-            others = " The others train without one." * (counts[kind] < (total := len(self.train)))
-            log.info("%d of %d clips have a %s file.%s", counts[kind], total, kind, others)
+        for kind in config.file_kinds:
+            if count := counts.get(kind := kind.removesuffix("_path")):
+                self._report_condition(config, kind, count)
         return with_validation(super().completed(config), self.train)
+
+    def _report_condition(self, config: Config, kind: str, count: int) -> None:
+        total = len(self.train)
+        if count < total and kind in config.spec.conditioning.required:
+            lacking = self.train.rows[~self.train.listing.pairing.names(kind)[self.train.rows]]
+            names = [self.train.listing[row].media.name for row in lacking[:3].tolist()]
+            raise UserError(
+                f"data.path: every sample of this model needs {kind}, and {total - count} clip(s) "
+                f"have none, such as {some(names)}. Fill in those rows, or remove them."
+            )
+        what = f"a {kind} file" if kind in FILE_KINDS else kind
+        others = " The others train without one." if count < total else ""
+        log.info("%d of %d clips have %s.%s", count, total, what, others)
 
     def _comment_on(self, shared: frozenset[Place], same_validation: bool) -> None:
         """`shared` are the clips of the training data that also validate."""

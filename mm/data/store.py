@@ -191,8 +191,8 @@ class Store:
 
     def choices(self, clip: int) -> list[Kinds]:
         """The conditions that training can draw for a clip."""
-        files = self.dataset.condition_files(clip)
-        return sorted(self.conditioning.choices(self.dataset.shape(clip)[0], files), key=sorted)
+        named = self.dataset.named_kinds(clip)
+        return sorted(self.conditioning.choices(self.dataset.shape(clip)[0], named), key=sorted)
 
     def text_path(self, caption: str, clip: int | None = None, kinds: Kinds = NO_KINDS) -> Path:
         """The clip and its conditions count only if the text encoders see them."""

@@ -1,7 +1,7 @@
 """A config's parts with their real types, and what follows from them together."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,19 +12,20 @@ from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.conditioning.clean_frames import CleanFrames
 from mm.conditioning.combined import Conditioning
-from mm.conditioning.given import Given, MediaConditioner
-from mm.config.conditions import FRAME_KINDS, ConditionsConfig, Kinds
+from mm.conditioning.given import Given, Row, as_mask
+from mm.config.conditions import ConditionsConfig, Kinds
 from mm.config.shapes import check_model_size, check_multiples
 from mm.config.values import Shape
 from mm.device import current
 from mm.distributed.layout import ulysses_and_ring
 from mm.encoders.autoencoders.audio import AudioAutoencoderConfig
 from mm.encoders.autoencoders.base import AutoencoderConfig, DecodeNoise
-from mm.encoders.frozen import IMAGE_TOKENS, Encoders, ShapesOnly, as_floats
+from mm.encoders.frozen import Encoders, ShapesOnly, as_floats
 from mm.encoders.image import ClipVisionConfig
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import PredictorConfig
-from mm.nn.features import AUDIO, NOTHING, Latents, Tensors, Text
+from mm.families.capabilities import supports
+from mm.nn.features import AUDIO, NOTHING, VIDEO, Latents, Tensors, Text
 from mm.nn.routing import kept_tokens, routed_blocks
 from mm.nn.tiles import DENSE, Sparsity
 from mm.objectives.base import Guidance, Objective
@@ -33,6 +34,8 @@ from mm.weights.part import PartConfig, WeightedConfig
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The configs of a diffusion model's parts. It holds no weights."""
+
     ae: AutoencoderConfig
     text_encoders: list[TextEncoderConfig]
     predictor: PredictorConfig
@@ -46,20 +49,21 @@ class ModelSpec:
 
     @property
     def parts(self) -> dict[str, PartConfig]:
-        text = {f"text_encoder.{index}": part for index, part in enumerate(self.text_encoders)}
-        image = {"image_encoder": self.image_encoder} if self.image_encoder else {}
-        return {
+        """Every part, by its config key."""
+        parts = {
             "ae": self.ae,
-            **text,
-            **image,
-            **({"audio_ae": self.audio_ae} if self.audio_ae else {}),
+            **{f"text_encoder.{index}": part for index, part in enumerate(self.text_encoders)},
+            "image_encoder": self.image_encoder,
+            "audio_ae": self.audio_ae,
             "predictor": self.predictor,
             "diffusion": self.diffusion,
             **{f"conditioner.{index}": part for index, part in enumerate(self.plugin_conditioners)},
         }
+        return {key: part for key, part in parts.items() if part}
 
     @property
     def weighted_parts(self) -> dict[str, WeightedConfig]:
+        """The parts whose weights a job needs, with each expert as a part."""
         parts = {key: part for key, part in self.parts.items() if isinstance(part, WeightedConfig)}
         del parts["predictor"]
         # One expert trains from its one file, without a download of the other.
@@ -68,59 +72,75 @@ class ModelSpec:
         needed = (e for e in experts if e.chosen or not alone or e.config.is_cached())
         return parts | {f"predictor{e.suffix}": e.config for e in needed}
 
-    @property
-    def frame_conditioned(self) -> bool:
-        """Whether a first frame can be given as a clean latent frame."""
-        trained = self.diffusion.condition_frames
-        drawn = self.predictor.clean_kinds and "first_frame" in self.condition_probs.kinds
-        learned = (drawn and not self.needs_image) or (trained and trained[0] < 1)
-        return bool(self.predictor.knows_clean_frames or learned)
-
     @cached_property
     def conditioning(self) -> Conditioning:
-        """The family's conditioners, clean frames, and then the plug-ins, as they apply."""
-        predictor, own = self.predictor, self.predictor.conditioners()
-        taken = {kind for one in own if isinstance(one, MediaConditioner) for kind in one.kinds}
-        if any(one.takes_image for one in own):
-            taken |= set(FRAME_KINDS)
-        trained = self.diffusion.condition_frames or []
-        learned = ["first_frame"] * any(trained[1:]) + ["extend"] * any(trained[2:])
+        """The family's conditioners and then the plug-ins, with this run's settings."""
+        run = (self.ae.temporal_factor, self.diffusion.condition_frames, self.task == "i2v")
+        conditioners = [
+            conditioner.for_run(*run) if isinstance(conditioner, CleanFrames) else conditioner
+            for conditioner in (*self._family_conditioners(), *self.plugin_conditioners)
+        ]
+        return Conditioning(conditioners, self.condition_probs)
+
+    def _family_conditioners(self) -> list[Conditioner]:
+        predictor, listed = self.predictor, self.predictor.conditioners()
+        if any(isinstance(c, CleanFrames) for c in listed):
+            return listed
+        if not (clean := getattr(predictor, "clean_kinds", ())):
+            return listed
+        taken = {kind for c in listed for kind in c.kinds}
         clean_frames = CleanFrames(
-            kinds=tuple(kind for kind in predictor.clean_kinds if kind not in taken),
-            published=(*predictor.published_clean_kinds, *learned),
-            condition_probs=trained or None,
-            in_previews="first_frame" not in taken and self.task == "i2v" and bool(trained),
-            draws_latents=predictor.family.samples_image_latents,
-            temporal_factor=self.ae.temporal_factor,
+            kinds=tuple(kind for kind in clean if kind not in taken),
+            published=getattr(predictor, "published_clean_kinds", ()),
+            draws_latents=getattr(predictor.family, "samples_image_latents", False),
         )
-        return Conditioning([*own, clean_frames, *self.plugin_conditioners], self.condition_probs)
+        return [*listed, clean_frames]
+
+    @property
+    def frame_conditioned(self) -> bool:
+        """Whether the weights have learned to go on from a clean first latent frame."""
+        clean_frames = self.conditioning.clean_frames
+        if not clean_frames or "first_frame" not in clean_frames.kinds:
+            return False
+        return "first_frame" in self.conditioning.followed
 
     @property
     def needs_image(self) -> bool:
-        return any(one.needs_image for one in self.conditioning.conditioners)
+        return any(conditioner.needs_image for conditioner in self.conditioning.conditioners)
 
     @property
     def one_at_a_time(self) -> bool:
-        """Whether samples of one shape may still differ in their length or their inputs."""
-        lengthened = any(one.as_tokens for one in self.conditioning.in_use)
-        return lengthened or not self.predictor.family.batched or bool(self.audio_ae)
+        """Whether samples of one shape may still differ in their length or their streams."""
+        if self._has_condition_tokens or self.audio_ae:
+            return True
+        return not supports(self.predictor, "batching")
+
+    @property
+    def _has_condition_tokens(self) -> bool:
+        return any(conditioner.as_tokens for conditioner in self.conditioning.in_use)
 
     def prefix_frames(self, frames: int) -> int:
         """How many of a clip's frames `extend` is given. Some are always left to generate."""
         asked = self.condition_probs.extend_frames or (frames + 1) // 2
         return self.ae.fitting_frames(min(asked, frames - 1))
 
+    def stream_shapes(self, frames: int) -> dict[str, tuple[int, ...]]:
+        """The latent shapes of a training clip's streams besides the video. A still has none."""
+        if self.audio_ae and frames > 1:
+            return {AUDIO: self.audio_ae.latent_shape(frames / self.fps)}
+        return {}
+
     def stored_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:
         """The most that one sample has beside its latents."""
-        if shape not in self._shapes:
-            choices = self.conditioning.choices(shape[0])
-            found = (self.outline(shape, kinds) for kinds in sorted(choices, key=sorted))
-            most = max(found, key=lambda own: sum(tensor.numel() for tensor in own.values()))
-            self._shapes[shape] = {name: tuple(tensor.shape) for name, tensor in most.items()}
-        return self._shapes[shape]
+        if shape not in self._stored_shapes:
+            choices = sorted(self.conditioning.choices(shape[0]), key=sorted)
+            outlines = (self.outline(shape, kinds) for kinds in choices)
+            most = max(outlines, key=lambda tensors: sum(map(torch.numel, tensors.values())))
+            self._stored_shapes[shape] = {name: tuple(most[name].shape) for name in most}
+        return self._stored_shapes[shape]
 
     @cached_property
-    def _shapes(self) -> dict[Shape, dict[str, tuple[int, ...]]]:
+    def _stored_shapes(self) -> dict[Shape, dict[str, tuple[int, ...]]]:
         return {}
 
     def outline(self, shape: Shape, kinds: Kinds) -> dict[str, Tensor]:
@@ -130,15 +150,32 @@ class ModelSpec:
         clip = torch.empty(3, *shape, device="meta")
         reference = clip if self.conditioning.reference_videos else clip[:, :1]
         files = {"control": clip, "mask": clip, "reference": reference}
-        given = Given.of_clip(clip, files, self.prefix_frames(shape[0])).only(kinds)
-        tensors = dict(self.conditioning.encode_one(given, encoders))
-        latents = (self.ae.latent_channels, *self.ae.latent_shape(shape))
-        shapes = {n: s for one in self.conditioning.plugins for n, s in one.shapes(latents).items()}
-        if self.audio_ae and shape[0] > 1:
-            shapes[AUDIO] = self.audio_ae.latent_shape(shape[0] / self.fps)
-        for name, sizes in shapes.items():
-            tensors[name] = torch.empty([size or IMAGE_TOKENS for size in sizes], device="meta")
+        given = self.given_by(clip, files, dict.fromkeys(self.conditioning.columns))
+        tensors = dict(self.conditioning.encode_one(given.only(kinds), encoders))
+        for name, sizes in self.stream_shapes(shape[0]).items():
+            tensors[name] = torch.empty(sizes, device="meta")
         return tensors
+
+    def latent_shape(self, shape: Shape) -> tuple[int, ...]:
+        """The (C, T, H, W) of a clip's latents."""
+        return self.ae.latent_channels, *self.ae.latent_shape(shape)
+
+    def given_by(self, clip: Tensor, files: Tensors, row: Row, start: float = 0.0) -> Given:
+        """All that a training clip, its condition files and its row can give."""
+        _, frames, height, width = clip.shape
+        media = {
+            "first_frame": clip[:, :1],
+            "last_frame": clip[:, -1:],
+            "extend": clip[:, : self.prefix_frames(frames)],
+            VIDEO: clip,
+            **files,
+        }
+        if "mask" in files:
+            media["mask"] = as_mask(files["mask"])
+        shape = (frames, height, width)
+        return Given(
+            shape, self.latent_shape(shape), self.fps, clip.device, start, media, row, clip
+        )
 
     def build_encoders(self, dtype: torch.dtype, *, video: bool, text: bool) -> Encoders:
         return Encoders(
@@ -150,25 +187,29 @@ class ModelSpec:
 
     @torch.no_grad()
     def encode(
-        self, clip: Tensor, encoders: Encoders, choices: Iterable[Kinds], files: Tensors = NOTHING
+        self,
+        clip: Tensor,
+        encoders: Encoders,
+        choices: Collection[Kinds],
+        files: Tensors = NOTHING,
+        row: Row = NOTHING,
+        start: float = 0.0,
     ) -> Latents:
-        """A clip's latents, and its conditions for each choice. `files` has its audio too."""
-        upload, frames = current().upload, clip.shape[1]
-        clip, files = as_floats(upload(clip)), {k: as_floats(upload(t)) for k, t in files.items()}
+        """Encode a clip, its other streams, and its conditions for each choice of kinds.
+
+        `files` holds the pixels of its condition files and its sound. `start` is the time of its
+        first frame in its file.
+        """
+        upload = current().upload
+        clip = as_floats(upload(clip))
+        files = {name: as_floats(upload(tensor)) for name, tensor in files.items()}
         latents = encoders.encode_clip(clip)
-        if self.audio_ae and AUDIO in files:
-            shape = self.audio_ae.latent_shape(frames / self.fps)
-            latents[AUDIO] = encoders.encode_audio(files[AUDIO], shape)
-        given = Given.of_clip(clip, files, self.prefix_frames(frames))
-        latents.update(self.conditioning.encode(given, choices, encoders))
-        for one in self.conditioning.plugins:
-            stored, declared = one.encode(clip, encoders), one.shapes(latents["mean"].shape)
-            if stored.keys() != declared.keys() or stored.keys() & {*latents, "logvar"}:
-                raise UserError(
-                    f"{one.model_id} encodes {sorted(stored)}, and its shapes name "
-                    f"{sorted(declared)}. These must agree, and be none of {sorted(latents)}."
-                )
-            latents.update(stored)
+        for name, sizes in self.stream_shapes(clip.shape[1]).items():
+            if name in files:
+                latents[name] = encoders.encode_audio(files[name], sizes)
+        given = self.given_by(clip, files, row, start)
+        for name, tensor in self.conditioning.encode(given, choices, encoders).items():
+            latents[name] = upload(tensor)
         return latents
 
     def stack_text(
@@ -198,9 +239,8 @@ class ModelSpec:
 
     def latent_tokens(self, latent_shape: Sequence[int]) -> int:
         frames, height, width = latent_shape
-        return (
-            (frames + self.lead_frames(frames)) * height * width // math.prod(self.predictor.patch)
-        )
+        frames += self.lead_frames(frames)
+        return frames * height * width // math.prod(self.predictor.patch)
 
     def attention_shape(
         self, shape: Shape, batch: int, tp: int = 1, cp: int = 1
@@ -212,10 +252,9 @@ class ModelSpec:
 
     def sequence_length(self, shape: Shape) -> int:
         """A sample's tokens, with the most that its conditions add."""
-        lengthened = any(one.as_tokens for one in self.conditioning.in_use)
-        return self.tokens(shape) + (
-            lengthened and self.condition_tokens(self.stored_shapes(shape))
-        )
+        if not self._has_condition_tokens:
+            return self.tokens(shape)
+        return self.tokens(shape) + self.condition_tokens(self.stored_shapes(shape))
 
     def flops(self, shape: Shape, routing: float = 0.0, sparsity: Sparsity | None = None) -> float:
         """The FLOPs of one sample's forward pass, less what is skipped."""
@@ -254,23 +293,25 @@ class ModelSpec:
 
     @property
     def multiples(self) -> Shape:
-        (_, rows, columns), spatial = self.predictor.patch, self.ae.spatial_factor
+        _, rows, columns = self.predictor.patch
+        spatial = self.ae.spatial_factor
         return self.ae.groups[1].frames, spatial * rows, spatial * columns
 
     def sampling_defaults(self) -> tuple[int, Guidance]:
         """Steps and guidance."""
-        own, family = self.diffusion, self.predictor.family
-        guidance = family.guidance if own.sample_guidance is None else own.sample_guidance
+        guidance = self.diffusion.sample_guidance
+        if guidance is None:
+            guidance = self.predictor.family.guidance
         if isinstance(guidance, tuple) and len(self.predictor.experts()) == 1:
             guidance = guidance[0]
-        return own.sample_steps or family.steps, guidance
+        return self.diffusion.sample_steps or self.predictor.family.steps, guidance
 
     def negative_prompt(self, given: str | None = None) -> str:
         return self.diffusion.sample_negative_prompt if given is None else given
 
     def decode_noise(self, generator: torch.Generator) -> DecodeNoise:
-        own = self.diffusion
-        return DecodeNoise(own.decode_timestep, own.decode_noise_scale, generator)
+        diffusion = self.diffusion
+        return DecodeNoise(diffusion.decode_timestep, diffusion.decode_noise_scale, generator)
 
     def check_libraries(self) -> None:
         for encoder in self.text_encoders:

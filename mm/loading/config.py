@@ -6,15 +6,23 @@ import torch
 
 from mm.common.errors import UserError
 from mm.config.conditions import FILE_KINDS, ConditionsConfig
+from mm.config.keys import free
 from mm.config.registry import is_plugin
 from mm.config.schema import RawConfig
 from mm.device.base import DTYPES, Device
 from mm.families.spec import ModelSpec
+from mm.loading.recipe_sections import DistillConfig, DpoConfig, VaeConfig
 
 NO_TEACHER = "distill.teacher is missing: a run, a diffusers folder or a hub id."
 
 
 class Config(RawConfig):
+    """What `mm.load_config` returns: every key, checked, with the model's parts resolved."""
+
+    vae: VaeConfig | None = free(None, "For `recipe=vae`.")
+    distill: DistillConfig | None = free(None, "For `recipe=distill`.")
+    dpo: DpoConfig | None = free(None, "For `recipe=dpo`.")
+
     @property
     def spec(self) -> ModelSpec:
         """The diffusion model's parts."""
@@ -28,9 +36,19 @@ class Config(RawConfig):
                 f"The config has no {', '.join(missing)}. Set from_pretrained to a diffusers "
                 "pipeline, or start from a preset."
             )
-        parts: list[Any] = [getattr(self, key) for key in (*needed, "image_encoder", "conditioner")]
-        more: dict[str, Any] = {"audio_ae": self.audio_ae, "condition_probs": self.condition_probs}
-        return ModelSpec(*parts, task=self.task, fps=self.data.fps or 1.0, **more)  # type: ignore[misc]
+        config: Any = self  # Loading gave the parts their real types, which the schema cannot name.
+        return ModelSpec(
+            ae=config.ae,
+            text_encoders=config.text_encoder,
+            predictor=config.predictor,
+            diffusion=config.diffusion,
+            image_encoder=config.image_encoder,
+            audio_ae=config.audio_ae,
+            plugin_conditioners=config.conditioner,
+            condition_probs=self.condition_probs,
+            task=self.task,
+            fps=self.data.fps or 1.0,
+        )
 
     @property
     def condition_probs(self) -> ConditionsConfig:
@@ -38,12 +56,15 @@ class Config(RawConfig):
 
     @property
     def file_kinds(self) -> list[str]:
-        """The kinds of condition whose files are read, where a manifest names them."""
-        taken = self.spec.conditioning.kinds if self.is_diffusion and self.predictor else ()
+        """The kinds of condition that are read from the manifest, as `scan` takes them."""
+        if not (self.is_diffusion and self.predictor):
+            return []
+        conditioning = self.spec.conditioning
         return [
-            kind
-            for kind in FILE_KINDS
-            if kind in taken and getattr(self.condition_probs, kind) != 0
+            f"{kind}_path" if kind in conditioning.files else kind
+            for kind in (*FILE_KINDS, *sorted(conditioning.columns))
+            if kind in conditioning.required
+            or (kind in conditioning.kinds and self.condition_probs.of(kind) != 0)
         ]
 
     @property

@@ -1,23 +1,22 @@
 """What `mm sample` is given besides a prompt: checked against the model, read, and encoded."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.conditioning.base import GivenImage
-from mm.conditioning.clean_frames import CleanFrames
-from mm.conditioning.given import Given, as_mask
+from mm.conditioning.given import Given, GivenImage, Row, as_mask
+from mm.config.conditions import FILE_KINDS, Kinds
 from mm.config.values import Shape
 from mm.data.condition_files import read_condition_file, reference_size
 from mm.device import current
 from mm.encoders.frozen import Encoders, as_bytes, as_floats, as_picture
 from mm.families.spec import ModelSpec
 from mm.loading.conditions import refusal
-from mm.media.inputs import Input, Source
+from mm.media.inputs import Input
 from mm.nn.features import AUDIO, NOTHING, VIDEO, Tensors
 
 # Each argument's kind of condition. `video` is none by itself: it is noised, or kept by a mask.
@@ -30,24 +29,31 @@ _USUAL_STRENGTH = 0.8
 
 
 class Sources(NamedTuple):
-    media: Tensors = NOTHING  # by kind, as `Given` has them but on the host; and the video's sound
+    """What the user gave, on the host. The fields are those of `Given`."""
+
+    media: Tensors = NOTHING  # It holds the video's sound too.
     uncropped: Mapping[str, Image.Image] = {}
-    strength: float | None = None  # if sampling starts from the video
+    strength: float | None = None  # It is set if sampling starts from the video.
+    row: Row = NOTHING
+    start: float = 0.0
+
+    @property
+    def kinds(self) -> Kinds:
+        """The kinds of condition, and `video` if one is given."""
+        return Kinds([*self.media, *self.row]) - {AUDIO}
 
 
 def read_sources(
-    spec: ModelSpec,
-    arguments: Mapping[str, Source | None],
-    strength: float | None,
-    shape: Shape,
-    fps: float,
+    spec: ModelSpec, arguments: Mapping[str, Any], strength: float | None, shape: Shape, fps: float
 ) -> Sources:
-    flags = {KIND_OF[n]: f"--{n.replace('_', '-')}" for n, s in arguments.items() if s is not None}
+    """Check and read `generate`'s keywords: those in `KIND_OF`, and the conditioners' columns."""
+    others = {name: value for name, value in arguments.items() if name not in KIND_OF}
+    row = spec.conditioning.checked_row(others)
+    sources = {name: arguments[name] for name in KIND_OF if arguments.get(name) is not None}
+    flags = {KIND_OF[name]: f"--{name.replace('_', '-')}" for name in sources}
     _check(spec, flags, strength, shape[0])
     inputs = {
-        KIND_OF[name]: Input(source, flags[KIND_OF[name]], fps)
-        for name, source in arguments.items()
-        if source is not None
+        KIND_OF[name]: Input(source, flags[KIND_OF[name]], fps) for name, source in sources.items()
     }
     if mask := inputs.get("mask"):
         _check_aligned(mask, inputs.get(VIDEO) or inputs["control"])
@@ -64,14 +70,15 @@ def read_sources(
         silence = torch.zeros(ae.channels, round(shape[0] / fps * ae.sample_rate))
         media[AUDIO] = silence if sound is None else sound
     uncropped = {kind: source.picture for kind, source in inputs.items() if source.picture}
-    return Sources(media, uncropped, strength)
+    return Sources(media, uncropped, strength, row)
 
 
 def _check(spec: ModelSpec, flags: Mapping[str, str], strength: float | None, frames: int) -> None:
     conditioning = spec.conditioning
     for kind, flag in flags.items():
-        by_plugin = kind == "first_frame" and any(one.takes_image for one in conditioning.plugins)
-        if kind == VIDEO or kind in conditioning.followed or by_plugin:
+        if kind == VIDEO or kind in conditioning.followed:
+            continue
+        if kind == "first_frame" and any(c.takes_image for c in conditioning.conditioners):
             continue
         untrained = (
             "start from an image" if kind == "first_frame" else f"follow the condition {kind}"
@@ -86,6 +93,8 @@ def _check(spec: ModelSpec, flags: Mapping[str, str], strength: float | None, fr
         raise UserError("This is an image-to-video model. Give its first frame with --image.")
     if "last_frame" in conditioning.required - flags.keys():
         raise UserError("This model goes from a first frame to a last one. Give --last-image too.")
+    if lacking := sorted(conditioning.required.intersection(FILE_KINDS) - flags.keys()):
+        raise UserError(f"This model needs the condition {lacking[0]}. Give --{lacking[0]}.")
     if "first_frame" in flags and "extend" in flags:
         raise UserError("--image and --extend both give the first frame. Use one of them.")
     if frames == 1 and (kinds := sorted(flags.keys() & {"extend", "last_frame"})):
@@ -102,8 +111,8 @@ def _check(spec: ModelSpec, flags: Mapping[str, str], strength: float | None, fr
 
 def require_adapter(spec: ModelSpec, kinds: Collection[str]) -> None:
     """For a model that was given no LoRA: refuse the conditions that it follows only with one."""
-    needy = {kind for one in spec.conditioning.media for kind in one.needs_adapter}
-    if lacking := sorted(needy.intersection(kinds) - spec.condition_probs.kinds):
+    needing = spec.conditioning.needs_adapter.intersection(kinds)
+    if lacking := sorted(needing - spec.conditioning.drawn):
         kind = lacking[0]
         raise UserError(
             f"--{kind}: this model follows it only with a LoRA that was trained for it. Give one "
@@ -114,8 +123,8 @@ def require_adapter(spec: ModelSpec, kinds: Collection[str]) -> None:
 def _check_something_is_generated(
     spec: ModelSpec, media: Tensors, flags: Mapping[str, str], shape: Shape
 ) -> None:
-    clean = (one.kinds for one in spec.conditioning.media if isinstance(one, CleanFrames))
-    if "last_frame" not in media or not any("last_frame" in kinds for kinds in clean):
+    clean_frames = spec.conditioning.clean_frames
+    if not ("last_frame" in media and clean_frames and "last_frame" in clean_frames.kinds):
         return
     for kind in media.keys() & {"first_frame", "extend"}:
         given = spec.ae.latent_shape((media[kind].shape[1], shape[1], shape[2]))[0]
@@ -128,7 +137,8 @@ def _check_something_is_generated(
 
 def _check_aligned(mask: Input, video: Input) -> None:
     """Each is cropped about its own middle."""
-    (height, width), (rows, columns) = mask.size, video.size
+    height, width = mask.size
+    rows, columns = video.size
     if abs(width * rows - height * columns) > 2 * (width + height + rows + columns):  # rounding
         raise UserError(
             f"{mask.name} is {width}x{height}, and would not line up with {video.name}, which is "
@@ -137,7 +147,8 @@ def _check_aligned(mask: Input, video: Input) -> None:
 
 
 def _read(spec: ModelSpec, kind: str, source: Input, shape: Shape) -> Tensor:
-    frames, size = shape[0], shape[1:]
+    frames = shape[0]
+    size = shape[1:]
     if kind in ("first_frame", "last_frame"):
         return spec.predictor.prepare_frame(source.read(1, *size, last=kind == "last_frame"))
     if kind == "extend":
@@ -168,18 +179,25 @@ def encode_sources(
     generator: torch.Generator,
 ) -> tuple[dict[str, Tensor], Tensors]:
     """The conditions; and the latents that sampling starts from, by name, if there are any."""
-    here, conditioning = current(), spec.conditioning
+    here = current()
     media = {kind: here.upload(pixels) for kind, pixels in sources.media.items()}
-    given = Given(shape, media, here.torch_device, sources.uncropped, generator)
-    conditions = dict(
-        conditioning.encode_one(given.only(given.kinds & conditioning.followed), encoders)
-    )
+    image = None
     if (frame := sources.media.get("first_frame")) is not None:
         picture = sources.uncropped.get("first_frame") or as_picture(as_bytes(frame[:, 0]))
-        for one in (one for one in conditioning.plugins if one.takes_image):
-            conditions |= one.for_sampling(
-                GivenImage(frame, picture, shape[0]), encoders, generator
-            )
+        image = GivenImage(frame, picture, shape[0])
+    given = Given(
+        shape,
+        spec.latent_shape(shape),
+        fps,
+        here.torch_device,
+        sources.start,
+        media,
+        sources.row,
+        image=image,
+        uncropped=sources.uncropped,
+        generator=generator,
+    )
+    conditions = spec.conditioning.encode_one(given.only(spec.conditioning.followed), encoders)
     start = {}
     if sources.strength:
         latents = encoders.encode_clip(media[VIDEO])

@@ -116,11 +116,12 @@ class Pipeline:
         seed: int = 0,
         step_cache: int = 1,
         return_sound: bool = False,
+        **inputs: Any,
     ) -> Any:
         """One video: float32 [T, H, W, 3] in 0..1. With `return_sound`, that and its `Sound`."""
         size = (frames, height, width)
         given = {"image": image, "last_image": last_image, "video": video, "extend": extend}
-        given |= {"control": control, "mask": mask, "reference": reference}
+        given |= {"control": control, "mask": mask, "reference": reference, **inputs}
         request = self.request(
             negative_prompt, given, size, fps, steps, guidance, seed, step_cache, strength
         )
@@ -131,7 +132,7 @@ class Pipeline:
     def request(
         self,
         negative_prompt: str | None,
-        given: Mapping[str, Source | None],
+        given: Mapping[str, Any],
         size: Sequence[int | None],
         fps: float | None,
         steps: int | None,
@@ -168,7 +169,7 @@ class Pipeline:
         sources = read_sources(self.spec, given, strength, settings.shape, settings.fps)
         lora = self._source.run and self._source.run.lora
         if not (self.loras or (lora and lora.from_pretrained) or as_baseline):
-            require_adapter(self.spec, sources.media)
+            require_adapter(self.spec, sources.kinds)
         settings = settings._replace(strength=sources.strength or 1.0)
         if settings.skipped == steps:
             raise UserError(
@@ -203,7 +204,7 @@ class Pipeline:
         prompts = settings.prompts(self.spec)
         mesh = self._mesh(world, prompts)
         mine = mesh.own_prompts(range(prompts))
-        kinds = Kinds(kind for _, request in jobs for kind in request.sources.media) - {AUDIO}
+        kinds = Kinds().union(*(request.sources.kinds for _, request in jobs))
         self._fit(Video(settings.shape, len(jobs) * len(mine), mesh.cp_size, kinds), world)
         settings = settings._replace(batch_guidance=self._fitter.settings.batch_guidance)
         samples = [self._encode_request(prompt, request, mine) for prompt, request in jobs]
@@ -277,7 +278,7 @@ class Pipeline:
     def _conditions(
         self, request: Request, generator: torch.Generator
     ) -> tuple[dict[str, Tensor], Tensors]:
-        if not (request.sources.media or any(c.always for c in self.spec.conditioning.media)):
+        if not (request.sources.kinds or self.spec.conditioning.always):
             return {}, {}
         shape, fps, *_ = request.settings
         with self._video.on_device():

@@ -22,6 +22,7 @@ from mm.distributed.world import World, connect
 from mm.encoders.frozen import Encoders
 from mm.loading.conditions import with_named_files
 from mm.loading.config import Config
+from mm.loading.recipe import recipe_of
 from mm.loading.resolve import ConfigSource, load_config
 from mm.media.base import ClipError, Framing
 from mm.nn.features import AUDIO, Tensors
@@ -110,7 +111,8 @@ def _encode_captions(
     config = stores[0].config
     preview, negative = config.preview, config.spec.negative_prompt
     prompts = [*preview.prompts, negative(preview.negative_prompt)] if preview else []
-    prompts += [negative()] if config.distill else []
+    if recipe_of(config).needs_negative_prompt:
+        prompts.append(negative())
     mine = {
         path: (store, one) for store in stores for one, path in store.my_captions(world, prompts)
     }
@@ -156,7 +158,10 @@ def _encode_clips(
                 if data.on_error == "fail":
                     break
             else:
-                latents = spec.encode(frames[0], encoders, store.choices(clip), frames[1])
+                pixels, files = frames
+                start = dataset[clip].media.span.start
+                choices = store.choices(clip)
+                latents = spec.encode(pixels, encoders, choices, files, dataset.row(clip), start)
                 if not all(
                     latents[name].isfinite().all() for name in latents.keys() & {"mean", AUDIO}
                 ):

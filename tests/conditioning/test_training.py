@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mm
-from mm.conditioning.given import Given
 from mm.config.conditions import ConditionsConfig
 from mm.data.dataset import scan
 from mm.data.loader import SampleReader
@@ -70,7 +69,7 @@ def test_vace_is_shown_nothing_of_what_it_must_generate(saved, conditioned):
     mask = torch.from_numpy(models.moving_mask(*VACE.shape)).permute(3, 0, 1, 2) / 127.5 - 1
 
     def context(pixels, *kinds):
-        given = Given.of_clip(pixels, {"mask": mask}, 5).only(frozenset(kinds))
+        given = model.spec.given_by(pixels, {"mask": mask}, {}).only(frozenset(kinds))
         return model.spec.conditioning.encode_one(given, model.encoders)["context"]
 
     assert context(clip, "mask").equal(context(torch.where(mask > 0, other, clip), "mask"))

@@ -209,7 +209,7 @@ def test_changes_tell_another_file_from_a_lost_one(root, tmp_path):
     assert len(before) == 2
     renamed = scanned(root, controls("small.mp4", "still.png"))
     found = changes.compare(tmp_path, before.fingerprint, renamed)
-    assert str(found) == "1 with other control, mask or reference files (a.mp4)"
+    assert str(found) == "1 with other conditions (a.mp4)"
 
     (root / "short.mp4").unlink()
     after = scanned(root, rows)

@@ -208,7 +208,7 @@ def test_a_replaced_control_is_noticed_also_in_a_released_run(job, saved, clips,
     as_released(folder, latest_readable(folder)[1].data.partition("-")[0])
     mm.train(job, "train.steps=2")
     media.write_clip(control, 31)
-    with pytest.raises(mm.UserError, match="2 with other control, mask or reference files"):
+    with pytest.raises(mm.UserError, match="2 with other conditions"):
         mm.train(job, "train.steps=3")
 
 

@@ -80,6 +80,10 @@ class Columns:
         }
         self._spans = SpanColumns([] if dataset.spans is False else list(map(plain, names)))
 
+    def of_condition(self, name: str) -> list[int]:
+        """The columns of a conditioner's own kind. One that names files may lack its `_path`."""
+        return self._find([name]) or self._find([name.removesuffix("_path")])
+
     def _find(self, requested: Sequence[str]) -> list[int]:
         if len(requested) == 1 and requested[0] in self.names:  # an exact name beats look-alikes
             return [index for index, name in enumerate(self.names) if name == requested[0]]
@@ -99,8 +103,8 @@ class Columns:
 
     @property
     def used(self) -> list[int]:
-        own = {*self.paths, *self.rejected, *self.captions, *self._sizes.values(), *self.held_out}
-        return sorted(own.union(self._spans.used, *self.conditions.values()))
+        used = {*self.paths, *self.rejected, *self.captions, *self._sizes.values(), *self.held_out}
+        return sorted(used.union(self._spans.used, *self.conditions.values()))
 
     def explain(self, manifest: object) -> NoManifest:
         kind, usual = ("caption", CAPTIONS) if self.paths else ("path", PATHS)
@@ -111,7 +115,7 @@ class Columns:
             return NoManifest(
                 f"{manifest} needs the columns chosen, rejected and caption. It has: {has}."
             )
-        pairs = " For pairs, set recipe=dpo." * bool(not self.paths and self._find(REJECTED))
+        pairs = " For pairs, set recipe=dpo." if not self.paths and self._find(REJECTED) else ""
         error = NoManifest(
             f"{manifest} has no column {expected}. Its columns are: {has}."
             f"{did_you_mean(asked, self.names) if asked else ''} Name one with data.{kind}_column."

@@ -12,13 +12,15 @@ MAX_CAPTION_BYTES = MIB
 
 
 class NamedFile(NamedTuple):
-    """A control, mask or reference file that a row names beside its clip."""
+    """A condition that a row names beside its clip: a file, or else a value."""
 
     kind: str
     column: str
     name: str  # within the dataset
     problem: str | None = None  # it matters only if the kind is in use
     media: Media = Media("")  # once it has been looked for
+    value: Any = None  # what the cell holds, if it is no file
+    digest: str = ""  # of the file, if its kind is a conditioner's own
 
 
 class Entry(NamedTuple):

@@ -1,5 +1,6 @@
 """From a manifest's rows to entries: which clip each names, and with which captions."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import Files
 from mm.data.sources.finding import SAMPLED_ROWS, Finder
 from mm.data.sources.spans import is_blank
-from mm.data.sources.tables import Row, is_delimited, read_rows
+from mm.data.sources.tables import Row, as_value, is_delimited, read_rows
 from mm.media.base import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Facts, Media, suffix_of
 from mm.media.span import WHOLE, Span
 
@@ -42,11 +43,11 @@ class Listed(NamedTuple):
 
 def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     files.depend_on(path)
-    rows = read_rows(path, dataset, files.whole_rows)
+    rows = read_rows(path, dataset, files.whole_rows or bool(files.columns))
     head = list(islice(rows, 1))
     if head and Columns(head[0][0], dataset).has_unused_tags:
         log.warning("The column tags of %s is not used. Put them in the captions.", path)
-    listed = _listed(chain(head, rows), path, dataset)
+    listed = _listed(chain(head, rows), path, dataset, files.columns)
     return locate(listed, lambda: listed_in(path, dataset), path, dataset, files)
 
 
@@ -54,7 +55,9 @@ def listed_in(path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
     yield from _listed(read_rows(path, dataset), path, dataset)
 
 
-def _listed(rows: Iterator[Row], path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
+def _listed(
+    rows: Iterator[Row], path: Path, dataset: DatasetConfig, conditions: Sequence[str] = ()
+) -> Iterator[Listed]:
     columns_of = lru_cache(maxsize=64)(lambda names: Columns(names, dataset))
     first: list[Row] = []
     for row in islice(rows, _ROWS_FOR_COLUMNS):
@@ -66,6 +69,9 @@ def _listed(rows: Iterator[Row], path: Path, dataset: DatasetConfig) -> Iterator
     delimited = is_delimited(path)
     for number, (names, values, problem) in enumerate(chain(first, rows), 1):
         listed = read_row(columns := columns_of(names), values, path, delimited)
+        if conditions:
+            named = (_named_column(columns, name, values, delimited) for name in conditions)
+            listed = listed._replace(named=(*listed.named, *filter(None, named)))
         if dataset.pairs:
             other = _as_name(columns.pick("path", columns.rejected, values, path), path)
             listed = listed._replace(problem=problem or listed.problem)
@@ -100,27 +106,42 @@ def read_row(columns: Columns, row: Any, manifest: Path, delimited: bool) -> Lis
         return Listed(name, captions, None, str(error))
     stated = columns.stated(row, (suffix := suffix_of(name)) in IMAGE_SUFFIXES, span)
     rate = None if suffix in VIDEO_SUFFIXES else columns.rate(row)  # for a folder of frames
-    named = tuple(_named_files(columns, row, delimited)) if columns.conditions else ()
+    files = (_named_file(columns, k, at, row, delimited) for k, at in columns.conditions.items())
+    named = tuple(filter(None, files))
     return Listed(name, captions, stated, None, span, rate, held_out, named, (columns.names, row))
 
 
-def _named_files(columns: Columns, row: Any, delimited: bool) -> Iterator[NamedFile]:
-    for kind, indices in columns.conditions.items():
-        filled = [
-            (columns.names[index], name)
-            for index in indices
-            for name in _names_in(cells.listed(row[index]) if delimited else row[index])
-        ]
-        if not filled:
-            continue
-        (column, name), problem = filled[0], None
-        if name is None:
-            problem = "the manifest embeds it. Give its path"
-        elif other := next((other for _, other in filled if other and other != name), None):
-            problem = f"the row also names {other}. Give one {kind} file a row"
-        elif "://" in name:
-            problem = _URL
-        yield NamedFile(kind, column, name or "its data", problem)
+def _named_file(
+    columns: Columns, kind: str, indices: Sequence[int], row: Any, delimited: bool
+) -> NamedFile | None:
+    filled = [
+        (columns.names[index], name)
+        for index in indices
+        for name in _names_in(cells.listed(row[index]) if delimited else row[index])
+    ]
+    if not filled:
+        return None
+    column, name = filled[0]
+    problem = None
+    if name is None:
+        problem = "the manifest embeds it. Give its path"
+    elif other := next((other for _, other in filled if other and other != name), None):
+        problem = f"the row also names {other}. Give one {kind} file a row"
+    elif "://" in name:
+        problem = _URL
+    return NamedFile(kind, column, name or "its data", problem)
+
+
+def _named_column(columns: Columns, name: str, row: Any, delimited: bool) -> NamedFile | None:
+    """What the row has for a conditioner's own kind, which is named as `scan` says."""
+    indices = columns.of_condition(name)
+    if name.endswith("_path"):
+        return _named_file(columns, name.removesuffix("_path"), indices, row, delimited)
+    for index in indices:
+        value = as_value(row[index])
+        if value not in (None, "") and value == value:  # Tables mark an empty cell with NaN too.
+            return NamedFile(name, columns.names[index], json.dumps(value), value=value)
+    return None
 
 
 def _names_in(value: Any) -> list[str | None]:
@@ -156,20 +177,24 @@ def locate(
 ) -> Iterator[Entry]:
     """Consecutive rows for one span of a file become one clip with several captions.
 
-    They stay apart if they name different files of a kind that is in use.
+    They stay apart if they differ in a kind of condition that is in use.
     """
     first = list(islice(rows, SAMPLED_ROWS))
     names = [listed.name for listed in first]
     finder = Finder(manifest, dataset, files, names, lambda: (listed.name for listed in again()))
-    root, held = f"{finder.root}/", None
+    root = f"{finder.root}/"
+    held = None
     finders = defaultdict[str, Finder](finder.twin)
 
     def found(file: NamedFile) -> NamedFile:
+        if file.value is not None:
+            return file
         media = Media(file.name) if file.problem else finders[file.kind].find(file.name, None)
         return file._replace(name=file.name.removeprefix(root), media=media)
 
-    def in_use(named: tuple[NamedFile, ...]) -> list[tuple[str, Media, str | None]]:
-        return [(f.kind, f.media, f.problem) for f in named if f.kind in files.condition_kinds]
+    def in_use(named: tuple[NamedFile, ...]) -> list[tuple[object, ...]]:
+        used = (file for file in named if file.kind in files.condition_kinds)
+        return [(file.kind, file.media, file.value, file.problem) for file in used]
 
     for name, captions, stated, problem, span, rate, held_out, named, row in chain(first, rows):
         named = named and tuple(map(found, named))
@@ -190,8 +215,8 @@ def locate(
             continue
         if held:
             yield held
-        own = name.removeprefix(root) + ("" if span is WHOLE else str(span))
+        label = name.removeprefix(root) + ("" if span is WHOLE else str(span))
         stated = None if media.is_folder else stated
-        held = Entry(media, own, captions, stated, problem, held_out, named, row)
+        held = Entry(media, label, captions, stated, problem, held_out, named, row)
     if held:
         yield held

@@ -22,8 +22,25 @@ MAX_ROW_BYTES = 4 * MIB
 MAX_JSON_OBJECT_BYTES = 256 * MIB  # unlike a list, one object has to be read whole
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 50
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)  # 1.50 stays "1.50"
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+class _Number(str):
+    """A JSON number as it is written, so that the caption 1.50 stays "1.50"."""
+
+
+_JSON = json.JSONDecoder(parse_int=_Number, parse_float=_Number, strict=False)
+
+
+def as_value(cell: Any) -> Any:
+    """A cell as plain JSON values, with its numbers as numbers. Other types become text."""
+    if isinstance(cell, _Number):
+        return json.loads(cell)
+    if isinstance(cell, list | tuple):
+        return list(map(as_value, cell))
+    if isinstance(cell, dict):
+        return {str(key): as_value(value) for key, value in cell.items()}
+    return cell if isinstance(cell, int | float | None) else str(cell)
 
 
 def lines_of(file: IO[str], path: Path) -> Iterator[str]:

@@ -6,8 +6,8 @@ from statistics import NormalDist
 import torch
 from torch import Generator, Tensor
 
-from mm.conditioning.base import NoisedSample
-from mm.conditioning.given import Given, MediaConditioner
+from mm.conditioning.base import Conditioner, Names, NoisedSample
+from mm.conditioning.given import Given
 from mm.encoders.autoencoders.published import Vae
 from mm.encoders.frozen import Encoders
 from mm.nn.features import Latents, Tensors, normal_like
@@ -19,23 +19,26 @@ _COPIES = "noised_frames"  # [copies, 2, C, 1, h, w]: each one's mean and spread
 _LEVELS = [math.exp(NormalDist(-3.0, 0.5).inv_cdf((index + 0.5) / 4)) for index in range(4)]
 
 
-class NoisedFrame(MediaConditioner):
+class NoisedFrame(Conditioner):
     model_id: str = "noised_frame"
-    kinds: tuple[str, ...] = ("first_frame",)
-    published: tuple[str, ...] = kinds
-    required: tuple[str, ...] = kinds
+    kinds: Names = ("first_frame",)
+    published: Names = kinds
+    required: Names = kinds
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
-        frame, scale = given.media["first_frame"], _scale(encoders)
+        frame = given.media["first_frame"]
+        scale = _scale(encoders)
         latents = encoders.encode_clip(frame)
         if given.generator:
             return {FRAME: latents.sample(given.generator) * scale}
-        copies, generator = [], torch.Generator().manual_seed(0)
+        copies = []
+        generator = torch.Generator().manual_seed(0)
         for level in _LEVELS:
             noise = frame if frame.is_meta else normal_like(frame, generator)
-            own = encoders.encode_clip(frame + level * noise)
-            spread = (own["logvar"] / 2).exp() if "logvar" in own else torch.zeros_like(own["mean"])
-            copies.append(torch.stack([own["mean"], spread]))
+            noised = encoders.encode_clip(frame + level * noise)
+            mean = noised["mean"]
+            spread = (noised["logvar"] / 2).exp() if "logvar" in noised else torch.zeros_like(mean)
+            copies.append(torch.stack([mean, spread]))
         return {FRAME: latents["mean"] * scale, _COPIES: torch.stack(copies) * scale}
 
     def for_training(self, stored: Latents, clean: Tensor, generator: Generator) -> Tensors:

@@ -1,31 +1,28 @@
 """A first frame that is encoded alone, and that the text encoder sees too: HunyuanVideo's."""
 
-from typing import ClassVar
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from mm.conditioning.base import NoisedSample
+from mm.conditioning.base import Conditioner, Names, NoisedSample
 from mm.conditioning.clean_frames import generate_between
-from mm.conditioning.given import PICTURES, Given, MediaConditioner
+from mm.conditioning.given import PICTURES, Given
+from mm.config.keys import free
 from mm.encoders.frozen import Encoders, as_bytes
 from mm.nn.features import Tensors
 
 FRAME = "frame"  # [C, 1, h, w]
 
 
-class ShownFrame(MediaConditioner):
-    """Its picture is [3, H, W] bytes."""
-
-    ignored_on_resume: ClassVar = frozenset({"replaces"})
+class ShownFrame(Conditioner):
+    """Gives the frame's latents, and the text encoders its picture as [3, H, W] bytes."""
 
     model_id: str = "shown_frame"
-    kinds: tuple[str, ...] = ("first_frame",)
-    published: tuple[str, ...] = kinds
-    required: tuple[str, ...] = kinds
+    kinds: Names = ("first_frame",)
+    published: Names = kinds
+    required: Names = kinds
     shows_pictures: bool = True
-    replaces: bool = False  # it stands in for the first latent frame, which is then not generated
+    replaces: bool = free(False, "Whether it replaces the first latent frame.")
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
         picture = given.picture("first_frame")

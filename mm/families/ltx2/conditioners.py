@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.conditioning.given import Given, MediaConditioner
+from mm.conditioning.base import Conditioner
+from mm.conditioning.given import Given
 from mm.encoders.frozen import Encoders
 from mm.nn.features import Tensors
 
 
-class InContext(MediaConditioner):
+class InContext(Conditioner):
     """Gives the latents of its one kind under that name. The predictor gives them positions."""
 
     model_id: str = "in_context"
@@ -25,14 +26,15 @@ class InContext(MediaConditioner):
             kinds=kinds,
             published=kinds,
             as_tokens=kinds,
-            needs_adapter=kinds * (kind != "last_frame"),
+            needs_adapter=() if kind == "last_frame" else kinds,
             reference_videos=kind == "reference",
             downscale=downscale,
             spatial_factor=spatial_factor,
         )
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
-        (kind,), size = self.kinds, given.shape[1:]
+        (kind,) = self.kinds
+        size = given.shape[1:]
         pixels = _covering(given.media[kind], *size)
         if self.downscale > 1:
             multiple = self.downscale * self.spatial_factor

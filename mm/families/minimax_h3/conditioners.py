@@ -1,14 +1,14 @@
 """MiniMax H3's keyframes and reference picture: more tokens, which the text encoder sees too."""
 
-from typing import ClassVar
-
 import numpy as np
 import torch
 from PIL import Image
 from torch import Generator, Tensor
 
 from mm.common.errors import UserError
-from mm.conditioning.given import PICTURES, Given, MediaConditioner
+from mm.conditioning.base import Conditioner, Names
+from mm.conditioning.given import PICTURES, Given
+from mm.config.keys import free
 from mm.device import current
 from mm.encoders.frozen import Encoders, as_bytes, as_floats, as_picture
 from mm.families.minimax_h3.vae import ChunkedVae
@@ -20,15 +20,13 @@ _POSTERIOR_SEED = 42  # the authors' draw is the same for every picture
 _WIDEST = 4
 
 
-class Keyframes(MediaConditioner):
+class Keyframes(Conditioner):
     """Each kind's latents, [C, 1, h, w], go under its own name."""
 
-    ignored_on_resume: ClassVar = frozenset({"published"})
-
     model_id: str = "minimax_h3_keyframes"
-    kinds: tuple[str, ...] = KEYFRAMES
-    published: tuple[str, ...] = kinds
-    as_tokens: tuple[str, ...] = kinds
+    kinds: Names = KEYFRAMES
+    published: Names = free(kinds)
+    as_tokens: Names = kinds
     shows_pictures: bool = True
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
@@ -42,7 +40,7 @@ class Keyframes(MediaConditioner):
 
     def _noised(self, latents: Tensors, generator: Generator) -> Tensors:
         present = ((kind, latents[kind]) for kind in self.kinds if kind in latents)
-        return {kind: own.lerp(normal_like(own, generator), NOISE) for kind, own in present}
+        return {kind: clean.lerp(normal_like(clean, generator), NOISE) for kind, clean in present}
 
     def _fit(self, frame: Tensor) -> Tensor:
         return frame
@@ -52,9 +50,9 @@ class Reference(Keyframes):
     """A picture of its own proportions, scaled to one short side."""
 
     model_id: str = "minimax_h3_reference"
-    kinds: tuple[str, ...] = ("reference",)
-    published: tuple[str, ...] = kinds
-    as_tokens: tuple[str, ...] = kinds
+    kinds: Names = ("reference",)
+    published: Names = kinds
+    as_tokens: Names = kinds
     short_side: int
     multiple: int  # of its sides
 
@@ -62,7 +60,8 @@ class Reference(Keyframes):
         short, long = sorted(sides := frame.shape[2:])
         if long > _WIDEST * short:
             raise UserError(f"A reference of {sides[1]}x{sides[0]} is beyond 1:{_WIDEST}. Crop it.")
-        scale, step = self.short_side / short, self.multiple
+        scale = self.short_side / short
+        step = self.multiple
         height, width = (max(1, round(side * scale / step)) * step for side in sides)
         if frame.is_meta:
             return frame.new_empty(3, 1, height, width)

@@ -4,7 +4,8 @@ import torch
 from torch import Generator, Tensor
 
 from mm.common.errors import UserError
-from mm.conditioning.given import Given, MediaConditioner
+from mm.conditioning.base import Conditioner, Names
+from mm.conditioning.given import Given
 from mm.config.conditions import FRAME_KINDS
 from mm.encoders.frozen import Encoders
 from mm.nn.features import Latents, Tensors
@@ -20,20 +21,21 @@ def first_frame_mask(latents: Tensor) -> Tensor:
     return mask
 
 
-class FirstFrame(MediaConditioner):
+class FirstFrame(Conditioner):
     """`condition` holds the latents of the given frames with blank ones between, and `image` an
     image encoder's states for those that are required. The first frame alone stores no mask."""
 
     model_id: str = "first_frame"
-    kinds: tuple[str, ...] = FRAME_KINDS
-    published: tuple[str, ...] = _FIRST
-    required: tuple[str, ...] = _FIRST
+    kinds: Names = FRAME_KINDS
+    published: Names = _FIRST
+    required: Names = _FIRST
     image_width: int | None = None
     image_tokens: int | None = None  # if the predictor takes no other number
 
     @property
     def store_key(self) -> object:
-        return self.required == _FIRST or self.identity()  # the former as format 1 has it
+        """Stores name the entries of a model that needs only its first frame with `true`."""
+        return True if self.required == _FIRST else super().store_key
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
         pixels, generated = given.as_video()

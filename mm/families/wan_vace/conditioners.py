@@ -5,18 +5,19 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from mm.conditioning.given import Given, MediaConditioner
+from mm.conditioning.base import Conditioner, Names
+from mm.conditioning.given import Given
 from mm.config.conditions import FRAME_KINDS
 from mm.encoders.frozen import Encoders
 from mm.nn.features import Tensors
 
 
-class VideoAndMask(MediaConditioner):
+class VideoAndMask(Conditioner):
     """`context` joins the latents of what is kept, those of what guides the rest, and the mask."""
 
     model_id: str = "vace"
-    kinds: tuple[str, ...] = (*FRAME_KINDS, "mask", "control")
-    published: tuple[str, ...] = kinds
+    kinds: Names = (*FRAME_KINDS, "mask", "control")
+    published: Names = kinds
     always: bool = True
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
@@ -30,16 +31,17 @@ class VideoAndMask(MediaConditioner):
         return {"context": torch.cat([*latents, mask])}
 
 
-class ReferencePicture(MediaConditioner):
+class ReferencePicture(Conditioner):
     """The whole picture on a white ground, as one more latent frame in front of the video."""
 
     model_id: str = "vace_reference"
-    kinds: tuple[str, ...] = ("reference",)
-    published: tuple[str, ...] = kinds
-    as_tokens: tuple[str, ...] = kinds
+    kinds: Names = ("reference",)
+    published: Names = kinds
+    as_tokens: Names = kinds
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
-        picture, (_, height, width) = given.media["reference"], given.shape
+        picture = given.media["reference"]
+        _, height, width = given.shape
         scale = min(height / picture.shape[2], width / picture.shape[3])
         rows, columns = (max(1, int(side * scale)) for side in picture.shape[2:])
         top, left = (height - rows) // 2, (width - columns) // 2
