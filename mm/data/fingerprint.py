@@ -10,7 +10,7 @@ from mm.data.listing import Listing
 
 
 class Fingerprint(NamedTuple):
-    """Releases up to 0.2.0 recorded `listed` alone, so its rule cannot change."""
+    """Checkpoints record it, so the rule for each part cannot change."""
 
     listed: str  # of the clips' `Listing.marks`, in order
     contents: str = ""  # of their `Listing.contents`

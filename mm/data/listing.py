@@ -38,8 +38,8 @@ class Listing:
     errors: dict[int, str]  # why a row is unusable
     files: list[Path]
     pairing: Pairing
-    # Runs that began in 0.2.0 took a large manifest's spans as they are written.
-    as_released: "Listing | None" = None  # where that makes a difference
+    # The same entries with their spans as the manifest states them, if probes overruled any.
+    as_stated: "Listing | None" = None
     spans_as_stated: bool = False  # whether this is such a listing
 
     def __len__(self) -> int:
@@ -119,8 +119,8 @@ def _with_spans(stated: Listing, spans: Sequence[tuple[np.ndarray, Any]]) -> Lis
         opened = probes["height"].to_numpy() > 0
         facts[rows[opened]] = _facts(probes)[opened]
         errors |= {int(rows[place]): why for place, why in errors_of(probes).items()}
-    released = replace(stated, spans_as_stated=True)
-    return replace(stated, facts=facts, errors=errors, as_released=released)
+    unprobed = replace(stated, spans_as_stated=True)
+    return replace(stated, facts=facts, errors=errors, as_stated=unprobed)
 
 
 def _pairing(

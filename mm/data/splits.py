@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mm.common import migrations
 from mm.common.errors import UserError, some
-from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
 from mm.config.conditions import FILE_KINDS
@@ -149,10 +149,8 @@ class Clips(Data):
             if (count := len(self.held_out_samples)) < held.samples:
                 log.info("Validating on %d of them, as validation.max_clips says.", count)
             method = config.validation.model_dump(exclude={"path", "every"})
-            self.held_out_fingerprint = digest_of(held.fingerprint, method)
-            released = digest_of(Fingerprint.parse(held.fingerprint).listed, method)
-            if last and last[1].held_out == released:  # its best checkpoints are ranked under that
-                self.held_out_fingerprint = released
+            stored = last[1].held_out if last else None
+            self.held_out_fingerprint = migrations.held_out_digest(stored, held.fingerprint, method)
             if config.data.on_overlap == "skip":
                 media = [held[clip].media for clip in self.held_out_clips]
                 shared = world.on_main(lambda: shared_places(media, self._whole))
@@ -232,8 +230,8 @@ class Clips(Data):
 
     def changes_since(self, fingerprint: str) -> Changes | None:
         saved, folder, whole = Fingerprint.parse(fingerprint), self._folder, self._whole
-        if not saved.contents and whole.listing.as_released is not None:
-            whole = bucketed(whole.config, whole.listing.as_released, whole.own)
+        if migrations.may_have_unprobed_spans(fingerprint) and whole.listing.as_stated is not None:
+            whole = bucketed(whole.config, whole.listing.as_stated, whole.own)
         places = self.world.on_main(lambda: changes.left_out_of(folder, fingerprint, whole.listing))
         data = self.train if places is None else whole.without(places)
         found = self.world.on_main(lambda: changes.compare(folder, fingerprint, data))

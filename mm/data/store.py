@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mm.common import migrations
 from mm.common.errors import UserError, some
 from mm.common.files import make_folder, replacing, write_json
 from mm.common.memo import UNSETTLED, digest_of, settled_stamp
@@ -67,14 +68,11 @@ def read_index(config: Config) -> dict[str, str]:
     if not config.data.cache_dir or not path.exists():
         return {}
     index = read_json(path)
-    if index.keys() != {"format_version", "weights"} and index.get("format_version", 1) == 1:
+    migrations.refuse_newer_format(path, index, FORMAT_VERSION)
+    if index.get("format_version") != FORMAT_VERSION or not isinstance(index.get("weights"), dict):
         raise not_ours(path, "data.cache_dir")
-    if index["format_version"] != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {index.get('format_version')}, and this mm reads "
-            f"{FORMAT_VERSION}. Upgrade mm, or set another data.cache_dir."
-        )
-    return dict(index.get("weights", {}))
+    migrations.refuse_newer_fields(path, index, ("format_version", "weights"))
+    return dict(index["weights"])
 
 
 def recorded_digests(config: Config) -> dict[str, str]:
@@ -97,7 +95,7 @@ def _as_recorded(config: Config, digests: Mapping[str, str]) -> Mapping[str, str
 
 def _settings(part: WeightedConfig) -> dict[str, Any]:
     settings = part.model_dump(mode="json", exclude={"from_pretrained", "subfolder", "tokenizer"})
-    if not settings.get("quantize"):  # so that stores from before that key keep their names
+    if not settings.get("quantize"):  # it is part of an entry's name only where it is set
         settings.pop("quantize", None)
     return settings
 
@@ -182,7 +180,7 @@ class Store:
             dataset[clip].media,
             dataset.listing.column("revision")[dataset.rows[clip]],
         )
-        if media.span != WHOLE or media.rate or revision:  # a plain file keeps its released key
+        if media.span != WHOLE or media.rate or revision:  # a plain file's key has none of these
             times = [round(time, 6) for time in media.span[:2]]
             key.append([*times, media.span.crop, media.rate, int(revision)])
         if files := dataset.condition_key(clip):

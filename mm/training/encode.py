@@ -15,6 +15,7 @@ from mm.common.progress import Progress, silent
 from mm.common.runs import INDEX
 from mm.conditioning.given import PICTURES
 from mm.config.conditions import Kinds
+from mm.config.sources import ConfigSource
 from mm.data.loader import prefetch, read_sample
 from mm.data.splits import Clips
 from mm.data.store import Store, is_done, read_index, stored_parts, write_entry
@@ -23,7 +24,7 @@ from mm.encoders.frozen import Encoders
 from mm.loading.conditions import with_named_files
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
-from mm.loading.resolve import ConfigSource, load_config
+from mm.loading.resolve import load_config
 from mm.media.base import ClipError, Framing
 from mm.nn.features import AUDIO, Tensors
 from mm.weights.checkpoint import latest_readable
