@@ -17,7 +17,7 @@ from mm.config.sources import Tree
 from mm.config.validation import validate
 from mm.evaluation.options import MAX_MODELS, Options
 from mm.loading.config import Config
-from mm.loading.exported import exported_triggers
+from mm.loading.exported import carried_by
 from mm.loading.parent import PARTS
 from mm.loading.source import ModelSource
 from mm.loading.trained import Trained
@@ -116,9 +116,7 @@ class Model:
         tree, run = self.pipeline.config.as_tree(), self.run
         parts = self.config.spec.weighted_parts.items()
         weights = {k: p.weights_digest() for k, p in parts if not (run and "predictor" in k)}
-        for expert in self.config.spec.predictor.experts():
-            if run and (base := run.base(expert)):
-                weights[f"predictor{expert.suffix}"] = base.config.weights_digest()
+        weights |= self.source.base_digests()
         return digest_of(
             [tree[key] for key in ("task", "lora", "sampling", *PARTS)],
             [tree["train"][key] for key in ("precision", "seed")],
@@ -177,7 +175,7 @@ def _triggers_in_files(candidate: Candidate, source: ModelSource, pipeline: Pipe
     """Those of an export. A file that names none gets that of the run it is compared with."""
     if candidate.is_lora:
         return [trigger for entry in pipeline.loras[-1].metadata for trigger in entry.triggers]
-    return [] if source.run else list(exported_triggers(source.config.spec.predictor))
+    return [] if source.run else list(carried_by(source.config.spec.predictor).triggers)
 
 
 def _base_for_loras(source: ModelSource, before: ModelSource | None) -> ModelSource:

@@ -149,8 +149,15 @@ class ModelSource:
                 self._check_base(expert)
 
     def _check_base(self, expert: Expert) -> None:
-        if self.run and f"predictor{expert.suffix}" not in self.named:
+        if self.run and expert.part not in self.named:
             self.run.check_base(expert)
+
+    def base_digests(self) -> dict[str, str]:
+        """Those of the predictor's weights that a run needs beside its own, by part."""
+        if not self.run:
+            return {}
+        bases = map(self.run.base, self.config.spec.predictor.experts())
+        return {base.part: base.config.weights_digest() for base in bases if base}
 
     @property
     def from_files(self) -> bool:

@@ -8,13 +8,14 @@ from mm.common.errors import UserError
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.distributed.world import World
 from mm.loading.config import Config
-from mm.loading.exported import FEW_STEP_ENTRY, student_guidance
+from mm.loading.exported import carried_by
 from mm.loading.lora import locate
 from mm.loading.lora.locate import split_expert
 from mm.loading.resolve import resolve
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.trained import Trained
 from mm.weights import parents
+from mm.weights.carried import FEW_STEP_ENTRY
 from mm.weights.checkpoint import Manifest, latest_readable
 from mm.weights.digests import is_digest_of
 
@@ -108,7 +109,7 @@ def _students(config: Config) -> Iterator[tuple[object, float | None]]:
         if distill := run.manifest.config.get("distill"):
             yield run.folder, distill["guidance"]
     predictor = config.spec.predictor
-    if (guidance := student_guidance(predictor)) is not None:
+    if (guidance := carried_by(predictor).student_guidance) is not None:
         yield predictor.location, guidance
     name, label = split_expert(config.lora.from_pretrained or "") if config.lora else ("", "")
     if name and not names_checkpoint(name):

@@ -17,7 +17,7 @@ from mm.weights.part import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"
 Span = tuple[float, float]  # of noise levels, where 0 is clean and 1 is pure noise
-Guidance = float | tuple[float, float]  # or one for each expert, high noise first
+Guidance = float | tuple[float, float]  # a pair is for high noise, and then for low
 _GuidanceKey = Annotated[
     Annotated[Amount, Tag("<one>")] | Annotated[tuple[Amount, Amount], Tag("<two>")],
     Discriminator(lambda value: "<two>" if isinstance(value, list | tuple) else "<one>"),
@@ -164,14 +164,13 @@ class Objective(PretrainedConfig, ABC):
         return self.audio_weight if name == AUDIO and self.audio_weight is not None else 1.0
 
     def for_stream(self, name: str) -> StreamObjective:
-        return StreamObjective(self.noise_audio, self.start_audio_sampling)
+        """How a stream other than the video follows it. By default, it can only be sampled."""
 
-    def noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
-        """The sound of a sample whose video is at that timestep."""
-        raise UserError(f"diffusion.model_id={self.model_id} cannot train sound.")
+        def refuse(clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
+            what = "sound" if name == AUDIO else f"the stream {name}"
+            raise UserError(f"diffusion.model_id={self.model_id} cannot train {what}.")
 
-    def start_audio_sampling(self, steps: int, tokens: int, generator: torch.Generator) -> Sampler:
-        return self.start_sampling(steps, tokens, generator)
+        return StreamObjective(refuse, self.start_sampling)
 
     @abstractmethod
     def noise(

@@ -13,7 +13,7 @@ from mm.config.keys import fixed, free
 from mm.config.values import Rate, Shift
 from mm.device import current
 from mm.nn.features import normal_like
-from mm.objectives.base import Noised, Objective, Sampler, Span
+from mm.objectives.base import Noised, Objective, Sampler, Span, StreamObjective
 
 _EULER, _UNIPC = "FlowMatchEulerDiscreteScheduler", "UniPCMultistepScheduler"
 _EDGE = 1e-9  # keeps logits and quantiles finite
@@ -73,8 +73,9 @@ class FlowMatching(Objective):
         timestep = sigma * self.num_train_timesteps
         return Noised(clean.lerp(noise, sigma), noise - clean, timestep, weight)
 
-    def noise_audio(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
-        return self.noise_at(clean, generator, timestep)
+    def for_stream(self, name: str) -> StreamObjective:
+        """Every stream has the video's noise level."""
+        return StreamObjective(self.noise_at, self.start_sampling)
 
     def noise_at(self, clean: Tensor, generator: torch.Generator, timestep: float) -> Noised:
         """Noises latents of any shape to the given timestep."""

@@ -20,14 +20,15 @@ from mm.device.cpu import HOST
 from mm.families.base import Expert
 from mm.families.spec import ModelSpec
 from mm.loading.config import Config
+from mm.loading.exported import lora_carries, read_lora_metadata, run_id
 from mm.loading.lora import locate
-from mm.loading.lora.metadata import Metadata, export_metadata, read_metadata, run_id
 from mm.loading.lora.names import by_flattened_name, own_layers, predictor_layers
 from mm.loading.lora.reading import PREDICTOR, has_text_layers, read
 from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.skipping import check_model
 from mm.loading.source import ModelSource
 from mm.nn.lora import Adapter, Factors
+from mm.weights.carried import Carried
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Lora(NamedTuple):
     name: str
     updates: dict[str, list[Update]]  # by part: predictor, predictor_2, text_encoder.0, ...
     strength: float = 1.0
-    metadata: tuple[Metadata, ...] = ()  # of each of its files
+    metadata: tuple[Carried, ...] = ()  # of each of its files
 
     def merge_into(self, model: nn.Module, part: str) -> None:
         merge_updates(model, self.updates.get(part, ()), self.strength)
@@ -54,13 +55,15 @@ class Lora(NamedTuple):
 
 def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     user_path(os.fspath(source), "--lora")
-    spec, (name, requested, strength) = model.config.spec, split_source(os.fspath(source))
+    spec = model.config.spec
+    name, requested, strength = split_source(os.fspath(source))
     refuse_pruned(name, "--lora")
     found: dict[str, Path] | dict[str, Adapter]
     if names_run(name):
         theirs = _open_run(name, model)
-        found = theirs.run.adapters_for(spec.predictor, f"--lora: {name}") if theirs.run else {}
-        entries = {name: export_metadata(theirs)}
+        assert theirs.run
+        found = theirs.run.adapters_for(spec.predictor, f"--lora: {name}")
+        entries = {name: lora_carries(theirs.config, theirs.run).to_lora_metadata()}
     else:
         found = files = locate.find(name, requested, "--lora", log.warning)
         entries = {str(path): locate.metadata_of(path) for path in files.values()}
@@ -71,10 +74,12 @@ def read_lora(source: LoraSource, model: ModelSource) -> Lora:
         found, requested, spec.predictor, f"--lora {name}", log.warning, firm
     ):
         for part, changes in _updates(item, expert, spec).items():
-            updates[part + expert.suffix if part == PREDICTOR else part] += changes
+            updates[expert.part if part == PREDICTOR else part] += changes
         if expert.name:
             log.info("--lora %s applies to the %s-noise expert.", name, expert.name)
-    metadata = tuple(read_metadata(file, stored, model.config) for file, stored in entries.items())
+    metadata = tuple(
+        read_lora_metadata(file, stored, model.config) for file, stored in entries.items()
+    )
     return Lora(name, dict(updates), strength, metadata)
 
 
@@ -104,11 +109,14 @@ def own_adapter(model: ModelSource, loras: Sequence[Lora]) -> Lora:
     """What applies of a LoRA run's own. An adapter from that same run takes its place."""
     if not ((run := model.trained) and run.lora and model.adapted):
         return Lora("", {})
-    spec, identity, updates = model.config.spec, run_id(run), {}
+    spec = model.config.spec
+    identity = run_id(run)
+    updates = {}
     for expert in spec.predictor.experts():
         if not (adapter := run.adapter(expert)):
             continue
-        part, trained = PREDICTOR + expert.suffix, _updates(adapter, expert, spec)[PREDICTOR]
+        part = expert.part
+        trained = _updates(adapter, expert, spec)[PREDICTOR]
         for lora in (lora for lora in loras if part in lora.updates):
             same_run = any(entry.run == identity for entry in lora.metadata)
             if same_run or _is_copy(lora.updates[part], trained):
@@ -144,7 +152,9 @@ def _effects(updates: Sequence[Update]) -> dict[str, Tensor]:
 
 def with_their_settings(config: Config, loras: Sequence[Lora]) -> Config:
     """Sample as the adapters were trained to, except where the user says otherwise."""
-    stated, settings, owners = config.stated_keys(), dict[str, Any](), dict[str, str]()
+    stated = config.stated_keys()
+    settings: dict[str, Any] = {}
+    owners: dict[str, str] = {}
     for lora in (lora for lora in loras if lora.strength):
         carried = (item for entry in lora.metadata for item in entry.settings.items())
         brought = {key: value for key, value in carried if key not in stated}

@@ -111,15 +111,14 @@ class Predictors:
                 current().release_memory()
 
     def _load(self, expert: Expert) -> Predictor:
-        part = f"predictor{expert.suffix}"
         source = self._source
-        if part not in self.run_adapter.updates:
+        if expert.part not in self.run_adapter.updates:
             source = source.without_adapter()
 
         def fill(network: Model) -> None:
             source.fill(network, expert)
             for lora in self._loras:
-                lora.merge_into(network, part)
+                lora.merge_into(network, expert.part)
 
         settings = {
             "train.stream_blocks": self._stream_blocks,

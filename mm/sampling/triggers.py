@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from mm.loading.exported import exported_triggers
+from mm.loading.exported import carried_by
 from mm.loading.source import ModelSource
 from mm.sampling.adapters import Lora
 
@@ -31,7 +31,7 @@ class Triggers:
             found.append((str(run.folder), run.triggers))
         elif not run:
             predictor = source.config.spec.predictor
-            found.append((str(predictor.location), exported_triggers(predictor)))
+            found.append((str(predictor.location), carried_by(predictor).triggers))
         self._unmentioned = {words: name for name, words in found if words}
 
     def check(self, prompt: str) -> None:

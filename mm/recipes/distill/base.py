@@ -11,17 +11,15 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
-from mm.common.runs import EMA_MARK, names_checkpoint, split_ema
+from mm.common.runs import EMA_MARK, split_ema
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
-from mm.config.validation import validate
 from mm.families.capabilities import require
-from mm.families.sparsity import SparseConfig
 from mm.loading import parent
 from mm.loading.config import NO_TEACHER, Config
+from mm.loading.exported import trained_sparsity
 from mm.loading.recipe import MODEL_SECTIONS, RecipeSchema, Roles
 from mm.loading.recipe_sections import DistillConfig
-from mm.loading.trained import Trained
 from mm.nn.features import Features
 from mm.nn.predictor import Inputs
 from mm.nn.tiles import Sparsity
@@ -144,16 +142,8 @@ class DistillRecipe(SoraRecipe):
         self.teacher = self.networks["teacher"]
         self._levels = cache(self._schedule)
         (self._negative,) = self.feed.encode_captions([self.spec.negative_prompt()])
-        self.teacher.sparsity = self._teacher_sparsity()
-
-    def _teacher_sparsity(self) -> Sparsity:
-        """As it was trained, whatever the student's is."""
-        predictor = self.network.first_weights
-        if names_checkpoint(name := predictor.from_pretrained or ""):
-            return Trained.open(name).predictor.sparse
-        folder = not predictor.is_single_file and predictor.location
-        entry = predictor.read_sparse_entry(folder.json("config.json") if folder else {})
-        return validate(SparseConfig, {"model_id": predictor.model_id, **entry}, "predictor").sparse
+        # The teacher attends as it was trained to, whatever the student does.
+        self.teacher.sparsity = trained_sparsity(self.network.first_weights)
 
     def _set_sparsity(self, sparsity: Sparsity) -> None:
         teachers = self.teacher.sparsity
