@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mm.checkpoint.defaults import stored_config
 from mm.common.errors import UserError, first_line
 from mm.common.runs import INDEX, names_checkpoint, names_run
 from mm.config.data import DataConfig
@@ -16,6 +15,7 @@ from mm.evaluation.models import Model
 from mm.evaluation.options import Options
 from mm.loading.lora.locate import split_expert
 from mm.loading.source import find_checkpoint
+from mm.loading.stored import config_as_trained
 from mm.loading.trained import Trained
 from mm.media.base import Media
 from mm.sampling.adapters import split_source
@@ -63,7 +63,7 @@ class TrainingData:
         self._known = list[Dataset]()
         for run in self._runs:
             try:
-                config = stored_config(run.manifest)
+                config = config_as_trained(run.folder, run.manifest.config)
                 data = config.data.model_copy(update={"index_dir": None})
                 listed = scanner.scan(data, condition_kinds=config.file_kinds)
                 self._known.append(as_trained(_index(run), run.manifest.data, listed))

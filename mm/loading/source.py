@@ -19,6 +19,7 @@ from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.parent import PARTS
 from mm.loading.recipe import import_parts
 from mm.loading.resolve import load_config, resolve
+from mm.loading.stored import config_of, load_stored
 from mm.loading.trained import Trained
 from mm.loading.weights import RunWeights, open_weights
 from mm.nn import quantized
@@ -97,7 +98,7 @@ class ModelSource:
             use = "ae.from_pretrained" if saved.get("vae") else "mm.predict"
             raise UserError(f"{folder} is of recipe={saved['recipe']}. Give it to {use}.")
         import_parts(combine(overrides))
-        before = resolve(saved, read_published=False)
+        before = config_of(folder, saved)
         saved = before.as_tree()  # with any later keys, so that those get no new default
         # The model and its clip size carry over. The machine it was trained on does not.
         tree: dict[str, Any] = {key: saved[key] for key in ("task", "from_pretrained", *PARTS)}
@@ -115,7 +116,8 @@ class ModelSource:
         elif moved and all(expert.chosen for expert in run.predictor.experts()):
             base = None  # the predictor's first source need not exist
         tree["predictor"] = tree["predictor"] | {"from_pretrained": base}
-        config = resolve(combine([tree, _ONE_SAMPLE, *overrides]), read_published=moved)
+        merged = combine([tree, _ONE_SAMPLE, *overrides])
+        config = resolve(merged) if moved else load_stored(merged)
         config.record_stated(merge_sources(overrides).stated)
         return cls(config, run, _named_parts(config, combine(overrides)))
 

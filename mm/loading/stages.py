@@ -11,8 +11,8 @@ from mm.loading.config import Config
 from mm.loading.exported import carried_by
 from mm.loading.lora import locate
 from mm.loading.lora.locate import split_expert
-from mm.loading.resolve import resolve
 from mm.loading.single_files import LOW_NOISE
+from mm.loading.stored import config_of
 from mm.loading.trained import Trained
 from mm.weights import parents
 from mm.weights.carried import FEW_STEP_ENTRY
@@ -62,7 +62,7 @@ def check_parts(config: Config, digests: Mapping[str, str]) -> None:
     `digests` are those that are known already. These parts need not be on this machine.
     """
     for run, only_adapters in _starting_points(config):
-        before = resolve(run.manifest.config, read_published=False)
+        before = config_of(run.folder, run.manifest.config)
         chosen = _chosen_parts(config, before, only_adapters)
         for key, part in config.spec.weighted_parts.items():
             if key not in chosen and digests.get(key) != run.manifest.weights.get(key):

@@ -61,7 +61,7 @@ def test_skipped_steps_reuse_what_the_later_blocks_added_to_every_stream(saved, 
 
     definition = Definition(pipeline._predictors[0])
     whole = sample(pipeline, name, tmp_path, 1)
-    assert set(definition.passes.values()) == {{"ltx2": 4, "minimax_h3": 1}.get(name, 2)}
+    assert set(definition.passes.values()) == {4 if name == "ltx2" else 2}
     definition.skipped = range(2, len(definition.passes) - 1, 2)
     definition.passes.clear()
     expected = sample(pipeline, name, tmp_path, 1)
