@@ -15,7 +15,6 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.device import current
-from mm.families.capabilities import require
 from mm.loading.config import Config
 from mm.loading.recipe import MODEL_SECTIONS, Passes, Roles
 from mm.loading.recipe_sections import DpoConfig
@@ -49,7 +48,6 @@ class DpoRecipe(SoraRecipe):
         predictor = config.spec.predictor
         if not predictor.from_pretrained:
             raise UserError("recipe=dpo tunes a trained model. Set from_pretrained.")
-        require(predictor, "dpo")
         quantised = predictor.quantize or any(
             e.config.stored_formats() for e in predictor.experts()
         )

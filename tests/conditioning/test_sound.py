@@ -12,7 +12,7 @@ import mm
 from mm.encoders.autoencoders.audio import AudioAutoencoder
 from mm.encoders.autoencoders.base import Autoencoder
 from mm.nn.features import Latents
-from tests.support import models, runs, sound
+from tests.support import models, plugins, runs, sound
 
 LTX2 = models.every()["ltx2"]
 
@@ -78,6 +78,25 @@ def test_the_loss_is_the_videos_and_that_of_the_clips_with_sound(saved, conditio
         line["video_loss"] + 0.25 * with_sound * line["audio_loss"]
     )
     assert line["audio_loss"] > 0.1
+
+
+def test_a_plugins_loss_sees_each_stream_and_the_rest_get_the_squared_error(
+    saved, conditioned, tmp_path, monkeypatch
+):
+    job = [*LTX2._replace(conditions={}).job(saved("ltx2"), conditioned), "train.steps=1"]
+    job += ["train.global_batch_size=6", "diffusion.audio_weight=0.25"]
+    seen = []
+    loss = plugins.AbsoluteSound.loss
+    monkeypatch.setattr(
+        plugins.AbsoluteSound, "loss", lambda s, p, b: seen.append(b) or loss(s, p, b)
+    )
+    job += ["recipe=tests.support.plugins:AbsoluteSound", f"train.output_dir={tmp_path}/run"]
+    (line,) = runs.metrics(mm.train(job))
+    video = [F.mse_loss(b.predictions["video"], b.target.values) for b in seen]
+    heard = [b for b in seen if "audio" in b.inputs.streams]
+    audio = [F.l1_loss(b.predictions["audio"], b.targets["audio"].values) for b in heard]
+    assert len(audio) == 3 and not any(batch.inputs.conditions for batch in seen)
+    assert line["loss"] == pytest.approx((sum(video) + 0.25 * sum(audio)).item() / 6, 1e-5)
 
 
 def test_python_gets_the_sound_too(saved):

@@ -1,5 +1,6 @@
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,9 +8,11 @@ import torch.nn.functional as F
 
 import mm
 from mm.cli import main
+from mm.nn.features import Latents
 from mm.recipes.dpo import DpoRecipe
-from tests.support import families, media, pipelines, runs
+from tests.support import families, media, models, pipelines, runs
 from tests.support.pipelines import DPO
+from tests.support.subsets import in_ci
 
 
 @pytest.fixture
@@ -56,6 +59,57 @@ def test_a_step_is_the_papers_on_diffusers_models(job, wan, clips, tmp_path, mon
     assert [line["loss"], line["grad_norm"]] == pytest.approx([expected.item(), norm.item()], 1e-4)
     assert line["accuracy"] == (margin > 0).float().mean()
     assert line["margin"] == pytest.approx(margin.mean().item(), abs=1e-4) != 0
+
+
+def _error_alone(model, clip, with_sound):
+    """In a pass of its own: the video's squared error, and a quarter of the sound's."""
+    video = Latents({k: v for k, v in clip.video.items() if with_sound or k != "audio"})
+    prediction = model([replace(clip, video=video)])
+    error = prediction.target.squared_error(prediction.output)[0]
+    if with_sound:
+        sound = prediction.outputs["audio"], prediction.targets["audio"].values
+        return error + 0.25 * F.mse_loss(*sound)
+    return error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_ci(["minimax_h3", "ltx2.3", "hunyuan15_i2v"], ["minimax_h3"]))
+def test_a_pair_counts_its_sound_if_both_clips_have_it(
+    saved, conditioned, tmp_path, monkeypatch, name
+):
+    rows = [  # Clips 0 and 3 are silent.
+        f"{conditioned.parent}/{chosen}.mp4,{conditioned.parent}/{rejected}.mp4,pair {'a' * chosen}"
+        for chosen, rejected in ((1, 2), (4, 0), (3, 1))
+    ]
+    (tmp_path / "pairs.csv").write_text("\n".join(["chosen,rejected,caption", *rows]))
+    case = models.every()[name]
+    plain = [*case.job(saved(name), tmp_path / "pairs.csv"), "diffusion.distilled_guidance=1"]
+    plain += ["diffusion.audio_weight=0.25"] if case.sound else []
+    job = [*plain, *DPO, "train.global_batch_size=3", f"train.output_dir={tmp_path}/run"]
+    run = mm.train(job, "train.steps=1")
+    policy = mm.SoRAModel(mm.load_config(plain, f"predictor.from_pretrained={run}"))
+    reference = mm.SoRAModel(mm.load_config(plain))
+    seen = []
+    add_noise = DpoRecipe.add_noise
+    monkeypatch.setattr(DpoRecipe, "add_noise", lambda s, p: seen.append(p) or add_noise(s, p))
+    _, line = runs.metrics(mm.train(job, "train.steps=2"))
+
+    sounds = [all("audio" in clip.video for clip in pair) for pair in seen]
+    assert sorted(sounds) == [False, False, case.sound]
+    margins = []
+    for pair, sound in zip(seen, sounds, strict=True):
+        chosen, rejected = (
+            _error_alone(reference, clip, sound).detach() - _error_alone(policy, clip, sound)
+            for clip in pair
+        )
+        margins.append(20 / 2 * (chosen - rejected))
+    expected = -F.logsigmoid(torch.stack(margins)).mean()
+    expected.backward()
+    norm = torch.nn.utils.get_total_norm(
+        [w.grad for w in policy.parameters() if w.grad is not None]
+    )
+    assert [line["loss"], line["grad_norm"]] == pytest.approx([expected.item(), norm.item()], 1e-4)
+    assert line["loss"] != pytest.approx(math.log(2), 1e-3)
 
 
 @pytest.mark.slow

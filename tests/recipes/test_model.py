@@ -2,12 +2,14 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import mm
 from mm.nn.predictor import Inputs
 from mm.objectives.flow import FlowMatching
-from tests.support import pipelines
+from tests.support import models, pipelines
+from tests.support.subsets import in_ci
 
 
 def clip(seed=0):
@@ -139,6 +141,72 @@ def test_stages_pass_one_tensor_and_give_the_whole_models_gradients(job, model):
     grads = {name: w.grad for m in (first, last) for name, w in m.named_parameters()}
     torch.testing.assert_close(grads, {name: w.grad for name, w in model.named_parameters()})
     assert {*first.sharded_state_dict(), *last.sharded_state_dict()} == set(model.state_dict())
+
+
+def tone(seconds, rate):
+    return torch.sin(torch.arange(round(seconds * rate)) / rate * 900)[None] / 2, rate
+
+
+def family_model(saved, name, *more):
+    case = models.every()[name]
+    config = mm.load_config(case.job(saved(name), "unused"), "diffusion.distilled_guidance=1", more)
+    return mm.SoRAModel(config)
+
+
+def family_batch(model, name):
+    """Two samples, of which the second has sound if the model does."""
+    case = models.every()[name]
+    frames = torch.rand(3, *case.shape, generator=torch.manual_seed(0)) * 2 - 1
+    sound = tone(case.shape[0] / case.fps, 22_050) if case.sound else None
+    return [model.encode(frames, "a", 1), model.encode(-frames, "a cat", 2, sound=sound)]
+
+
+def test_the_sounds_error_is_added_for_the_samples_that_have_sound(saved):
+    model = family_model(saved, "ltx2.3", "diffusion.audio_weight=0.25")
+    silent, heard = family_batch(model, "ltx2.3")
+    videos = [model([sample]) for sample in (silent, heard)]
+    video = sum(p.target.squared_error(p.output)[0] for p in videos)
+    audio = F.mse_loss(videos[1].outputs["audio"], videos[1].targets["audio"].values)
+    loss = model.compute_loss(model([silent, heard]))
+    torch.testing.assert_close(loss, (video + 0.25 * audio) / 2)
+    loss.backward()
+    assert model.predictor.audio_proj_out.weight.grad.any()
+
+
+def test_a_sound_at_another_rate_gives_the_same_latents(saved):
+    model = family_model(saved, "ltx2.3")
+    frames = torch.zeros(3, 9, 32, 64)
+    native, other = (
+        model.encode(frames, "a", 0, sound=tone(2, rate)).video["audio"]
+        for rate in (model.spec.audio_ae.sample_rate, 44_100)
+    )
+    assert F.cosine_similarity(native.flatten(), other.flatten(), 0) > 0.99
+    with pytest.raises(mm.UserError, match="The sound lasts 0.25 s, and the clip 1.12 s"):
+        model.encode(frames, "a", 0, sound=tone(0.25, 16_000))
+    with pytest.raises(mm.UserError, match=r"float samples \[channels, N\]"):
+        model.encode(frames, "a", 0, sound=(torch.zeros(32_000, 2), 16_000))
+
+
+def test_a_model_without_sound_refuses_one(model):
+    with pytest.raises(mm.UserError, match="model_id=wan has none"):
+        model.encode(clip(), "a", 0, sound=tone(1, 16_000))
+
+
+@pytest.mark.parametrize("name", in_ci(["ltx2", "minimax_h3", "hunyuan15_i2v", "vace"], ["ltx2"]))
+def test_every_family_passes_its_streams_and_targets_between_stages(saved, name):
+    whole, first, last = (family_model(saved, name) for _ in range(3))
+    count = len(whole.predictor.named_blocks())
+    first.predictor.keep_stage(range(count - 1))
+    last.predictor.keep_stage(range(count - 1, count))
+    batch = family_batch(whole, name)
+    expected = whole.compute_loss(whole(batch))
+    expected.backward()
+    last.set_input_tensor(first(batch))
+    loss = last.compute_loss(last())
+    loss.backward()
+    assert torch.equal(loss, expected)
+    grads = {key: w.grad for stage in (first, last) for key, w in stage.named_parameters()}
+    torch.testing.assert_close(grads, {key: w.grad for key, w in whole.named_parameters()})
 
 
 def test_the_documented_names_are_there(model):
