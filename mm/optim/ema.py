@@ -23,10 +23,6 @@ class Ema:
         self._pairs = [(self.state[EMA + name].local, s.local) for name, s in weights.items()]
         self.state[TOTAL_WEIGHT] = Shard.of(self._total_weight)
 
-    def leave_uncorrected(self) -> None:
-        """For an average that was stored without its total weight, and holds the first weights."""
-        self._total_weight.fill_(1)
-
     def restart(self) -> None:
         for average, live in self._pairs:
             average.copy_(live)

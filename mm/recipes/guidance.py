@@ -1,14 +1,38 @@
-"""Training that keeps the guidance which was distilled into a model's weights."""
+"""Training that keeps the guidance which was distilled into a model's weights.
 
-from collections.abc import Callable
+Such a model predicts u + s (v - u), where s is its guidance, v is the plain target, and u is its
+prediction for the empty prompt. So that becomes the target. The weight 1 / s^2 makes the loss the
+error of the v that a prediction implies.
+"""
+
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from mm.families.spec import ModelSpec
-from mm.nn.features import Tensors, by_name
+from mm.nn.features import VIDEO, Tensors, by_name
 from mm.nn.predictor import Inputs
-from mm.recipes.noising import NoisedBatch
+from mm.recipes.noising import NoisedBatch, Target
+
+
+def without_prompt(inputs: Inputs, spec: ModelSpec, empty: tuple[Tensor, ...]) -> Inputs:
+    """`empty` has each text encoder's states for the empty prompt."""
+    return inputs._replace(text=spec.stack_text([empty] * len(inputs.latents)))
+
+
+def guided_targets(
+    targets: Mapping[str, Target], unprompted: Tensor | Tensors, spec: ModelSpec
+) -> dict[str, Target]:
+    """Each stream's target, given the prediction for the empty prompt."""
+    scale = spec.diffusion.distilled_guidance or 1.0
+    return {
+        name: target._replace(
+            values=by_name(unprompted)[name].float().lerp(target.values, scale),
+            weight=target.weight / scale**2,
+        )
+        for name, target in targets.items()
+    }
 
 
 @torch.no_grad()
@@ -18,18 +42,9 @@ def keep_guidance(
     predict: Callable[[Inputs], Tensor | Tensors],
     empty: tuple[Tensor, ...],
 ) -> NoisedBatch:
-    """The batch with guided targets for all of its streams.
-
-    Such a model predicts u + s (v - u), where s is its guidance, v is the plain target, and u is
-    its prediction for the empty prompt, whose states are `empty`. So that becomes the target.
-    The weight 1 / s^2 makes the loss the error of the v that a prediction implies.
-    """
-    scale = spec.diffusion.distilled_guidance or 1.0
-    text = spec.stack_text([empty] * len(batch.inputs.latents))
-    unprompted = by_name(predict(batch.inputs._replace(text=text)))
-    guided = {
-        name: unprompted[name].float().lerp(target.values, scale)
-        for name, target in batch.targets.items()
-    }
-    target = batch.target._replace(weight=batch.target.weight / scale**2)
-    return batch._replace(target=target).with_targets(guided)
+    """The batch with guided targets."""
+    unprompted = predict(without_prompt(batch.inputs, spec, empty))
+    targets = guided_targets(batch.targets, unprompted, spec)
+    video = targets.pop(VIDEO)
+    values = {name: target.values for name, target in targets.items()}
+    return batch._replace(target=video, stream_values=values)

@@ -1,7 +1,8 @@
 """`mm.SoRAModel`: the parts of the `sora` recipe as one module, for a loop of the user's own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +22,9 @@ from mm.loading.stages import check_parts
 from mm.media.audio import LEAST_COVERED
 from mm.media.mixing import in_range, resampled
 from mm.nn.features import AUDIO, VIDEO, Features, Tensors, by_name
-from mm.nn.predictor import Hidden, Inputs, Predictor
+from mm.nn.predictor import Hidden, Predictor
 from mm.parallel.experts import build_predictor
-from mm.recipes.guidance import keep_guidance
+from mm.recipes.guidance import guided_targets, keep_guidance, without_prompt
 from mm.recipes.losses import stream_losses, total_loss
 from mm.recipes.noising import NoisedBatch, Target, add_noise
 from mm.weights.shards import Shard
@@ -50,6 +51,14 @@ class Prediction:
     def target(self) -> Target:
         """The video's target."""
         return self.targets[VIDEO]
+
+
+class _Pass(NamedTuple):
+    """Samples that share a forward pass, on their way through the pipeline stages."""
+
+    states: Any  # `Inputs`, then `Hidden` between stages, and at last the prediction
+    unprompted: Any  # the same for the empty prompt, if the targets keep a distilled guidance
+    targets: Mapping[str, Target]
 
 
 class SoRAModel(nn.Module):
@@ -121,6 +130,8 @@ class SoRAModel(nn.Module):
         seed: int,
         mask: Tensor | None = None,
         sound: tuple[Tensor | np.ndarray, int] | None = None,
+        start: float = 0.0,
+        **inputs: Any,
     ) -> Features:
         """Encode one sample, without gradients.
 
@@ -132,11 +143,15 @@ class SoRAModel(nn.Module):
             sound: For a model with sound, `(samples, rate)` as `generate` returns them: float
                 [channels, N] in -1..1, from the clip's start. It is resampled and cut to the
                 clip. Without it, the sample trains the video alone.
+            start: The time of its first frame in its file, in seconds, for the conditioners.
+            **inputs: What its manifest row would hold for the conditioners, such as `actions`.
         """
         files = {} if sound is None else {AUDIO: self._fitted(*sound, frames=clip.shape[1])}
         conditioning = self.spec.conditioning
-        kinds = conditioning.draw(seed, clip.shape[1])
-        video = conditioning.select(self.spec.encode(clip, self.encoders, [kinds], files), kinds)
+        row = conditioning.checked_row(inputs)
+        kinds = conditioning.draw(seed, clip.shape[1], row)
+        encoded = self.spec.encode(clip, self.encoders, [kinds], files, row, start)
+        video = conditioning.select(encoded, kinds)
         text = self.encoders.encode_caption(caption, video.get(PICTURES))
         return Features(video, text, seed, mask=mask)
 
@@ -149,14 +164,10 @@ class SoRAModel(nn.Module):
         noised = add_noise(batch, self.config, self.spec, self.expert.noise)
         if not self.diffusion.keeps_guidance:
             return noised
-        if not (self.encoders.text and self.post_process):
-            raise UserError(
-                "In SoRAModel, diffusion.distilled_guidance needs the text encoders and a whole "
-                "predictor. Use mm train, or set it to 1."
-            )
-        empty = self.encoders.encode_caption("")
+        if not (self.pre_process and self.post_process):
+            raise UserError("With diffusion.distilled_guidance, only the last stage has targets.")
         with current().autocast(self.precision):
-            return keep_guidance(noised, self.spec, self.predictor, empty)
+            return keep_guidance(noised, self.spec, self.predictor, self._empty_prompt())
 
     def forward(self, batch: Sequence[Features] = ()) -> Prediction | Tensor:
         """Noise the samples and run the predictor.
@@ -169,12 +180,16 @@ class SoRAModel(nn.Module):
             input: one tensor [1, 1, N] that holds the states and the targets, and that must
             arrive unchanged.
         """
-        passes = self._noised_passes(batch) if self.pre_process else self._received_passes()
-        with current().autocast(self.precision):
-            results = [(self.predictor(inputs), targets) for inputs, targets in passes]
+        waiting = self._noised_passes(batch) if self.pre_process else self._received_passes()
+        passes = [self._run(forward_pass) for forward_pass in waiting]
         if not self.post_process:
-            return pack(results)
-        return _joined([Prediction(by_name(output), targets) for output, targets in results])
+            return pack(passes)
+        predictions = []
+        for output, unprompted, targets in passes:
+            if unprompted is not None:
+                targets = guided_targets(targets, unprompted, self.spec)
+            predictions.append(Prediction(by_name(output), targets))
+        return _joined(predictions)
 
     def compute_loss(self, prediction: Prediction) -> Tensor:
         """The scalar mean over the samples of each one's masked mean squared error.
@@ -189,21 +204,38 @@ class SoRAModel(nn.Module):
         weights = self.predictor.named_weights().items()
         return {self.expert.prefix + n: Shard.of(w) for n, w in weights if w.requires_grad}
 
-    def _noised_passes(
-        self, batch: Sequence[Features]
-    ) -> list[tuple[Inputs | Hidden, Mapping[str, Target]]]:
-        groups = [[sample] for sample in batch] if self.spec.one_at_a_time else [batch]
-        return [(noised.inputs, noised.targets) for noised in map(self.add_noise, groups)]
+    def _noised_passes(self, batch: Sequence[Features]) -> Iterator[_Pass]:
+        empty = self._empty_prompt() if self.diffusion.keeps_guidance else None
+        for samples in [[sample] for sample in batch] if self.spec.one_at_a_time else [batch]:
+            noised = add_noise(samples, self.config, self.spec, self.expert.noise)
+            unprompted = without_prompt(noised.inputs, self.spec, empty) if empty else None
+            yield _Pass(noised.inputs, unprompted, noised.targets)
 
-    def _received_passes(self) -> list[tuple[Inputs | Hidden, Mapping[str, Target]]]:
+    def _received_passes(self) -> Iterator[_Pass]:
         if self._received is None:
             raise UserError("A later pipeline stage needs set_input_tensor before each call.")
         passes = unpack(self._received)
         self._received = None
-        return [
-            (Hidden(*hidden), {name: Target(*fields) for name, fields in targets.items()})
-            for hidden, targets in passes
-        ]
+        for hidden, unprompted, plain_targets in passes:
+            targets = {name: Target(*fields) for name, fields in plain_targets.items()}
+            yield _Pass(Hidden(*hidden), unprompted and Hidden(*unprompted), targets)
+
+    def _run(self, forward_pass: _Pass) -> _Pass:
+        states, unprompted, targets = forward_pass
+        # The passes cannot share an autocast, whose copies of the weights would have no gradients.
+        if unprompted is not None:
+            with torch.no_grad(), current().autocast(self.precision):
+                unprompted = self.predictor(unprompted)
+        with current().autocast(self.precision):
+            return _Pass(self.predictor(states), unprompted, targets)
+
+    def _empty_prompt(self) -> tuple[Tensor, ...]:
+        if not self.encoders.text:
+            raise UserError(
+                "In SoRAModel, diffusion.distilled_guidance needs the text encoders. Set "
+                "load_text_features=false, or use mm train."
+            )
+        return self.encoders.encode_caption("")
 
     def _fitted(self, samples: Tensor | np.ndarray, rate: int, frames: int) -> Tensor:
         """The sound as the audio autoencoder takes it, for a clip of that many frames."""

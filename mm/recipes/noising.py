@@ -81,12 +81,6 @@ class NoisedBatch(NamedTuple):
             targets[name] = Target(values, self.target.weight, None)
         return targets
 
-    def with_targets(self, values: Tensors) -> "NoisedBatch":
-        """A copy in which the streams that are named have these target values."""
-        video = self.target._replace(values=values.get(VIDEO, self.target.values))
-        others = {name: values.get(name, old) for name, old in self.stream_values.items()}
-        return self._replace(target=video, stream_values=others)
-
 
 class _Sample(NamedTuple):
     video: Noised

@@ -15,8 +15,8 @@ from mm.data import items
 from mm.device.cpu import HOST
 from mm.distributed.world import connect
 from mm.loading import trainable
-from mm.loading.resolve import resolve
 from mm.loading.source import find_checkpoint
+from mm.loading.stored import load_stored
 from mm.recipes.custom import PREFIX
 from mm.weights import tensors
 from mm.weights.checkpoint import EMA
@@ -59,7 +59,7 @@ def predict(
         raise UserError(f"{run} is of {name}. Import that module first, or pass recipe=.")
     saved = found[1].config
     keys = {"recipe": name, "options": saved["options"], "train": {"global_batch_size": 1}}
-    config = resolve(combine([keys, *overrides]), read_published=False)
+    config = load_stored(combine([keys, *overrides]))
     size = saved["train"]["micro_batch_size"] if batch_size is None else batch_size
     module = trainable.create(recipe or RECIPES[name], config).eval()
     state = module.state_dict(prefix=EMA + PREFIX if ema else PREFIX)

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -149,7 +150,7 @@ def tone(seconds, rate):
 
 def family_model(saved, name, *more):
     case = models.every()[name]
-    config = mm.load_config(case.job(saved(name), "unused"), "diffusion.distilled_guidance=1", more)
+    config = mm.load_config(case.job(saved(name), "unused"), more)
     return mm.SoRAModel(config)
 
 
@@ -173,6 +174,18 @@ def test_the_sounds_error_is_added_for_the_samples_that_have_sound(saved):
     assert model.predictor.audio_proj_out.weight.grad.any()
 
 
+def test_distilled_guidance_moves_the_target_of_every_stream(saved):
+    plain = family_model(saved, "ltx2.3")
+    guided = family_model(saved, "ltx2.3", "diffusion.distilled_guidance=3")
+    _, sample = family_batch(plain, "ltx2.3")
+    unprompted = plain([replace(sample, text=plain.encoders.encode_caption(""))])
+    for targets in (guided([sample]).targets, guided.add_noise([sample]).targets):
+        for name in ("video", "audio"):
+            u, v = unprompted.outputs[name], unprompted.targets[name].values
+            torch.testing.assert_close(targets[name].values, u + 3 * (v - u))
+            assert targets[name].weight.item() == pytest.approx(1 / 9)
+
+
 def test_a_sound_at_another_rate_gives_the_same_latents(saved):
     model = family_model(saved, "ltx2.3")
     frames = torch.zeros(3, 9, 32, 64)
@@ -194,7 +207,8 @@ def test_a_model_without_sound_refuses_one(model):
 
 @pytest.mark.parametrize("name", in_ci(["ltx2", "minimax_h3", "hunyuan15_i2v", "vace"], ["ltx2"]))
 def test_every_family_passes_its_streams_and_targets_between_stages(saved, name):
-    whole, first, last = (family_model(saved, name) for _ in range(3))
+    guidance = "diffusion.distilled_guidance=3"
+    whole, first, last = (family_model(saved, name, guidance) for _ in range(3))
     count = len(whole.predictor.named_blocks())
     first.predictor.keep_stage(range(count - 1))
     last.predictor.keep_stage(range(count - 1, count))
