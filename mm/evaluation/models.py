@@ -21,9 +21,9 @@ from mm.loading.exported import carried_by
 from mm.loading.parent import PARTS
 from mm.loading.source import ModelSource
 from mm.loading.trained import Trained
-from mm.media.inputs import Source
 from mm.sampling.adapters import split_source
-from mm.sampling.pipeline import Pipeline, Request
+from mm.sampling.pipeline import Pipeline
+from mm.sampling.request import Request
 
 _SIZE = ("frames", "height", "width", "fps")
 _CAPTIONS = ("trigger", "default_caption", "caption_lines", "spans", "window")
@@ -90,9 +90,8 @@ class Model:
     def given_kinds(self, files: Collection[str]) -> Kinds:
         """What it cannot do without, and those of a clip's kinds of file that it follows."""
         conditioning = self.config.spec.conditioning
-        kinds = conditioning.required | (
-            conditioning.followed & set(files) & set(self.config.file_kinds)
-        )
+        usable = conditioning.followed & conditioning.columns.union(self.config.file_kinds)
+        kinds = conditioning.required | usable.intersection(files)
         return kinds | {"first_frame"} if self.config.task == "i2v" else kinds
 
     def with_own_trigger(self, caption: str, other: str | None) -> str:
@@ -104,7 +103,7 @@ class Model:
         caption = caption.removeprefix(f"{other} ")
         return caption if caption.startswith(f"{trigger} ") else f"{trigger} {caption}"
 
-    def request(self, given: Mapping[str, Source], seed: int) -> Request:
+    def request(self, given: Mapping[str, Any], seed: int) -> Request:
         steps, guidance = self.candidate.steps, self.candidate.guidance
         negative = self.options.negative_prompt
         return self.pipeline.request(

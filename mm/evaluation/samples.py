@@ -22,7 +22,7 @@ from mm.evaluation.workspace import Workspace
 from mm.media.base import Framing, Media
 from mm.media.writing import write_video
 from mm.nn.features import VIDEO
-from mm.sampling.pipeline import Request
+from mm.sampling.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _UNSAFE = re.compile(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^[.\-]')
 
 
 def request_for(model: Model, held: Dataset, clip: int, seed: int) -> Request:
-    if not (kinds := model.given_kinds(held.condition_files(clip))):
+    if not (kinds := model.given_kinds(held.named_kinds(clip))):
         return model.request({}, seed)
     framing = Framing(*model.pipeline.config.data.shapes[0], model.pipeline.fps)
     framing = framing._replace(frames=1) if kinds == {"first_frame"} else framing
@@ -41,9 +41,9 @@ def request_for(model: Model, held: Dataset, clip: int, seed: int) -> Request:
     ends = {"first_frame": ("image", pixels[:, :1]), "last_frame": ("last_image", pixels[:, -1:])}
     given |= dict(ends[kind] for kind in kinds & ends.keys())
     given |= {VIDEO: pixels} if "mask" in kinds else {}
-    return model.request(
-        {name: _as_array(clip_pixels) for name, clip_pixels in given.items()}, seed
-    )
+    row = {kind: value for kind, value in held.row(clip).items() if kind in kinds}
+    request = model.request(row | {name: _as_array(given[name]) for name in given}, seed)
+    return request._replace(sources=request.sources._replace(start=held[clip].media.span.start))
 
 
 def _as_array(pixels: Tensor) -> np.ndarray:
@@ -74,8 +74,11 @@ def generate(
         files = held.condition_files(prompt.clip)
         given = {
             kind: version_of(files.get(kind, held[prompt.clip].media))
-            for kind in model.given_kinds(files)
+            for kind in model.given_kinds(held.named_kinds(prompt.clip))
         }
+        for kind, *key in held.row_key(prompt.clip):
+            if kind in given:
+                given[kind] += key
         if "mask" in given:
             given[VIDEO] = version_of(held[prompt.clip].media)
         settings = [request.settings, request.negative_prompt]

@@ -7,7 +7,9 @@ from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mm.common.errors import UserError
 from mm.config.values import Recompute
@@ -147,6 +149,8 @@ class Network:
         if self._adapter != self.stages[0].adapter and torch.is_grad_enabled():
             # Recompute would rebuild the pass that is under way with the wrong adapter.
             raise UserError("A network that shares its base can only be called without gradients.")
+        if self.layout.cp_size > 1:
+            inputs = tree_map_only(Tensor, self._with_whole_gradient, inputs)
         if self.layout.pp_size == 1:
             output = self._run(0, inputs)
         else:
@@ -254,6 +258,20 @@ class Network:
         axes = weight.device_mesh.mesh_dim_names if is_distributed(weight) else ()
         split = "tp" in axes and not weight.placements[axes.index("tp")].is_replicate()
         return self.layout.replicate * (1 if split else self.layout.tp_size)
+
+    def _with_whole_gradient(self, tensor: Tensor) -> Tensor:
+        """A context rank gives an input only its own tokens' gradient, so the ranks add them up."""
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor
+
+        def summed(grad: Tensor) -> Tensor:
+            total = grad.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(total, group=self.mesh.cp_group)
+            return total
+
+        view = tensor.view_as(tensor)
+        view.register_hook(summed)
+        return view
 
     def _run(self, index: int, inputs: Any, received: Tensor | None = None) -> Any:
         """Stages pass on one packed tensor, since Megatron back-propagates through only one."""

@@ -23,7 +23,8 @@ from mm.device.cpu import HOST
 from mm.distributed.world import connect
 from mm.media.writing import check_output, write_video
 from mm.nn.features import AUDIO, VIDEO, Tensors
-from mm.sampling.pipeline import Pipeline, Request
+from mm.sampling.pipeline import Pipeline
+from mm.sampling.request import Request
 from mm.weights.location import open_safetensors
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,11 @@
 """`mm.load(MODEL).generate(...)`."""
 
-import logging
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,25 +30,12 @@ from mm.nn.predictor import Inputs
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
 from mm.sampling.adapters import LoraSource, read_lora, with_their_settings
-from mm.sampling.conditions import Sources, encode_sources, read_sources, require_adapter
+from mm.sampling.conditions import encode_sources, require_adapter
 from mm.sampling.denoise import SampleInputs, Settings, sample_latents
 from mm.sampling.fitting import Fitter
 from mm.sampling.predictors import Predictors
+from mm.sampling.request import Request, read_request, read_settings
 from mm.sampling.triggers import Triggers
-
-log = logging.getLogger(__name__)
-
-MAX_STEPS = 10_000
-
-
-class Request(NamedTuple):
-    """One video's settings, checked and with the defaults filled in."""
-
-    settings: Settings
-    seed: int
-    negative_prompt: str
-    sources: Sources
-    step_cache: int
 
 
 def load(
@@ -60,10 +45,22 @@ def load(
     ema: bool = False,
     offload: bool | None = None,
 ) -> "Pipeline":
-    """Open a run, a checkpoint, a preset, a diffusers folder or a hub id.
+    """Opens a model for sampling. Its weights load when the first video needs them.
 
-    Overrides are `key=value`. Each LoRA is `PATH[:STRENGTH][@high|@low]`. With `offload`, each part
-    is on the device only while it works. Left out, that is chosen where a video needs it to fit.
+    Args:
+        model: A run, a checkpoint, a preset, a diffusers folder or a hub id.
+        *overrides: Config keys as `key=value`, such as `train.device=cpu`.
+        lora: One LoRA or several, each as `PATH[:STRENGTH][@high|@low]`. A path is a file, a run or
+            a checkpoint, or a hub id.
+        ema: Whether to take a run's moving average in place of its weights.
+        offload: Whether each part is on the device only while it works. By default that is chosen
+            where a video needs it to fit.
+
+    Returns:
+        The model. Its `generate` makes a video, and its `fps` is the rate to play that at.
+
+    Raises:
+        UserError: If the model, an override or a LoRA cannot be used.
     """
     loras = [lora] if isinstance(lora, str | os.PathLike) else lora
     return Pipeline(ModelSource.find(model, overrides, ema), loras, offload)
@@ -77,7 +74,8 @@ class Pipeline:
     ) -> None:
         self.loras = [read_lora(lora, source) for lora in loras]
         source = replace(source, config=with_their_settings(source.config, self.loras))
-        self._source, self.spec = source, source.config.spec
+        self._source = source
+        self.spec = source.config.spec
         self._triggers = Triggers(source, self.loras)
         self.spec.check_libraries()
         if source.config.train.stream_blocks:
@@ -118,7 +116,44 @@ class Pipeline:
         return_sound: bool = False,
         **inputs: Any,
     ) -> Any:
-        """One video: float32 [T, H, W, 3] in 0..1. With `return_sound`, that and its `Sound`."""
+        """Makes one video, as `mm sample` does. What is left out takes the model's default.
+
+        A picture or a video is a path, a PIL image, or an array like the one that this returns.
+
+        Args:
+            prompt: What the video shows.
+            negative_prompt: What guidance leads away from.
+            image: The first frame.
+            last_image: The last frame.
+            video: A video to start from, or to keep where `mask` is black.
+            strength: The share of the steps that run when `video` is the start, above 0 and up
+                to 1. It is 0.8 by default, if there is no mask.
+            extend: A video whose last frames this one begins with.
+            control: A video to follow, such as edges or depth.
+            mask: White where the video is to be generated.
+            reference: A picture, or for some models a video, of what is to appear.
+            frames: How many frames to make. 1 makes a still.
+            height: In pixels.
+            width: In pixels.
+            fps: The frame rate, which also sets the length of any sound.
+            steps: How many denoising steps to take.
+            guidance: The scale of classifier-free guidance. Up to 1 turns it off.
+            seed: All of the video's noise is drawn from it, on the host.
+            step_cache: Above 1, only every so many steps run all blocks. That is faster, and
+                approximate.
+            return_sound: Whether to return the sound too.
+            **inputs: A plug-in conditioner's own kinds, such as `actions=`. One that names files
+                takes a path, and any other value is passed on as it is.
+
+        Returns:
+            The frames: float32 [T, H, W, 3] in 0..1. With `return_sound`, a pair of those and
+            `(samples, rate)`, where the samples are float32 [channels, N]. None stands in for the
+            sound of a model that makes none.
+
+        Raises:
+            UserError: If a setting or a condition does not suit the model, or the video does not
+                fit the device.
+        """
         size = (frames, height, width)
         given = {"image": image, "last_image": last_image, "video": video, "extend": extend}
         given |= {"control": control, "mask": mask, "reference": reference, **inputs}
@@ -144,39 +179,14 @@ class Pipeline:
         as_baseline: bool = False,
     ) -> Request:
         """A baseline also takes the conditions that it follows only with an adapter."""
-        usual = self.spec.sampling_defaults()
-        asked = zip(size, self.config.data.shapes[0], strict=True)
-        t, h, w = (default if value is None else value for value, default in asked)
-        self.spec.check_shape((t, h, w), ("frames", "height", "width"))
-        steps = usual[0] if steps is None else steps
-        if not 0 < steps <= MAX_STEPS:
-            raise UserError(f"steps={steps} must be between 1 and {MAX_STEPS}.")
-        if guidance is not None and not 0 <= guidance < math.inf:
-            raise UserError(f"guidance={guidance} must be 0 or more; up to 1 turns it off.")
-        if not -(2**63) <= seed < 2**63:
-            raise UserError(f"seed={seed} must fit in 64 bits.")
-        if step_cache < 1:
-            raise UserError(f"step_cache={step_cache} must be 1 or more.")
-        if step_cache > 1:
-            require(self.spec.predictor, "step_cache", f"step_cache={step_cache}")
-        if negative_prompt and self.spec.predictor.cfg_scale(math.inf) <= 1:
-            log.warning(
-                "This model takes guidance as an input, so the negative prompt has no effect."
-            )
-        settings = Settings(
-            (t, h, w), fps or self.fps, steps, usual[1] if guidance is None else guidance
+        settings = read_settings(self.config, size, fps, steps, guidance)
+        request = read_request(
+            self.config, settings, negative_prompt, given, seed, step_cache, strength
         )
-        sources = read_sources(self.spec, given, strength, settings.shape, settings.fps)
         lora = self._source.run and self._source.run.lora
         if not (self.loras or (lora and lora.from_pretrained) or as_baseline):
-            require_adapter(self.spec, sources.kinds)
-        settings = settings._replace(strength=sources.strength or 1.0)
-        if settings.skipped == steps:
-            raise UserError(
-                f"--strength {settings.strength:g} leaves none of the {steps} steps. Raise either."
-            )
-        negative = self.spec.negative_prompt(negative_prompt)
-        return Request(settings, seed, negative, sources, step_cache)
+            require_adapter(self.spec, request.sources.kinds)
+        return request
 
     def latents(
         self, prompt: str, request: Request, world: World | None = None, progress: Progress = silent

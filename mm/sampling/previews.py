@@ -107,7 +107,7 @@ class Previewer:
         starts = fixed_samples(dataset, len(prompts))
         for index in self._mine(len(prompts)):
             row = _Row(dataset.usual_shape(), {})
-            if config.task == "i2v" or config.conditioner or self.spec.conditioning.in_use:
+            if self.spec.conditioning.in_previews:
                 row = self._read(starts[index % len(starts)])  # conditions come from the data
             text = texts[index]
             if row.pictures is not None:
