@@ -1,10 +1,11 @@
 """The public names for a recipe, objective, conditioner or family outside the package."""
 
-from mm.conditioning.base import Conditioner, GivenImage, NoisedSample
+from mm.conditioning.base import Conditioner, NoisedSample
 from mm.conditioning.clean_frames import CleanFrames
-from mm.conditioning.given import Given
+from mm.conditioning.given import Given, GivenImage
 from mm.config.keys import fixed, free, tunable
 from mm.config.values import Section
+from mm.encoders.frozen import Encoders
 from mm.families.base import Family, TransformerConfig
 from mm.families.capabilities import Limit
 from mm.families.diffusers_config import DiffusersConfig
@@ -25,7 +26,7 @@ from mm.nn.layers import FeedForward, patchify, position_table, timestep_embeddi
 from mm.nn.predictor import Block, Context, Hidden, Inputs, Perturbation, Stream, Transformer
 from mm.objectives.base import Noised, Objective, Sampler, Step, StreamObjective
 from mm.objectives.flow import FlowMatching
-from mm.recipes.noising import NoisedBatch
+from mm.recipes.noising import NoisedBatch, Target
 from mm.recipes.sora import SoraRecipe
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "DiffusersBlock",
     "DiffusersConfig",
     "DiffusersTransformer",
+    "Encoders",
     "Family",
     "Features",
     "FeedForward",
@@ -62,6 +64,7 @@ __all__ = [
     "Step",
     "Stream",
     "StreamObjective",
+    "Target",
     "Transformer",
     "TransformerConfig",
     "VideoAttention",

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 
 from mm.common.errors import UserError, first_line
+from mm.conditioning.base import Conditioner
 from mm.families.base import TransformerConfig
 from mm.families.capabilities import BLOCK_ARGUMENTS, Limit
 from mm.nn.predictor import Predictor
@@ -36,9 +37,9 @@ class DiffusersConfig(TransformerConfig, ABC):
     def layouts(self) -> tuple[str, ...]:
         return ("pp", "tp", "cp")
 
-    @property
-    def clean_kinds(self) -> tuple[str, ...]:
-        return ()
+    def conditioners(self) -> list[Conditioner]:
+        """None by default: few of diffusers' blocks take the timesteps that clean frames need."""
+        return []
 
     @classmethod
     def _class(cls) -> Any:

@@ -34,7 +34,7 @@ def support(preset, kind):
         assert f"cannot take the condition {kind}" in str(error)
         return "–"
     conditioning = mm.load_config(preset).spec.conditioning
-    if any(kind in one.needs_adapter for one in conditioning.media):
+    if kind in conditioning.needs_adapter:
         return "LoRA"
     if kind in conditioning.required:
         return "needed"
