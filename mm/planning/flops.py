@@ -1,28 +1,12 @@
-"""FLOPs of models that have no formula."""
+"""The FLOPs of a recipe whose model is not a predictor, counted as a step runs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 
+from mm.device.meta import FlopCounter
 from mm.job import Job
 from mm.parallel.network import Totals
-
-
-class _Counter(TorchDispatchMode):
-    """Unlike torch's own counter, it runs every operator as it is, so no result changes."""
-
-    total = 0
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        if formula := flop_registry.get(getattr(operator, "_overloadpacket", None)):
-            self.total += formula(*args, **(kwargs or {}), out_val=result)
-        return result
 
 
 class FlopMeter:
@@ -36,6 +20,6 @@ class FlopMeter:
         """The result, and the whole job's FLOPs."""
         if (key := repr(kind)) in self._known:
             return work(), self._known[key]
-        # Uncompiled, so that the counter sees each operator.
-        with _Counter() as counter, torch.compiler.set_stance("force_eager"):
+        # It runs uncompiled, so that the counter sees each operator.
+        with FlopCounter() as counter, torch.compiler.set_stance("force_eager"):
             return work(), self._known.setdefault(key, counter.total * self._groups)
