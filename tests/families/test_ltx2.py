@@ -154,6 +154,27 @@ def test_guidance_matches_the_pipeline(saved, tmp_path, words, settings):
 
 
 @pytest.mark.slow
+def test_the_step_cache_repeats_what_a_block_added_to_both_streams(saved, tmp_path):
+    """A step has three passes, and each has its own cache. Steps 2, 4 and 6 skip the last block."""
+    pipeline = pipeline_of(saved("ltx2.3"))
+    settings = {"num_inference_steps": 8, "spatio_temporal_guidance_blocks": [0]}
+    uncached = theirs(pipeline, **settings)
+    added = []
+
+    def cached(block, _, named, outputs):
+        inputs = named["hidden_states"], named["audio_hidden_states"]
+        if len(added) // 3 in (2, 4, 6):
+            outputs = tuple(map(torch.add, inputs, added[-3]))
+        added.append(tuple(map(torch.sub, outputs, inputs)))
+        return outputs
+
+    pipeline.transformer.transformer_blocks[1].register_forward_hook(cached, with_kwargs=True)
+    words = ("--steps", 8, "--step-cache", 2, "diffusion.stg_blocks=[0]", SHORT)
+    got = ours(saved("ltx2.3"), tmp_path, [], *words)
+    assert_matches(got, theirs(pipeline, **settings), uncached)
+
+
+@pytest.mark.slow
 def test_the_first_version_can_skip_attention(saved, tmp_path):
     pipeline = pipeline_of(saved("ltx2"), "LTX2ImageToVideoPipeline")
     plain = pipeline.transformer

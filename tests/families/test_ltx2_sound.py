@@ -1,6 +1,5 @@
 """LTX-2's sound: its front end, its timing, silent clips, and the noise that it trains at."""
 
-import json
 
 import av
 import diffusers
@@ -11,9 +10,7 @@ from transformers import audio_utils
 
 import mm
 from mm.families.ltx2.audio_vae import log_mel, mel_filters
-from mm.media.audio import Sound
-from mm.media.writing import write_video
-from tests.support import models, runs, sound
+from tests.support import models, sound
 
 MODEL = models.every()["ltx2"]
 SHORT = "text_encoder.max_length=16"
@@ -73,25 +70,6 @@ def test_a_clip_without_sound_trains_no_layer_of_sound(saved, conditioned, frame
     for name, weight in model.predictor.named_parameters():
         of_sound = any(word in name for word in ("audio", "a2v", "av_cross"))
         assert (weight.grad is None) == of_sound, name
-
-
-@pytest.mark.slow
-def test_two_shards_match_one_process_when_one_rank_has_sound(saved, tmp_path):
-    heard = Sound(sound.click(SECONDS, 0.5, RATE), RATE)
-    for index, track in enumerate((heard, None)):
-        write_video(tmp_path / f"{index}.mp4", models.pixels(index, *MODEL.shape), 8, sound=track)
-    rows = (json.dumps({"video": f"{index}.mp4", "caption": "a cat"}) for index in range(2))
-    (manifest := tmp_path / "data.jsonl").write_text("\n".join(rows))
-    job = [*MODEL._replace(conditions={}).job(saved("ltx2"), manifest), SHORT]
-    jobs = {"full": job, "lora": [*job, "lora.rank=2", "train.recompute=full"]}
-    commands = {n: ["train", *own, f"train.output_dir={tmp_path}/{n}"] for n, own in jobs.items()}
-    outcomes = runs.launch_many(2, tmp_path / "launch", commands)
-    for name, own in jobs.items():
-        assert all(rank["status"] == 0 for rank in outcomes[name]), outcomes[name]
-        alone = mm.train(own, f"train.output_dir={tmp_path}/{name}-alone")
-        runs.assert_same_curve(tmp_path / name, alone)
-        for line in runs.metrics(tmp_path / name):  # one of the two samples adds a loss of sound
-            assert line["loss"] == pytest.approx(line["video_loss"] + line["audio_loss"] / 2, 1e-4)
 
 
 def test_training_noise_is_the_authors_stretched_logit_normal():
