@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
+from mm.conditioning.clean_frames import CleanFrames
 from mm.config import keys
 from mm.config.values import Depth, Shape, Size
 from mm.encoders.frozen import as_bytes, as_floats
@@ -96,14 +97,6 @@ class Ltx2Config(DiffusersConfig):
         False, "The weights are distilled to 8 steps, and training them is refused.", pinned=True
     )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_cross_timestep(cls, settings: Any) -> Any:
-        """The runs of 0.2.0 store this key. Neither of its values was the authors' function."""
-        if not isinstance(settings, dict):
-            return settings
-        return {key: value for key, value in settings.items() if key != "cross_timestep"}
-
     @classmethod
     def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
         if not str(read("text_encoder/config.json").get("model_type")).startswith("gemma4"):
@@ -131,20 +124,10 @@ class Ltx2Config(DiffusersConfig):
         return Ltx2(self, self.diffusers_model())
 
     def conditioners(self) -> list[Conditioner]:
-        smaller = self.reference_downscale, self.vae_scale_factors[1]
-        return [InContext.of(k, *(smaller if k != "last_frame" else ())) for k in IN_CONTEXT]
-
-    @property
-    def knows_clean_frames(self) -> bool:
-        return True
-
-    @property
-    def clean_kinds(self) -> tuple[str, ...]:
-        return ("first_frame", "extend", "mask")
-
-    @property
-    def published_clean_kinds(self) -> tuple[str, ...]:
-        return self.clean_kinds
+        factors = (self.reference_downscale, self.vae_scale_factors[1])
+        videos = [InContext.of(kind, *factors) for kind in ("control", "reference")]
+        clean = ("first_frame", "extend", "mask")
+        return [InContext.of("last_frame"), *videos, CleanFrames(kinds=clean, published=clean)]
 
     def prepare_frame(self, frame: Tensor) -> Tensor:
         """The model learned from compressed videos, and barely moves a flawless picture."""
