@@ -1,69 +1,24 @@
 """What a family declares about itself, so that no other code has to know it by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from pydantic import PrivateAttr
 
 from mm.common.errors import UserError
-from mm.common.memo import digest_of
-from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
-from mm.common.text import read_json
 from mm.conditioning.base import Conditioner
 from mm.config.conditions import FRAME_KINDS
-from mm.config.keys import free, tunable
-from mm.config.values import Depth, Dtype, Quantize, Shape, Size
+from mm.config.values import Depth, Shape, Size
 from mm.encoders.autoencoders.base import AutoencoderConfig
 from mm.encoders.text.base import TextEncoderConfig
 from mm.families.capabilities import PACKING_UNDECLARED, Limit
-from mm.families.sparsity import SparseConfig
-from mm.families.state_dict import StateDictAdapter
+from mm.families.family import Family as Family
+from mm.families.predictor_weights import PredictorWeights
+from mm.families.predictor_weights import ReadJson as ReadJson
 from mm.nn.features import VIDEO, Tensors
 from mm.nn.predictor import Predictor, Transformer
-from mm.weights.carried import warn_if_denser
-from mm.weights.location import PIPELINE_INDEX, Location
-from mm.weights.naming import Settings, Shapes
-from mm.weights.parents import read_parent
-from mm.weights.stored import open_stored
-
-# From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
-ReadJson = Callable[[str], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Family:
-    """A model family's conventions, and its diffusers pipeline's defaults."""
-
-    shape: Shape
-    fps: float
-    guidance: float
-    text_encoders: Sequence[Mapping[str, Any]]  # the default settings of each
-    diffusion: Mapping[str, Any]
-    ae: str
-    pipelines: Mapping[str, str] = field(default_factory=dict)  # diffusers' class for each task
-    steps: int = 50
-    component: str = "transformer"  # the predictor's name in its pipeline
-    stills_only: bool = False
-    splittable: bool = True  # it is a row of blocks, which can be planned, streamed and cut
-    peft_keys: bool = False  # its authors' code reads only lora_A and lora_B, and no alpha
-    frames_first: bool = False  # its pipeline draws noise as [T, C, H, W]
-    samples_image_latents: bool = False  # its pipeline samples an image's posterior, not its mean
-    # Regular expressions from our layer names to those of the authors' code, which ComfyUI and
-    # kohya use. Layers that get one name are fused there, in the order that we define them.
-    original_names: Mapping[str, str] = field(default_factory=dict)
-    # From those names to others that adapter files use. Each applies on its own.
-    other_spellings: Mapping[str, str] = field(default_factory=dict)
-    swapped_halves: tuple[str, ...] = ()  # globs of our layers whose outputs are swapped there
-    samples_video_latents: bool = False  # its video-to-video pipeline samples the posterior
-    alpha_in_metadata: bool = False  # its adapter files may state one alpha there
-    audio_ae: str = ""  # if it has sound
-    image_encoder: str = "clip_vision"  # if its config has an `image_width`
-    batched: bool = True  # whether samples with other captions can share a forward pass
-    other_components: tuple[str, ...] = ()  # more folders of its pipeline, which an export copies
+from mm.weights.naming import Shapes
 
 
 class Dimensions(NamedTuple):
@@ -97,107 +52,30 @@ class Expert(NamedTuple):
         return self._replace(config=self.config.read_from(checkpoint, self.config.subfolder))
 
 
-class PredictorConfig(SparseConfig, ABC):
-    """A predictor's settings, under the names that they have in the diffusers config."""
+class PredictorConfig(PredictorWeights, ABC):
+    """A predictor's keys, under the names that they have in diffusers, and what follows from them.
 
-    family: ClassVar[Family]
+    Attributes:
+        limits: The rows of the table of capabilities that apply to it. The default refuses only
+            packing. Set `()` if the blocks take their timesteps through `Context.per_token`, and
+            reach the text and other tokens only through the shared attention layers.
+    """
+
     limits: ClassVar[tuple[Limit, ...]] = (PACKING_UNDECLARED,)
-    file_spec: ClassVar[StateDictAdapter] = StateDictAdapter()
-    fixed: ClassVar[Mapping[str, Any]] = {}  # published settings with one supported value
-    non_diffusers_keys: ClassVar[frozenset[str]] = (
-        frozenset()
-    )  # settings that diffusers' model does not have
-
-    dtype: Dtype | None = free(None, "The precision that it is held in for sampling.")
-    quantize: Quantize | None = tunable(None, "The format of the matrices that do not train.")
-    _absence: str = PrivateAttr("")
-
-    @classmethod
-    def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
-        for key, supported in cls.fixed.items():
-            if published.get(key, supported) != supported:
-                raise UserError(
-                    f"predictor: a {cls.published_as[0]} with {key}={published[key]} is not "
-                    f"supported, only one with {supported}."
-                )
-        settings = {key: published[key] for key in cls._architecture() if key in published}
-        if "in_channels" in settings and "out_channels" in cls.model_fields:
-            settings["out_channels"] = settings.get("out_channels") or settings["in_channels"]
-        return settings
-
-    @classmethod
-    def read_pipeline(cls, read: ReadJson) -> dict[str, Any]:
-        """The settings that follow from the pipeline's other files."""
-        return {}
-
-    def check_pipeline(self, index: dict[str, Any]) -> None:
-        """Refuse settings that the pipeline cannot serve. `index` is empty if it is unavailable."""
 
     def check_training(self) -> None:
-        """Warn of weights that training would harm, or refuse them."""
-
-    @property
-    def absence(self) -> str:
-        """What to tell whoever needs this expert's weights, if none were given."""
-        return self._absence
-
-    def read_from(self, source: str | None, subfolder: str | None, absence: str = "") -> Self:
-        copy = self.model_copy(update={"from_pretrained": source, "subfolder": subfolder})
-        copy._absence = absence
-        return copy
-
-    def file_settings(self) -> Settings:
-        return self.to_published()
+        """Refuses weights that training would harm."""
 
     def tensor_shapes(self) -> Shapes:
         return {name: tuple(weight.shape) for name, weight in self.build().named_parameters()}
 
-    def fetch(self, key: str) -> list[Path]:
-        if self.absence:
-            raise UserError(self.absence)
-        if self.from_pretrained and self.subfolder == self.family.component:
-            index = Location(self.from_pretrained).file(PIPELINE_INDEX)
-            self.check_pipeline(read_json(index) if index else {})
-        paths = super().fetch(key)
-        if self.is_single_file:
-            warn_if_denser(self.location, open_stored(paths).metadata, self.sparsity)
-        return paths
-
-    def is_cached(self) -> bool:
-        if names_checkpoint(self.from_pretrained):
-            return is_checkpoint(split_ema(self.from_pretrained)[0])
-        return not self.absence and super().is_cached()
-
-    def weights_digest(self) -> str:
-        if self.from_pretrained and names_checkpoint(self.from_pretrained):
-            return digest_of(
-                read_parent(self.from_pretrained).files, split_ema(self.from_pretrained)[1]
-            )
-        return super().weights_digest()
-
-    @classmethod
-    def _architecture(cls) -> set[str]:
-        return set(cls.model_fields) - set(PredictorConfig.model_fields) - cls.non_diffusers_keys
-
-    def to_published(self) -> dict[str, Any]:
-        settings = self.model_dump(mode="json", include=self._architecture())
-        return {"_class_name": (*self.published_as, self.model_id)[0], **self.fixed, **settings}
-
     def to_dict(self) -> dict[str, Any]:
-        """Older versions of peft call this on a model's `config`."""
+        """peft calls this on a model's `config`."""
         return self.model_dump()
-
-    def to_pipeline(self, frame_conditioned: bool) -> dict[str, Any]:
-        """What an exported model_index.json needs beyond its parts."""
-        return {}
 
     def experts(self) -> list[Expert]:
         """The model's sets of weights, from the most noise to the least."""
         return [Expert(self)]
-
-    def choose_expert(self, name: str) -> None:
-        """Train only that one, of a model with two."""
-        raise NotImplementedError
 
     def conditioners(self) -> list[Conditioner]:
         """The conditioners that these weights always need."""
@@ -250,6 +128,7 @@ class PredictorConfig(SparseConfig, ABC):
 
     @property
     def embeds_guidance(self) -> bool:
+        """Whether guidance is an input of the predictor, in place of a negative prompt."""
         return False
 
     def cfg_scale(self, guidance: float) -> float:
@@ -257,16 +136,15 @@ class PredictorConfig(SparseConfig, ABC):
         return 1.0 if self.embeds_guidance else guidance
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
+        """The default frames, height and width, and the frame rate."""
         return self.family.shape, self.family.fps
 
     def diffusion_defaults(self, stated: Collection[str]) -> Mapping[str, Any]:
-        """`stated` are the config keys that the user set."""
+        """The objective's default keys. `stated` are the config keys that the user set."""
         return self.family.diffusion
 
-    def scheduler_settings(self) -> Mapping[str, Any] | None:
-        return self.file_spec.scheduler_settings(dict(self))
-
     def text_defaults(self) -> Sequence[Mapping[str, Any]]:
+        """Each text encoder's default keys."""
         return self.family.text_encoders
 
     def check_encoders(
@@ -283,27 +161,23 @@ class PredictorConfig(SparseConfig, ABC):
         for name, width in self.text_widths_needed(widths).items():
             if width not in (None, taken := getattr(self, name)):
                 raise UserError(f"predictor.{name}={taken}, but the text states are {width} wide.")
-        self.check_autoencoder(ae.latent_channels, ae.spatial_factor)
-
-    def check_parts(self, *_: Any) -> None:
-        pass
-
-    check_text_encoders = check_parts
-
-    def check_autoencoder(self, latent_channels: int, spatial_factor: int) -> None:
-        """Refuse what else does not fit it."""
 
     def check_shape(self, shape: Shape, spatial_factor: int, names: Sequence[str]) -> None:
-        """Refuse a clip size that these weights cannot take."""
+        """Refuses a clip size that these weights cannot take. `names` are the user's for it."""
 
     def channels_needed(self, latent_channels: int) -> dict[str, int]:
+        """The values that its keys must have for latents with this many channels."""
         return dict.fromkeys(("in_channels", "out_channels"), latent_channels)
 
     @abstractmethod
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
-        """Which of our settings must equal which text encoder's width."""
+        """Which of its keys must equal which of the text encoders' widths.
+
+        A width is None where that encoder's config is not at hand.
+        """
 
     def one_each(self, widths: Sequence[int | None], *names: str) -> dict[str, int | None]:
+        """For `text_widths_needed`, where each text encoder has one key, in their order."""
         if len(widths) != len(names):
             raise UserError(f"text_encoder: {self.model_id} takes {len(names)}, not {len(widths)}.")
         return dict(zip(names, widths, strict=True))
@@ -315,7 +189,8 @@ class PredictorConfig(SparseConfig, ABC):
 
     @property
     @abstractmethod
-    def dimensions(self) -> Dimensions: ...
+    def dimensions(self) -> Dimensions:
+        """The sizes that a layout must divide."""
 
     def flops(self, tokens: int, text_tokens: int) -> int:
         raise NotImplementedError
@@ -325,7 +200,8 @@ class PredictorConfig(SparseConfig, ABC):
         return 0
 
     @abstractmethod
-    def create(self) -> Predictor: ...
+    def create(self) -> Predictor:
+        """Constructs the predictor. The values that it gives its weights are not used."""
 
     def build(self) -> Predictor:
         """On the meta device: no memory is used until a layout has taken its share."""
@@ -339,7 +215,12 @@ class PredictorConfig(SparseConfig, ABC):
 
 
 class TransformerConfig(PredictorConfig, ABC):
-    """Each family gives these fields its own defaults."""
+    """The config of a `Transformer`, and the base of a family of your own.
+
+    A subclass gives these three keys its defaults, adds its own and a `family`, and defines
+    `patch`, `text_widths_needed` and `create`. It overrides `dimensions` unless it has `num_layers`
+    blocks whose feed-forward is four times as wide as they are.
+    """
 
     num_layers: Depth
     num_attention_heads: Size
@@ -347,6 +228,7 @@ class TransformerConfig(PredictorConfig, ABC):
 
     @property
     def width(self) -> int:
+        """D, the width of the attention's heads together."""
         return self.num_attention_heads * self.attention_head_dim
 
     @property

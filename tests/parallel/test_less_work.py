@@ -134,8 +134,11 @@ def test_a_ring_samples_the_one_process_video(jobs, method):
 
 
 CONDITIONED = models.every()
-SKIPPING = {"sparsity": ["predictor.sparsity=0.6", "predictor.sparse_tile=[1,1,2]"]}
-SKIPPING["routing"] = METHODS["routed"]
+SKIPPING = {
+    "sparsity": ["predictor.sparsity=0.6", "predictor.sparse_tile=[1,1,2]"],
+    "routing": METHODS["routed"],
+}
+SEED = "train.seed=1"  # With 0, two of LTX-2.3's tiles tie, and rounding decides between them.
 SPLITS = {"pp": PP, "tp": TP, "cp": CP}
 CONDITIONED_IN_CI = ["hunyuan15_i2v-routing-pp", "minimax_h3-sparsity-cp", "ltx2-routing-cp"]
 CONDITIONED_IN_CI += ["vace-routing-pp"]
@@ -148,7 +151,7 @@ def conditioned_jobs(saved, conditioned, tmp_path_factory):
     def settings(name, capability):
         job = CONDITIONED[name].job(saved(name), conditioned)
         store = [f"data.cache_dir={root}/store-{name}", "encode_once=true"]
-        return [*job, *models.DEEPER, *store, *SKIPPING.get(capability, ())]
+        return [*job, *models.DEEPER, *store, SEED, *SKIPPING.get(capability, ())]
 
     @cache
     def alone(name, capability):

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.config.values import Shape
-from mm.families.base import Family
 from mm.families.cogvideox.conditioners import NoisedFrame
 from mm.families.cogvideox.files import CogVideoXStateDict
 from mm.families.cogvideox.predictor import TABLE_STRIDE, CogVideoX, CogVideoXSettings
+from mm.families.family import Family
 from mm.nn.predictor import Transformer
 
 

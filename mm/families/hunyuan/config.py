@@ -11,7 +11,7 @@ from mm.conditioning.base import Conditioner
 from mm.config.values import Shape
 from mm.encoders.autoencoders.base import AutoencoderConfig
 from mm.encoders.text.base import TextEncoderConfig
-from mm.families.base import Family
+from mm.families.family import Family
 from mm.families.hunyuan.conditioners import FRAME, ShownFrame
 from mm.families.hunyuan.files import (
     SHIFT,

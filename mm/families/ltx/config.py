@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from mm.families.base import Family, ReadJson
+from mm.families.family import Family
 from mm.families.ltx.files import LtxStateDict
 from mm.families.ltx.predictor import Ltx, LtxSettings
 from mm.families.ltx.vae import LtxVaeConfig
+from mm.families.predictor_weights import ReadJson
 from mm.nn.predictor import Transformer
 from mm.weights.location import PIPELINE_INDEX
 

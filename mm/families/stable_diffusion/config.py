@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from mm.config.values import Depth, Rate, Shape, Size
-from mm.families.base import Dimensions, Family, PredictorConfig
+from mm.families.base import Dimensions, PredictorConfig
 from mm.families.capabilities import NO_ROW_OF_BLOCKS
+from mm.families.family import Family
 from mm.families.stable_diffusion.files import UNetStateDict
 from mm.families.stable_diffusion.predictor import UNet
 

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
 from mm.config.values import Shape
-from mm.families.base import Expert, Family, ReadJson
+from mm.families.base import Expert
+from mm.families.family import Family
+from mm.families.predictor_weights import ReadJson
 from mm.families.wan.conditioners import MASK_CHANNELS, FirstFrame
 from mm.families.wan.files import WanStateDict, expert_sources
 from mm.families.wan.predictor import Wan, WanSettings
@@ -82,9 +84,6 @@ class WanConfig(WanSettings):
             Expert(high, "", (self.boundary_ratio, 1.0), self.expert != "low", "high"),
             Expert(low, "_2", (0.0, self.boundary_ratio), self.expert != "high", "low"),
         ]
-
-    def choose_expert(self, name: str) -> None:
-        self.expert = "high" if name == "high" else "low"
 
     def usual_clip(self, spatial_factor: int) -> tuple[Shape, float]:
         ti2v = spatial_factor == 16  # no other Wan has that autoencoder
