@@ -19,8 +19,8 @@ from mm.families.base import Expert
 from mm.families.spec import ModelSpec
 from mm.loading.exported import lora_carries, model_carries, needed_sparsity
 from mm.loading.lora import locate, writing
-from mm.loading.resolve import resolve
 from mm.loading.source import ModelSource, find_checkpoint
+from mm.loading.stored import config_of, load_stored
 from mm.loading.trained import Trained
 from mm.weights.carried import as_overrides
 from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX, Location
@@ -51,7 +51,8 @@ def export(
     output = output.resolve()
     with filling(output, "--output") as scratch:
         if manifest.config.get("vae"):
-            config = resolve(combine([manifest.config, *overrides]), read_published=False)
+            config_of(checkpoint, manifest.config)  # This refuses a newer release's.
+            config = load_stored(combine([manifest.config, *overrides]))
             write_vae(config, checkpoint, scratch, ema)
         else:
             source = ModelSource.of(*found, overrides, ema)

@@ -37,7 +37,7 @@ def check_run_vae(run: Path) -> None:
     paths = [run / "vae" / name for name in _FILES]
     if (run / "vae").is_file():
         raise not_ours(run / "vae", ledger.key)
-    # The first release kept no ledger.
+    # Files that the ledger lacks are still ours if a checkpoint of this run gives them.
     unknown = paths[0].is_file() and not ledger.wrote(paths[0])
     if unknown and any(_was_exported(paths[0], folder) for folder in list_checkpoints(run)):
         for path in filter(Path.is_file, paths):

@@ -8,7 +8,7 @@ import torch
 
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
-from mm.config.conditions import FRAME_KINDS
+from mm.conditioning.clean_frames import CleanFrames
 from mm.config.values import Depth, Shape, Size
 from mm.encoders.autoencoders.base import AutoencoderConfig
 from mm.encoders.text.base import TextEncoderConfig
@@ -78,24 +78,12 @@ class PredictorConfig(PredictorWeights, ABC):
         return [Expert(self)]
 
     def conditioners(self) -> list[Conditioner]:
-        """The conditioners that these weights always need."""
-        return []
+        """The family's conditioners, in the order that they apply.
 
-    @property
-    def knows_clean_frames(self) -> bool:
-        """Whether the published weights can go on from a clean first latent frame."""
-        return False
-
-    @property
-    def clean_kinds(self) -> tuple[str, ...]:
-        """The conditions that it can learn to take as latents at timestep zero."""
-        able = "i2v" in self.family.pipelines or self.knows_clean_frames
-        return FRAME_KINDS if able and self.patch[0] == 1 else ()
-
-    @property
-    def published_clean_kinds(self) -> tuple[str, ...]:
-        """Those of them that the published weights follow."""
-        return ("first_frame",) if self.knows_clean_frames else ()
+        By default, a family with an image-to-video pipeline can learn to take clean frames.
+        """
+        can_learn = "i2v" in self.family.pipelines and self.patch[0] == 1
+        return [CleanFrames()] if can_learn else []
 
     @property
     def layouts(self) -> tuple[str, ...]:

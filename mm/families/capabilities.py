@@ -55,7 +55,8 @@ BLOCK_ARGUMENTS = Limit(
     "pack or captured in a graph",
 )
 ONE_SAMPLE_A_PASS = Limit(
-    ("batching", "dpo"), "its sequence depends on the sample, so two clips cannot share a pass"
+    ("batching",),
+    "its sequence has no padding, so samples whose captions differ in length cannot share a pass",
 )
 SOUND = Limit(("distill",), "it has sound, and that recipe's loss covers the video alone")
 # A block that reads `time[:, 0]` or pools the text would run on a pack, and mix up its samples.

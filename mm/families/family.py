@@ -46,6 +46,5 @@ class Family:
     stills_only: bool = False
     frames_first: bool = False
     samples_video_latents: bool = False
-    samples_image_latents: bool = False
     splittable: bool = True
     batched: bool = True

@@ -63,7 +63,7 @@ class PredictorWeights(SparseConfig):
         return {}
 
     def check_pipeline(self, index: dict[str, Any]) -> None:
-        """Refuses settings that the pipeline cannot serve. `index` is empty if it is unavailable."""
+        """Refuses settings that the pipeline cannot serve. `index` is empty if not at hand."""
 
     def to_published(self) -> dict[str, Any]:
         settings = self.model_dump(mode="json", include=self._architecture())

@@ -69,7 +69,7 @@ def _sparse_settings(predictor: PredictorConfig) -> dict[str, Any]:
 
 
 def _sampling_keys(objective: Objective) -> set[str]:
-    free = names_with(type(objective), Resume.FREE) | objective.ignored_on_resume
+    free = names_with(type(objective), Resume.FREE)
     return {*free, "distilled_guidance"} - {"from_pretrained", "subfolder"}
 
 

@@ -8,6 +8,7 @@ import torch
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
+from mm.common.migrations import reading_config_of
 from mm.common.runs import EMA_MARK, split_ema
 from mm.config.data import DataConfig
 from mm.config.registry import PREDICTORS
@@ -48,16 +49,19 @@ class Trained:
         """The run's predictor config, with `from_pretrained` pointing to where its base is now."""
         section = self.manifest.config["predictor"]
         base = parents.kept(parents.run_of(self.folder), section.get("from_pretrained"))
-        return validate(PREDICTORS[section["model_id"]], section | {"from_pretrained": base})
+        with reading_config_of(self.folder):
+            return validate(PREDICTORS[section["model_id"]], section | {"from_pretrained": base})
 
     @property
     def lora(self) -> LoraConfig | None:
         section = self.manifest.config.get("lora")
-        return validate(LoraConfig, section) if section else None
+        with reading_config_of(self.folder):
+            return validate(LoraConfig, section) if section else None
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        datasets = validate(DataConfig, self.manifest.config["data"], "data").datasets
+        with reading_config_of(self.folder):
+            datasets = validate(DataConfig, self.manifest.config["data"], "data").datasets
         words = ((dataset.trigger or "").strip(" ,") for dataset in datasets)
         return tuple(dict.fromkeys(filter(None, words)))
 

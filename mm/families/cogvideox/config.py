@@ -57,10 +57,6 @@ class CogVideoXConfig(CogVideoXSettings):
     def conditioners(self) -> list[Conditioner]:
         return [NoisedFrame()] if self.takes_frame else []
 
-    @property
-    def clean_kinds(self) -> tuple[str, ...]:
-        return ()  # all frames share one timestep
-
     def channels_needed(self, latent_channels: int) -> dict[str, int]:
         inputs = 2 * latent_channels if self.takes_frame else latent_channels
         return {"out_channels": latent_channels, "in_channels": inputs}

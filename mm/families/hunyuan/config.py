@@ -51,10 +51,6 @@ class HunyuanConfig(HunyuanSettings):
         return [ShownFrame(replaces=self.replaces_frame)] if self.image_condition_type else []
 
     @property
-    def clean_kinds(self) -> tuple[str, ...]:
-        return ()  # no frame but token_replace's first has a timestep of its own
-
-    @property
     def embeds_guidance(self) -> bool:
         return self.guidance_embeds or not self.image_condition_type
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
+from mm.conditioning.base import Conditioner
+from mm.conditioning.clean_frames import CleanFrames
 from mm.families.family import Family
 from mm.families.ltx.files import LtxStateDict
 from mm.families.ltx.predictor import Ltx, LtxSettings
@@ -36,7 +38,6 @@ class LtxConfig(LtxSettings):
         ae="ltx_vae",
         text_encoders=[{"model_id": "t5", "max_length": 128, "padding": "encoded"}],
         diffusion={"model_id": "flow_matching", "even_sigmas": True, "timesteps": "logit_normal"},
-        samples_image_latents=True,
     )
     file_spec: ClassVar = LtxStateDict()
 
@@ -73,9 +74,8 @@ class LtxConfig(LtxSettings):
         later = [{"model_id": "t5", "max_length": 256}]  # which masks its padding
         return later if self.causal_stride else self.family.text_encoders
 
-    @property
-    def knows_clean_frames(self) -> bool:
-        return True
+    def conditioners(self) -> list[Conditioner]:
+        return [CleanFrames(published=("first_frame",), draws_latents=True)]
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "caption_channels")

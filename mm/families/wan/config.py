@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from mm.common.errors import UserError
 from mm.conditioning.base import Conditioner
+from mm.conditioning.clean_frames import CleanFrames
 from mm.config.values import Shape
 from mm.families.base import Expert
 from mm.families.family import Family
@@ -94,18 +95,19 @@ class WanConfig(WanSettings):
         return self.in_channels > self.out_channels
 
     def conditioners(self) -> list[Conditioner]:
+        if not self._takes_frame_channels:
+            clean = CleanFrames(published=("first_frame",) if self.expand_timesteps else ())
+            return [clean] if self.patch[0] == 1 else []
         ends = ("first_frame", "last_frame")
-        tokens = self.pos_embed_seq_len
-        required = ends if tokens else ends[:1]
-        published = required if self.image_dim else ends  # 2.2 follows a last frame, and 2.1 not
+        required = ends if self.pos_embed_seq_len else ends[:1]
         frames = FirstFrame(
-            required=required, published=published, image_width=self.image_dim, image_tokens=tokens
+            required=required,
+            published=required if self.image_dim else ends,  # 2.2 follows a last frame, and 2.1 not
+            image_width=self.image_dim,
+            image_tokens=self.pos_embed_seq_len,
         )
-        return [frames] if self._takes_frame_channels else []
-
-    @property
-    def knows_clean_frames(self) -> bool:
-        return self.expand_timesteps and not self._takes_frame_channels
+        # Without kinds of its own, the second serves `diffusion.condition_frames` alone.
+        return [frames, CleanFrames(kinds=())] if self.patch[0] == 1 else [frames]
 
     @property
     def image_width(self) -> int | None:
