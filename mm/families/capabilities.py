@@ -25,7 +25,6 @@ CAPABILITIES: Mapping[str, str] = {
     "step_cache": "step_cache",
     "batching": "train.micro_batch_size",
     "plan": "mm plan",
-    "dpo": "recipe=dpo",
     "distill": "recipe=distill",
 }
 

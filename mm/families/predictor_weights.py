@@ -2,30 +2,32 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.common.text import read_json
 from mm.config.keys import free, tunable
-from mm.config.values import Dtype, Quantize
+from mm.config.values import Beta, Count, Dtype, Number, Quantize
 from mm.families.family import Family
-from mm.families.sparsity import SparseConfig
 from mm.families.state_dict import StateDictAdapter
+from mm.nn.tiles import Sparsity
 from mm.weights.carried import warn_if_denser
 from mm.weights.location import PIPELINE_INDEX, Location
 from mm.weights.naming import Settings
 from mm.weights.parents import read_parent
+from mm.weights.part import WeightedConfig
 from mm.weights.stored import open_stored
 
 # From a file's path in a pipeline to its JSON, which is empty if it is not to be had.
 ReadJson = Callable[[str], dict[str, Any]]
+_Side = Annotated[int, Field(gt=0, le=64), Number]
 
 
-class PredictorWeights(SparseConfig):
+class PredictorWeights(WeightedConfig):
     """The keys that every predictor has. Any that a family adds are those of diffusers' model.
 
     Attributes:
@@ -41,8 +43,17 @@ class PredictorWeights(SparseConfig):
     non_diffusers_keys: ClassVar[frozenset[str]] = frozenset()
 
     dtype: Dtype | None = free(None, "The precision that it is held in for sampling.")
+    sparsity: Beta = tunable(0.0, "The share of tiles that attention skips. `auto` chooses it.")
+    sparse_tile: tuple[_Side, _Side, _Side] = tunable(
+        (4, 8, 8), "A tile's frames, rows and columns, in tokens."
+    )
+    sparse_min_tokens: Count = tunable(0, "A clip with fewer tokens is dense.")
     quantize: Quantize | None = tunable(None, "The format of the matrices that do not train.")
     _absence: str = PrivateAttr("")
+
+    @property
+    def sparse(self) -> Sparsity:
+        return Sparsity(self.sparsity, self.sparse_tile, self.sparse_min_tokens)
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:

@@ -155,14 +155,3 @@ def _updated(
     if not changes:
         return part
     return validate(type(part), part.model_dump(exclude_unset=True) | changes, section)
-
-
-FEW_STEP_ENTRY = carried.FEW_STEP_ENTRY
-
-
-def student_guidance(predictor: PredictorConfig) -> float | None:
-    return carried_by(predictor).student_guidance
-
-
-def exported_triggers(predictor: PredictorConfig) -> tuple[str, ...]:
-    return carried_by(predictor).triggers
