@@ -99,7 +99,7 @@ class Given:
         generated = torch.ones_like(pixels[:1])
         if "mask" in self.media:
             generated = self.media["mask"].clone()
-            pixels = self.media["video"] * (generated <= 0.5)
+            pixels = self.media["video"] * (generated <= 0.5).float()
         for kind in sorted(self.kinds.intersection(FRAME_KINDS)):
             first = self.frames - 1 if kind == "last_frame" else 0
             place = slice(first, first + self.media[kind].shape[1])

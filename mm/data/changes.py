@@ -38,7 +38,7 @@ class Changes(NamedTuple):
     lost: dict[int, Lost]  # by row
 
     def __str__(self) -> str:
-        kinds = (f"{len(own)} {kind} ({some(own, 8)})" for kind, own in self.names.items())
+        kinds = (f"{len(clips)} {kind} ({some(clips, 8)})" for kind, clips in self.names.items())
         return "; ".join(kinds) or "its clips are listed in another order, or more or less often"
 
 
@@ -167,7 +167,7 @@ def with_lost(dataset: Dataset, lost: dict[int, Lost]) -> Dataset:
         contents[row] = clip.contents
     errors = {row: why for row, why in listing.errors.items() if row not in lost}
     listing = replace(listing, marks=marks, facts=facts, contents=contents, errors=errors)
-    whole = bucketed(dataset.config, listing, dataset.own).without(dataset.left_out)
+    whole = bucketed(dataset.config, listing, dataset.included).without(dataset.left_out)
     for row, clip in lost.items():
         for place in range(*np.searchsorted(whole.rows, [row, row + 1])):
             whole.unreadable[place] = ClipError(whole[place].media.name, clip.reason)

@@ -168,9 +168,12 @@ def _check_sheet(sheet: Path, config: Config, dataset: Dataset) -> None:
             listings.append(scan(config.held_out, needs_captions=config.is_diffusion).listing)
     inputs = (
         media.path
-        for own in listings
-        for row in range(len(own))
-        for media in (own[row].media, *(file.media for file in own.pairing.files(row).values()))
+        for listing in listings
+        for row in range(len(listing))
+        for media in (
+            listing[row].media,
+            *(file.media for file in listing.pairing.files(row).values()),
+        )
     )
     check_named(sheet, inputs, "--sheet")
 
@@ -211,7 +214,7 @@ def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -
         frames = loaded.video.permute(1, 2, 3, 0).numpy()
         strips.append(strip(frames))
         caption = " ".join(loaded.caption.split()) or "(caption dropped)" * config.is_diffusion
-        side = ("chosen  ", "rejected  ")[len(labels) % 2] * bool(config.data.pairs)
+        side = ("chosen  ", "rejected  ")[len(labels) % 2] if config.data.pairs else ""
         size = "x".join(map(str, frames.shape[:3]))
         labels.append(f"{side}{size}  {Path(loaded.name).name}\n{caption}")
     try:

@@ -16,10 +16,10 @@ def read_condition_file(kind: str, media: Media, framing: Framing) -> Tensor:
     """
     facts = probe_whole(media)
     if not facts.seconds and kind == "reference":
-        own_size = Framing(1, *reference_size(facts.height, facts.width), framing.fps)
-        return channels_first(read_frames(media.whole, own_size))
-    own = framing if facts.seconds else framing._replace(frames=1, start=0.0)
-    frames = channels_first(read_frames(media, own, is_mask=kind == "mask"))
+        uncropped = Framing(1, *reference_size(facts.height, facts.width), framing.fps)
+        return channels_first(read_frames(media.whole, uncropped))
+    to_read = framing if facts.seconds else framing._replace(frames=1, start=0.0)
+    frames = channels_first(read_frames(media, to_read, is_mask=kind == "mask"))
     if kind == "mask":  # so that pure red marks as much as white does
         frames = frames.amax(dim=0, keepdim=True)
     return frames.expand(3, framing.frames, -1, -1).contiguous()

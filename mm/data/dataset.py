@@ -58,7 +58,7 @@ class Dataset:
     source: np.ndarray  # index into `config.datasets`
     skipped: list[tuple[str, str]]  # name and cause
     rows: np.ndarray  # in `listing`, in order. The windows of one row follow each other
-    own: np.ndarray  # for each row of `listing`, whether it is on this side of the hold-out
+    included: np.ndarray  # for each row of `listing`, whether it is on this side of the hold-out
     listing: Listing
     errors: dict[int, str]  # why each unusable row of `listing` is skipped
     left_out: frozenset[Place] = frozenset()  # usable clips that validate, and so are not here
@@ -117,7 +117,7 @@ class Dataset:
             frames = np.array([shape[0] for shape in self.shapes])[self.bucket]
             seconds = np.minimum(seconds, frames / self.config.rate)
         ends = listing.column("start") + listing.column("seconds")
-        lengths = np.maximum(listing.column("file_seconds"), ends) * self.own
+        lengths = np.maximum(listing.column("file_seconds"), ends) * self.included
         ids = listing.file_ids.to_numpy()
         return coverage(ids, lengths, self.rows, self.starts, self.starts + seconds)
 
@@ -126,8 +126,9 @@ class Dataset:
         if not (found := self.coverage()).total:
             return ""
         unused = self.config.window in (None, "start") and 2 * found.used < self.seconds.sum()
-        hint = " Only each clip's start trains: see data.window=all and mm prepare."
-        return f"{found}.{hint * bool(unused)}"
+        if unused:
+            return f"{found}. Only each clip's start trains: see data.window=all and mm prepare."
+        return f"{found}."
 
     def shape(self, clip: int) -> Shape:
         return self.shapes[self.bucket[clip]]
@@ -235,7 +236,7 @@ class Dataset:
 
     def summary(self) -> str:
         sizes = ", ".join(f"{n} at {t}x{h}x{w}" for (t, h, w), n in self.counts().items())
-        pairs = f" in {self.samples} pairs" * bool(self.config.pairs)
+        pairs = f" in {self.samples} pairs" if self.config.pairs else ""
         return f"{len(self)} usable clips{pairs} ({sizes or 'none'}), {len(self.skipped)} skipped"
 
     def require_usable(self, later: Mapping[str, str]) -> None:
@@ -250,10 +251,10 @@ class Dataset:
         if self.left_out:  # the sources were checked before, and one may validate as a whole
             return
         for index, dataset in enumerate(self.config.datasets):
-            own = self.own[self.listing.source == index]
-            if not (own.any() or self.listing.held_out[self.own].any()):
+            has_rows = self.included[self.listing.source == index].any()
+            if not (has_rows or self.listing.held_out[self.included].any()):
                 raise UserError(f"data.path: every row of {dataset.path} is held out.")
-            if own.any() and not (self.source == index).any():
+            if has_rows and not (self.source == index).any():
                 raise UserError(f"data.path: none of the clips in {dataset.path} is usable.")
 
     def announce(self, title: str = "Data") -> None:
@@ -306,7 +307,7 @@ def scan(
         tables = indexer.workers.lead(lambda: indexer.refresh(config.datasets))
 
         def open_here() -> bool:
-            if not all(path.exists() for own in tables for path in own if path):
+            if not all(path.exists() for paths in tables for path in paths if path):
                 raise unshared(folder)
             listings.append(Listing.open(tables, kinds))
             return os.path.exists(listings[0][0].media.path)  # noqa: PTH110
@@ -318,15 +319,15 @@ def scan(
     return bucketed(config, listings[0], ~listings[0].held_out | validating)
 
 
-def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
-    """The clips of the rows that `own` marks."""
-    errors = {row: why for row, why in listing.errors.items() if own[row]}
+def bucketed(config: DataConfig, listing: Listing, included: np.ndarray) -> Dataset:
+    """The clips of the rows that `included` marks."""
+    errors = {row: why for row, why in listing.errors.items() if included[row]}
     fine = np.ones(len(listing), bool)
     fine[list(listing.errors)] = False
     shapes = config.shapes
     if isinstance(config.buckets, str):  # from the held-out rows too, so both sides have the same
         shapes = buckets.automatic(config, *listing.facts[fine, :3].T)
-    rows, shapes = np.flatnonzero(fine & own), buckets.with_stills(shapes)
+    rows, shapes = np.flatnonzero(fine & included), buckets.with_stills(shapes)
     height, width, seconds, starts = listing.facts[rows, :4].T
     bucket = buckets.assign(shapes, height, width, seconds, config.rate)
     shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
@@ -372,7 +373,7 @@ def bucketed(config: DataConfig, listing: Listing, own: np.ndarray) -> Dataset:
         listing.source[rows],
         [(listing[row].media.name, why) for row, why in sorted(errors.items())],
         rows,
-        own,
+        included,
         listing,
         errors,
     )

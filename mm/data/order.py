@@ -132,4 +132,4 @@ def fixed_samples(dataset: Dataset, most: int) -> list[Sample]:
 
 def clips_of(samples: Sequence[Sample], stride: int) -> MicroBatch:
     """Both clips of each pair. They have one place, and so one caption, timestep and noise."""
-    return tuple(own._replace(clip=own.clip + n) for own in samples for n in range(stride))
+    return tuple(s._replace(clip=s.clip + n) for s in samples for n in range(stride))

@@ -17,9 +17,9 @@ def aligned(
     The bucket is for the chosen clip's proportions and the shorter length. Where there is none, a
     row keeps the one that it has `alone`, so that the message is about the right file.
     """
-    own, other = facts[rows, 2], facts[rows ^ 1, 2]
-    both, seconds = np.isin(rows ^ 1, rows), np.minimum(own, other)
-    unlike = both & ((own == 0) != (other == 0))
+    length, other = facts[rows, 2], facts[rows ^ 1, 2]
+    both, seconds = np.isin(rows ^ 1, rows), np.minimum(length, other)
+    unlike = both & ((length == 0) != (other == 0))
     height, width = facts[rows & ~1, :2].T
     shared = buckets.NONE * np.ones(len(rows), int)
     shared[both] = buckets.assign(shapes, height[both], width[both], seconds[both], rate)

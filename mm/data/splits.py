@@ -231,7 +231,7 @@ class Clips(Data):
     def changes_since(self, fingerprint: str) -> Changes | None:
         saved, folder, whole = Fingerprint.parse(fingerprint), self._folder, self._whole
         if migrations.may_have_unprobed_spans(fingerprint) and whole.listing.as_stated is not None:
-            whole = bucketed(whole.config, whole.listing.as_stated, whole.own)
+            whole = bucketed(whole.config, whole.listing.as_stated, whole.included)
         places = self.world.on_main(lambda: changes.left_out_of(folder, fingerprint, whole.listing))
         data = self.train if places is None else whole.without(places)
         found = self.world.on_main(lambda: changes.compare(folder, fingerprint, data))
@@ -274,12 +274,12 @@ class Clips(Data):
     def datasets(self) -> list[Dataset]:
         return [self.train] if self.held_out is None else [self.train, self.held_out]
 
-    def note_failures(self, own: Sequence[ClipError], dataset: Dataset | None = None) -> None:
+    def note_failures(self, failures: Sequence[ClipError], dataset: Dataset | None = None) -> None:
         """Collective: record clips that passed the scan and then failed to decode."""
-        if not self.world.largest([len(own)])[0]:
+        if not self.world.largest([len(failures)])[0]:
             return
         known = self.unreadable if dataset is None else {}
-        for error in (error for errors in self.world.gather(own) for error in errors):
+        for error in (error for errors in self.world.gather(failures) for error in errors):
             if error.name not in known:
                 log.warning("Skipping %s", error)
             known[error.name] = error.reason

@@ -85,7 +85,8 @@ def recorded_digests(config: Config) -> dict[str, str]:
 
 def _as_recorded(config: Config, digests: Mapping[str, str]) -> Mapping[str, str]:
     """Entries are named by the form of digest that the store was filled with."""
-    recorded, kept = read_index(config), dict(digests)
+    recorded = read_index(config)
+    kept = dict(digests)
     for key, part in stored_parts(config).items():
         stored = recorded.get(str(part.location), digests[key])
         if stored != digests[key] and part.is_cached() and is_digest_of(stored, part):
@@ -106,9 +107,12 @@ class Store:
     def __init__(self, config: Config, dataset: Dataset, digests: Mapping[str, str]) -> None:
         assert config.data.cache_dir, "the commands require it"
         digests = _as_recorded(config, digests)
-        self.config, self.dataset, self.digests = config, dataset, digests
+        self.config = config
+        self.dataset = dataset
+        self.digests = digests
         self.root = Path(config.data.cache_dir)
-        self.video, self.text = config.load_video_features, config.load_text_features
+        self.video = config.load_video_features
+        self.text = config.load_text_features
         makers = {
             key: [
                 _settings(part)
@@ -121,7 +125,8 @@ class Store:
             for key, part in stored_parts(config).items()
         }
         visual = [makers.pop(key, None) for key in ("ae", "image_encoder")]
-        visual += [makers.pop("audio_ae")] if "audio_ae" in makers else []
+        if "audio_ae" in makers:
+            visual.append(makers.pop("audio_ae"))
         self.conditioning = config.spec.conditioning
         conditions = self.conditioning.store_key()
         self._video_maker = digest_of(
@@ -129,7 +134,8 @@ class Store:
         )
         self._text_maker = digest_of(list(makers.values()))
         self._contents = np.zeros(0, np.uint8)  # 32 bytes a clip
-        self._fact, self._checked = "", False  # the store's state, and whether it was complete
+        self._fact = ""  # A digest of the store's state.
+        self._checked = False  # Whether the store was complete in that state.
         self._unreadable = dict(dataset.unreadable)
 
     def create(self) -> None:
@@ -175,11 +181,10 @@ class Store:
 
     def video_path(self, clip: int) -> Path:
         content = self._contents[32 * clip : 32 * clip + 32].tobytes().hex()
-        dataset, key = self.dataset, [self._video_maker, content, self.dataset.shape(clip)]
-        media, revision = (
-            dataset[clip].media,
-            dataset.listing.column("revision")[dataset.rows[clip]],
-        )
+        dataset = self.dataset
+        key = [self._video_maker, content, self.dataset.shape(clip)]
+        media = dataset[clip].media
+        revision = dataset.listing.column("revision")[dataset.rows[clip]]
         if media.span != WHOLE or media.rate or revision:  # a plain file's key has none of these
             times = [round(time, 6) for time in media.span[:2]]
             key.append([*times, media.span.crop, media.rate, int(revision)])
@@ -209,15 +214,19 @@ class Store:
         def captions() -> Iterator[Caption]:
             yield from map(Caption, ["", *more])  # the first is what caption dropout leaves
             for clip in range(len(self.dataset) if self.text and not self._checked else 0):
-                texts, shown = self.dataset[clip].captions, self.conditioning.shown
+                texts = self.dataset[clip].captions
+                shown = self.conditioning.shown
                 if not shown:
                     yield from map(Caption, texts)
                 elif clip not in self._unreadable:
-                    texts = [*texts, *[""] * bool(self.dataset.config.caption_dropout)]
+                    if self.dataset.config.caption_dropout:
+                        texts = [*texts, ""]
                     for text, kinds in product(texts, self.choices(clip)):
                         yield Caption(text, clip, kinds) if kinds & shown else Caption(text)
 
-        return _share(((one, self.text_path(*one)) for one in captions() if self.text), world)
+        return _share(
+            ((caption, self.text_path(*caption)) for caption in captions() if self.text), world
+        )
 
     def require_complete(self, world: World) -> None:
         """Collective."""
@@ -226,7 +235,11 @@ class Store:
         clips = [
             self.dataset[c].media.name for c, path in self.my_clips(world) if not path.exists()
         ]
-        texts = [repr(one.text[:40]) for one, path in self.my_captions(world) if not path.exists()]
+        texts = [
+            repr(caption.text[:40])
+            for caption, path in self.my_captions(world)
+            if not path.exists()
+        ]
         shares = world.gather((clips, texts))
         lacks = [
             f"{what} of {len(names)} {unit}(s): {some(names, 3)}"

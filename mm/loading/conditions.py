@@ -76,13 +76,17 @@ def with_named_files(config: Config, counts: Mapping[str, int]) -> Config:
         return config
     spec = config.spec
     conditioning = spec.conditioning
-    if lacking := sorted((conditioning.columns & conditioning.drawn) - counts.keys()):
+    needed = conditioning.columns & conditioning.drawn
+    needed |= conditioning.required.intersection(FILE_KINDS)
+    if lacking := sorted(needed - counts.keys()):
         kind = lacking[0]
-        what = "the path of each clip's file" if kind in conditioning.files else "each clip's value"
+        column = f"{kind}_path" if kind in FILE_KINDS else kind
+        is_file = kind in (*FILE_KINDS, *conditioning.files)
+        what = "the path of each clip's file" if is_file else "each clip's value"
         way_out = "" if kind in conditioning.required else f" Or set conditions.{kind}=0."
         raise UserError(
             f"This model takes the condition {kind}, and no usable row of data.path has it. Give "
-            f"a manifest whose column {kind} holds {what}.{way_out}"
+            f"a manifest whose column {column} holds {what}.{way_out}"
         )
     probs = config.condition_probs
     for kind in FILE_KINDS:

@@ -26,7 +26,7 @@ from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 from mm.loading.resolve import load_config
 from mm.media.base import ClipError, Framing
-from mm.nn.features import AUDIO, Tensors
+from mm.nn.features import Tensors
 from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,8 @@ def fill_store(
         return sum(world.everywhere(lambda: _encode_captions(stores, world, build, progress)))
 
     after_clips = bool(config.spec.conditioning.shown)  # they are read with the clips' pictures
-    texts, latents, skipped = 0 if after_clips else captions(), 0, 0
+    texts = 0 if after_clips else captions()
+    latents = skipped = 0
     for store in stores:
         device.free_unused()
         shares = world.everywhere(partial(_encode_clips, store, world, build, progress))
@@ -110,12 +111,15 @@ def _encode_captions(
     stores: list[Store], world: World, build: Callable[[bool], Encoders], progress: Progress
 ) -> int:
     config = stores[0].config
-    preview, negative = config.preview, config.spec.negative_prompt
+    preview = config.preview
+    negative = config.spec.negative_prompt
     prompts = [*preview.prompts, negative(preview.negative_prompt)] if preview else []
     if recipe_of(config).needs_negative_prompt:
         prompts.append(negative())
     mine = {
-        path: (store, one) for store in stores for one, path in store.my_captions(world, prompts)
+        path: (store, caption)
+        for store in stores
+        for caption, path in store.my_captions(world, prompts)
     }
     todo = [(path, *entry) for path, entry in mine.items() if not is_done(path)]
     if todo:
@@ -137,14 +141,17 @@ def _encode_captions(
 def _encode_clips(
     store: Store, world: World, build: Callable[[bool], Encoders], progress: Progress
 ) -> tuple[int, list[ClipError]]:
-    dataset, data, spec = store.dataset, store.config.data, store.config.spec
+    dataset = store.dataset
+    data = store.config.data
+    spec = store.config.spec
     todo = [(clip, path) for clip, path in store.my_clips(world) if not is_done(path)]
     failures: list[ClipError] = []
     if not todo:
         return 0, failures
 
     def decode(job: tuple[int, Path]) -> tuple[Tensor, Tensors] | ClipError:
-        framing, kinds = Framing(*dataset.shape(job[0]), data.rate), store.choices(job[0])
+        framing = Framing(*dataset.shape(job[0]), data.rate)
+        kinds = store.choices(job[0])
         try:
             return read_sample(dataset, job[0], framing, Kinds().union(*kinds), spec)
         except ClipError as error:
@@ -163,9 +170,8 @@ def _encode_clips(
                 start = dataset[clip].media.span.start
                 choices = store.choices(clip)
                 latents = spec.encode(pixels, encoders, choices, files, dataset.row(clip), start)
-                if not all(
-                    latents[name].isfinite().all() for name in latents.keys() & {"mean", AUDIO}
-                ):
+                denoised = latents.keys() & {"mean", *spec.stream_shapes(pixels.shape[1])}
+                if not all(latents[name].isfinite().all() for name in denoised):
                     name = dataset[clip].media.name
                     raise UserError(f"The latents of {name} are not finite. Set ae.dtype=fp32.")
                 write_entry(path, latents)

@@ -151,10 +151,10 @@ def test_a_manifest_without_the_actions_is_refused(job, manifest, old, new, mess
 @pytest.mark.exhaustive
 def test_the_ball_follows_actions_that_it_never_trained_on(tmp_path):
     sequences = every_sequence()
-    held_out = sequences[:50]
-    job = ["demo", MODEL, f"data.path={write_clips(tmp_path / 'clips', sequences[50:306])}"]
+    held_out = sequences[:100]
+    job = ["demo", MODEL, f"data.path={write_clips(tmp_path / 'clips', sequences[100:356])}"]
     job += [f"data.cache_dir={tmp_path}/store", "load_video_features=true", "train.device=cpu"]
-    job += ["train.steps=400", "train.decay_steps=400", f"train.output_dir={tmp_path}/run"]
+    job += ["train.steps=450", "train.decay_steps=450", f"train.output_dir={tmp_path}/run"]
     assert main(["encode", *job]) == 0
     model = mm.load(mm.train(job), "train.device=cpu")
 

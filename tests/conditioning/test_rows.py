@@ -1,5 +1,6 @@
 """A conditioner's own kind of condition, whose values are in the manifest itself."""
 
+import inspect
 import json
 
 import pyarrow as pa
@@ -9,12 +10,14 @@ import torch
 
 import mm
 from mm.cli import main
+from mm.config.conditions import MEDIA_KINDS, RESERVED_NAMES
 from mm.data.dataset import scan
 from mm.data.loader import SampleReader, with_latents
 from mm.data.order import Sample
 from mm.demo import balls
 from mm.media.writing import write_video
 from mm.plugins import Conditioner
+from mm.sampling.pipeline import Pipeline
 
 CAMERA = f"conditioner.model_id={__name__}:Camera"
 
@@ -90,6 +93,12 @@ def test_the_store_follows_a_rows_value(job, tmp_path):
     model.generate("a ball", steps=1)
     with pytest.raises(mm.UserError, match="lacks the latents of 1 clip"):
         mm.train(job, rows([2, 3]), f"train.output_dir={tmp_path}/stale")
+
+
+@pytest.mark.parametrize("method", [Pipeline.generate, mm.SoRAModel.encode])
+def test_no_kind_can_be_taken_for_another_argument(method):
+    names = inspect.signature(method).parameters.keys() - {"self", "inputs"}
+    assert names <= {*RESERVED_NAMES, *MEDIA_KINDS}
 
 
 @pytest.mark.parametrize(

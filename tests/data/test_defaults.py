@@ -179,7 +179,7 @@ def test_a_large_manifests_spans_are_placed_by_the_files(job, large, span, start
 def test_a_large_run_of_the_last_release_keeps_its_frames(job, large):
     job += [f"data.path={large(cut=[2, 10], fps=7)}", "train.steps=1"]
     whole = scan(mm.load_config(job).data)
-    released = bucketed(whole.config, whole.listing.as_stated, whole.own)
+    released = bucketed(whole.config, whole.listing.as_stated, whole.included)
     as_released(mm.train(job), released.fingerprint)
     mm.train(job, "train.steps=2")
     np.testing.assert_allclose(clips_of(job).train.starts, 2 / 7)

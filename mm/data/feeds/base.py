@@ -20,7 +20,10 @@ class Feed(ABC):
     _loaded: Generator[Any, None, None]
 
     def __init__(self, job: Job, order: Order) -> None:
-        self.job, self.config, self.mesh, self.order = job, job.config, job.mesh, order
+        self.job = job
+        self.config = job.config
+        self.mesh = job.mesh
+        self.order = order
         self.names: list[str] = []  # of the samples that this rank read for the last step
         self.rank_batches = lru_cache(maxsize=64)(self._assign)
 

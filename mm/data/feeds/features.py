@@ -41,13 +41,18 @@ def samples_ahead(config: Config, share: int) -> int:
 
 class FeatureFeed(Feed):
     def __init__(self, job: Job, data: Clips) -> None:
-        config, train, layout = job.config, job.config.train, job.mesh.layout
+        config = job.config
+        train = job.config.train
+        layout = job.mesh.layout
         super().__init__(job, order_of(data.train, train.global_batch_size, train.seed))
-        self.data, self.spec, self._first = data, config.spec, self.mesh.pp_rank == 0
+        self.data = data
+        self.spec = config.spec
+        self._first = self.mesh.pp_rank == 0
         readers = [self._reader(dataset) for dataset in data.datasets]
         shared = config.enable_encoder_dp and layout.ranks > layout.dp_size
         self._group = self.mesh.sample_group() if shared else None
-        self.reader, self._encodes = readers[0], shared or self._first
+        self.reader = readers[0]
+        self._encodes = shared or self._first
         self.encoders = self.spec.build_encoders(
             config.dtype,
             video=self._encodes and not config.load_video_features,
@@ -60,7 +65,8 @@ class FeatureFeed(Feed):
         self._cache: deque[list[Features]] = deque()
         self._names = defaultdict[int, list[str]](list)  # by step, as are the failures
         self._failures = defaultdict[int, list[ClipError]](list)
-        self._queue, share = self._to_encode(), train.global_batch_size // layout.dp_size
+        self._queue = self._to_encode()
+        share = train.global_batch_size // layout.dp_size
         self._ahead = min(share, max(train.micro_batch_size, 4))
         samples = (sample for batch in self._to_encode() for sample in batch)
         ahead = samples_ahead(config, share)
@@ -103,7 +109,8 @@ class FeatureFeed(Feed):
     def _assign(self, step: int) -> list[list[MicroBatch]]:
         if not (most := self.config.train.pack_tokens):
             return super()._assign(step)
-        samples, layout = self.order.samples(step), self.mesh.layout
+        samples = self.order.samples(step)
+        layout = self.mesh.layout
         return assign_packs(samples, layout.dp_size, most, self._size, layout.forward_count)
 
     def _size(self, shape: Shape) -> Size:
@@ -112,7 +119,8 @@ class FeatureFeed(Feed):
 
     def _states(self, captions: Sequence[str], pictures: Tensor | None) -> list[States]:
         """From the encoders or the store. If neither has them, encoders are built just for this."""
-        encoders, store = self.encoders, self.reader.store
+        encoders = self.encoders
+        store = self.reader.store
         if not encoders.text:
             if store and pictures is None and all(store.text_path(t).exists() for t in captions):
                 return [tuple(map(current().upload, store.read_text(text))) for text in captions]
@@ -121,12 +129,13 @@ class FeatureFeed(Feed):
             return [encoders.encode_caption(text, pictures) for text in captions]
 
     def _reader(self, dataset: Dataset) -> SampleReader:
-        job, store = self.job, None
+        job = self.job
+        store = None
         if stored_parts(job.config):
             store = Store(job.config, dataset, job.digests)
             store.identify_clips(job.world, job.progress)
             store.require_complete(job.world)
-        seed = job.config.train.seed * (dataset is self.data.train)
+        seed = job.config.train.seed if dataset is self.data.train else 0
         return SampleReader(dataset, seed, store, self.spec)
 
     def _encode(self, loaded: Loaded) -> Features:
@@ -135,25 +144,28 @@ class FeatureFeed(Feed):
     def _encode_held_out(self, reader: SampleReader) -> list[list[Features]]:
         """Once, and kept on the host. Later stages get empty batches."""
         assert self.config.validation
-        samples, draws = self.data.held_out_samples, self.config.validation.draws
-        mine, failures = self._share(samples), []
+        samples = self.data.held_out_samples
+        draws = self.config.validation.draws
+        mine = self._share(samples)
+        failures = []
         batches: list[list[Features]] = [] if self._first else [[]]
         for sample in mine or samples[:1] if self._first else ():
             clips = list(map(reader, clips_of([sample], self.order.stride)))
             failures += [error for loaded in clips for error in loaded.failures]
             drawn = (held_out_draws(loaded, self._encode(loaded), draws) for loaded in clips)
             for batch in zip(*drawn, strict=True):
-                batches.append([replace(own, weight=own.weight * bool(mine)) for own in batch])
+                batches.append(list(batch) if mine else _as_fillers(batch))
         self.data.note_failures(failures, reader.dataset)
         return self._with_fillers(batches, self._largest_share(len(samples)) * draws)
 
     def _with_fillers(self, batches: list[list[Features]], most: int) -> list[list[Features]]:
         """Every rank must run as many forward passes as the busiest one."""
-        filler = [replace(sample, weight=0.0) for sample in batches[-1][: self.order.stride]]
+        filler = _as_fillers(batches[-1][: self.order.stride])
         return batches + [filler] * (self.mesh.layout.forward_count(most) - len(batches))
 
     def _to_encode(self) -> Iterator[MicroBatch]:
-        queue, group = self._remaining(), self._group
+        queue = self._remaining()
+        group = self._group
         return islice(queue, group.rank(), None, group.size()) if group else queue
 
     def _refill(self, step: int) -> None:
@@ -177,7 +189,8 @@ class FeatureFeed(Feed):
 
     def _exchange(self, batch: list[Features], group: dist.ProcessGroup) -> list[list[Features]]:
         """Everyone's batch, in the queue's order. Later stages get empty ones."""
-        ranks, device = group.size(), current().torch_device
+        ranks = group.size()
+        device = current().torch_device
         receivers = ranks // self.mesh.layout.pp_size  # the first stage's ranks come first
         packed = pack(_as_tree(batch)).flatten()
         sizes = torch.zeros(ranks, dtype=torch.int64, device=device)
@@ -188,6 +201,10 @@ class FeatureFeed(Feed):
         received = torch.empty(sum(incoming), dtype=CARRIER, device=device)
         dist.all_to_all_single(received, packed.repeat(receivers), incoming, outgoing, group)
         return [_from_tree(unpack(part) if len(part) else ()) for part in received.split(incoming)]
+
+
+def _as_fillers(samples: Sequence[Features]) -> list[Features]:
+    return [replace(sample, weight=0.0) for sample in samples]
 
 
 def _as_tree(batch: list[Features]) -> list[Any]:

@@ -18,17 +18,17 @@ class PixelFeed(Feed):
         self._held_out: list[Loaded] = []
         if data.held_out is not None:
             loaded = list(map(SampleReader(data.held_out, 0), self._share(data.held_out_samples)))
-            data.note_failures([error for one in loaded for error in one.failures], data.held_out)
-            self._held_out = [one for one in loaded if not one.failures]
+            data.note_failures([error for clip in loaded for error in clip.failures], data.held_out)
+            self._held_out = [clip for clip in loaded if not clip.failures]
 
     def take(self, step: int) -> list[list[Loaded]]:
         batches = [[next(self._loaded) for _ in batch] for batch in self.own_batches(step)]
-        self.names = [one.name for batch in batches for one in batch]
-        self.data.note_failures([e for batch in batches for one in batch for e in one.failures])
+        self.names = [clip.name for batch in batches for clip in batch]
+        self.data.note_failures([e for batch in batches for clip in batch for e in clip.failures])
         return batches
 
     def held_out(self) -> list[list[Loaded]]:
-        return [[one] for one in self._held_out]
+        return [[clip] for clip in self._held_out]
 
     def previewed(self, step: int) -> dict[str, list[Loaded]]:
         """By panel, and on the main rank only."""

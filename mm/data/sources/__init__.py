@@ -64,7 +64,7 @@ def _read_pairs(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[En
         files.depend_on(path)
         tables = [name for name in contents(path)[1] if suffix_of(name) in READERS]
         paths = _manifest_among(path, tables, dataset, files, refused)
-    if not paths or any(suffix_of(own.name) not in READERS for own in paths):
+    if not paths or any(suffix_of(found.name) not in READERS for found in paths):
         raise next(iter(refused), None) or UserError(
             f"data.path: {path} has no pairs. They need a manifest with the columns chosen, "
             "rejected and caption."

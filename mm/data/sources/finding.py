@@ -80,14 +80,14 @@ class Finder:
     @cached_property
     def _members(self) -> dict[str, Media]:
         """Of the tar files in the media folder, by name. Equal names in two are left out."""
-        names = {name for own in self._listing(self.root).values() for name in own}
+        names = {name for alike in self._listing(self.root).values() for name in alike}
         tars = [Path(self.root, name) for name in sorted(names) if suffix_of(name) == ".tar"]
         found: dict[str, list[Media]] = {}
         # A damaged shard costs only its own rows, which are then reported as missing.
         for entry in read_tars(tars, self._dataset, self._files, partial(log.warning, "%s")):
             for name in (entry.media.member.removeprefix("./"), entry.name):
                 found.setdefault(name, []).append(entry.media)
-        return {name: own[0] for name, own in found.items() if len(own) == 1}
+        return {name: members[0] for name, members in found.items() if len(members) == 1}
 
     def _list(self, folder: str) -> dict[str, list[str]]:
         """The folder's names by their folded form, and the clips' also without their suffix."""

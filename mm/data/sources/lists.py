@@ -81,5 +81,5 @@ def _existing(index: Path, text: str, files: Files) -> Path:
 
 def read_index(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[Entry]:
     for folder, manifest in index_pairs(path, dataset, files):
-        own = dataset.model_copy(update={"media_root": str(folder)})
-        yield from read_manifest(manifest, own, files)
+        rooted = dataset.model_copy(update={"media_root": str(folder)})
+        yield from read_manifest(manifest, rooted, files)

@@ -70,13 +70,13 @@ def walk(root: Path, files: Files) -> list[str]:
             log.info("%s is a prepared dataset. To train on it, make it data.path.", folder)
             continue
         files.depend_on(folder)
-        subfolders, own, run = contents(folder)
+        subfolders, listed, run = contents(folder)
         if run and inside:  # it holds samples, and changes at every start
             log.info("%s is a run, so nothing in it is data.", folder)
             del files.stamps[os.fsencode(folder)]
             files.exists(folder / CHECKPOINTS)
             continue
-        names += (inside + name for name in own)
+        names += (inside + name for name in listed)
         todo += (f"{inside}{name}/" for name in reversed(subfolders))
     return sorted(names)
 
@@ -115,18 +115,18 @@ def read_sidecars(
     root: Path, names: Sequence[str], dataset: DatasetConfig, files: Files
 ) -> Iterator[Entry]:
     texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
-    own = {
+    clips = {
         n: texts.find(n) or others.find(n)
         for n in candidates(names, Sidecars(names, ".txt", ".caption"))
     }
-    if passed := companions(own, [name for name, sidecar in own.items() if not sidecar]):
+    if passed := companions(clips, [name for name, sidecar in clips.items() if not sidecar]):
         log.info(
             "Passing over %d mask or control file(s), such as %s.", len(passed), root / min(passed)
         )
     kind = f"captions-3-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
-    paths = [f"{root}/{sidecar}" for sidecar in own.values() if sidecar]
+    paths = [f"{root}/{sidecar}" for sidecar in clips.values() if sidecar]
     found = files.each(kind, partial(_read, dataset=dataset), paths)
-    for name, sidecar in own.items():
+    for name, sidecar in clips.items():
         media = Media(f"{root}/{name}")
         if sidecar is None:
             if name not in passed:

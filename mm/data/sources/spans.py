@@ -102,7 +102,7 @@ class SpanColumns:
         self._crop = [index for index, name in enumerate(names) if name == "crop"]
         self._length = [i for i, name in enumerate(names) if name in ("duration", "length")]
         timed = [i for i, _ in (*self._sides["start"], *self._sides["end"], *self._pairs)]
-        self.used = [*timed, *self._crop, *self._length * bool(timed)]
+        self.used = [*timed, *self._crop, *(self._length if timed else ())]
 
     def read(self, row: Sequence[Any]) -> Span:
         """Raises `ValueError` with a reason to skip the row."""

@@ -68,16 +68,16 @@ def _samples(names: Sequence[str]) -> Iterator[tuple[str, str | None, str | None
     """Each clip, its caption's file, and any problem. 7.jpg and 7.mask.png are one sample."""
     texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
     clips = {name: texts.find(name) or others.find(name) for name in candidates(names, texts)}
-    passed = companions(clips, [name for name, own in clips.items() if not own])
+    passed = companions(clips, [name for name, sidecar in clips.items() if not sidecar])
     samples = defaultdict[str, list[str]](list)
     for name in clips:
         samples[_parts(name)[0]].append(name)
-    for name, own in clips.items():
+    for name, sidecar in clips.items():
         key, middle = _parts(name)
-        source = texts.find(name) or texts.find(f"{key}.") or own or others.find(f"{key}.")
+        source = texts.find(name) or texts.find(f"{key}.") or sidecar or others.find(f"{key}.")
         middles = (
             [_parts(other)[1] for other in samples[key]]
-            if middle and source and not own
+            if middle and source and not sidecar
             else [middle]
         )
         aside = [any(map(is_companion_part, parts)) for parts in (middle, *middles)]
