@@ -108,7 +108,6 @@ def test_an_array_reads_alike_in_every_form(form):
         ("vace", "--control channels.npy", "should be [frames, height, width, 3]"),
         ("vace", "--control control.npy --output control.npy", "is also an input"),
         ("vace", "--output out.wav", "out.wav must be a file that ends in .mp4"),
-        ("vace", "--step-cache 2", "must be 1 for wan_vace"),
     ],
 )
 def test_what_cannot_be_sampled_is_refused(

@@ -25,6 +25,7 @@ from mm.data.splits import Clips
 from mm.data.store import Store, stored_parts
 from mm.device import current
 from mm.distributed.packing import CARRIER, pack, unpack
+from mm.families.flops import Flops
 from mm.job import Job
 from mm.loading.config import Config
 from mm.media.base import ClipError
@@ -47,6 +48,8 @@ class FeatureFeed(Feed):
         super().__init__(job, order_of(data.train, train.global_batch_size, train.seed))
         self.data = data
         self.spec = config.spec
+        # Tracing must come before any loader thread starts.
+        self.flops = Flops(self.spec, train.token_routing, data.train.counts())
         self._first = self.mesh.pp_rank == 0
         readers = [self._reader(dataset) for dataset in data.datasets]
         shared = config.enable_encoder_dp and layout.ranks > layout.dp_size
@@ -114,8 +117,7 @@ class FeatureFeed(Feed):
         return assign_packs(samples, layout.dp_size, most, self._size, layout.forward_count)
 
     def _size(self, shape: Shape) -> Size:
-        flops = self.spec.flops(shape, self.config.train.token_routing)
-        return Size(flops, self.spec.sequence_length(shape))
+        return Size(self.flops(shape), self.spec.sequence_length(shape))
 
     def _states(self, captions: Sequence[str], pictures: Tensor | None) -> list[States]:
         """From the encoders or the store. If neither has them, encoders are built just for this."""
