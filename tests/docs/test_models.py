@@ -1,17 +1,18 @@
-"""The table of models says what they really accept, and the walk-through quotes real code."""
+"""The tables of models say what they really accept, and the walk-through quotes real code."""
 
 import re
 
 import pytest
 
 import mm
+from mm.config.registry import PREDICTORS
 from mm.config.sources import presets
-from mm.distributed.layout import Layout
-from mm.parallel.layouts import refusal
+from mm.families.capabilities import CAPABILITIES
 from tests.support.runs import ROOT
 
 KINDS = ("first_frame", "last_frame", "extend", "mask", "control", "reference")
-_SECTION = (ROOT / "docs/models.md").read_text().split("## Conditions and layouts")[1]
+PAGE = (ROOT / "docs/models.md").read_text()
+_SECTION = PAGE.split("## Conditions\n")[1]
 _LINES = [
     line.split("|")[1:-1] for line in _SECTION.split("\n## ")[0].splitlines() if "| `" in line
 ]
@@ -43,16 +44,28 @@ def support(preset, kind):
 
 @pytest.mark.parametrize("preset", ROWS)
 def test_a_row_is_true(preset):
-    config = mm.load_config(preset)
-    able = [bool(config.audio_ae)]
-    able += [not refusal(Layout(**{f"{name}_size": 2}), config) for name in ("pp", "tp", "cp")]
-    marks = ["yes" if one else "–" for one in able]
-    assert ROWS[preset] == [*(support(preset, kind) for kind in KINDS), *marks]
+    sound = "yes" if mm.load_config(preset).audio_ae else "–"
+    assert ROWS[preset] == [*(support(preset, kind) for kind in KINDS), sound]
 
 
-def test_the_walk_through_quotes_the_shortest_wrapped_family():
-    sources = [path.read_text() for path in (ROOT / "mm/families").glob("*.py")]
-    shortest = min((text for text in sources if "(WrappedConfig)" in text), key=len)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/add-a-model.md").read_text(), re.S)
-    lines = [line.strip() for block in blocks for line in block.splitlines()]
-    assert len(lines) > 10 and [line for line in lines if line not in shortest] == []
+def capabilities_table():
+    models = {}
+    for model_id, config in PREDICTORS.items():
+        for limit in config.limits:
+            models.setdefault(limit, []).append(f"`{model_id}`")
+    rows = ["| `predictor.model_id` | Lacks | Because |", "|---|---|---|"]
+    for limit, names in models.items():
+        lacks = ", ".join(f"`{CAPABILITIES[name]}`" for name in limit.lacks)
+        rows.append(f"| {', '.join(names)} | {lacks} | {limit.reason} |")
+    return "\n".join(rows)
+
+
+def test_the_table_of_capabilities_is_current():
+    assert f"\n\n{capabilities_table()}\n\n" in PAGE, f"It should be:\n{capabilities_table()}"
+
+
+def test_the_walk_through_quotes_real_code():
+    source = "".join(path.read_text() for path in (ROOT / "mm/families/hunyuan15").glob("*.py"))
+    section = (ROOT / "docs/plugins.md").read_text().split("### A family over")[1].split("\n## ")[0]
+    lines = "".join(re.findall(r"```python\n(.*?)```", section, re.S)).splitlines()
+    assert len(lines) > 5 and [line for line in lines if line not in source] == []
