@@ -63,8 +63,13 @@ class CleanFrames(Conditioner):
     prefix_probs: list[float] | None = free(None)
     in_previews: bool = free(False)
 
-    def for_run(self, temporal_factor: int, prefix_probs: list[float] | None, is_i2v: bool) -> Self:
-        """Item k of `prefix_probs` is the share of samples whose first k latent frames are kept."""
+    def for_run(
+        self, taken: set[str], temporal_factor: int, prefix_probs: list[float] | None, is_i2v: bool
+    ) -> Self:
+        """Return a copy with a run's settings, and without the kinds that others have `taken`.
+
+        Item k of `prefix_probs` is the share of samples whose first k latent frames are kept.
+        """
         probs = prefix_probs or []
         published = self.published
         if any(probs[1:]):
@@ -72,10 +77,11 @@ class CleanFrames(Conditioner):
         if any(probs[2:]):
             published += ("extend",)
         update = {
+            "kinds": tuple(kind for kind in self.kinds if kind not in taken),
             "temporal_factor": temporal_factor,
             "prefix_probs": prefix_probs,
             "published": published,
-            "in_previews": is_i2v and bool(probs) and "first_frame" in self.kinds,
+            "in_previews": is_i2v and bool(probs) and "first_frame" not in taken,
         }
         return self.model_copy(update=update)
 

@@ -1,7 +1,7 @@
 """A model's conditioners together: what a sample draws, what is stored, and what goes in."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,9 +40,11 @@ class Conditioning:
         self.columns = self._union("columns")
         self.files = self._union("files") & self.columns
         self.needs_adapter = self._union("needs_adapter")
+        self.as_tokens = self._union("as_tokens")
         self.always = any(map(_is_always_on, conditioners))
         self.reference_videos = any(c.reference_videos for c in conditioners)
         self.clean_frames = next((c for c in conditioners if isinstance(c, CleanFrames)), None)
+        self.clean_kinds = Kinds(self.clean_frames.kinds if self.clean_frames else ())
         unset = [kind for kind in self.columns if condition_probs.of(kind) is None]
         self.condition_probs = condition_probs.model_copy(update=dict.fromkeys(unset, 1.0))
 
@@ -188,10 +190,6 @@ class Conditioning:
     def leading(self, conditions: Tensors) -> list[Tensor]:
         frames = (conditioner.leading(conditions) for conditioner in self.conditioners)
         return [latents for latents in frames if latents is not None]
-
-    def token_shapes(self, shapes: Mapping[str, Sequence[int]]) -> Iterable[Sequence[int]]:
-        """Return the frames, rows and columns of those conditions that lengthen the sequence."""
-        return [shapes[name][1:] for name in self._union("as_tokens") & shapes.keys()]
 
     def apply(self, sample: NoisedSample) -> NoisedSample:
         for conditioner in self.conditioners:

@@ -75,34 +75,16 @@ class ModelSpec:
     @cached_property
     def conditioning(self) -> Conditioning:
         """The family's conditioners and then the plug-ins, with this run's settings."""
-        run = (self.ae.temporal_factor, self.diffusion.condition_frames, self.task == "i2v")
-        conditioners = [
-            conditioner.for_run(*run) if isinstance(conditioner, CleanFrames) else conditioner
-            for conditioner in (*self._family_conditioners(), *self.plugin_conditioners)
-        ]
+        listed = [*self.predictor.conditioners(), *self.plugin_conditioners]
+        taken = {kind for c in listed if not isinstance(c, CleanFrames) for kind in c.kinds}
+        run = (taken, self.ae.temporal_factor, self.diffusion.condition_frames, self.task == "i2v")
+        conditioners = [c.for_run(*run) if isinstance(c, CleanFrames) else c for c in listed]
         return Conditioning(conditioners, self.condition_probs)
-
-    def _family_conditioners(self) -> list[Conditioner]:
-        predictor, listed = self.predictor, self.predictor.conditioners()
-        if any(isinstance(c, CleanFrames) for c in listed):
-            return listed
-        if not (clean := getattr(predictor, "clean_kinds", ())):
-            return listed
-        taken = {kind for c in listed for kind in c.kinds}
-        clean_frames = CleanFrames(
-            kinds=tuple(kind for kind in clean if kind not in taken),
-            published=getattr(predictor, "published_clean_kinds", ()),
-            draws_latents=getattr(predictor.family, "samples_image_latents", False),
-        )
-        return [*listed, clean_frames]
 
     @property
     def frame_conditioned(self) -> bool:
         """Whether the weights have learned to go on from a clean first latent frame."""
-        clean_frames = self.conditioning.clean_frames
-        if not clean_frames or "first_frame" not in clean_frames.kinds:
-            return False
-        return "first_frame" in self.conditioning.followed
+        return "first_frame" in self.conditioning.clean_kinds & self.conditioning.followed
 
     @property
     def needs_image(self) -> bool:
@@ -281,7 +263,8 @@ class ModelSpec:
         return dense - self.predictor.dimensions.blocks * skipped
 
     def condition_tokens(self, shapes: Mapping[str, Sequence[int]]) -> int:
-        return sum(map(self.latent_tokens, self.conditioning.token_shapes(shapes)))
+        names = self.conditioning.as_tokens & shapes.keys()
+        return sum(self.latent_tokens(shapes[name][1:]) for name in names)
 
     def check_shape(self, shape: Shape, names: Sequence[str]) -> None:
         """`names` are what the user calls the three numbers."""

@@ -64,10 +64,10 @@ def _apply_task(config: Config) -> None:
     elif config.task != "i2v":
         config.task = "t2v"
     elif spec.diffusion.condition_frames is None and not probs.of_frames:
-        if spec.conditioning.clean_frames or "first_frame" not in spec.conditioning.kinds:
-            spec.diffusion.condition_frames = [0.0, 1.0]
-        else:
+        if "first_frame" in spec.conditioning.kinds - spec.conditioning.clean_kinds:
             config.conditions = probs.model_copy(update={"first_frame": 1.0})
+        else:
+            spec.diffusion.condition_frames = [0.0, 1.0]
 
 
 def with_named_files(config: Config, counts: Mapping[str, int]) -> Config:

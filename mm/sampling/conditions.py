@@ -123,8 +123,7 @@ def require_adapter(spec: ModelSpec, kinds: Collection[str]) -> None:
 def _check_something_is_generated(
     spec: ModelSpec, media: Tensors, flags: Mapping[str, str], shape: Shape
 ) -> None:
-    clean_frames = spec.conditioning.clean_frames
-    if not ("last_frame" in media and clean_frames and "last_frame" in clean_frames.kinds):
+    if "last_frame" not in spec.conditioning.clean_kinds & media.keys():
         return
     for kind in media.keys() & {"first_frame", "extend"}:
         given = spec.ae.latent_shape((media[kind].shape[1], shape[1], shape[2]))[0]

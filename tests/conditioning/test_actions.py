@@ -126,6 +126,20 @@ def test_a_loop_of_ones_own_gives_actions_to_encode(job):
 
 
 @pytest.mark.slow
+def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(job, manifest, tmp_path):
+    run = mm.train(job)
+
+    def videos():
+        words = [run, "--data", manifest, "--output", tmp_path / "eval", "--samples", 1]
+        assert main(["eval", *map(str, words), "--train-clips", "0"]) == 0
+        return set((tmp_path / "eval").rglob("*.mp4"))
+
+    before = videos()
+    manifest.with_name("2.json").write_text(json.dumps(every_sequence()[9]))
+    assert len(videos() - before) == 1
+
+
+@pytest.mark.slow
 def test_encoder_dp_and_a_pipeline_keep_the_curve(job, tmp_path):
     words = ["parallel.pp=2", "enable_encoder_dp=true", f"train.output_dir={tmp_path}/pp"]
     command = runs.torchrun(2, "-m", "mm", "train", *job, *words)
