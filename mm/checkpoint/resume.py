@@ -7,7 +7,7 @@ from typing import Any
 
 from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint
-from mm.config.conditions import FILE_KINDS
+from mm.config.conditions import FILE_KINDS, ConditionsConfig
 from mm.config.data import DataConfig
 from mm.config.keys import Key, Resume, declared_keys, names_with
 from mm.config.values import Section
@@ -103,6 +103,9 @@ def _values_by_rule(config: Config, recipe: type[RecipeSchema]) -> dict[Resume, 
     apart = (*KINDS, "conditions", "options")
     collect("", {name: value for name, value in config if name not in apart}, declared_keys(Config))
     collect("options.", config.options, declared_keys(recipe.Options or Section))
+    probs = _condition_probs(config)
+    plugin_kinds = dict.fromkeys(probs, Key(resume=Resume.TUNABLE))
+    collect("conditions.", probs, plugin_kinds | declared_keys(ConditionsConfig))
     for key, part in config.spec.parts.items() if config.is_diffusion else ():
         found[Resume.FIXED] |= {f"{key}.{name}": value for name, value in part.identity().items()}
         for rule in (Resume.ENCODING, Resume.TUNABLE):
@@ -111,7 +114,8 @@ def _values_by_rule(config: Config, recipe: type[RecipeSchema]) -> dict[Resume, 
         if key in _ENCODED_IN_FP32:
             found[Resume.ENCODING][f"{key}.dtype"] = getattr(part, "dtype", None) or "fp32"
     found[Resume.FIXED] |= recipe.resume_identity(config) | _clip_shapes(config.data)
-    found[Resume.TUNABLE] |= _shares(config)
+    weights = [dataset.weight for dataset in config.data.datasets]
+    found[Resume.TUNABLE]["the weights in data.path"] = weights
     return found
 
 
@@ -124,12 +128,11 @@ def _clip_shapes(data: DataConfig) -> dict[str, Any]:
     }
 
 
-def _shares(config: Config) -> dict[str, Any]:
-    """How often each dataset and each condition is drawn."""
-    shares = {"the weights in data.path": [dataset.weight for dataset in config.data.datasets]}
-    return shares | {
-        f"conditions.{key}": 1.0 if key in FILE_KINDS and value is None else value
-        for key, value in config.condition_probs
+def _condition_probs(config: Config) -> dict[str, Any]:
+    """A kind of file that is left out is given wherever the data names one."""
+    return {
+        kind: 1.0 if kind in FILE_KINDS and value is None else value
+        for kind, value in config.condition_probs
     }
 
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -17,6 +18,33 @@ from mm.prepare.options import Options, flag
 _CONFIG_HELP = (
     "JSON or YAML files and presets, merged left to right; then dotted.key=value overrides"
 )
+_COMMON_KEYS = (
+    *("from_pretrained", "data.path", "data.frames", "data.height", "data.width", "data.trigger"),
+    *("lora.rank", "train.output_dir", "train.steps", "train.lr", "train.global_batch_size"),
+    *("train.memory_gb", "checkpoint.every", "validation.path", "preview.prompts"),
+)
+
+
+def _presets_and_keys() -> str:
+    """The end of `mm train --help`. No other help waits for the schema's imports."""
+    from mm.config.keys import declared_keys, default_as_text, sections_in
+    from mm.config.schema import RawConfig
+    from mm.config.sources import presets
+
+    def entry(name: str, text: str) -> str:
+        first = f"  {name}".ljust(27 if name else 2)
+        wrapper = textwrap.TextWrapper(80, first, " " * len(first), break_on_hyphens=False)
+        return wrapper.fill(text)
+
+    lines = ["presets:", entry("", ", ".join(presets())), "", "common keys (all: docs/keys.md):"]
+    for key in _COMMON_KEYS:
+        section, _, name = key.rpartition(".")
+        holder = RawConfig.model_fields[section].annotation if section else RawConfig
+        schema = next(sections_in(holder))
+        text = declared_keys(schema)[name].description.replace("`", "")
+        default = default_as_text(schema, name)
+        lines.append(entry(key, f"{text} (default: {default})" if default else text))
+    return "\n".join(lines)
 
 
 def _configs(parser: argparse.ArgumentParser) -> None:
@@ -56,8 +84,21 @@ _GIVEN = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        text = super().format_help()
+        return f"{text}\n{_presets_and_keys()}\n" if self.prog == "mm train" else text
+
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))  # a shell's wildcard can pass any file name
+
+
+def _named_value(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"{text!r} should be NAME=VALUE, such as actions=a.json")
+    if (flag := f"--{name.replace('_', '-')}") in _GIVEN:
+        raise argparse.ArgumentTypeError(f"give {name} with {flag}")
+    return name, value
 
 
 class _Once(argparse.Action):
@@ -107,6 +148,14 @@ def _sample(parser: argparse.ArgumentParser) -> None:
     for name, meaning in _GIVEN.items():
         action: Any = _Once if name == "--reference" else "store"
         add(name, type=_path, action=action, metavar="FILE", help=meaning)
+    add(
+        "--input",
+        type=_named_value,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a plug-in conditioner's own input, such as actions=FILE; may be repeated",
+    )
     add("--strength", type=float, metavar="S", help="how far --video changes, to 1 (default: 0.8)")
     _generating(parser)
     for name in ("frames", "height", "width"):
@@ -121,7 +170,8 @@ def _sample(parser: argparse.ArgumentParser) -> None:
 
 
 def _eval(parser: argparse.ArgumentParser) -> None:
-    add, usual = parser.add_argument, evaluation.Options
+    add = parser.add_argument
+    usual = evaluation.Options
     add(
         "models",
         nargs="+",
@@ -170,14 +220,14 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
     add("--output", type=_path, required=True, metavar="DIR", help="for clips.csv and index.html")
     add("--captioner", metavar="MODEL", help="a vision-language model: a folder or a hub id")
     add("--instruction", metavar="TEXT", help="what to ask the captioner about each clip")
-    for own in filter(lambda own: own.metadata, fields(Options)):
-        default = "" if own.default is None else f" (default: {own.default:g})"
+    for option in filter(lambda field: field.metadata, fields(Options)):
+        default = "" if option.default is None else f" (default: {option.default:g})"
         add(
-            flag(own.name),
-            type=int if own.type is int else float,
-            default=own.default,
-            metavar="SHARE" if own.name == "held_out" else "N",
-            help=own.metadata["help"] + default,
+            flag(option.name),
+            type=int if option.type is int else float,
+            default=option.default,
+            metavar="SHARE" if option.name == "held_out" else "N",
+            help=option.metadata["help"] + default,
         )
 
 

@@ -32,7 +32,9 @@ def sample(arguments: Namespace, progress: Progress) -> None:
     if a.fps is not None and not 0.01 <= a.fps <= 1000:
         raise UserError(f"--fps {a.fps} must be between 0.01 and 1000.")
     jobs, ledger = [(a.prompt, a.output)], None
-    given = {name: getattr(a, name) for name in KIND_OF}
+    given = {name: getattr(a, name) for name in KIND_OF} | dict(a.input)
+    if len(dict(a.input)) < len(a.input):
+        raise UserError("--input gives one name twice.")
     check_named(a.output, (*given.values(), a.prompts, a.latents), "--output")
     if a.prompts:
         prompts = files.read_prompts(a.prompts, a.overrides)
@@ -65,7 +67,7 @@ def eval(arguments: Namespace, progress: Progress) -> None:
 
     a = arguments
     a.overrides = [word for word in a.models if is_override(word) and not Path(word).exists()]
-    options = Options(**{own.name: getattr(a, own.name) for own in fields(Options)})
+    options = Options(**{field.name: getattr(a, field.name) for field in fields(Options)})
     names = [word for word in a.models if word not in a.overrides]
     if report := evaluate(candidates(names, options), options, progress):
         show(reports.evaluation(report))
@@ -75,7 +77,7 @@ def prepare(arguments: Namespace, progress: Progress) -> None:
     from mm.prepare.options import Options
 
     a = arguments
-    options = Options(**{own.name: getattr(a, own.name) for own in fields(Options)})
+    options = Options(**{field.name: getattr(a, field.name) for field in fields(Options)})
     if not (find_spec("scenedetect") and find_spec("cv2")):
         raise UserError("mm prepare needs its extra. In mm's folder, run: pip install '.[prepare]'")
     gc.disable()  # collecting takes a third of the imports' time, which a short job notices

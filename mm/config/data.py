@@ -33,13 +33,13 @@ class DatasetOptions(Section):
     """How a dataset is read. Columns and folders are found without help when left out."""
 
     path_column: str | None = tunable(None, "A manifest's column of files. Left out, it is found.")
-    caption_column: str | None = tunable(None, "Its column of captions. Left out, it is found.")
+    caption_column: str | None = tunable(None, "A manifest's captions. Left out, they are found.")
     media_root: LocalPath | None = free(None, "Where a manifest's relative paths start.")
     spans: bool | None = tunable(None, "`false` ignores a manifest's times and crops.")
     encoding: CodePage | None = tunable(None, "The code page of text that is not Unicode.")
     caption_lines: bool | None = tunable(None, "Whether each line of a caption is another caption.")
     default_caption: Caption | None = tunable(None, "The caption of clips that have none.")
-    trigger: Caption | None = tunable(None, "Put before every caption that lacks it at its start.")
+    trigger: Caption | None = tunable(None, "A word that is put at the start of every caption.")
     pairs: bool | None = tunable(None, "Whether each row names a chosen clip and a rejected one.")
 
 

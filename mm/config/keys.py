@@ -6,6 +6,7 @@ A plain pydantic field is `fixed`. A subclass that declares a key again, only to
 default or type, keeps its base's description and rule.
 """
 
+import json
 from collections.abc import Iterator
 from enum import StrEnum
 from functools import cache
@@ -84,6 +85,15 @@ def declared_keys(schema: type[BaseModel]) -> dict[str, Key]:
                 keys[name] = Key("", Resume(rule["resume"]), rule["pinned"], rule["by_device"])
             keys[name] = keys[name]._replace(description=description)
     return keys
+
+
+def default_as_text(schema: type[BaseModel], name: str) -> str:
+    """A key's default as an override would give it, or nothing if it has none."""
+    field = schema.model_fields[name]
+    value = None if field.is_required() else field.get_default(call_default_factory=True)
+    if value in (None, [], {}, ()):
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def names_with(schema: type[BaseModel], *rules: Resume) -> set[str]:

@@ -43,8 +43,10 @@ def parse_yaml(text: str, name: object) -> Any:
         # The composer recurses, so depth is checked on the flat event stream first.
         depth = 0
         for event in yaml.parse(text, loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if isinstance(event, yaml.NodeEvent):
                 budget.spend(depth)
         root = yaml.compose(text, loader)
@@ -66,7 +68,7 @@ def _plain(node: yaml.Node, budget: "_Budget", depth: int) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, budget, depth + 1) for item in node.value]
     inherited: dict[str, Any] = {}
-    own: dict[str, Any] = {}
+    written: dict[str, Any] = {}
     for key, child in node.value:
         value = _plain(child, budget, depth + 1)
         if key.tag == _MERGE:
@@ -76,16 +78,17 @@ def _plain(node: yaml.Node, budget: "_Budget", depth: int) -> Any:
                 inherited = base | inherited
         elif not isinstance(key, yaml.ScalarNode):
             raise UserError(f"{where}: a key must be plain text.")
-        elif key.value in own:
+        elif key.value in written:
             raise UserError(f"{budget.name} sets {key.value} twice. Keep one.")
         else:
-            own[key.value] = value
-    return inherited | own
+            written[key.value] = value
+    return inherited | written
 
 
 class _Budget:
     def __init__(self, name: object) -> None:
-        self.name, self.left = name, MAX_VALUES
+        self.name = name
+        self.left = MAX_VALUES
 
     def spend(self, depth: int) -> None:
         self.left -= 1

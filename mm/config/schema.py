@@ -18,7 +18,6 @@ from mm.config.conditions import ConditionsConfig
 from mm.config.data import DataConfig, DataPath
 from mm.config.keys import fixed, free, per_job, tunable
 from mm.config.origins import Origins, flatten
-from mm.config.recipes import DistillConfig, DpoConfig, VaeConfig
 from mm.config.registry import RECIPES, is_plugin
 from mm.config.values import (
     MAX_BATCH,
@@ -80,10 +79,10 @@ class TrainConfig(Section):
     token_routing: Beta = tunable(0.0, "The share of tokens that bypass the middle blocks.")
     sparsity_warmup_steps: Count = tunable(0, "Steps over which sparsity rises evenly from 0.")
     seed: Annotated[int, Number] = tunable(0, "Seeds the data order, the noise and new weights.")
-    lr: Amount = tunable(1e-4, "The learning rate. Left out, it depends on what trains.")
-    warmup_steps: Count = tunable(0, "Steps over which the learning rate rises. Presets set 50.")
+    lr: Amount = tunable(1e-4, "The learning rate. Fine-tuning all weights has a lower default.")
+    warmup_steps: Count = tunable(0, "Steps over which the learning rate rises from 0.")
     schedule: _Schedule = tunable("constant", "How the learning rate decays to `train.min_lr`.")
-    decay_steps: Positive | None = tunable(None, "Steps of that decay. Left out, `train.steps`.")
+    decay_steps: Positive | None = tunable(None, "The decay's length. Left out, `train.steps`.")
     min_lr: Amount = tunable(0.0, "The learning rate at the end of the decay.")
     optimizer: _Optimizer = fixed("adamw", "AdamW with 32-bit or 8-bit moments, or Muon.")
     betas: tuple[Beta, Beta] = tunable((0.9, 0.999), "The decay rates of AdamW's moments.")
@@ -148,16 +147,17 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+_Rank = Annotated[int, Field(gt=0, le=4096), Number]
+_Names = Annotated[list[str], BeforeValidator(_names), Field(min_length=1)]
+
+
 class LoraConfig(Section):
     """With `from_pretrained`, the rank and targets that are left out come from that adapter."""
 
-    rank: Annotated[int, Field(gt=0, le=4096), Number] | None = fixed(None, "Left out, 16.")
+    rank: _Rank | None = fixed(None, "The adapters' rank. Left out, 16.")
     alpha: Rate | None = fixed(None, "The update is scaled by alpha / rank. Left out, the rank.")
-    target_modules: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = (
-        fixed(
-            None,
-            "Endings of layers' names. Left out, the blocks' attention and feed-forward layers.",
-        )
+    target_modules: _Names | None = fixed(
+        None, "Endings of layers' names. Left out, the blocks' attention and feed-forward layers."
     )
     from_pretrained: PathOrHubId | None = free(None, "A file, folder, hub id or run to start from.")
 
@@ -188,7 +188,7 @@ class CheckpointConfig(Section):
     keep_best: Annotated[Count, BeforeValidator(_flag_as_count)] = free(
         0, "Also keep this many checkpoints with the lowest `val_loss`."
     )
-    background: bool | None = per_job(None, "Save while training goes on, as it does given room.")
+    background: bool | None = per_job(None, "Save while training goes on. Left out, on if it fits.")
 
 
 class EmaConfig(Section):
@@ -243,7 +243,7 @@ OPTIONAL_KEYS = (
 
 
 class RawConfig(Section):
-    """The keys, checked. `load_config` completes them, and gives the parts their real types."""
+    """The keys that need no model code. `Config` adds the recipes' sections and the real parts."""
 
     recipe: Annotated[str, AfterValidator(_recipe)] = fixed(
         DEFAULT_RECIPE, "What trains: a built-in recipe's name, or `package.module:Class`."
@@ -259,9 +259,6 @@ class RawConfig(Section):
     conditioner: list[_AnyPart] = free([], "Plug-ins that add conditions, each with a `model_id`.")
     conditions: ConditionsConfig | None = free(None, "How often each condition is given.")
     lora: LoraConfig | None = free(None, "Train adapters, and freeze the rest.")
-    vae: VaeConfig | None = None
-    distill: DistillConfig | None = None
-    dpo: DpoConfig | None = None
     options: dict[str, Any] = fixed({}, "The settings of a plug-in recipe or of your own module.")
     load_video_features: bool = free(False, "Read latents from the feature store.")
     load_text_features: bool = free(False, "Read text states from the feature store.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, some
+from mm.common.migrations import reading_config_of
 from mm.common.paths import expanded
 from mm.common.runs import (
     EMA_MARK,
@@ -16,8 +17,9 @@ from mm.common.runs import (
     split_ema,
 )
 from mm.config.conditions import FILE_KINDS
-from mm.config.schema import TrainConfig
+from mm.config.schema import LoraConfig, TrainConfig
 from mm.config.sources import Tree, merge
+from mm.config.validation import validate
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.lora.locate import split_expert
@@ -134,6 +136,8 @@ def _with_adapters(tree: Tree, parent: Parent | None) -> Tree:
             )
         if not (adapters := start.manifest.config.get("lora")):
             raise UserError(f"lora.from_pretrained: {name} is not a LoRA run. Use from_pretrained.")
+        with reading_config_of(split_ema(start.name)[0]):
+            validate(LoraConfig, adapters, "lora")
         given = {key: value for key, value in lora.items() if value is not None}
         source = {"from_pretrained": f"{start.name}{expert and '@'}{expert}"}
         tree = tree | {

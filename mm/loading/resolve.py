@@ -21,7 +21,6 @@ from mm.loading.recipe import import_parts, schema_of
 from mm.loading.sections import PartReader
 from mm.loading.single_files import check_files
 from mm.loading.skipping import choose_sparsity, without_auto_sparsity
-from mm.loading.stored import load_stored
 from mm.weights.location import Location
 
 
@@ -56,12 +55,8 @@ def load_config(*sources: ConfigSource) -> Config:
     return config
 
 
-def resolve(
-    tree: Tree, stated: frozenset[str] | None = None, *, read_published: bool = True
-) -> Config:
+def resolve(tree: Tree, stated: frozenset[str] | None = None) -> Config:
     """Complete a merged tree. `stated` are the user's keys, if others came from a preset."""
-    if not read_published:
-        return load_stored(tree)
     stated = frozenset(flatten(tree)) if stated is None else stated
     recipe = schema_of(tree, stored=False)
     tree, auto_sparsity = without_auto_sparsity(tree)
@@ -70,7 +65,7 @@ def resolve(
     config = check_top_level(tree, recipe)
     if "predictor" in recipe.sections:
         _resolve_model(config, tree, stated)
-    recipe.complete(config, True)
+    recipe.complete(config, read_published=True)
     if auto_sparsity:
         choose_sparsity(config)
     return config

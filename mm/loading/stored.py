@@ -39,7 +39,7 @@ def load_stored(tree: Tree) -> Config:
             check_parts_fit(config)
             defaults.complete_model(config)
             defaults.complete_lora(config)
-    recipe.complete(config, False)
+    recipe.complete(config, read_published=False)
     if auto_sparsity:
         choose_sparsity(config)
     return config

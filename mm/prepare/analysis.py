@@ -231,7 +231,10 @@ class _Reader:
         piece.crop = list(crop) if crop else None
 
         def cut(pictures: list[np.ndarray]) -> list[np.ndarray]:
-            return [one[crop.within(size, one.shape)] if crop else one for one in pictures]
+            return [
+                picture[crop.within(size, picture.shape)] if crop else picture
+                for picture in pictures
+            ]
 
         pictures = cut(span.pictures)
         piece.brightness, piece.motion = measures.light_and_motion(pictures)

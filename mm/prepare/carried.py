@@ -26,9 +26,9 @@ class Carrier:
         conditions = {index for indices in source.conditions.values() for index in indices}
         renamed = set(training.used) - conditions
         replaced = {*source.paths, *source.captions, *source.held_out[:1]}
-        own = {plain(name) for name, _ in COLUMNS}
+        reserved = {plain(name) for name, _ in COLUMNS}
         headings = {
-            index: f"source_{name}" if index in renamed or plain(name) in own else name
+            index: f"source_{name}" if index in renamed or plain(name) in reserved else name
             for index, name in enumerate(" ".join(_text(name).split()) for name in names)
             if index not in replaced
         }

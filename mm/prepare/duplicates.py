@@ -56,7 +56,7 @@ def difference(track: np.ndarray, other: np.ndarray) -> float:
     looks, a, b = _rms(a.mean(0) - b.mean(0)) / _LEVELS, a - a.mean(0), b - b.mean(0)
     # Where something moves counts most. Elsewhere two copies differ only by their noise.
     moving = np.maximum(np.square(a).mean(0), np.square(b).mean(0))
-    a, b = (own * np.sqrt(moving / (moving.mean() + 1e-9)) for own in (a, b))
+    a, b = (track * np.sqrt(moving / (moving.mean() + 1e-9)) for track in (a, b))
     return max(looks, _rms(a - b) / max(_rms(a), _rms(b), _LEAST_MOTION))
 
 
@@ -82,7 +82,7 @@ def find(
     alike, in_step = _nearest(outlines.mean(1)), _nearest(outlines.reshape(len(clips), -1))
     for clip in clips:
         near = (clips[place] for place in (*next(in_step), *next(alike)))
-        for other in dict.fromkeys(originals.get(one, one) for one in near):
+        for other in dict.fromkeys(originals.get(match, match) for match in near):
             if shots[other] == shots[clip]:
                 continue
             if (apart := difference(read(clip), read(other))) < limit:

@@ -115,7 +115,7 @@ class Manifest:
         }
         old_sides, new_sides = _sides(self.written.values()), _sides(fresh)
         rows: list[Row] = []
-        own: list[Row] = []
+        users_rows: list[Row] = []
         for row in now:
             before = self.written.get(row.key)
             if after := new.pop(row.key, None):
@@ -127,10 +127,10 @@ class Manifest:
                 if was_with_file and new_sides[row.file] == {not row.held_out}:
                     row.held_out = not row.held_out  # it goes with the rest of its file
                 rows.append(row)
-                own.append(row)
+                users_rows.append(row)
             elif row.file not in sources and (self.folder / row.file).exists():
                 rows.append(_updated(row, before, before))  # from another SOURCE
-        taken = Spans([*own, *removed.values()])
+        taken = Spans([*users_rows, *removed.values()])
         rows += (row for row in new.values() if not taken.cover(row.path, row.span))
         return rows, list(removed.values())
 
@@ -199,9 +199,11 @@ def _number_variants(rows: Sequence[Row], written: Mapping[Key, Row]) -> None:
 
 def _differences(row: Row, before: Row) -> int:
     """How many cells the user has changed."""
-    now, then = ([one.captions, one.held_out, one.span.crop] for one in (row, before))
-    own = [cell for cell, old in zip(now, then, strict=True) if cell != old]
-    return len(own) + len(_changed_cells(row, before))
+    now, then = (
+        [version.captions, version.held_out, version.span.crop] for version in (row, before)
+    )
+    changed = [cell for cell, old in zip(now, then, strict=True) if cell != old]
+    return len(changed) + len(_changed_cells(row, before))
 
 
 def _changed_cells(row: Row, before: Row) -> dict[Column, str]:

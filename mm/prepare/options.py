@@ -44,12 +44,12 @@ class Options:
         return f"{flag(name)} {getattr(self, name):g}"
 
     def __post_init__(self) -> None:
-        for own in fields(self):
-            if own.metadata and (value := getattr(self, own.name)) is not None:
-                least, most = own.metadata["range"]
+        for option in fields(self):
+            if option.metadata and (value := getattr(self, option.name)) is not None:
+                least, most = option.metadata["range"]
                 if not least <= value <= most:
                     raise UserError(
-                        f"{flag(own.name)} {value:g} must be between {least} and {most:g}."
+                        f"{flag(option.name)} {value:g} must be between {least} and {most:g}."
                     )
         if self.instruction is not None and not (self.captioner and self.instruction.strip()):
             raise UserError("--instruction needs some text, and a --captioner to follow it.")

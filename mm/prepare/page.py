@@ -56,9 +56,9 @@ def _html(folder: Path, title: str, summary: Sequence[str], cards: Sequence[Card
     headings = [f"{escape(section)} ({count})" for section, count in counts.items()]
     links = "".join(f'<a href="#part{n}">{heading}</a>' for n, heading in enumerate(headings))
     yield f"<nav>{links}</nav>\n"
-    for number, (_, own) in enumerate(groupby(enumerate(cards), lambda item: item[1].section)):
+    for number, (_, group) in enumerate(groupby(enumerate(cards), lambda item: item[1].section)):
         yield f'<h2 id="part{number}">{headings[number]}</h2>\n<section>\n'
-        yield from (_figure(card, folder, place < MAX_EMBEDDED) for place, card in own)
+        yield from (_figure(card, folder, place < MAX_EMBEDDED) for place, card in group)
         yield "</section>\n"
 
 

@@ -112,7 +112,7 @@ class Spans:
         times = defaultdict(list)
         for row in rows:
             times[row.file].append(row.span[:2])
-        self._times = {path: np.array(own).T for path, own in times.items()}
+        self._times = {path: np.array(spans).T for path, spans in times.items()}
 
     def cover(self, path: str, span: Span) -> bool:
         """Whether one of them shares half of itself or of the span."""

@@ -49,7 +49,7 @@ def prepare(
         files = Files(progress=progress, rate=data.rate, whole_rows=True)
         sources = world.on_main(lambda: list_sources(source, output, data, files))
         manifest = world.on_main(lambda: _claim(output, data, stack))
-        listed = {tidy_path(one.path) for one in sources}
+        listed = {tidy_path(file.path) for file in sources}
         earlier = world.on_main(lambda: earlier_sources(manifest, listed, data.rate))
         fit = Fit(data)
         found = scan([*sources, *earlier], work / "files", fit, options, world, progress)
@@ -157,4 +157,4 @@ def _caption(
         progress("caption", len(rows), len(rows))
         return captions
 
-    return {key: text for own in world.everywhere(share) for key, text in own.items()}
+    return {key: text for captions in world.everywhere(share) for key, text in captions.items()}

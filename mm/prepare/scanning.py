@@ -42,7 +42,7 @@ def scan(
     done, stop, total = dict.fromkeys(mine, 0.0), Event(), sum(sizes) // MIB + 1
     cv2.setNumThreads(0)  # its pictures are too small to share out
 
-    def one(index: int) -> Analysis | str:
+    def scan_file(index: int) -> Analysis | str:
         def report(share: float) -> None:
             if stop.is_set():
                 raise CancelledError
@@ -65,18 +65,22 @@ def scan(
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with ThreadPoolExecutor(min(max(1, (cores or 1) // local_size()), _MOST_AT_ONCE)) as pool:
             try:
-                futures = [pool.submit(one, index) for index in mine]
-                own = sum(sizes[index] for index in mine) or 1
+                futures = [pool.submit(scan_file, index) for index in mine]
+                my_bytes = sum(sizes[index] for index in mine) or 1
                 while waiting := wait(futures, 0.5, FIRST_EXCEPTION).not_done:
                     for future in set(futures) - waiting:
                         future.result()
                     progress(
-                        "scan (MiB)", min(int(sum(done.values()) / own * total), total - 1), total
+                        "scan (MiB)",
+                        min(int(sum(done.values()) / my_bytes * total), total - 1),
+                        total,
                     )
                 return {index: f.result() for index, f in zip(mine, futures, strict=True)}
             finally:
                 stop.set()
 
-    found = {index: one for own in world.everywhere(share) for index, one in own.items()}
+    found = {
+        index: result for results in world.everywhere(share) for index, result in results.items()
+    }
     progress("scan (MiB)", total, total)
     return [(source, found[index]) for index, source in enumerate(sources)]

@@ -139,8 +139,8 @@ def _crops(analysis: Analysis) -> Iterator[Crop | None]:
             usual
             and piece.lit
             and all(
-                (own - bar) * sign >= -slack
-                for own, bar, sign in zip(piece.lit, usual, (1, -1, 1, -1), strict=True)
+                (value - bar) * sign >= -slack
+                for value, bar, sign in zip(piece.lit, usual, (1, -1, 1, -1), strict=True)
             )
         )
         yield Crop(*piece.crop) if piece.crop else usual if within else None

@@ -72,18 +72,18 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
     for entry in listed:
         path = _path_from(output, entry.media)
         title = entry.name.removesuffix(str(entry.media.span))
-        one = Source(entry.media, title, path, [], _problem(entry, path, data))
-        if one.key in found and not found[one.key].problem:
-            if one.problem:
+        item = Source(entry.media, title, path, [], _problem(entry, path, data))
+        if item.key in found and not found[item.key].problem:
+            if item.problem:
                 continue
-            one = found[one.key]
+            item = found[item.key]
         named = {f.kind: _path_from(output, f.media) for f in entry.named if not f.problem}
-        _add(one.rows, SourceRow(entry.written(dataset), carrier.cells(*entry.row, named)))
+        _add(item.rows, SourceRow(entry.written(dataset), carrier.cells(*entry.row, named)))
         if carrier.marks_held_out(entry.row[0]):
-            one = one._replace(held_out=one.held_out or entry.held_out)
-        found[one.key] = one._replace(names_files=one.names_files or bool(named))
-    if any(one.held_out is not None for one in found.values()):  # a JSON row may leave it out
-        return [one._replace(held_out=bool(one.held_out)) for one in found.values()]
+            item = item._replace(held_out=item.held_out or entry.held_out)
+        found[item.key] = item._replace(names_files=item.names_files or bool(named))
+    if any(item.held_out is not None for item in found.values()):  # a JSON row may leave it out
+        return [item._replace(held_out=bool(item.held_out)) for item in found.values()]
     return list(found.values())
 
 

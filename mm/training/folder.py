@@ -42,9 +42,9 @@ def check_folder(config: Config) -> None:
     if lock.is_symlink() or (lock.exists() and (not lock.is_file() or lock.stat().st_size)):
         raise not_ours(lock, _KEY)
     check_metrics(run)
-    own = list_checkpoints(run) if is_run(run) else []
+    saved = list_checkpoints(run) if is_run(run) else []
     for path in (run / CHECKPOINTS).glob("step-*"):
-        ahead = step_of(path) > (step_of(own[-1]) if own else 0)
+        ahead = step_of(path) > (step_of(saved[-1]) if saved else 0)
         if ahead and (not path.is_dir() or any(path.iterdir())):
             raise not_ours(path, _KEY)
     for part in (config.predictor, config.lora):

@@ -32,7 +32,6 @@ _MATCHED = LRUCache[object, SingleFileWeights](16)  # matching a file builds its
 
 class PartConfig(Part):
     published_as: ClassVar[tuple[str, ...]] = ()  # class names, or transformers model types
-    ignored_on_resume: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def recognises(cls, published: dict[str, Any]) -> bool:
@@ -45,7 +44,7 @@ class PartConfig(Part):
 
     def identity(self) -> dict[str, Any]:
         """The settings that make this part a different model when they change."""
-        names = names_with(type(self), Resume.FIXED) - self.ignored_on_resume
+        names = names_with(type(self), Resume.FIXED)
         return self.model_dump(mode="json", include=names, exclude_none=True)
 
 

@@ -12,7 +12,6 @@ from mm.checkpoint import saver
 from mm.cli import main
 from mm.distributed.world import World
 from mm.export import weights as export_weights
-from mm.loading.source import ModelSource
 from mm.loading.weights import RunWeights
 from mm.weights import tensors
 from mm.weights.shards import Shard
@@ -57,9 +56,7 @@ def test_a_checkpoint_of_many_files_resumes(job, tmp_path, monkeypatch):
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "merged"])
 def test_an_export_holds_a_few_tensors_at_a_time(job, tmp_path, monkeypatch, more):
     run, held, read = mm.train(job, more), [], RunWeights.read
-    source = ModelSource.find(run)
-    (expert,) = source.config.predictor.experts()
-    expected = source.predictor(expert, torch.float32, torch.device("cpu")).state_dict()
+    expected = mm.load(run, "train.device=cpu")._predictors[0].state_dict()
 
     def watched(self, shards):
         held.append(sum(s.local.nbytes for s in shards.values()))

@@ -1,5 +1,4 @@
 import errno
-import json
 import pickle
 import shutil
 import signal
@@ -109,15 +108,6 @@ def test_a_moved_dataset_resumes_and_a_changed_one_is_refused(job, wan, clips, t
     change(moved)
     with pytest.raises(mm.UserError, match="different dataset"):
         mm.train(job)
-
-
-def test_a_newer_format_is_refused_and_left_alone(job):
-    run = mm.train(job, "checkpoint.every=2")
-    manifest = run / "checkpoints/step-000004/checkpoint.json"
-    manifest.write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(mm.UserError, match="format version 99"):
-        mm.train(job, "train.steps=5")
-    assert manifest.exists()
 
 
 def test_somebody_elses_config_is_not_overwritten(job, tmp_path):

@@ -14,6 +14,14 @@ def test_help_imports_nothing_heavy():
     assert not any(f" {name}\n" in output for name in ("torch", "numpy", "pydantic"))
 
 
+def test_the_help_of_train_lists_presets_and_keys_without_torch():
+    output = runs.finish([sys.executable, "-X", "importtime", "-m", "mm", "train", "--help"])
+    assert not any(f" {name}\n" in output for name in ("torch", "numpy"))
+    words = " ".join(output.replace(",", " ").split())
+    assert all(f" {path.stem} " in words for path in runs.ROOT.glob("model_configs/*.json"))
+    assert "train.steps Optimizer steps. (default: 1000)" in words
+
+
 def test_a_mistake_exits_2_without_a_traceback():
     output = runs.finish([*runs.MM, "train", "demo", "train.stpes=3"], expect=2)
     assert output == "mm: error: Unknown key train.stpes. Did you mean train.steps?\n"

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 from mm.config.keys import dotted_keys
 from mm.config.sources import presets
@@ -9,10 +10,20 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 TEXT = "".join(page.read_text() for page in PAGES)
 
 
-def test_every_key_and_preset_is_in_the_manual():
-    parts = ("ae.", "audio_ae.", "text_encoder.", "image_encoder.", "predictor.", "diffusion.")
-    keys = [key for key in dotted_keys(Config) if ".path." not in key and not key.startswith(parts)]
-    assert [name for name in (*keys, *presets()) if name not in TEXT] == []
+def test_the_reference_of_the_keys_is_current():
+    script = runpy.run_path(str(ROOT / "ci/keys_reference.py"))
+    is_current = script["PAGE"].read_text("utf-8") == script["reference"]()
+    assert is_current, "Run: python ci/keys_reference.py"
+
+
+def test_every_key_outside_the_parts_has_a_description():
+    keys = dotted_keys(Config)
+    sections = {name.partition(".")[0] for name in keys if "." in name}
+    assert [name for name, key in keys.items() if not (key.description or name in sections)] == []
+
+
+def test_every_preset_is_in_the_manual():
+    assert [name for name in presets() if name not in TEXT] == []
 
 
 def test_every_link_leads_to_a_file_and_its_heading():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from mm.cli import main
 from mm.prepare import analysis
 from mm.prepare.captioner import Captioner
 from tests.support import released_0_2, runs
@@ -215,3 +216,13 @@ def test_a_killed_job_resumes_and_two_ranks_agree_with_one(raw, tmp_path, decode
     assert len(decoded) == 9 - len(finished)
     runs.finish(runs.torchrun(2, "-m", "mm", *words, tmp_path / "ranks"))
     assert rows_of(out) == rows_of(tmp_path / "ranks") and len(rows_of(out)) == 101
+
+
+@pytest.mark.parametrize("change", [{"format_version": 3}, {"ratings": {}}], ids=str)
+def test_a_dataset_of_a_newer_release_is_refused_and_left_alone(raw, tmp_path, capsys, change):
+    (record := tmp_path / "out/.prepared/written.json").parent.mkdir(parents=True)
+    record.write_text(text := json.dumps({"format_version": 2, "rows": []} | change))
+    assert main(["prepare", str(raw), "--output", str(tmp_path / "out")]) == 2
+    assert "written.json is from a newer release" in capsys.readouterr().err
+    assert record.read_text() == text
+    assert not (tmp_path / "out/clips.csv").exists()
