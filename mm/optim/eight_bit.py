@@ -52,7 +52,8 @@ def _encode(state: dict[str, Tensor], name: str, values: Tensor, dither: float) 
     if (scales := state.get(f"{name}_scale")) is None:
         return
     root, dtype = _CODES[name]
-    top, groups = torch.iinfo(dtype).max, values.reshape(*scales.shape, -1)
+    top = torch.iinfo(dtype).max
+    groups = values.reshape(*scales.shape, -1)
     sizes = groups.abs()
     scales.copy_(sizes.amax(-1))
     sizes /= scales[..., None].clamp(min=torch.finfo(scales.dtype).tiny)
@@ -74,11 +75,13 @@ class AdamW8bit(torch.optim.Optimizer):
         skip, done = torch.stack([self.found_inf, first["step"]]).tolist()
         # A step changes a moment by less than one code, which rounding to the nearest would lose.
         # This threshold covers 0..1 evenly over the steps, and so keeps the changes on average.
-        step, dither = done + 1, (done + 0.5) * _GOLDEN % 1
+        step = done + 1
+        dither = (done + 0.5) * _GOLDEN % 1
         for group in () if skip else self.param_groups:
             lr, (beta1, beta2) = group["lr"], group["betas"]
             for weight in filter(torch.numel, group["params"]):
-                state, grad = self.state[weight], weight.grad / self.grad_scale
+                state = self.state[weight]
+                grad = weight.grad / self.grad_scale
                 mean, square = (_decoded(state, name) for name in MOMENTS)
                 mean.lerp_(grad, 1 - beta1)
                 square.lerp_(grad.square_(), 1 - beta2)

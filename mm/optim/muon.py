@@ -54,7 +54,9 @@ class Muon:
         self._weights = {n: w for n, w in named if id(w) in inside and is_matrix(n, w)}
         self.shards = {name: Shard.of(weight) for name, weight in self._weights.items()}
         self.momentum = {name: torch.zeros_like(s.local) for name, s in self.shards.items()}
-        self._beta, self._decay, layout = config.muon_momentum, config.weight_decay, network.layout
+        self._beta = config.muon_momentum
+        self._decay = config.weight_decay
+        layout = network.layout
         self._dtype = torch.bfloat16 if network.dtype == torch.bfloat16 else torch.float32
         self._ranks = layout.ranks // layout.pp_size  # that hold these matrices
         if self._ranks > 1:

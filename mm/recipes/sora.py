@@ -18,7 +18,7 @@ from mm.nn.features import VIDEO, Features, Tensors, by_name
 from mm.nn.model import OWN_ADAPTER
 from mm.nn.predictor import Transformer, hidden_name
 from mm.nn.tiles import Sparsity
-from mm.optim.adamw import AdamW, Update
+from mm.optim.adamw import AdamW, Trainable, Update
 from mm.parallel.experts import Experts, require_one_trained
 from mm.parallel.network import LossFn, Network
 from mm.recipes.base import Recipe, StepResult
@@ -99,7 +99,7 @@ class SoraRecipe(Recipe):
         keeps_guidance = self._keeps_guidance(config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
         self._previewer = Previewer(self.feed) if config.preview else None
-        self._names = {OWN_ADAPTER}  # that its networks and modules have taken
+        self._taken_names = {OWN_ADAPTER}  # of its networks and modules
         self._added_networks: list[Network] = []
         self._added_modules: list[AddedModule] = []
         self.optimizers = []
@@ -113,7 +113,8 @@ class SoraRecipe(Recipe):
         self.setup()
         self._check_setup()
 
-        added = [*(n for n in self._added_networks if not n.frozen), *self._added_modules]
+        added: list[Trainable] = [n for n in self._added_networks if not n.frozen]
+        added += self._added_modules
         self._predictor_optimizers = {
             suffix: AdamW([network, *added], config.train, suffix)
             for suffix, network in self.network.trained.items()
@@ -310,9 +311,9 @@ class SoraRecipe(Recipe):
         if self.optimizers:
             raise UserError(f"{recipe}: {name} is added too late to train. Add it in setup.")
         reserved = name.startswith((PREDICTOR, "optimizer", "ema"))
-        if name in self._names or reserved or not name.isidentifier():
+        if name in self._taken_names or reserved or not name.isidentifier():
             raise UserError(f"{recipe}: a network or module cannot have the name {name}.")
-        self._names.add(name)
+        self._taken_names.add(name)
 
     def _check_setup(self) -> None:
         recipe = f"recipe={self.config.recipe}"

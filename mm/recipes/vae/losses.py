@@ -62,7 +62,8 @@ class Perceptual(nn.Module):
         self.to(current().torch_device).eval().requires_grad_(False)
 
     def _features(self, frames: Tensor) -> list[Tensor]:
-        pixels, model = self.model.normalise((frames + 1) / 2), self.model.model
+        pixels = self.model.normalise((frames + 1) / 2)
+        model = self.model.model
         if hasattr(model.config, "patch_size"):  # a transformer has positions for one size
             pixels = F.interpolate(pixels, model.config.image_size, mode="bilinear")
         states = model(pixel_values=pixels, output_hidden_states=True).hidden_states

@@ -63,7 +63,8 @@ class Lpips(nn.Module):
         self.features.load_state_dict(weights, assign=True)
 
     def _unit_features(self, pictures: Tensor) -> list[Tensor]:
-        states, found = (pictures - self.mean) / self.std, []
+        states = (pictures - self.mean) / self.std
+        found = []
         for stage in self._stages:
             for index in stage:
                 states = self.features[index](states)

@@ -14,7 +14,8 @@ from mm.nn.model import Model
 class Reconstructor(Model):
     def __init__(self, model: TrainedVae) -> None:
         super().__init__()
-        self.model, architecture = model, model.architecture
+        self.model = model
+        architecture = model.architecture
         self._blocks: dict[str, nn.Module] = {}
         for name, block in list(model.named_modules()):
             if type(block).__name__ == architecture.block:
@@ -57,7 +58,8 @@ class _Cached(nn.Module):
 
     def __init__(self, block: nn.Module, entries: int) -> None:
         super().__init__()
-        self.stateless, self.entries = _Stateless(block), entries
+        self.stateless = _Stateless(block)
+        self.entries = entries
 
     def forward(self, x: Tensor, feat_cache: list[Any], feat_idx: list[int]) -> Tensor:
         entries = slice(feat_idx[0], feat_idx[0] + self.entries)

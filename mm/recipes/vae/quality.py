@@ -23,7 +23,8 @@ def ssim(clips: Tensor, originals: Tensor) -> Tensor:
 
     x, y = ((c.clamp(-1, 1) + 1).flatten(0, 2)[:, None] / _RANGE for c in (clips, originals))
     mean_x, mean_y = local(x), local(y)
-    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    product = mean_x * mean_y
+    squares = mean_x**2 + mean_y**2
     brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
     structure = (2 * (local(x * y) - product) + 0.03**2) / (
         local(x * x + y * y) - squares + 0.03**2

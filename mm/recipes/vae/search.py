@@ -27,7 +27,9 @@ def search(config: Config, compression: float, parameters: float, memory: float)
         raise UserError("mm search is for autoencoders. Start from the vae preset: mm search vae.")
     if not (compression > 0 and parameters > 0 and memory > 0):
         raise UserError("--compression, --max-parameters and --memory-gb must be above 0.")
-    model_id, ratios, small = config.vae.model_id, set(), []
+    model_id = config.vae.model_id
+    ratios = set()
+    small = []
     architecture = TRAINABLE_VAES[model_id or "wan_vae"]()
     for settings in architecture.candidates():
         channels, temporal, spatial = geometry = architecture.geometry(settings)
@@ -42,7 +44,8 @@ def search(config: Config, compression: float, parameters: float, memory: float)
         near = sorted(sorted(ratios, key=lambda ratio: abs(math.log(ratio / compression)))[:4])
         listed = ", ".join(f"{ratio:g}" for ratio in near) or "another size"
         raise UserError(f"No architecture has --compression {compression:g}. Try {listed}.")
-    shape, found = max(config.data.shapes, key=math.prod), list[Candidate]()
+    shape = max(config.data.shapes, key=math.prod)
+    found = list[Candidate]()
     each = 4 if config.train.precision in (None, "fp32") else 2
     for count, settings, geometry, model in sorted(small, key=lambda entry: -entry[0]):
         if len(found) < _SHOWN and count <= min(parameters, memory / 16):

@@ -1,1 +1,1 @@
-"""Where a run's figures and pictures go."""
+"""Where a run's metrics and pictures go."""

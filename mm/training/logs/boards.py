@@ -99,7 +99,8 @@ class Wandb:
     def preview(self, step: int, written: Written) -> None:
         import wandb
 
-        name, caption = written.panel.name, "\n".join(written.panel.captions)
+        name = written.panel.name
+        caption = "\n".join(written.panel.captions)
         media: dict[str, Any] = {f"{name}/sheet": wandb.Image(str(written.sheet), caption=caption)}
         if written.video:
             media[f"{name}/video"] = wandb.Video(str(written.video), caption=caption, format="mp4")

@@ -23,7 +23,8 @@ _ALWAYS = {"loss", "grad_norm", "lr", "step_seconds"}
 
 class Metrics:
     def __init__(self, run: Path, resumed_step: int, config: Config) -> None:
-        self.path, self.error = run / METRICS, ""  # a write error, on which all ranks stop
+        self.path = run / METRICS
+        self.error = ""  # a write error, on which all ranks stop
         self.notes: Mapping[str, object] = {}  # for the next record
         _cut_after(self.path, resumed_step)
         self._file = self.path.open("ab")
@@ -36,10 +37,10 @@ class Metrics:
             except Exception as error:  # a dashboard is not worth a run
                 log.warning("%s failed and is now off: %s", kind.__name__, first_line(error))
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
+    def write(self, step: int, values: Mapping[str, float]) -> None:
         # JSON has no NaN, and strict readers reject Python's spelling of it.
-        finite = {key: value for key, value in figures.items() if math.isfinite(value)}
-        record = {"step": step, **{key: finite.get(key) for key in figures}, **self.notes}
+        finite = {key: value for key, value in values.items() if math.isfinite(value)}
+        record = {"step": step, **{key: finite.get(key) for key in values}, **self.notes}
         self.notes = {}
         try:
             self._file.write(json.dumps(record).encode() + b"\n")
@@ -51,8 +52,8 @@ class Metrics:
 
     def show(self, step: int, written: Written) -> None:
         self._on_boards(lambda board: board.preview(step, written))
-        if figures := written.panel.figures:
-            self._on_boards(lambda board: board.scalars(step, figures))
+        if values := written.panel.figures:
+            self._on_boards(lambda board: board.scalars(step, values))
 
     def close(self) -> None:
         with suppress(OSError):  # `write` has reported it

@@ -155,7 +155,9 @@ class Mirror:
     """A context manager. A job that ends with its mirror incomplete has failed."""
 
     def __init__(self, run: Path, url: str, wait_seconds: float) -> None:
-        self.run, self.url, self.wait_seconds = run, url, wait_seconds
+        self.run = run
+        self.url = url
+        self.wait_seconds = wait_seconds
         self._sent: set[tuple[Path, int]] = set()  # files, with their modification times
         self._state: list[Path] = []  # what there was at the last full pass
         self._closing = threading.Event()
