@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import mm
 from mm import device
+from mm.families.flops import Flops
 from mm.nn.lora import targets
 
 CASES = {
@@ -80,9 +81,9 @@ class Trial(NamedTuple):
         stored = json.loads((folder / "trial.json").read_text())["config"]
         config = mm.load_config(stored, SKIPPING.get(contender, []))
         if self.case == "denoise":
-            return config.spec.flops(config.data.shapes[0]) * 2 * self.steps
+            return Flops(config.spec)(config.data.shapes[0]) * 2 * self.steps
         passes = 2 if config.lora else 3
-        return config.spec.flops(config.data.shapes[0], config.train.token_routing) * passes
+        return Flops(config.spec, config.train.token_routing)(config.data.shapes[0]) * passes
 
     def write(self, folder: Path, overrides: list[str]) -> None:
         sources = [
@@ -136,7 +137,7 @@ class Trial(NamedTuple):
             "query": spec.attention_shape(shape, 1),
             "text_rows": rows,
             "lora_targets": targets(spec.predictor.build(), None),
-            "original_names": spec.predictor.family.original_names,
+            "original_names": spec.predictor.file_spec.original_names,
             "steps": self.steps,
             "guidance": GUIDANCE,
             "lr": LR,

@@ -18,7 +18,7 @@ from diffusers import AutoencoderKL
 from PIL import Image
 
 import mm
-from mm.config.recipes import LPIPS_VGG
+from mm.loading.recipe_sections import LPIPS_VGG
 from mm.media.base import Framing, Media
 from mm.media.clips import read_frames
 from mm.recipes.vae.lpips import Lpips

@@ -16,13 +16,13 @@ from mm.loading import weights
 from mm.loading.config import Config
 from mm.loading.source import ModelSource
 from mm.nn.features import Features, Latents
-from mm.nn.predictor import Inputs, Predictor
+from mm.nn.predictor import Predictor
 from mm.optim.adamw import AdamW
+from mm.parallel.inference import SamplingMesh
 from mm.parallel.network import Network
 from mm.recipes.noising import add_noise
-from mm.sampling.denoise import Pass, Settings, sample_latents
-from mm.sampling.step_cache import StepCache
-from mm.transforms.compile import compile_block
+from mm.sampling.denoise import SampleInputs, Settings, sample_latents
+from mm.sampling.predictors import Predictors
 
 
 def build(trial: Trial, variant: str) -> Work:
@@ -64,21 +64,16 @@ def _training(trial: Trial, config: Config) -> Work:
 
 
 def _denoising(trial: Trial, config: Config) -> Work:
-    spec, here, dtype = config.spec, device.current(), device.DTYPES[trial.precision]
-    predictor = ModelSource(config).predictor(spec.predictor.experts()[0], dtype, here.torch_device)
-    for block in predictor.own_blocks() if config.train.compile else ():
-        compile_block(block)
+    predictors = Predictors(ModelSource(config), config, device.DTYPES[trial.precision])
+    predictors[0]  # It loads now, outside the timing.
+    mesh = SamplingMesh(config, 1, 1)
     settings = Settings(config.data.shapes[0], config.data.rate, trial.steps, trial.guidance)
-
-    def forward(inputs: Inputs, call: Pass) -> Tensor:
-        with here.autocast(dtype):
-            return predictor(inputs)
 
     @torch.no_grad()
     def denoise() -> Tensor:
-        predictor.runner = StepCache(1)
-        text = spec.stack_text([(trial.text,), (trial.negative,)])
-        return sample_latents(spec, forward, text, {}, settings, torch.manual_seed(0))["video"]
+        sample = SampleInputs([(trial.text,), (trial.negative,)], torch.manual_seed(0))
+        with predictors.sampling(mesh) as forward:
+            return sample_latents(config.spec, forward, [sample], settings)[0]["video"]
 
     return denoise
 

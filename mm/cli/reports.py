@@ -36,7 +36,7 @@ def check(report: "Report", as_json: bool) -> str:
         for shape in dataset.shapes
         if shape in counts or shape in dataset.config.listed_buckets
     ]
-    pairs = f", of {dataset.samples} pair(s)" * bool(dataset.config.pairs)
+    pairs = f", of {dataset.samples} pair(s)" if dataset.config.pairs else ""
     lines = [
         f"{len(dataset) - len(report.failed)} usable clip(s), {len(report.skipped)} skipped; "
         f"{report.decoded} decoded in full, at {dataset.config.rate:g} fps.",
@@ -111,7 +111,8 @@ def _row(e: "Estimate") -> dict[str, Any]:
 
 
 def plan(found: "Plan", as_json: bool) -> str:
-    (job, cluster, estimates), best = found, found.estimates[0]
+    job, cluster, estimates = found
+    best = estimates[0]
     if as_json:
         return json.dumps(list(map(_row, estimates)))
     rows: list[Sequence[object]] = [
@@ -153,6 +154,6 @@ def evaluation(report: dict[str, Any]) -> str:
     holders = zip(
         [*wording.names(report), "real clips"], [*report["models"], report["real"]], strict=True
     )
-    rows = [(name, *(wording.figure(own, metric) for metric in shown)) for name, own in holders]
+    rows = [(name, *(wording.figure(entry, key) for key in shown)) for name, entry in holders]
     figures = table([("model", *shown), *([c.replace("±", "+-") for c in row] for row in rows)])
     return "\n".join([figures, *wording.verdicts(report)])

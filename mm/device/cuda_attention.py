@@ -58,7 +58,7 @@ def backward(
         grads = aten._scaled_dot_product_efficient_attention_backward(
             *inputs, bias, out, lse, seed, seed, 0.0, wanted, scale=scale
         )
-    return heads_first(*(own[..., :width] for own in grads[:3]))
+    return heads_first(*(x[..., :width] for x in grads[:3]))
 
 
 def _suits_flash(q: Tensor, visible: Tensor | None) -> bool:

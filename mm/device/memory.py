@@ -27,8 +27,8 @@ def free_host_memory() -> int:
         if controller not in _CONTROLS:
             continue
         limit, held = _CONTROLS[controller]
-        own = Path(group.lstrip("/"))
-        for folder in (_GROUPS / controller / level for level in (own, *own.parents)):
+        place = Path(group.lstrip("/"))
+        for folder in (_GROUPS / controller / level for level in (place, *place.parents)):
             with suppress(OSError, ValueError):  # this level has no limit
                 use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 used = sum(int(use.get(kind, 0)) for kind in held)

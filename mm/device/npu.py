@@ -76,7 +76,7 @@ class Npu(Accelerator):
             attention_in=out,
             scale_value=width**-0.5,
         )
-        return [own[..., :width] for own in grads[:3]]
+        return [x[..., :width] for x in grads[:3]]
 
     def is_attention(self, operator: Any) -> bool:
         return "npu_fusion_attention" in str(operator) or super().is_attention(operator)

@@ -17,12 +17,14 @@ class Transfer:
 
     def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         self._wait: Callable[[], None] | None = None
-        self._wait, self._tensors = current().copy_aside(targets, sources), [*targets, *sources]
+        self._wait = current().copy_aside(targets, sources)
+        self._tensors = [*targets, *sources]
 
     def wait(self) -> None:
         if wait := self._wait:
             wait()
-            self._wait, self._tensors = None, []
+            self._wait = None
+            self._tensors = []
 
     __del__ = wait
 
@@ -31,7 +33,8 @@ class HostCopy:
     """Room on the host for a tensor of one dimension."""
 
     def __init__(self, like: Tensor) -> None:
-        self._count, self._size = len(like), _PIECE_BYTES // like.element_size()
+        self._count = len(like)
+        self._size = _PIECE_BYTES // like.element_size()
         self.pieces = [current().pinned_like(piece) for piece in self.split(like)]
 
     def split(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -47,4 +50,5 @@ class HostCopy:
 def host_bytes(size: float) -> int:
     """What a `HostCopy` of this many bytes takes."""
     whole, rest = divmod(math.ceil(size), _PIECE_BYTES)
-    return whole * _PIECE_BYTES + (rest and 1 << (rest - 1).bit_length())
+    last_piece = 2 ** (rest - 1).bit_length() if rest else 0
+    return whole * _PIECE_BYTES + last_piece

@@ -74,7 +74,8 @@ class Layout:
 
 def ulysses_and_ring(heads: int, cp: int) -> tuple[int, int]:
     """As many ranks as can trade tokens for heads, which moves less; a ring for the rest."""
-    return (ulysses := math.gcd(heads, cp)), cp // ulysses
+    ulysses = math.gcd(heads, cp)
+    return ulysses, cp // ulysses
 
 
 def divisors(number: int) -> list[int]:

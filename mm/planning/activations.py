@@ -1,8 +1,10 @@
 """What one pipeline rank's blocks hold in a step, and how much each should recompute."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from mm.common.files import GIB
 from mm.config.values import Recompute
@@ -15,59 +17,98 @@ from mm.transforms.recompute import uniform, waiting
 
 Modes = Sequence[Recompute]
 
+# Under a ring, sparse attention keeps this many of the queries, keys, values and output of all
+# tokens. Its backward pass has all four, and their gradients.
+_KEPT_BY_SPARSE_RING = {"none": 4, "selective": 1, "full": 0}
+
+
+class _Share(NamedTuple):
+    """One rank's bytes for a block in one recompute mode."""
+
+    kept: float
+    offloadable: float  # of what is kept
+    work: float
+
 
 class Activations:
     """One pipeline rank's activations, in bytes."""
 
-    def __init__(self, model: PredictorMemory, layout: Layout, rank: int, chunks: int) -> None:
-        train, size = model.config.train, model.spec.predictor.dimensions
-        self.model, self.layout = model, layout
-        self.blocks = layout.blocks_on(rank, size.blocks)
-        clips = -(-train.global_batch_size // layout.dp_size) * model.config.data.clips_per_sample
-        passes = -(-clips // model.clips_per_pass(model.shape))
+    def __init__(self, model: PredictorMemory, layout: Layout, rank: int, chunks: int = 1) -> None:
+        config = model.config
+        self.model = model
+        self.layout = layout
+        self.blocks = layout.blocks_on(rank, model.spec.predictor.dimensions.blocks)
+        samples = math.ceil(config.train.global_batch_size / layout.dp_size)
+        clips = samples * config.data.clips_per_sample
+        passes = math.ceil(clips / model.clips_per_pass(model.shape))
         self.clips_per_pass = clips / passes  # of the largest shape
         self.micro_batches = layout.forward_count(passes)
-        self._routed = routed_blocks(size.blocks) if train.token_routing else range(0)
-        in_flight = (
-            layout.pp_size - rank + (layout.pp_size - 1) / layout.vpp_size * (layout.vpp_size > 1)
-        )
+        in_flight: float = layout.pp_size - rank
+        if layout.vpp_size > 1:
+            in_flight += (layout.pp_size - 1) / layout.vpp_size
         self._in_flight = min(in_flight, self.micro_batches)
         self._waiting = waiting(len(self.blocks), layout)
         self._traced = model.blocks(chunks)
+        self._embed_blocks = len(model.weights.transformer.embed_blocks())
+        self._route = routed_blocks(len(self._traced) - self._embed_blocks)
+        self._shares = [self._share_of(block) for block in self.blocks]
+        # What one micro-batch passes to the next stage.
+        split = model.handoff.split / layout.cp_size
+        self.handoff = self.clips_per_pass * (split + model.handoff.whole)
         self.around = self._traced[0]["full"].around
-        self._passes = [self._scaled(block) for block in self.blocks]
+        if layout.pp_size > 1:  # Each stage keeps the packed copy that it sent.
+            self.around += self.handoff * layout.vpp_size
 
-    def _scaled(self, block: int) -> dict[Recompute, tuple[float, float, float]]:
-        """For each mode: what is kept, the part of that which can be offloaded, and the work."""
-        layout, model, traced = self.layout, self.model, self._traced[block]
-        # Autocast's copies of trained weights. They follow no tokens, and FSDP2 needs none.
-        cast = model.precision.itemsize < 4 and not model.config.lora
-        copies = cast * model.precision.itemsize * model.block_weights(1)[block].matrices
-        mine = copies / layout.tp_size * (not layout.uses_fsdp)
+    def _share_of(self, block: int) -> dict[Recompute, _Share]:
+        layout, model = self.layout, self.model
+        config = model.config
+        traced = self._traced[block]
+        itemsize = model.precision.itemsize
 
-        tokens = 1 - model.config.train.token_routing * (block in self._routed)
-        # Under a ring, sparse attention keeps the queries, keys, values and output of all tokens.
-        _, heads, width, _ = model.spec.predictor.dimensions
-        ring = ulysses_and_ring(heads // layout.tp_size, layout.cp_size)[1]
-        states = self.clips_per_pass * model.spec.tokens(model.shape) * width * tokens
-        states *= model.precision.itemsize / layout.tp_size / layout.cp_size
-        sparsity = model.spec.predictor.sparse.for_clip(model.spec.tokens(model.shape))
-        others = (ring - 1) * states if sparsity.share else 0.0
+        # Autocast's weight copies do not grow with sequence length. FSDP2 gathers in bf16, so it
+        # makes none.
+        traced_copies = 0.0
+        if itemsize < 4 and not config.lora:
+            traced_copies = itemsize * model.weights.blocks(1)[block].matrices
+        copies = 0.0 if layout.uses_fsdp else traced_copies / layout.tp_size
+        if layout.tp_size > 1:
+            copies += itemsize * model.weights.gated[block] / layout.tp_size
+
+        # The share of the video's tokens that this rank has here, and then that of all tokens.
+        video = 1 / layout.cp_size
+        if block - self._embed_blocks in self._route:
+            video *= 1 - config.train.token_routing
+        whole = 1.0 if block < self._embed_blocks else model.handoff.whole_share
+        tokens = whole + (1 - whole) * video
+        from_ring = video * self._sparse_ring_bytes()
 
         def share(cut: float) -> float:
-            return tokens * (1 - cut + cut / layout.tp_size) / layout.cp_size
+            return tokens * (1 - cut + cut / layout.tp_size)
 
-        scaled = {}
+        shares = {}
         for mode, (kept, cut, _, work) in traced.items():
-            whole, work_share = mode == "none", share(traced["none"].cut)
-            kept = (kept - copies * whole) * share(cut) + mine * whole
-            work = work * work_share if whole else max(0, work - copies) * work_share + mine
-            kept += others * {"none": 4, "selective": 1, "full": 0}[mode]
-            scaled[mode] = (kept, kept, work + 8 * others)  # with their gradients
-        if not model.config.train.compile:  # torch then holds the chosen outputs out of our reach
-            kept, _, work = scaled["selective"]
-            scaled["selective"] = (kept, scaled["full"][0], work)
-        return scaled
+            if mode == "none":
+                kept = (kept - traced_copies) * share(cut) + copies
+                work *= share(cut)
+            else:
+                kept *= share(cut)
+                work = max(0, work - traced_copies) * share(traced["none"].cut) + copies
+            kept += _KEPT_BY_SPARSE_RING[mode] * from_ring
+            shares[mode] = _Share(kept, kept, work + 8 * from_ring)
+        if not config.train.compile:  # torch then holds the chosen outputs out of our reach.
+            shares["selective"] = shares["selective"]._replace(offloadable=shares["full"].kept)
+        return shares
+
+    def _sparse_ring_bytes(self) -> float:
+        """One copy of the video's states for each other member of a ring, before cp divides it."""
+        spec, layout = self.model.spec, self.layout
+        tokens = spec.tokens(self.model.shape)
+        if not spec.predictor.sparse.for_clip(tokens).share:
+            return 0.0
+        _, heads, width, _ = spec.predictor.dimensions
+        _, ring = ulysses_and_ring(heads // layout.tp_size, layout.cp_size)
+        states = self.clips_per_pass * tokens * width * self.model.precision.itemsize
+        return (ring - 1) * states / layout.tp_size
 
     def modes(self, settings: Settings) -> Modes:
         if not settings.activation_budget_gb:
@@ -86,29 +127,30 @@ class Activations:
                 rungs.append([*rungs[-1][:index], mode, *rungs[-1][index + 1 :]])
         return rungs
 
+    def _in_modes(self, modes: Modes) -> list[_Share]:
+        return [shares[mode] for shares, mode in zip(self._shares, modes, strict=True)]
+
     def budget(self, modes: Modes) -> float:
         """What `train.activation_budget_gb` bounds: all that is kept, and one block rebuilt."""
-        kept = sum(passes[mode][0] for passes, mode in zip(self._passes, modes, strict=True))
-        return kept * self._in_flight + self._passes[-1]["none"][0] * (modes[-1] != "none")
+        kept = sum(share.kept for share in self._in_modes(modes))
+        rebuilt = 0 if modes[-1] == "none" else self._shares[-1]["none"].kept
+        return kept * self._in_flight + rebuilt
 
-    def _moved(self, modes: Modes) -> list[float]:
-        pairs = enumerate(zip(self._passes, modes, strict=True))
-        return [passes[mode][1] * (index < self._waiting) for index, (passes, mode) in pairs]
-
-    def offloaded(self, modes: Modes) -> float:
-        """The bytes of one micro-batch that move to the host."""
-        return sum(self._moved(modes))
+    def offloaded(self, modes: Modes) -> list[float]:
+        """For each block, the bytes of one micro-batch that can move to the host."""
+        shares = enumerate(self._in_modes(modes))
+        return [share.offloadable if index < self._waiting else 0 for index, share in shares]
 
     def on_host(self, modes: Modes) -> float:
-        return sum(map(host_bytes, self._moved(modes))) * self._in_flight
+        return sum(map(host_bytes, self.offloaded(modes))) * self._in_flight
 
     def during_backward(self, modes: Modes, offload: bool) -> Iterator[float]:
         """The peak while each block is back-propagated, from the first block to the last."""
-        away = self._moved(modes) if offload else [0.0] * len(modes)
-        each = [passes[mode] for passes, mode in zip(self._passes, modes, strict=True)]
-        staying = sum(kept for kept, _, _ in each) - sum(away)
+        away = self.offloaded(modes) if offload else [0.0] * len(modes)
+        shares = self._in_modes(modes)
+        staying = sum(share.kept for share in shares) - sum(away)
         held = self.around * self._in_flight + staying * (self._in_flight - 1)
-        # The block before it is on its way back.
-        for (kept, _, work), gone, arriving in zip(each, away, [0.0, *away], strict=False):
-            yield held + kept + work + arriving
-            held += kept - gone
+        # While a block runs, the activations of the block before it are on their way back.
+        for share, gone, arriving in zip(shares, away, [0.0, *away], strict=False):
+            yield held + share.kept + share.work + arriving
+            held += share.kept - gone

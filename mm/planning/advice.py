@@ -62,12 +62,13 @@ def advice(job: TrainingMemory, closest: Estimate, cluster: Cluster) -> str:
 
 def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator[list[str]]:
     """First those that keep the result. If none is enough, the others build on them."""
-    config, traces = job.config, {("", job.workload.largest): job.predictor.blocks}
+    config = job.config
+    traces = {("", job.workload.largest): job.predictor.blocks}
 
     def attempt(values: Values, workload: Workload = job.workload) -> Estimate | None:
         changed = TrainingMemory(config.with_values(values), workload, job.on_host)
         traced = " ".join(f"{key}={values[key]}" for key in values if key not in _SAME_BLOCKS)
-        predictor = changed.predictor  # tracing its blocks takes seconds
+        predictor = changed.predictor  # Tracing its blocks takes seconds.
         predictor.blocks = traces.setdefault((traced, workload.largest), predictor.blocks)
         return estimate if (estimate := fit(changed, layout, cluster)).fits else None
 
@@ -78,7 +79,10 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
         same["train.pack_tokens"] = None
     if config.train.micro_batch_size > 1:
         same["train.micro_batch_size"] = 1
-    for values in [{key: value} for key, value in same.items()] + [same] * (len(same) > 1):
+    attempts = [{key: value} for key, value in same.items()]
+    if len(same) > 1:
+        attempts.append(same)
+    for values in attempts:
         if estimate := attempt(values):
             yield as_overrides(_spelled_out(values, estimate))
             return
@@ -101,7 +105,7 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
         if attempt(same | text, replace(job.workload, clips=clips)):
             sizes = dict(zip(("data.frames", "data.height", "data.width"), shape, strict=True))
             buckets: dict[str, object] = {}
-            if config.data.buckets:  # automatic ones stay, which stated sizes would switch off
+            if config.data.buckets:  # Automatic ones stay, which stated sizes would switch off.
                 buckets["data.buckets"] = (
                     None if config.data.listed_buckets else config.data.buckets
                 )
@@ -111,10 +115,11 @@ def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator
 
 def _quantizing(job: TrainingMemory, fits: Callable[[Values], object]) -> Iterator[Values]:
     """The fewest things to quantise, and the mildest formats, that are enough."""
-    config, choices = job.config, list[list[Values]]()
+    config = job.config
+    choices: list[list[Values]] = []
     if job.frozen_models:
-        taken = job.spec.predictor.quantize
-        formats = ["nf4"] * (taken != "nf4") if taken else ["int8", "nf4"]
+        smaller = {None: ["int8", "nf4"], "nf4": []}
+        formats = smaller.get(job.spec.predictor.quantize, ["nf4"])
         choices.append([{"predictor.quantize": format} for format in formats])
     choices.append(_smaller_text_encoder(config))
     if config.train.optimizer == "adamw":
@@ -143,8 +148,9 @@ def _spelled_out(values: Values, estimate: Estimate) -> Values:
 
 def _smaller(job: TrainingMemory) -> Iterator[Shape]:
     """Shorter clips, and then smaller frames too."""
-    spec, (frames, *sides) = job.spec, job.workload.largest
-    steps = [spec.ae.spatial_factor * patch for patch in spec.predictor.patch[1:]]
+    spec = job.spec
+    frames, *sides = job.workload.largest
+    steps = spec.multiples[1:]
     shapes = []
     for length, scale in ((0.6, 1), (0.4, 1), (0.4, 0.7), (0.2, 0.5)):
         count = spec.ae.fitting_frames(1 + int((frames - 1) * length))

@@ -48,6 +48,10 @@ class Cluster:
         bandwidth = self.node_bandwidth if local else self.network_bandwidth
         return _LATENCY * math.log2(ranks) + size * (ranks - 1) / ranks / (bandwidth * 1e9)
 
+    def computing(self, flops: float) -> float:
+        """Seconds of one device."""
+        return flops / (self.tflops * 1e12)
+
     def round_trip(self, size: float) -> float:
         """Seconds to the host and back."""
         return 2 * size / (self.host_bandwidth * 1e9)

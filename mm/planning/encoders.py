@@ -9,7 +9,7 @@ from mm.config.values import Shape
 from mm.device.cpu import HOST
 from mm.encoders.autoencoders.base import AutoencoderConfig
 from mm.families.spec import ModelSpec
-from mm.planning.tracing import LiveBytes, shapes_only
+from mm.planning.live_bytes import LiveBytes, shapes_only
 
 _LONGEST_TRACED = 34  # latent frames; beyond that, memory grows evenly with length
 
@@ -18,7 +18,12 @@ class EncoderMemory:
     """In bytes. The autoencoders and the image encoder count together, as `video`."""
 
     def __init__(self, spec: ModelSpec, precision: torch.dtype, on_host: bool = False) -> None:
-        self.spec, self.precision, self.on_host = spec, precision, on_host
+        self.spec = spec
+        self.precision = precision
+        self.on_host = on_host
+
+    def weights(self, video: bool, text: bool) -> float:
+        return (self.video_weights if video else 0) + (self.text_weights if text else 0)
 
     @cached_property
     def video_weights(self) -> float:
@@ -45,8 +50,8 @@ class EncoderMemory:
 
     def latents(self, shape: Shape) -> float:
         """A clip's mean and variance, and its conditions."""
-        ae, stored = self.spec.ae, self.spec.stored_shapes(shape).values()
-        mean = ae.latent_channels * math.prod(ae.latent_shape(shape))
+        mean = math.prod(self.spec.latent_shape(shape))
+        stored = self.spec.stored_shapes(shape).values()
         return 4 * (2 * mean + sum(map(math.prod, stored)))
 
     def entry(self, shape: Shape) -> float:
@@ -68,12 +73,13 @@ class EncoderMemory:
         frames, height, width = shape
         if tiled and self._tile and (height > self._tile[0] or width > self._tile[1]):
             tile = (frames, min(height, self._tile[0]), min(width, self._tile[1]))
-            # Besides one tile: the clip, or the overlapping tiles that are done.
-            return self._whole(tile, decoding) + _pixels(shape) * (1 + decoding)
+            # Besides one tile, it holds the clip or the overlapping tiles that are done.
+            return self._whole(tile, decoding) + _pixels(shape) * (2 if decoding else 1)
         return self._whole(shape, decoding)
 
     def _whole(self, shape: Shape, decoding: bool) -> float:
-        ae, (frames, height, width) = self.spec.ae, shape
+        ae = self.spec.ae
+        frames, height, width = shape
         first, later = ae.groups
         # An autoencoder that takes several latent frames at a time repeats itself at once.
         stride = later.frames * (_LONGEST_TRACED // 2 if later.latents == 1 else 1)

@@ -64,7 +64,7 @@ def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
     def excess(estimate: Estimate) -> float:
         return max(1.0, _fullness(estimate.memory, cluster))
 
-    best = min(tried, key=lambda estimate: (excess(estimate), estimate.fits * estimate.seconds))
+    best = min(tried, key=lambda e: (excess(e), e.seconds if e.fits else 0))
     if job.config.checkpoint.background is not None:
         return best
     # It comes last: it saves a wait now and then, where less recompute speeds up every step.
@@ -74,11 +74,12 @@ def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
 
 def fit_each(job: TrainingMemory, layouts: Iterable[Layout], cluster: Cluster) -> list[Estimate]:
     """Those that fit, fastest first; then the others, smallest first."""
-    estimates, refusal = [], None
+    estimates = []
+    refusal = None
     for layout in layouts:
         try:
             estimates.append(fit(job, layout, cluster))
-        except UserError as error:  # the user's activation budget is too small for this one
+        except UserError as error:  # The user's activation budget is too small for this layout.
             refusal = error
     if refusal and not estimates:
         raise refusal
@@ -88,7 +89,8 @@ def fit_each(job: TrainingMemory, layouts: Iterable[Layout], cluster: Cluster) -
 def leaner(job: TrainingMemory, failed: Estimate, cluster: Cluster) -> Estimate | None:
     """The next choice after one that ran out of memory. The step is the likeliest cause, so the
     other phases shrink only when it cannot."""
-    step, peak = failed.memory.total("step"), failed.memory.peak
+    step = failed.memory.total("step")
+    peak = failed.memory.peak
     limits = replace(cluster, step_gb=_RETRY_SHARE * step / GIB)
     if (estimate := fit(job, failed.layout, limits)).memory.total("step") < _NOTICEABLE * step:
         return estimate
@@ -108,23 +110,28 @@ def encodes_once(job: TrainingMemory) -> bool:
 
 def _may_store(job: TrainingMemory) -> bool:
     config = job.config
-    online = config.enable_encoder_dp or config.encoder_offload_interval > 1  # as the user asks
-    return bool(storable(config)) and not online and job.store_size() <= job.workload.disk
+    if config.enable_encoder_dp or config.encoder_offload_interval > 1:
+        return False  # The user asks for encoding during training.
+    return bool(storable(config)) and job.store_size() <= job.workload.disk
 
 
 def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
     """A group is tried only if nothing in those before it fits. Recompute is still open."""
-    config, own, moves = job.config, given(job.config), not job.on_host
+    config = job.config
+    stated = given(config)
+    can_move = not job.on_host and not config.train.cuda_graph  # blocks or activations
     share = config.train.global_batch_size // layout.dp_size
 
     def options(field: str, usual: Any, lean: Any, possible: object) -> list[Any]:
-        return [own[field]] if field in own else [usual, lean] if possible else [usual]
+        if field in stated:
+            return [stated[field]]
+        return [usual, lean] if possible else [usual]
 
     store = encodes_once(job)
     chunk_counts = options("feed_forward_chunks", 1, _CHUNKS, True)
-    if "feed_forward_chunks" not in own:
+    if "feed_forward_chunks" not in stated:
         chunk_counts.append(_MORE_CHUNKS)
-    streams = moves and job.frozen_models and can_stream(layout) and not config.train.cuda_graph
+    streams = can_move and job.frozen_models and can_stream(layout)
     for tiled, chunks, stream, once in product(
         options("tiled_decoding", False, True, config.preview),
         chunk_counts,
@@ -135,17 +142,23 @@ def _groups(job: TrainingMemory, layout: Layout) -> Iterator[list[Settings]]:
             stream_blocks=stream,
             encode_once=once,
             tiled_decoding=tiled,
-            background_save=own.get("background_save", False),
+            background_save=stated.get("background_save", False),
         )
         interval = max(2, _SAMPLES_A_VISIT // share)
-        can_offload = moves and job.online_weights(base)
+        can_offload = not job.on_host and job.online_weights(base)
         # Beside streaming, chunks can make room for less recompute, and so gain time.
         counts = options("feed_forward_chunks", chunks, _CHUNKS, stream and chunks == 1)
         yield [
-            replace(each, offload_activations=o, encoder_offload_interval=i, batch_guidance=b)
-            for each, o, i, b in product(
-                [replace(base, feed_forward_chunks=count) for count in counts],
-                options("offload_activations", False, True, moves and not config.train.cuda_graph),
+            replace(
+                base,
+                feed_forward_chunks=count,
+                offload_activations=offload,
+                encoder_offload_interval=visits,
+                batch_guidance=batched,
+            )
+            for count, offload, visits, batched in product(
+                counts,
+                options("offload_activations", False, True, can_move),
                 options("encoder_offload_interval", 1, interval, can_offload),
                 options("batch_guidance", True, False, config.preview),
             )
@@ -157,19 +170,22 @@ def _least_recompute(
 ) -> Estimate:
     train = job.config.train
     if train.activation_budget_gb or train.recompute:
-        own = {"recompute": train.recompute, "activation_budget_gb": train.activation_budget_gb}
-        return _estimate(job, layout, cluster, replace(base, **own))  # type: ignore[arg-type]
+        stated = replace(
+            base, recompute=train.recompute, activation_budget_gb=train.activation_budget_gb
+        )
+        return _estimate(job, layout, cluster, stated)
     none, selective, full = (replace(base, recompute=m) for m in ("none", "selective", "full"))
     if base.stream_blocks is True and not cluster.host_gb:
         # Less recompute is more on the host, and a machine with a small card may have little.
         return _estimate(job, layout, cluster, full)
-    if base.offload_activations:  # less recompute is more to copy, so either may be faster
+    if base.offload_activations:  # Less recompute is more to copy, so either may be faster.
         estimates = [_estimate(job, layout, cluster, each) for each in (full, selective)]
         return min(estimates, key=lambda e: e.seconds if e.fits else math.inf)
 
     # The first pipeline rank keeps the most. Its ladder gives the budgets that are worth trying.
     chunks = base.feed_forward_chunks
-    first, least = job.activations(layout, 0, chunks), _least_budget(job, layout, chunks)
+    first = job.activations(layout, 0, chunks)
+    least = _least_budget(job, layout, chunks)
     choices = [full]
     for modes in first.ladder[1:-1]:
         if modes == first.modes(selective) and layout.pp_size == 1:
@@ -219,7 +235,8 @@ def _estimate(
     job: TrainingMemory, layout: Layout, cluster: Cluster, settings: Settings
 ) -> Estimate:
     settings = _fewest_streamed(job, layout, cluster, settings)
-    memory, chunks = job(layout, settings), settings.feed_forward_chunks
+    memory = job(layout, settings)
+    chunks = settings.feed_forward_chunks
     return Estimate(
         layout,
         settings,

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 from mm.data.feeds.features import samples_ahead
 from mm.distributed.layout import Layout
 from mm.encoders.frozen import TEXT_CACHE_BYTES
+from mm.families.flops import Flops
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
+from mm.parallel.experts import census
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
-from mm.planning.predictor import PredictorMemory, Weights
-from mm.planning.settings import Settings, storable
-from mm.planning.streaming import Placement, place
+from mm.planning.predictor import PredictorMemory
+from mm.planning.settings import TEXT_FLAG, VIDEO_FLAG, Settings, storable
+from mm.planning.weights import Placement, Weights, place
 from mm.planning.workload import Workload
 from mm.weights.tensors import FILE_BYTES
 
@@ -24,6 +27,10 @@ PARTS = (
     *("encoders", "encoder_activations", "features", "checkpoint"),
 )
 Bytes = dict[str, float]  # by part
+
+
+def _total(parts: Bytes) -> float:
+    return sum(parts.values())
 
 
 class Memory(NamedTuple):
@@ -41,122 +48,133 @@ class Memory(NamedTuple):
         return self.total(self.phase)
 
     def total(self, phase: str) -> float:
-        return sum(self.phases[phase].values())
+        return _total(self.phases[phase])
 
 
 class TrainingMemory:
     """For one config whose precision is filled in, on any layout and with any settings."""
 
     def __init__(self, config: Config, workload: Workload, on_host: bool) -> None:
-        self.config, self.workload, self.on_host = config, workload, on_host
+        self.config = config
+        self.workload = workload
+        self.on_host = on_host
         self.spec = config.spec
         self.precision = config.dtype
         self.predictor = PredictorMemory(
             config, self.precision, workload.largest, smallest=workload.smallest
         )
+        self.weights = self.predictor.weights
         self.encoders = EncoderMemory(self.spec, self.precision, on_host)
-        self._activations = cache(partial(Activations, self.predictor))
-        experts = self.spec.predictor.experts()
-        self._training = sum(expert.chosen for expert in experts)
-        # The bases of a LoRA, and an expert that only previews use.
-        self._frozen_experts = self._training * bool(config.lora)
-        self._frozen_experts += (len(experts) - self._training) * bool(config.preview)
-        self._shares_slots = len(experts) > 1 and (self._training > 1 or bool(config.preview))
+        self.activations = cache(partial(Activations, self.predictor))
+        self._experts = census(config)
         recipe = recipe_of(config)
-        self.passes, self._roles = recipe.passes(config), recipe.roles(config)
-        self.frozen_models = self._frozen_experts + len(self._roles.frozen) * (not config.lora)
+        self.passes = recipe.passes(config)
+        roles = recipe.roles(config)
+        self._trained_models = self._experts.trained * (1 + len(roles.trained))
+        # With a LoRA, all roles share their expert's frozen base.
+        bases = self._experts.trained if config.lora else len(roles.frozen)
+        self.frozen_models = bases + self._experts.idle
 
-    def activations(self, layout: Layout, rank: int, chunks: int = 1) -> Activations:
-        return self._activations(layout, rank, chunks)
+    @cached_property
+    def mean_block(self) -> tuple[float, float, float]:
+        """For the largest clip: a block's FLOPs, those of its attention, and its video tokens."""
+        flops = Flops(self.spec, self.config.train.token_routing)
+        shape = self.workload.largest
+        blocks = self.spec.predictor.dimensions.blocks
+        tokens = fmean(flops.tokens_by_block(shape))
+        return flops(shape) / blocks, flops.attention(shape) / blocks, tokens
 
     def frozen(self, layout: Layout, rank: int, streamed: int) -> tuple[float, Placement]:
         """The frozen weights' bytes on a device, and where one model's are."""
-        whole = bool(self._shares_slots and streamed) and not layout.uses_fsdp
+        shares_slots = self._experts.shares_slots
+        whole = shares_slots and streamed > 0 and not layout.uses_fsdp
         placed = place(*self._held(layout, rank), streamed, whole)
         staying = 1 if whole else self.frozen_models
-        rings = 1 if self._shares_slots else self.frozen_models
+        rings = 1 if shares_slots else self.frozen_models
         return staying * placed.staying / layout.sharers + rings * placed.ring, placed
+
+    def trained_bytes(self, weights: Weights) -> float:
+        return 4 * (weights.adapters if self.config.lora else weights.total)
 
     def online(self, settings: Settings) -> tuple[bool, bool]:
         """Whether clips, and captions, are encoded during training."""
         stored = storable(self.config) if settings.encode_once else {}
         return (
-            not (self.config.load_video_features or "load_video_features" in stored),
-            not (self.config.load_text_features or "load_text_features" in stored),
+            not (self.config.load_video_features or VIDEO_FLAG in stored),
+            not (self.config.load_text_features or TEXT_FLAG in stored),
         )
 
     def online_weights(self, settings: Settings) -> float:
-        video, text = self.online(settings)
-        return (video and self.encoders.video_weights) + (text and self.encoders.text_weights)
+        return self.encoders.weights(*self.online(settings))
 
     def store_size(self) -> float:
         """An upper bound on the feature store's bytes, if every clip has one caption."""
-        kinds, encoders = storable(self.config), self.encoders
-        return sum(
-            count * encoders.entry(shape) * ("load_video_features" in kinds)
-            + count * encoders.caption * ("load_text_features" in kinds)
-            for shape, count in self.workload.clips.items()
-        )
+        flags = storable(self.config)
+        clips = self.workload.clips
+        size = 0.0
+        if VIDEO_FLAG in flags:
+            size += sum(count * self.encoders.entry(shape) for shape, count in clips.items())
+        if TEXT_FLAG in flags:
+            size += sum(clips.values()) * self.encoders.caption
+        return size
 
     def __call__(self, layout: Layout, settings: Settings) -> Memory:
         ranks = [self._on_rank(layout, rank, settings) for rank in range(layout.pp_size)]
         phases: dict[str, Bytes] = {}
         for name, parts in (item for rank in ranks for item in rank.phases.items()):
-            phases[name] = max(phases.get(name, {}), parts, key=lambda p: sum(p.values()))
+            phases[name] = max(phases.get(name, {}), parts, key=_total)
         return Memory(phases, max(rank.host for rank in ranks), ranks[0].loading)
 
     def _on_rank(self, layout: Layout, rank: int, settings: Settings) -> Memory:
-        config, encoders, (video, text) = self.config, self.encoders, self.online(settings)
-        state, saved = self._state(layout, rank, settings)
+        config = self.config
+        video, text = self.online(settings)
+        resting = self._state(layout, rank, settings)
         encodes = rank == 0 or config.enable_encoder_dp
-        online = self.online_weights(settings) * encodes
+        online = self.online_weights(settings) if encodes else 0
         offloaded = settings.encoder_offload_interval > 1 and not self.on_host
         features, loaded, held_out = self._data(layout, rank, settings, encodes)
-        saves = 0 < config.checkpoint.every < config.train.steps and settings.background_save
+        # A checkpoint that is saved in the background is copied to the host whole.
+        saved = sum(self._trained_state(layout, rank))
+        copies = 0 < config.checkpoint.every < config.train.steps and settings.background_save
         # A preview from stored latents brings an autoencoder of its own, which waits on the host.
-        decoder = encoders.video_weights if config.preview and rank == 0 and not video else 0
+        decoder = self.encoders.video_weights if config.preview and rank == 0 and not video else 0
 
-        rest = state | {"encoders": online * (not offloaded), "features": features}
+        resting |= {"encoders": 0 if offloaded else online, "features": features}
         if self.on_host:
-            rest["encoders"] += decoder
-            rest |= {"features": features + loaded + held_out, "checkpoint": saved * saves}
-        gathered = self._gathered(layout, rank)
-        phases = {"step": rest | self._backward(layout, rank, settings) | {"gathered": gathered}}
+            resting["encoders"] += decoder
+            resting["features"] += loaded + held_out
+            resting["checkpoint"] = saved if copies else 0
+        running = resting | {"gathered": self._gathered(layout, rank)}
+        phases = {"step": running | self._backward(layout, rank, settings)}
         # A store is filled before anything else is loaded, and by one encoder at a time.
         flags = storable(config) if settings.encode_once else {}
-        filling = [self._encoding("video" in flag, "text" in flag) for flag in flags]
+        filling = [self._encoding(flag == VIDEO_FLAG, flag == TEXT_FLAG) for flag in flags]
         if filling:
-            phases["store"] = max(filling, key=lambda parts: sum(parts.values()))
+            phases["store"] = max(filling, key=_total)
         if online or (encodes and video):
-            phases["encode"] = rest | self._encoding(video, text)
-        largest = self.workload.largest
+            phases["encode"] = resting | self._encoding(video, text)
         if config.validation:
-            phases["validation"] = rest | {
-                "gathered": gathered,
-                "activations": self.predictor.forward(largest, config.data.clips_per_sample)
-                / layout.cp_size,
-                "features": rest["features"] + held_out * (not self.on_host),
-            }
+            phases["validation"] = running | self._forward(layout, config.data.clips_per_sample)
+            if not self.on_host:
+                phases["validation"]["features"] += held_out
         if config.preview:
-            work = self.predictor.forward(largest, 1 + settings.batch_guidance)
-            phases["preview"] = rest | {"gathered": gathered, "activations": work / layout.cp_size}
+            phases["preview"] = running | self._forward(layout, 2 if settings.batch_guidance else 1)
         if config.preview and rank == 0:
-            shapes, tiled = self.workload.extremes, settings.tiled_decoding
-            arrives = encoders.video_weights * (not self.on_host and (offloaded or not video))
-            phases["decode"] = rest | {
-                "encoders": rest["encoders"] + arrives,
-                "encoder_activations": max(encoders.decoding(shape, tiled) for shape in shapes),
-            }
+            tiled = settings.tiled_decoding
+            work = max(self.encoders.decoding(shape, tiled) for shape in self.workload.extremes)
+            phases["decode"] = resting | {"encoder_activations": work}
+            if not self.on_host and (offloaded or not video):
+                phases["decode"]["encoders"] += self.encoders.video_weights
         if config.train.cuda_graph:
             phases = self._with_graphs(phases, layout, settings)
         if self.on_host:
-            return Memory(phases, max(sum(parts.values()) for parts in phases.values()))
+            return Memory(phases, max(map(_total, phases.values())))
 
-        activations = self.activations(layout, rank, settings.feed_forward_chunks)
-        host = online * offloaded + decoder + loaded + held_out
-        host += saved if saves else min(saved, FILE_BYTES)
+        host = (online if offloaded else 0) + decoder + loaded + held_out
+        host += saved if copies else min(saved, FILE_BYTES)
         host += self.frozen_models * self.frozen(layout, rank, settings.stream_blocks)[1].host
         if settings.offload_activations:
+            activations = self.activations(layout, rank, settings.feed_forward_chunks)
             host += activations.on_host(activations.modes(settings))
         return Memory(phases, host, max([online, *(parts["encoders"] for parts in filling)]))
 
@@ -166,89 +184,106 @@ class TrainingMemory:
         """Each trained network's graphs keep a step's activations and gradients from then on. Each
         bucket also keeps the blocks' input and output, and the gradients of both."""
         blocks, ends = self._held(layout, 0)
-        networks = self._training * (1 + len(self._roles.trained))
-        gradients = networks * self._trained(Weights.sum([*blocks, ends]))
+        gradients = self._trained_models * self.trained_bytes(Weights.sum([*blocks, ends]))
         tokens = sum(map(self.spec.tokens, self.workload.clips)) * self.config.clips_per_pass
         fixed = 4 * tokens * self.spec.predictor.dimensions.width * self.precision.itemsize
         activations = self.activations(layout, 0, settings.feed_forward_chunks)
         pool = max(activations.during_backward(activations.modes(settings), offload=False))
+        kept = self._trained_models * (pool + fixed)
         held = {}
         for name, parts in phases.items():
             work = activations.around if name == "step" else parts.get("activations", 0)
-            graphs = {"gradients": gradients, "activations": work + networks * (pool + fixed)}
+            graphs = {"gradients": gradients, "activations": work + kept}
             held[name] = parts if name == "store" else parts | graphs
         return held
+
+    def _forward(self, layout: Layout, batch: int) -> Bytes:
+        peak = self.predictor.forward(self.workload.largest, batch).peak
+        return {"activations": peak / layout.cp_size}
 
     def _encoding(self, video: bool, text: bool) -> Bytes:
         encoders = self.encoders
         clips = max(map(encoders.encoding, self.workload.extremes)) if video else 0
+        captions = encoders.text_work if text else 0
         return {
-            "encoders": (video and encoders.video_weights) + (text and encoders.text_weights),
-            "encoder_activations": max(clips, text and encoders.text_work),
+            "encoders": encoders.weights(video, text),
+            "encoder_activations": max(clips, captions),
         }
 
     def _held(self, layout: Layout, rank: int) -> tuple[list[Weights], Weights]:
         """A pipeline rank's blocks and what surrounds them, before sharding."""
-        blocks = self.predictor.block_weights(layout.tp_size)
-        embed, head = self.predictor.end_weights
-        ends = Weights.sum([embed] * (rank == 0) + [head] * (rank == layout.pp_size - 1))
-        return [blocks[index] for index in layout.blocks_on(rank, len(blocks))], ends
+        blocks = self.weights.blocks(layout.tp_size)
+        ends = zip(self.weights.ends, (0, layout.pp_size - 1), strict=True)
+        mine = Weights.sum(weights for weights, holder in ends if holder == rank)
+        return [blocks[index] for index in layout.blocks_on(rank, len(blocks))], mine
 
-    def _trained(self, weights: Weights) -> float:
-        return 4 * (weights.adapters if self.config.lora else weights.total)
-
-    def _state(self, layout: Layout, rank: int, settings: Settings) -> tuple[Bytes, float]:
-        """What stays between steps, and the size of this rank's part of a checkpoint."""
-        (blocks, ends), share = self._held(layout, rank), self._training / layout.sharers
+    def _trained_state(self, layout: Layout, rank: int) -> tuple[float, float]:
+        """A rank's shard of the weights that train, and of the optimizer's state with the EMA."""
+        blocks, ends = self._held(layout, rank)
         held = Weights.sum([*blocks, ends])
-        own, networks = share * self._trained(held), 1 + len(self._roles.trained)
-        trained = networks * own
-        optimizer = networks * share * held.moments + bool(self.config.ema) * own
+        shard = self.trained_bytes(held) / layout.sharers
+        optimizer = self._trained_models * held.moments / layout.sharers
+        if self.config.ema:
+            optimizer += self._experts.trained * shard
+        return self._trained_models * shard, optimizer
+
+    def _state(self, layout: Layout, rank: int, settings: Settings) -> Bytes:
+        """What stays between steps."""
+        trained, optimizer = self._trained_state(layout, rank)
         frozen, placed = self.frozen(layout, rank, settings.stream_blocks)
-        frozen += self.on_host * self.frozen_models * placed.host
-        return {"weights": trained + frozen, "optimizer": optimizer}, trained + optimizer
+        if self.on_host:
+            frozen += self.frozen_models * placed.host
+        return {"weights": trained + frozen, "optimizer": optimizer}
 
     def _gathered(self, layout: Layout, rank: int) -> float:
         """Two blocks, one's full gradient and the buffer that reduces it, and the ends in fp32."""
         if not layout.uses_fsdp:
             return 0.0
-        (blocks, ends), size = self._held(layout, rank), self.precision.itemsize
+        blocks, ends = self._held(layout, rank)
         block = max(blocks)
-        gradient = self._trained(block) * (size / 4 + 2)
-        base = min(size * block.total, block.frozen if self.config.lora else math.inf)
-        return 2 * (base + size * block.adapters) + gradient + 8 * ends.total
+        itemsize = self.precision.itemsize
+        gradient = self.trained_bytes(block) * (itemsize / 4 + 2)
+        base = min(itemsize * block.total, block.frozen if self.config.lora else math.inf)
+        return 2 * (base + itemsize * block.adapters) + gradient + 8 * ends.total
 
     def _backward(self, layout: Layout, rank: int, settings: Settings) -> Bytes:
         """The fullest moment. With a single micro-batch, gradients arise as activations go."""
         activations = self.activations(layout, rank, settings.feed_forward_chunks)
         blocks, ends = self._held(layout, rank)
-        sizes = [self._trained(weights) / layout.sharers for weights in (ends, *blocks)]
-        gradients = [*accumulate(reversed(sizes), initial=0.0)][::-1][2:]
+        sizes = [self.trained_bytes(weights) / layout.sharers for weights in blocks]
+        all_gradients = sum(sizes) + self.trained_bytes(ends) / layout.sharers
         if activations.micro_batches > 1:
-            gradients = [sum(sizes)] * len(blocks)
+            gradients = [all_gradients] * len(blocks)
+        else:  # Only the later blocks have theirs.
+            gradients = [sum(sizes) - earlier for earlier in accumulate(sizes)]
         peaks = activations.during_backward(
             activations.modes(settings), settings.offload_activations and not self.on_host
         )
-        last = (sum(sizes), activations.around)
-        moment = max(last, *zip(gradients, peaks, strict=True), key=sum)
+        at_the_end = (all_gradients, activations.around)
+        moment = max(at_the_end, *zip(gradients, peaks, strict=True), key=sum)
         return {"gradients": moment[0], "activations": moment[1]}
 
     def _data(
         self, layout: Layout, rank: int, settings: Settings, encodes: bool
     ) -> tuple[float, float, float]:
         """Features on the device, samples that the loader has ready, and the held-out features."""
-        config, encoders, shape = self.config, self.encoders, self.workload.largest
+        config, encoders = self.config, self.encoders
+        shape = self.workload.largest
         video, text = self.online(settings)
         share = config.train.global_batch_size // layout.dp_size * config.data.clips_per_sample
         sample = encoders.latents(shape) + encoders.caption
-        read = 3 * math.prod(shape) if video else sample
-        # A pipeline's ends hold the step's noised batches too.
-        noised = layout.pp_size > 1 and rank in (0, layout.pp_size - 1)
-        features = sample * share * ((settings.encoder_offload_interval if encodes else 1) + noised)
+        features = sample * share * (settings.encoder_offload_interval if encodes else 1)
+        if layout.pp_size > 1 and rank in (0, layout.pp_size - 1):
+            features += sample * share  # A pipeline's ends hold the step's noised batches too.
+        loaded = 0.0
         if encodes:
-            features += read * min(share, 4) * (not self.on_host)  # uploaded ahead
-            captions = sum(self.workload.clips.values()) or math.inf
-            features += text * min(TEXT_CACHE_BYTES, captions * encoders.caption)
+            read = 3 * math.prod(shape) if video else sample
+            loaded = read * samples_ahead(config, share)
+            if not self.on_host:
+                features += read * min(share, 4)  # These are uploaded ahead.
+            if text:
+                captions = sum(self.workload.clips.values()) or math.inf
+                features += min(TEXT_CACHE_BYTES, captions * encoders.caption)
         draws = config.validation.draws if config.validation and not self.on_host else 1
         held_out = math.ceil(self.workload.held_out / layout.dp_size) * draws * sample
-        return features, encodes * read * samples_ahead(config, share), held_out
+        return features, loaded, held_out

@@ -9,6 +9,7 @@ from mm.data.base import with_steps
 from mm.data.dataset import scan
 from mm.data.splits import held_out_of, with_validation
 from mm.device import planned_kind
+from mm.families.capabilities import require
 from mm.loading.conditions import with_named_files
 from mm.loading.config import Config
 from mm.loading.skipping import check_recipe
@@ -37,8 +38,7 @@ class Plan(NamedTuple):
 def plan(config: Config, cluster: Cluster) -> Plan:
     if cluster.devices > MAX_DEVICES:
         raise UserError(f"--devices {cluster.devices} is above the limit of {MAX_DEVICES}.")
-    if not (predictor := config.spec.predictor).family.splittable:
-        raise UserError(f"mm plan has no cost model for {predictor.model_id}.")
+    require(config.spec.predictor, "plan")
     check_recipe(config)
     if not (layouts := list(valid_layouts(config, cluster.devices, vpps=(1, 2, 4)))):
         even = cluster.devices * config.train.micro_batch_size
@@ -58,7 +58,8 @@ def _with_data(config: Config) -> tuple[Config, Workload]:
     if config.data.path:
         try:
             read = partial(scan, condition_kinds=config.file_kinds)
-            (train := read(config.data)).require_usable({})
+            train = read(config.data)
+            train.require_usable({})
             config = with_named_files(config, train.condition_counts())
             config = with_validation(with_steps(config, train.samples), train)
             held_out = [held_out_of(config, train, read)] if config.validation else []

@@ -1,51 +1,48 @@
-"""What a predictor's weights and activations take, for one micro-batch on one device."""
+"""What a predictor's passes take on one device, traced with one block of each kind."""
 
-import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from mm.config.conditions import Kinds
 from mm.config.values import Recompute, Shape
 from mm.device import current
 from mm.device.cpu import HOST
-from mm.families.diffusers_config import DiffusersConfig
+from mm.families.capabilities import supports
+from mm.families.tracing import condition_shapes, empty_inputs, kind_of
 from mm.loading.config import Config
-from mm.loading.quantized import formats_of
-from mm.nn.features import AUDIO, AUDIO_TIMESTEPS, Text, by_name
-from mm.nn.lora import linear_layers, targets
-from mm.nn.predictor import BlockPredictor, Inputs, Pack, ParallelStyle, Predictor, Transformer
-from mm.nn.quantized import quantize
-from mm.optim import muon
-from mm.optim.eight_bit import state_bytes
-from mm.planning.tracing import LiveBytes, shapes_only
-from mm.transforms.lora import inject
-from mm.transforms.recompute import recompute_block
+from mm.nn.features import by_name
+from mm.nn.predictor import (
+    Block,
+    BlockRunner,
+    Context,
+    Hidden,
+    Pack,
+    ParallelStyle,
+    Predictor,
+    Transformer,
+    run_blocks,
+)
+from mm.planning.live_bytes import LiveBytes, shapes_only
+from mm.planning.weights import PredictorWeights
+from mm.transforms.order import build_model
 
 _CUT = "cut"  # labels what tensor parallelism divides
+# Whether the tensors that arise after a layer of this style are cut.
+_LABELS = {"column": _CUT, "gated_column": _CUT, "row": "", "gather": ""}
+
+Batches = Sequence[tuple[Shape, int]]  # of one pass: each shape, and how many samples have it
 
 
-class Weights(NamedTuple):
-    """Parameter counts, and then bytes."""
-
-    total: float
-    matrices: float  # in the blocks' linear layers, which are in the run's precision when frozen
-    adapters: float
-    frozen: float  # all but the adapters, when they do not train
-    moments: float  # the optimizer's, for those that do
-
-    @classmethod
-    def sum(cls, parts: Iterable["Weights"]) -> "Weights":
-        return cls(*map(sum, zip((0,) * len(cls._fields), *parts, strict=True)))
-
-
-class Pass(NamedTuple):
-    """The bytes of a block in one recompute mode."""
+class BlockBytes(NamedTuple):
+    """What a block takes in training, in one recompute mode."""
 
     kept: float  # from its forward pass until its backward pass
     cut: float  # the share of that which tensor parallelism divides
@@ -53,8 +50,24 @@ class Pass(NamedTuple):
     work: float  # the most on top of both, at any moment
 
 
+class ForwardBytes(NamedTuple):
+    """What a pass without gradients takes."""
+
+    peak: float
+    text_keys: float  # that all blocks together can keep from one step of sampling to the next
+
+
+class Handoff(NamedTuple):
+    """What one sample passes from block to block, and so from one pipeline stage to the next."""
+
+    split: int  # the bytes that context parallelism and routing divide
+    whole: int  # the bytes that every rank has
+    whole_share: float  # of the states that blocks change, the share that every rank has
+    dtypes: Mapping[str, torch.dtype]  # of the states, by stream
+
+
 class PredictorMemory:
-    """Blocks are traced one of each kind, as they run without compiling, which only saves."""
+    """Blocks are traced without compiling, which could only save memory."""
 
     def __init__(
         self,
@@ -64,90 +77,51 @@ class PredictorMemory:
         from_files: bool = True,
         smallest: Shape | None = None,
     ) -> None:
-        """Without `from_files`, the weights are a run's own, whatever it started from."""
-        self.config, self.spec = config, config.spec
-        self.precision, self.shape = precision, shape
+        """`shape` and `smallest` are the extremes of the training clips."""
+        self.config = config
+        self.spec = config.spec
+        self.precision = precision
+        self.shape = shape
         self._smallest = smallest or shape
-        self._whole = self.spec.predictor.build()
-        expert = next(expert for expert in self.spec.predictor.experts() if expert.chosen)
-        self._formats = formats_of(self._whole, expert.config, from_files)
-        self.block_weights, self.blocks = cache(self._block_weights), cache(self._blocks)
-        self._forward: dict[tuple[Shape, int, Kinds | None], float] = {}
+        self.weights = PredictorWeights(config, precision, from_files)
+        self.blocks = cache(self._blocks)
+        self.forward = cache(self._forward)
 
     @cached_property
-    def weights(self) -> dict[str, Weights]:
-        """By parameter name. An adapter counts with its layer's weight."""
-        layers, lora = linear_layers(self._whole), self.config.lora
-        adapted = set(targets(self._whole, lora.target_modules)) if lora else set()
-        small, one_moment = (self.config.train.optimizer == name for name in ("adamw8bit", "muon"))
-        inside, found = tuple(f"{name}." for name in self._whole.named_blocks()), {}
-        for name, weight in self._whole.named_parameters():
-            layer, count = name.rpartition(".")[0], weight.numel()
-            matrix = layer in layers and name.startswith(inside)
-            rank = lora.sizes[0] if lora and layer in adapted and weight.ndim == 2 else 0
-            frozen = count * (self.precision.itemsize if matrix else 4)
-            if weight.ndim == 2 and (format := self._formats.get(layer)):
-                frozen = len(weight) * format.row_bytes(weight.shape[1])
-            trained: list[tuple[int, ...]] = [] if lora else [weight.shape]
-            trained += [(rank, weight.shape[1]), (len(weight), rank)] if rank else []
-            each = (
-                4 if one_moment and name.startswith(inside) and muon.is_matrix(name, weight) else 8
-            )
-            moments = sum(state_bytes(s) if small else each * math.prod(s) for s in trained)
-            found[name] = Weights(count, count * matrix, rank * sum(weight.shape), frozen, moments)
-        return found
+    def _kinds(self) -> dict[str, Hashable]:
+        model = self.weights.model
+        row = model.row_blocks() if isinstance(model, Transformer) else {}
+        return {name: kind_of(block) for name, block in row.items()}
 
     @cached_property
-    def muon_flops(self) -> int:
-        """A LoRA's factors take next to none."""
-        blocks = () if self.config.lora else self._whole.own_blocks()
-        named = (item for block in blocks for item in block.named_parameters())
-        return sum(
-            muon.flops(*weight.shape) for name, weight in named if muon.is_matrix(name, weight)
+    def _examples(self) -> dict[Hashable, str]:
+        """The name of the first block of each kind."""
+        examples: dict[Hashable, str] = {}
+        for name, kind in self._kinds.items():
+            examples.setdefault(kind, name)
+        return examples
+
+    def _build(
+        self,
+        names: Iterable[str],
+        runner: BlockRunner,
+        chunks: int | None = None,
+        recompute: Recompute = "none",
+        frozen: bool = False,
+    ) -> Predictor:
+        """The predictor with only these blocks in its row. Those that `embed` runs all stay."""
+        model = self.spec.predictor.build()
+        if isinstance(model, Transformer):
+            model.drop_blocks(list(self._kinds.keys() - names))
+            model.runner = runner
+        build = replace(
+            self.weights.build,
+            config=self.config.with_values({"train.feed_forward_chunks": chunks}),
+            frozen=frozen,
+            recompute=[recompute] * len(model.own_blocks()),
+            lora_layers=self.weights.lora_layers,
         )
-
-    @cached_property
-    def decoded(self) -> float:
-        """The most that a quantised layer holds for one product: its matrix, and for formats
-        under a byte a weight, about as much again on the way there."""
-        layers = [self.weights[f"{name}.weight"] for name in self._formats]
-        size = self.precision.itemsize
-        return max((w.total * (size + 2 * (w.frozen < w.total)) for w in layers), default=0)
-
-    def _block_weights(self, tp: int) -> list[Weights]:
-        """Each block's parameter counts on one of `tp` ranks."""
-        blocks = []
-        for name, block in self._transformer.named_blocks().items():
-            cuts, own = self._transformer.parallel_styles(block), []
-            for key, _ in block.named_parameters():
-                total, matrices, adapters, frozen, moments = self.weights[f"{name}.{key}"]
-                ranks = tp if key.rpartition(".")[0] in cuts else 1
-                # Only one of an adapter's two factors is cut.
-                share = (1 + 1 / ranks) / 2 if self.config.lora else 1 / ranks
-                counts = (total / ranks, matrices / ranks, adapters * share)
-                own.append(Weights(*counts, frozen / ranks, moments * share))
-            blocks.append(Weights.sum(own))
-        return blocks
-
-    @cached_property
-    def end_weights(self) -> tuple[Weights, Weights]:
-        """The parameter counts of the embedders, and of the head."""
-        model, ends = self._transformer, (list[Weights](), list[Weights]())
-        inside = tuple(f"{name}." for name in model.named_blocks())
-        head = model.head_names if isinstance(model, Transformer) else ()
-        for name, weights in self.weights.items():
-            if not name.startswith(inside):
-                ends[name.partition(".")[0] in head].append(weights)
-        return Weights.sum(ends[0]), Weights.sum(ends[1])
-
-    @property
-    def _transformer(self) -> BlockPredictor:
-        assert isinstance(self._whole, BlockPredictor)
-        return self._whole
-
-    @cached_property
-    def _kinds(self) -> dict[type, str]:
-        return {type(block): name for name, block in self._whole.named_blocks().items()}
+        return build_model(model, build)
 
     def clips_per_pass(self, shape: Shape) -> int:
         train = self.config.train
@@ -156,136 +130,152 @@ class PredictorMemory:
         fitting = train.pack_tokens // self.spec.sequence_length(shape)
         return max(1, min(fitting, train.global_batch_size))
 
-    def _fullest(self) -> list[list[tuple[Shape, int]]]:
-        """The passes that may take the most memory, as shapes and their counts. A pack of small
-        samples has more text than one of large samples."""
-        (large, small), most = (self.shape, self._smallest), self.config.train.pack_tokens
+    def _fullest_passes(self) -> list[Batches]:
+        """A pack of small samples has more text than one of large samples, so both are tried."""
+        train = self.config.train
+        large, small = self.shape, self._smallest
         count = self.clips_per_pass(large)
-        if not most or small == large:
+        if not train.pack_tokens or small == large:
             return [[(large, count)]]
-        left = (most - count * self.spec.sequence_length(large)) // self.spec.sequence_length(small)
-        more = min(left, self.config.train.global_batch_size - count)
+        room = train.pack_tokens - count * self.spec.sequence_length(large)
+        more = min(room // self.spec.sequence_length(small), train.global_batch_size - count)
         # Samples in separate batches have a modulation for each token, as mixed shapes do.
         mixed = [(large, count), (small, more)] if more > 0 else [(large, count - 1), (large, 1)]
-        return [[own for own in mixed if own[1]], [(small, self.clips_per_pass(small))]]
+        mixed = [(shape, samples) for shape, samples in mixed if samples]
+        return [mixed, [(small, self.clips_per_pass(small))]]
 
-    def _blocks(self, chunks: int) -> list[Mapping[Recompute, Pass]]:
-        def fullest(name: str, mode: Recompute) -> Pass:
-            passes = (self._train(name, mode, chunks, batches) for batches in self._fullest())
-            return Pass(*map(max, zip(*passes, strict=True)))
-
-        traced = {
-            kind: {mode: fullest(name, mode) for mode in get_args(Recompute)}
-            for kind, name in self._kinds.items()
-        }
-        return [traced[type(block)] for block in self._whole.own_blocks()]
-
-    def forward(self, shape: Shape, batch: int, kinds: Kinds | None = None) -> float:
-        """The peak of a pass without gradients. The conditions are by default training's most."""
-        batch = batch if self.spec.predictor.family.batched else 1
-        if (key := (shape, batch, kinds)) not in self._forward:
-            predictor = self._only(list(self._kinds.values())).requires_grad_(False)
-            predictor.store_matrices_in(self.precision)
-            predictor.chunk_feed_forwards(self.config.train.feed_forward_chunks or 1)
-            conditions = self._conditions(shape, kinds)
-            with shapes_only(), torch.no_grad():
-                predictor.to_empty(device=HOST)
-                with LiveBytes() as live, current().autocast(self.precision):
-                    predictor(self._inputs(shape, batch, conditions))
-            # From the second block on, the first one's input is still held.
-            width = self.spec.predictor.dimensions.width * self.precision.itemsize
-            held = max(1, self.spec.predictor.held_states) * batch
-            self._forward[key] = live.peak + held * self.spec.tokens(shape) * width
-        return self._forward[key] + self.decoded
-
-    def _only(self, blocks: Sequence[str]) -> Predictor:
-        """A wrapped model cannot run without a kind of block, so it keeps one of each."""
-        config = self.spec.predictor
-        predictor = (config.shallow() if isinstance(config, DiffusersConfig) else config).build()
-        if isinstance(predictor, Transformer):
-            predictor.drop_blocks([name for name in predictor.named_blocks() if name not in blocks])
-        return predictor
+    def _blocks(self, chunks: int) -> list[Mapping[Recompute, BlockBytes]]:
+        """For every block, in the order of `named_blocks`."""
+        traced: dict[str, dict[Recompute, BlockBytes]] = {}
+        for example in self._examples.values():
+            for mode in get_args(Recompute):
+                passes = [self._train(example, mode, chunks, b) for b in self._fullest_passes()]
+                for name in passes[0]:
+                    most = map(max, zip(*(blocks[name] for blocks in passes), strict=True))
+                    traced.setdefault(name, {})[mode] = BlockBytes(*most)
+        row = (self._examples[kind] for kind in self._kinds.values())
+        return [traced[name] for name in (*self.weights.transformer.embed_blocks(), *row)]
 
     def _train(
-        self, name: str, mode: Recompute, chunks: int, batches: Sequence[tuple[Shape, int]]
-    ) -> Pass:
-        predictor, live = self._only([name]), LiveBytes()
-        predictor.chunk_feed_forwards(chunks)
-        if lora := self.config.lora:
-            present = linear_layers(predictor)
-            quantize(predictor, {k: format for k, format in self._formats.items() if k in present})
-            names = [
-                layer for layer in targets(self._whole, lora.target_modules) if layer in present
-            ]
-            inject(predictor, lora, self.precision, names)
-        blocks, kind = predictor.own_blocks(), type(self._whole.get_submodule(name))
-        block = next(block for block in blocks if type(block) is kind)
-        growth = {own: _Growth(own, live) for own in blocks}
-        _label_cut_tensors(block, self._transformer.parallel_styles(block), live)
-        for own in blocks:
-            recompute_block(own, mode)
-        conditions = {shape: self._conditions(shape, None) for shape, _ in batches}
+        self, example: str, mode: Recompute, chunks: int, batches: Batches
+    ) -> dict[str, BlockBytes]:
+        """A forward and a backward pass through that block of the row, and those of `embed`."""
+        model = self._build([example], partial(_run_in_dtypes, self.handoff.dtypes), chunks, mode)
+        live = LiveBytes()
+        growth = {name: _Growth(block, live) for name, block in model.named_blocks().items()}
+        block = model.get_submodule(example)
+        _label_cut_tensors(block, self.weights.transformer.parallel_styles(block), live)
+        conditions = {shape: condition_shapes(self.spec, shape) for shape, _ in batches}
         with shapes_only():
-            for weight in predictor.to_empty(device=HOST).parameters():
+            for weight in model.to_empty(device=HOST).parameters():
                 weight.grad = torch.empty_like(weight) if weight.requires_grad else None
             with live:
-                inputs = Pack(self._inputs(s, count, conditions[s]) for s, count in batches)
-                # So that the block's input takes a gradient, as it does in all but the first.
-                inputs[0].latents.requires_grad_()
+                inputs = Pack(empty_inputs(self.spec, s, n, conditions[s]) for s, n in batches)
+                # The block's input then takes a gradient, as it does in all blocks but the first.
+                for stream in inputs[0].all_streams.values():
+                    stream.latents.requires_grad_()
                 with current().autocast(self.precision):
-                    output = predictor(inputs if len(inputs) > 1 else inputs[0])
+                    output = model(inputs if len(inputs) > 1 else inputs[0])
                 outputs = output if isinstance(output, Pack) else by_name(output).values()
-                losses = [F.mse_loss(own.float(), torch.empty(own.shape)) for own in outputs]
-                kept, cut = live.now, live.by_label[_CUT]
-                each = {own: measured.kept() for own, measured in growth.items()}
+                losses = [F.mse_loss(x.float(), torch.empty(x.shape)) for x in outputs]
+                before_backward = live.now
+                kept = {name: measured.kept() for name, measured in growth.items()}
+                cut = {example: live.by_label[_CUT] / kept[example]}
                 torch.autograd.backward(losses)
-        work = live.peak - kept + self.decoded * bool(lora)
-        return Pass(each[block], cut / each[block], kept - sum(each.values()), work)
+        around = before_backward - sum(kept.values())
+        work = live.peak - before_backward + (self.weights.decoded if self.config.lora else 0)
+        return {name: BlockBytes(kept[name], cut.get(name, 0), around, work) for name in kept}
 
-    def _conditions(self, shape: Shape, kinds: Kinds | None) -> Mapping[str, Sequence[int]]:
-        if kinds is None:
-            return self.spec.stored_shapes(shape)
-        return {name: tensor.shape for name, tensor in self.spec.outline(shape, kinds).items()}
+    def _forward(
+        self, shape: Shape, batch: int, kinds: Kinds | None = None, frozen: bool = False
+    ) -> ForwardBytes:
+        """Without `kinds`, the conditions are the most that training has."""
+        if not supports(self.spec.predictor, "batching"):
+            batch = 1
+        text_keys: dict[nn.Module, int] = {}
 
-    def _inputs(self, shape: Shape, batch: int, shapes: Mapping[str, Sequence[int]]) -> Inputs:
-        """Empty inputs for this clip shape, with captions of the greatest length."""
-        spec, (frames, *area) = self.spec, self.spec.ae.latent_shape(shape)
-        conditions = {name: torch.empty(*size) for name, size in shapes.items()}
-        frames += spec.lead_frames(frames)
-        frames += sum(own.shape[1] for own in spec.conditioning.leading(conditions))
-        conditions |= {AUDIO_TIMESTEPS: torch.empty(1)} if AUDIO in conditions else {}
-        by_frame = spec.diffusion.condition_frames or any(n.startswith("clean_") for n in shapes)
-        text = tuple(
-            Text(torch.empty(batch, e.max_states, width), (e.max_states,) * batch, e.max_states)
-            for e, width in zip(spec.text_encoders, spec.text_widths, strict=True)
-        )
-        return Inputs(
-            torch.empty(batch, spec.ae.latent_channels, frames, *area),
-            torch.empty((batch, frames) if by_frame else (batch,)),
-            text,
-            {name: torch.stack([own] * batch) for name, own in conditions.items()},
-        )
+        def run(blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:
+            for block in blocks:
+                text_keys[block] = _bytes(block.text_keys(hidden.text, context))
+            return run_blocks(blocks, hidden, context)
+
+        # A second block shows what stays of the first one's input.
+        names = [*self._examples.values(), *list(self._kinds)[:2]]
+        model = self._build(names, run, self.config.train.feed_forward_chunks, frozen=frozen)
+        peak = self._peak_without_gradients(model, shape, batch, kinds)
+        examples = (model.get_submodule(self._examples[kind]) for kind in self._kinds.values())
+        all_keys = sum(text_keys[block] for block in examples)
+        return ForwardBytes(peak + self.weights.decoded, all_keys / batch)
+
+    @cached_property
+    def handoff(self) -> Handoff:
+        """For the largest clip, once a block of each kind has run."""
+        found = []
+
+        def run(blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:
+            after = run_blocks(blocks, hidden, context)
+            found.append(_handoff(hidden, after, self.weights.transformer.aligned_streams))
+            return after
+
+        model = self._build(self._examples.values(), run, frozen=True)
+        self._peak_without_gradients(model, self.shape, batch=1)
+        return found[0]
+
+    def _peak_without_gradients(
+        self, model: Predictor, shape: Shape, batch: int, kinds: Kinds | None = None
+    ) -> int:
+        conditions = condition_shapes(self.spec, shape, kinds)
+        with shapes_only(), torch.no_grad():
+            model.to_empty(device=HOST)
+            with LiveBytes() as live, current().autocast(self.precision):
+                model(empty_inputs(self.spec, shape, batch, conditions))
+        return live.peak
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def _handoff(before: Hidden, after: Hidden, aligned: Sequence[str]) -> Handoff:
+    split = _bytes(after.states(*aligned))
+    states = after.states(*after.streams)
+    changed = _bytes(states) + (0 if after.text is before.text else after.text.nbytes)
+    dtypes = {name: tensor.dtype for name, tensor in states.items()}
+    return Handoff(split, _bytes(after) - split, 1 - split / changed, dtypes)
+
+
+def _run_in_dtypes(
+    dtypes: Mapping[str, torch.dtype], blocks: Sequence[Block], hidden: Hidden, context: Context
+) -> Hidden:
+    """Gives the states the types that they have after a block, which may be wider than before."""
+    states = hidden.states(*hidden.streams)
+    widened = {name: x.to(dtypes.get(name, x.dtype)) for name, x in states.items()}
+    return run_blocks(blocks, hidden.with_states(widened), context)
 
 
 class _Growth:
     """What a block's forward pass adds to the live bytes."""
 
     def __init__(self, block: nn.Module, live: LiveBytes) -> None:
-        self._added, self._input, self._received = 0, 0, weakref.WeakSet[Any]()
+        self._added = 0
+        self._input_bytes = 0
+        self._input = weakref.WeakSet[Any]()
 
-        def before(_: nn.Module, inputs: Any, named: Any) -> None:
-            self._received.add(storage := (*inputs, *named.values())[0].untyped_storage())
-            self._added, self._input = -live.now, storage.nbytes()
+        def before(_: nn.Module, inputs: Any) -> None:
+            storage = inputs[0].untyped_storage()
+            self._input.add(storage)
+            self._input_bytes = storage.nbytes()
+            self._added = -live.now
 
         def after(*_: Any) -> None:
             self._added += live.now
 
-        block.register_forward_pre_hook(before, with_kwargs=True)
+        block.register_forward_pre_hook(before)
         block.register_forward_hook(after)
 
     def kept(self) -> int:
-        """The output counts, as the next block's input. So this one's does if it is kept."""
-        return self._added - self._input * (not self._received)
+        """The output counts as the next block's input. So it is not kept if the input is freed."""
+        return self._added if self._input else self._added - self._input_bytes
 
 
 def _label_cut_tensors(
@@ -293,9 +283,9 @@ def _label_cut_tensors(
 ) -> None:
     """They arise from a layer that is cut by outputs, up to the one that joins the ranks again."""
 
-    def switch(label: str) -> Any:
-        return lambda *_: setattr(live, "label", label)
+    def switch(label: str, *_: Any) -> None:
+        live.label = label
 
     for name, style in styles.items():
-        if style in ("column", "row", "gather"):
-            block.get_submodule(name).register_forward_pre_hook(switch(_CUT * (style == "column")))
+        if style in _LABELS:
+            block.get_submodule(name).register_forward_pre_hook(partial(switch, _LABELS[style]))

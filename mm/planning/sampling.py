@@ -1,6 +1,7 @@
 """The settings with which one video fits a device."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from itertools import product
@@ -13,12 +14,14 @@ from mm.common.files import GIB
 from mm.config.conditions import NO_KINDS, Kinds
 from mm.config.values import Shape
 from mm.device.memory import USABLE
+from mm.families.capabilities import supports
 from mm.loading.config import Config
 from mm.loading.lora.updates import Beside, Update, kept_beside
+from mm.parallel.experts import census
 from mm.planning.encoders import EncoderMemory
-from mm.planning.predictor import PredictorMemory, Weights
+from mm.planning.predictor import PredictorMemory
 from mm.planning.settings import given
-from mm.planning.streaming import place
+from mm.planning.weights import Weights, place
 
 
 class Video(NamedTuple):
@@ -45,70 +48,76 @@ class SamplingMemory:
         updates: Mapping[str, Sequence[Update]] = {},
     ) -> None:
         """`updates` are the adapters', by part."""
-        self.config, self.precision, self.on_host = config, precision, on_host
+        self.config = config
+        self.precision = precision
+        self.on_host = on_host
         self.spec = config.spec
         self._encoders = EncoderMemory(self.spec, precision, on_host)
         self._predictor = PredictorMemory(config, precision, config.data.shapes[0], from_files)
-        beside = {part: kept_beside(own) for part, own in updates.items()}
-        experts = [own for part, own in beside.items() if part.startswith("predictor")]
-        text = [own for part, own in beside.items() if part.startswith("text_encoder")]
-        self._text_adapters = sum(4 * k.factors + k.matrix for own in text for k in own.values())
+        self._experts = census(config).total
+        self._text_adapters = 0
         self._decoded_change = 0.0
-        for name in {name for own in experts for name in own}:
-            self._count_beside(name, [own[name] for own in experts if name in own])
+        by_layer = defaultdict[str, list[Beside]](list)
+        for part, part_updates in updates.items():
+            for name, kept in kept_beside(part_updates).items():
+                if part.startswith("predictor"):
+                    by_layer[name].append(kept)
+                elif part.startswith("text_encoder"):
+                    self._text_adapters += 4 * kept.factors + kept.matrix
+        for name, by_expert in by_layer.items():
+            self._count_beside(name, by_expert)
 
     def _count_beside(self, name: str, by_expert: Sequence[Beside]) -> None:
         """It counts with its layer's weight, since it is offloaded and streamed with that."""
-        weight = self._predictor.weights.get(name)
-        if not weight or weight.frozen == 4 * weight.total:  # one in fp32 takes the change in
+        weights = self._predictor.weights.by_name
+        weight = weights.get(name)
+        if not weight or weight.frozen == 4 * weight.total:  # In fp32, the change is merged.
             return
         quantized = weight.frozen != self.precision.itemsize * weight.total
         itemsize = 4 if quantized else self.precision.itemsize
         size = max(kept.factors * itemsize + kept.matrix for kept in by_expert)
-        self._predictor.weights[name] = weight._replace(frozen=weight.frozen + size)
+        weights[name] = weight._replace(frozen=weight.frozen + size)
         if any(kept.matrix for kept in by_expert):
             self._decoded_change = max(self._decoded_change, weight.total * self.precision.itemsize)
 
     def peak(self, video: Video, settings: SamplingSettings) -> float:
         encoders = self._encoders
-        work = self._encoders.decoding(video.shape, settings.tiled_decoding)
-        whole = self.spec.needs_image or any(one.always for one in self.spec.conditioning.media)
-        if video.prompts and (video.given or whole):  # there, blank frames follow an image
-            whole = whole or video.given != {"first_frame"}
-            work = max(work, encoders.encoding(video.shape if whole else (1, *video.shape[1:])))
+        work = encoders.decoding(video.shape, settings.tiled_decoding)
+        # Where a family always takes a condition, blank frames follow a given image.
+        always = self.spec.needs_image or self.spec.conditioning.always
+        if video.prompts and (video.given or always):
+            still = video.given == {"first_frame"} and not always
+            work = max(work, encoders.encoding((1, *video.shape[1:]) if still else video.shape))
         parts = [(encoders.video_weights, work)]
         if video.prompts:
-            experts = 1 if settings.stream_blocks else len(self.spec.predictor.experts())
-            weights = self._weights(settings.stream_blocks)
-            parts += [(weights, self._denoising(video, settings))] * experts
+            predictor = (self._weights(settings.stream_blocks), self._denoising(video, settings))
+            parts += [predictor] * (1 if settings.stream_blocks else self._experts)
             parts.append((encoders.text_weights + self._text_adapters, encoders.text_work))
         if settings.offload and not self.on_host:
             return max(map(sum, parts))
         return sum(weights for weights, _ in parts) + max(work for _, work in parts)
 
     def _weights(self, streamed: int) -> float:
+        weights = self._predictor.weights
         if not streamed:
-            return Weights.sum(self._predictor.weights.values()).frozen
-        blocks, ends = self._predictor.block_weights(1), Weights.sum(self._predictor.end_weights)
-        placed = place(blocks, ends, streamed, whole=True)
-        copies = self.on_host * len(self.spec.predictor.experts()) * placed.host
+            return Weights.sum(weights.by_name.values()).frozen
+        placed = place(weights.blocks(1), Weights.sum(weights.ends), streamed, whole=True)
+        copies = self._experts * placed.host if self.on_host else 0
         return placed.staying + placed.ring + copies
 
     def _denoising(self, video: Video, settings: SamplingSettings) -> float:
         batch = video.prompts if settings.batch_guidance else 1
-        size = self.spec.predictor.dimensions
-        # Each block's keys and values of the text are kept for all steps, unless blocks stream.
-        text = 2 * size.blocks * size.width * sum(e.max_states for e in self.spec.text_encoders)
-        text *= not settings.stream_blocks and "pp" in self.spec.predictor.layouts
         kinds = video.given & self.spec.conditioning.kinds | self.spec.conditioning.required
-        forward = self._predictor.forward(video.shape, batch, kinds) / video.cp
-        return forward + self._decoded_change + video.prompts * text * self.precision.itemsize
+        forward = self._predictor.forward(video.shape, batch, kinds, frozen=True)
+        # Each block's keys and values of the text are kept for all steps, unless blocks stream.
+        text_keys = 0 if settings.stream_blocks else video.prompts * forward.text_keys
+        return forward.peak / video.cp + self._decoded_change + text_keys
 
     def fit(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
         """The fastest settings that fit, keeping any that the user set."""
-        own = given(self.config) | ({} if offload is None else {"offload": offload})
-        usable, closest = USABLE * memory_gb * GIB, math.inf
-        for settings in self._candidates(own):
+        usable = USABLE * memory_gb * GIB
+        closest = math.inf
+        for settings in self._candidates(given(self.config) | {"offload": offload}):
             if (peak := self.peak(video, settings)) <= usable:
                 return settings
             closest = min(closest, peak)
@@ -125,33 +134,35 @@ class SamplingMemory:
         )
 
     def _fits_with_less_text(self, video: Video, usable: float) -> bool:
-        lean, config = copy(self), self.config.with_values({"text_encoder.quantize": "int8"})
+        config = self.config.with_values({"text_encoder.quantize": "int8"})
+        lean = copy(self)
         lean._encoders = EncoderMemory(config.spec, self.precision, self.on_host)
         return any(lean.peak(video, settings) <= usable for settings in self._candidates({}))
 
-    def _candidates(self, own: dict[str, Any]) -> Iterator[SamplingSettings]:
+    def _candidates(self, stated: dict[str, Any]) -> Iterator[SamplingSettings]:
         """Two passes for guidance cost little, offloading and streaming more, and tiles change
         the picture."""
-        predictor = self.spec.predictor
-        streams = predictor.family.splittable and not self.on_host
+        counts = range(self.spec.predictor.dimensions.blocks + 1)
+        streams = supports(self.spec.predictor, "stream_blocks") and not self.on_host
         order: dict[str, Any] = {
             "tiled_decoding": (False, True),
-            "stream_blocks": range(predictor.dimensions.blocks * streams + 1),
+            "stream_blocks": counts if streams else (0,),
             "offload": (False, True),
             "batch_guidance": (True, False),
         }
-        order |= {key: [own[key]] for key in order if own.get(key) is not None}
-        if own.get("stream_blocks") is True:
-            order["stream_blocks"] = range(predictor.dimensions.blocks + 1)
+        order |= {key: [stated[key]] for key in order if stated.get(key) is not None}
+        if stated.get("stream_blocks") is True:
+            order["stream_blocks"] = counts
         for values in product(*order.values()):
             yield SamplingSettings(**dict(zip(order, values, strict=True)))
 
 
 def as_arguments(settings: SamplingSettings) -> list[str]:
     """The `mm sample` arguments that select these settings."""
-    return [
-        *["--offload"] * settings.offload,
-        *[f"train.stream_blocks={settings.stream_blocks}"] * bool(settings.stream_blocks),
-        *["sampling.batch_guidance=false"] * (not settings.batch_guidance),
-        *["sampling.tiled_decoding=true"] * settings.tiled_decoding,
-    ]
+    arguments = {
+        "--offload": settings.offload,
+        f"train.stream_blocks={settings.stream_blocks}": settings.stream_blocks,
+        "sampling.batch_guidance=false": not settings.batch_guidance,
+        "sampling.tiled_decoding=true": settings.tiled_decoding,
+    }
+    return [argument for argument, applies in arguments.items() if applies]

@@ -20,7 +20,7 @@ KEYS = {
     "tiled_decoding": "sampling.tiled_decoding",
     "background_save": "checkpoint.background",
 }
-FLAGS = ("load_video_features", "load_text_features")
+VIDEO_FLAG, TEXT_FLAG = FLAGS = ("load_video_features", "load_text_features")
 TILED = "are decoded in tiles, as the last way to fit. That changes the pictures slightly."
 
 
@@ -41,9 +41,11 @@ class Settings:
 
     def chosen(self, config: Config) -> dict[str, Any]:
         """The settings that mm chose and that are not the defaults, by config key."""
-        own, plain = given(config), Settings()
-        fields = [f for f in KEYS if f not in own and getattr(self, f) != getattr(plain, f)]
-        fields += ["stream_blocks"] * (own.get("stream_blocks") is True)
+        stated = given(config)
+        defaults = Settings()
+        fields = [f for f in KEYS if f not in stated and getattr(self, f) != getattr(defaults, f)]
+        if stated.get("stream_blocks") is True:
+            fields.append("stream_blocks")
         return {KEYS[field]: getattr(self, field) for field in fields}
 
 
@@ -56,11 +58,11 @@ def given(config: Config) -> dict[str, Any]:
 
 
 def storable(config: Config) -> dict[str, bool]:
-    """The flags that `encode_once` sets: of the features that are the same in every epoch."""
+    """The flags that `encode_once` sets, for the features that are the same in every epoch."""
     fixed = config.data.window != "random" and config.data.crop == "center"
-    flags = FLAGS if fixed else FLAGS[1:]
-    if config.spec.conditioning.shown and not (fixed and config.given(FLAGS[0]) is None):
-        return {}  # a caption's states follow the clip's pictures
+    flags = FLAGS if fixed else (TEXT_FLAG,)
+    if config.spec.conditioning.shown and not (fixed and config.given(VIDEO_FLAG) is None):
+        return {}  # A caption's states then depend on the clip's pictures.
     return {flag: True for flag in flags if config.given(flag) is None}
 
 

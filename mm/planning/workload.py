@@ -22,7 +22,7 @@ def store_folder(config: Config) -> Path:
 
 def _room(folder: Path) -> float:
     existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
-    return _DISK_SHARE * shutil.disk_usage(existing).free * os.access(existing, os.W_OK)
+    return _DISK_SHARE * shutil.disk_usage(existing).free if os.access(existing, os.W_OK) else 0
 
 
 def _most_held_out(config: Config) -> int:
@@ -39,7 +39,8 @@ class Workload:
     @classmethod
     def of(cls, config: Config, datasets: Sequence[Dataset], done: int = 0) -> "Workload":
         """`datasets` are the training data, and then any validation data."""
-        train, folder = config.train, store_folder(config)
+        train = config.train
+        folder = store_folder(config)
         clips = sum((Counter(dataset.counts()) for dataset in datasets), Counter[Shape]())
         held_out = min(len(datasets[-1]), _most_held_out(config))
         # A run that has filled its own store goes on with it.

@@ -30,18 +30,20 @@ class Fitter:
         from_files: bool,
         adapters: Sequence[Lora],
     ) -> None:
-        self._config, self._precision, self._offload = config, precision, offload
+        self._config = config
+        self._precision = precision
+        self._offload = offload
         self._from_files = from_files
         self._updates = defaultdict[str, list[Update]](list)
         for lora in (lora for lora in adapters if lora.strength):
             for part, updates in lora.updates.items():
                 self._updates[part] += updates
         self.video: Video | None = None
-        own, streamed = config.sampling, config.train.stream_blocks or 0
+        streamed = config.train.stream_blocks or 0
         self._given = self.settings = SamplingSettings(
             bool(offload),
-            own.batch_guidance is not False,
-            bool(own.tiled_decoding),
+            config.sampling.batch_guidance is not False,
+            bool(config.sampling.tiled_decoding),
             config.spec.predictor.dimensions.blocks if streamed is True else streamed,
         )
 

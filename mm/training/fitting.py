@@ -12,6 +12,8 @@ from mm.device.launch import local_size
 from mm.device.memory import USABLE, free_host_memory, whole_host_memory
 from mm.distributed.layout import Layout
 from mm.distributed.world import World
+from mm.families.capabilities import supports
+from mm.families.flops import Flops
 from mm.job import Job
 from mm.loading.config import Config
 from mm.planning.advice import advice, shortage
@@ -24,6 +26,9 @@ from mm.training.encode import fill_store
 
 log = logging.getLogger(__name__)
 
+_MANY_PIXELS = 2**28  # in a step
+_MANY_FLOPS = 2**36  # in one sample's forward pass
+
 
 class Fitter:
     """Every method is collective. The main rank decides."""
@@ -31,8 +36,12 @@ class Fitter:
     def __init__(
         self, config: Config, layout: Layout, world: World, data: Clips, done: int
     ) -> None:
-        self.config, self.layout, self.world, self.data = config, layout, world, data
-        here, train = current(), config.train
+        self.config = config
+        self.layout = layout
+        self.world = world
+        self.data = data
+        here = current()
+        train = config.train
         workload = world.on_main(lambda: Workload.of(config, data.datasets, done))
         self._job = TrainingMemory(config, workload, on_host=not here.accelerator)
         memory_gb = world.smallest(here.budget_gb(train))
@@ -40,22 +49,21 @@ class Fitter:
         host_gb = world.smallest(max(1, free_host_memory()) / GIB) if here.accelerator else None
         self._cluster = Cluster(world.size, memory_gb, host_gb, node_size=local_size())
         self._estimate: Estimate | None = None
-        limited = memory_gb or train.activation_budget_gb
-        if limited and self._job.spec.predictor.family.splittable:
+        if not supports(config.spec.predictor, "plan"):
+            return
+        if memory_gb or train.activation_budget_gb:
             self._estimate = world.on_main(lambda: self._first_choice(self._cluster))
             self._announce(self._estimate)
-        elif self._job.spec.predictor.family.splittable and self._is_large():
+        elif self._is_large():
             # Nothing is chosen without a limit, but beyond the machine's the system kills it.
             whole = whole_host_memory() / USABLE / GIB / local_size()
             world.on_main(lambda: self._first_choice(replace(self._cluster, memory_gb=whole)))
 
     def _is_large(self) -> bool:
         """Whether the job is worth a memory estimate, which takes seconds."""
-        spec, shape = self._job.spec, self._job.workload.largest
-        values = max(
-            math.prod(shape) * self.config.train.global_batch_size, int(spec.flops(shape)) >> 8
-        )
-        return values > 1 << 28
+        shape = self._job.workload.largest
+        pixels = math.prod(shape) * self.config.train.global_batch_size
+        return pixels > _MANY_PIXELS or Flops(self.config.spec)(shape) > _MANY_FLOPS
 
     def _first_choice(self, cluster: Cluster) -> Estimate:
         estimate = fit(self._job, self.layout, cluster)
@@ -83,7 +91,7 @@ class Fitter:
             *(estimate.memory.peak / GIB, limit),
             *(" ".join(estimate.overrides) or "your settings", modes),
         )
-        if estimate.host > self._cluster.usable_host:  # only while loading, which swap may cover
+        if estimate.host > self._cluster.usable_host:  # That is only while loading, so swap may do.
             log.warning(
                 "Loading the encoders can take %.3g GiB of the host's memory, and %.3g are free.",
                 *(estimate.host / GIB, self._cluster.host_gb),
@@ -100,7 +108,8 @@ class Fitter:
         else:
             config = config.with_values({"train": current().with_defaults(config.train)})
         if config.encode_once if estimate else self.world.on_main(lambda: encodes_once(self._job)):
-            kinds, folder = storable(config), store_folder(config)
+            kinds = storable(config)
+            folder = store_folder(config)
             log.info(
                 "Encoding %s once, into %s (up to %.3g GiB).",
                 " and ".join("clips" if "video" in flag else "captions" for flag in kinds),
@@ -122,7 +131,8 @@ class Fitter:
 
     def _calls_per_length(self, job: Job) -> float:
         """How often a rank's attention sees the same lengths, if the captions have all lengths."""
-        train, spec, layout = self.config.train, self._job.spec, self.layout
+        train, spec = self.config.train, self.config.spec
+        layout = self.layout
         samples = (train.steps - job.done) * train.global_batch_size / layout.dp_size
         lengths = len(self._job.workload.clips) * spec.text_encoders[0].max_states
         passes = max(1.0, samples / train.micro_batch_size / lengths)

@@ -62,9 +62,9 @@ def kept_bytes(config, modes):
         embedded.append(hidden.text)  # so that the text embedder keeps as much without blocks
         return hidden
 
-    model.predictor.runner = lambda own, hidden, rest: run_blocks(own, differentiable(hidden), rest)
+    model.predictor.runner = lambda row, hidden, rest: run_blocks(row, differentiable(hidden), rest)
     run()
-    model.predictor.runner = lambda own, hidden, rest: differentiable(hidden)
+    model.predictor.runner = lambda row, hidden, rest: differentiable(hidden)
     run()
     return totals[0] - totals[1]
 
@@ -137,7 +137,7 @@ def test_what_cannot_fit_is_refused_before_any_weights_with_what_would(
 
 
 def test_only_video_transformers_take_a_budget(job, saved):
-    with pytest.raises(mm.UserError, match="train.memory_gb is for the video transformers"):
+    with pytest.raises(mm.UserError, match="train.memory_gb does not work with .*unet"):
         mm.train(job, f"from_pretrained={saved('sd')}", "data.frames=1", "train.memory_gb=1")
 
 

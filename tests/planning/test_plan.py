@@ -238,3 +238,19 @@ def test_every_network_and_pass_of_a_recipe_counts(planned):
     # In forward passes: six updates, two trajectories and three judgements; two clips, twice.
     times = [3 * row["step_seconds"] / plain["step_seconds"] for row in (dmd2, dpo)]
     assert times == pytest.approx([6 * 3 + 2 * 4 + 3, 2 * (3 + 1)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "billions"), [("minimax-h3", 33), exhaustive("ltx-2.3", 19)])
+def test_the_largest_models_train_in_full_on_64_cards_with_pp_and_cp(capsys, preset, billions):
+    cluster = ["--devices", "64", "--memory-gb", "80", "--json"]
+    assert main(["plan", preset, "train.global_batch_size=16", *cluster]) == 0
+    fitting = [row for row in json.loads(capsys.readouterr().out) if row["fits"]]
+    kinds = {(row["pp"] > 1, row["cp"] > 1) for row in fitting}
+    assert kinds >= {(True, False), (False, True), (True, True)}
+    for row in fitting:
+        # Weights and two moments in fp32. Only replicas repeat them.
+        least = 12 * billions * 1e9 * row["replicate"] / 64 / GIB
+        resting = row["breakdown"]["weights"] + row["breakdown"]["optimizer"]
+        assert resting > 0.75 * least or row["phases"]["store"] == row["memory_gb"]
+        assert row["memory_gb"] <= 72

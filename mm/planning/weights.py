@@ -1,0 +1,172 @@
+"""What a predictor's weights take, and where they are when some blocks are streamed."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import torch
+
+from mm.device.transfer import host_bytes
+from mm.loading.config import Config
+from mm.nn.lora import linear_layers, targets
+from mm.nn.predictor import Predictor, Transformer
+from mm.nn.quantized import quantized_layers
+from mm.optim import muon
+from mm.optim.eight_bit import state_bytes
+from mm.parallel.experts import census
+from mm.transforms.order import Build, build_model
+from mm.transforms.streaming import RING, streamed
+
+
+class Weights(NamedTuple):
+    total: float  # parameters
+    matrices: float  # those of them in the blocks' linear layers
+    adapters: float  # a LoRA's parameters
+    frozen: float  # the bytes of all but the adapters, when they do not train
+    moments: float  # the optimizer's bytes, for those that train
+
+    @classmethod
+    def sum(cls, parts: Iterable["Weights"]) -> "Weights":
+        return cls(*map(sum, zip((0,) * len(cls._fields), *parts, strict=True)))
+
+
+class PredictorWeights:
+    """One expert's weights. Without `from_files` they are a run's own, whatever it started from."""
+
+    def __init__(self, config: Config, precision: torch.dtype, from_files: bool = True) -> None:
+        self._config = config
+        self.build = Build(config, precision, census(config).first, from_files, eager=True)
+        self.blocks = cache(self._blocks)
+
+    @cached_property
+    def model(self) -> Predictor:
+        """On the meta device, before any transform."""
+        return self._config.spec.predictor.build()
+
+    @property
+    def transformer(self) -> Transformer:
+        """Only sampling is planned for a UNet, and that needs no row of blocks."""
+        assert isinstance(self.model, Transformer)
+        return self.model
+
+    @cached_property
+    def lora_layers(self) -> list[str]:
+        lora = self._config.lora
+        return targets(self.model, lora.target_modules) if lora else []
+
+    @cached_property
+    def _frozen(self) -> Predictor:
+        return build_model(self._config.spec.predictor.build(), replace(self.build, frozen=True))
+
+    @cached_property
+    def by_name(self) -> dict[str, Weights]:
+        """An adapter counts with its layer's weight."""
+        lora = self._config.lora
+        linear = linear_layers(self.model)
+        adapted = {f"{layer}.weight" for layer in self.lora_layers}
+        frozen = dict(self._frozen.named_parameters())
+        found = {}
+        for name, weight in self.model.named_parameters():
+            trained: list[tuple[int, ...]] = [] if lora else [weight.shape]
+            adapters = 0
+            if lora and name in adapted:
+                rank = lora.sizes[0]
+                trained = [(rank, weight.shape[1]), (len(weight), rank)]
+                adapters = rank * sum(weight.shape)
+            in_block = name.startswith(self._block_prefixes)
+            matrices = weight.numel() if in_block and name.rpartition(".")[0] in linear else 0
+            is_matrix = in_block and muon.is_matrix(name, weight)
+            moments = sum(self._moment_bytes(shape, is_matrix) for shape in trained)
+            found[name] = Weights(weight.numel(), matrices, adapters, frozen[name].nbytes, moments)
+        return found
+
+    @cached_property
+    def _block_prefixes(self) -> tuple[str, ...]:
+        return tuple(f"{name}." for name in self.model.named_blocks())
+
+    def _moment_bytes(self, shape: tuple[int, ...], is_matrix: bool) -> float:
+        optimizer = self._config.train.optimizer
+        if optimizer == "adamw8bit":
+            return state_bytes(shape)
+        return math.prod(shape) * (4 if optimizer == "muon" and is_matrix else 8)
+
+    def _blocks(self, tp: int) -> list[Weights]:
+        """Each block's weights on one of `tp` ranks."""
+        blocks = []
+        for name, block in self.model.named_blocks().items():
+            cut_layers = self.transformer.parallel_styles(block)
+            parts = []
+            for key, _ in block.named_parameters():
+                total, matrices, adapters, frozen, moments = self.by_name[f"{name}.{key}"]
+                ranks = tp if key.rpartition(".")[0] in cut_layers else 1
+                # Only one of an adapter's two factors is cut.
+                share = (1 + 1 / ranks) / 2 if self._config.lora else 1 / ranks
+                counts = (total / ranks, matrices / ranks, adapters * share)
+                parts.append(Weights(*counts, frozen / ranks, moments * share))
+            blocks.append(Weights.sum(parts))
+        return blocks
+
+    @cached_property
+    def ends(self) -> tuple[Weights, Weights]:
+        """The embedders' weights, and the head's."""
+        embed, head = [], []
+        for name, weights in self.by_name.items():
+            if name.partition(".")[0] in self.transformer.head_names:
+                head.append(weights)
+            elif not name.startswith(self._block_prefixes):
+                embed.append(weights)
+        return Weights.sum(embed), Weights.sum(head)
+
+    @cached_property
+    def gated(self) -> list[int]:
+        """Each block's parameters in fused gated layers, which tensor parallelism copies."""
+        return [
+            sum(
+                block.get_submodule(name).weight.numel()
+                for name, style in self.transformer.parallel_styles(block).items()
+                if style == "gated_column"
+            )
+            for block in self.model.own_blocks()
+        ]
+
+    @cached_property
+    def muon_flops(self) -> int:
+        """A LoRA's factors take next to none."""
+        blocks = () if self._config.lora else self.model.own_blocks()
+        named = (item for block in blocks for item in block.named_parameters())
+        return sum(
+            muon.flops(*weight.shape) for name, weight in named if muon.is_matrix(name, weight)
+        )
+
+    @cached_property
+    def decoded(self) -> float:
+        """The most bytes that a quantised layer holds for one product.
+
+        That is its matrix and, for a format under a byte a weight, two more on the way there.
+        """
+        most = 0.0
+        for name in quantized_layers(self._frozen):
+            weight = self.by_name[name]
+            unpacking = 2 if weight.frozen < weight.total else 0
+            most = max(most, weight.total * (self.build.dtype.itemsize + unpacking))
+        return most
+
+
+class Placement(NamedTuple):
+    """The bytes of one frozen model whose blocks may be streamed."""
+
+    staying: float  # the blocks that are not streamed, and the ends
+    ring: float  # the slots that the others pass through
+    moving: float  # those others
+    host: float
+
+
+def place(blocks: Sequence[Weights], ends: Weights, count: int, whole: bool) -> Placement:
+    """Streams `count` blocks. With `whole`, what stays has a copy on the host too."""
+    sizes = [part.frozen for part in (*blocks, ends)]
+    moving = [sizes[index] for index in streamed(count, len(blocks))]
+    ring = sum(max(moving[slot::RING], default=0) for slot in range(RING))
+    host = sum(map(host_bytes, sizes if whole and count else moving))
+    return Placement(sum(sizes) - sum(moving), ring, sum(moving), host)
