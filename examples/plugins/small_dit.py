@@ -38,10 +38,6 @@ class SmallDitConfig(plugins.TransformerConfig):
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "text_dim")
 
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        linear = (14 * tokens + 2 * text_tokens) * self.width**2
-        return 2 * self.num_layers * (linear + 2 * tokens * (tokens + text_tokens) * self.width)
-
     def create(self) -> "SmallDit":
         return SmallDit(self)
 

@@ -3,7 +3,7 @@
 import json
 from abc import ABC
 from inspect import signature
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -28,14 +28,6 @@ class DiffusersConfig(TransformerConfig, ABC):
     settings: dict[str, Any] = Field(
         default_factory=dict, description="diffusers' other settings, unless at their defaults."
     )
-
-    def shallow(self) -> Self:
-        """The fewest layers that have each kind of block, which is what `mm plan` traces."""
-        return self.model_copy(update={"num_layers": 1})
-
-    @property
-    def layouts(self) -> tuple[str, ...]:
-        return ("pp", "tp", "cp")
 
     def conditioners(self) -> list[Conditioner]:
         """None by default: few of diffusers' blocks take the timesteps that clean frames need."""

@@ -15,7 +15,6 @@ from mm.device import current
 Tensors = Mapping[str, Tensor]
 NOTHING: Tensors = MappingProxyType({})
 VIDEO, AUDIO = "video", "audio"  # the names of what a model with sound denoises
-AUDIO_TIMESTEPS = "audio_timesteps"  # [B, 1] among the conditions
 
 
 class Latents(dict[str, Tensor]):

@@ -316,12 +316,7 @@ class Predictor(Model, ABC):
         """
 
 
-class BlockPredictor(Predictor, ABC):
-    @abstractmethod
-    def parallel_styles(self, block: Any) -> dict[str, ParallelStyle]: ...
-
-
-class Transformer(BlockPredictor, ABC):
+class Transformer(Predictor, ABC):
     """A predictor that is `embed`, a row of blocks and `head`, written for one device.
 
     That is enough to cut it into pipeline stages, by heads and by tokens.

@@ -19,7 +19,8 @@ def _remembered(method):
     def remembered(model, *args, **kwargs):
         tree = flatten(model.config.as_tree())
         settings = sorted(item for item in tree.items() if item[0] not in _IGNORED)
-        key = repr((method.__name__, settings, model.precision, model._formats, args, kwargs))
+        state = (model.precision, model.weights.decoded)
+        key = repr((method.__name__, settings, state, args, kwargs))
         if key not in _results:
             _results[key] = method(model, *args, **kwargs)
         return _results[key]
@@ -29,5 +30,5 @@ def _remembered(method):
 
 def share(patch):
     """Let plans of the same model reuse each other's traces, for as long as the patch lasts."""
-    for name in ("_train", "forward"):
+    for name in ("_train", "_forward"):
         patch.setattr(PredictorMemory, name, _remembered(getattr(PredictorMemory, name)))
