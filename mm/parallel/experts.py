@@ -58,9 +58,8 @@ def index_at(spec: ModelSpec, timestep: float) -> int:
     return next(n for n, expert in enumerate(experts) if timestep >= expert.noise[0] * scale)
 
 
-def build_predictor(config: Config, expert: Expert | None = None) -> Predictor:
+def build_predictor(config: Config, expert: Expert) -> Predictor:
     """A predictor to train in one process, with its first weights. Nothing is compiled."""
-    expert = expert or next(e for e in config.spec.predictor.experts() if e.chosen)
 
     def fill(predictor: Model) -> None:
         fill_base(predictor, expert, config.train.seed)
@@ -143,8 +142,6 @@ class Experts(Network):
             yield
 
     def at(self, timestep: float) -> Network:
-        if len(self._networks) == 1:
-            return self._networks[0]
         return self._networks[index_at(self._job.config.spec, timestep)]
 
     @contextmanager

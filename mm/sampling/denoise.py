@@ -22,7 +22,7 @@ from mm.nn.features import AUDIO, NOTHING, VIDEO, Tensors, by_name
 from mm.nn.predictor import Inputs, Perturbation, Stream
 from mm.objectives.base import Guidance, Sampler, Step
 from mm.parallel.experts import index_at
-from mm.sampling.rollout import Predict, rollout, side_by_side
+from mm.sampling.rollout import rollout, side_by_side
 
 _UNPERTURBED = Perturbation()
 
@@ -98,22 +98,6 @@ def sample_latents(
     return [results[place] for place in range(len(samples))]
 
 
-def denoise(
-    predict: Predict,
-    samplers: Mapping[str, Sampler],
-    latents: Tensors,
-    progress: Progress = silent,
-    first: int = 0,
-) -> Tensors:
-    """Runs the rollout to its end."""
-    steps = len(samplers[VIDEO].timesteps) - first
-    progress("sample", 0, steps)
-    for done, transition in enumerate(rollout(predict, samplers, latents, first), start=1):
-        latents = transition.next_latents
-        progress("sample", done, steps)
-    return latents
-
-
 class _Batch:
     """Samples that go through the predictor together."""
 
@@ -132,6 +116,7 @@ class _Batch:
         }
         self.times: list[float] = self.samplers[VIDEO].timesteps[:, 0].tolist()
         self.first = min(settings.skipped, len(self.times) - 1) if samples[0].start else 0
+        self.steps = len(self.times) - self.first
         by_prompt = list(zip(*(sample.prompts for sample in samples), strict=True))
         self.positive_text = spec.stack_text(by_prompt[0])
         if settings.batch_guidance:
@@ -140,8 +125,12 @@ class _Batch:
             self.texts = [spec.stack_text(rows) for rows in by_prompt]
 
     def run(self, progress: Progress) -> list[Tensors]:
-        noise = _concatenated(list(map(self._first_latents, self.samples, self.by_sample)))
-        latents = denoise(self._guided, self.samplers, noise, progress, self.first)
+        latents = _concatenated(list(map(self._first_latents, self.samples, self.by_sample)))
+        progress("sample", 0, self.steps)
+        transitions = rollout(self._guided, self.samplers, latents, self.first)
+        for done, transition in enumerate(transitions, start=1):
+            latents = transition.next_latents
+            progress("sample", done, self.steps)
         results: list[Tensors] = []
         for row, sample in enumerate(self.samples):
             video = self.spec.conditioning.finish(latents[VIDEO][row], sample.conditions)
@@ -190,8 +179,7 @@ class _Batch:
         spec, count = self.spec, len(self.samples)
         time = self.times[index]
         scale = spec.predictor.cfg_scale(self.settings.guidance_at(spec, time))
-        steps = len(self.times) - self.first
-        guidance = spec.diffusion.guidance_at(scale, time, steps) if scale > 1 else 1.0
+        guidance = spec.diffusion.guidance_at(scale, time, self.steps) if scale > 1 else 1.0
         predict = cache(partial(self._predict, latents, index))
 
         def perturbed(row: int, perturbation: Perturbation) -> Tensors:
@@ -246,7 +234,7 @@ class _Batch:
             },
             perturbation=perturbation,
         )
-        step = (index - self.first, len(self.times) - self.first)
+        step = (index - self.first, self.steps)
         outputs = [
             by_name(self.forward(inputs._replace(text=text), Pass(self.times[index], step, prompt)))
             for prompt, text in enumerate(texts)

@@ -12,34 +12,33 @@ from torch import Tensor
 from mm.nn.features import VIDEO, Tensors
 from mm.objectives.base import Sampler
 
-# From each stream's latents and the step's index, to the prediction that the samplers follow.
-Predict = Callable[[Tensors, int], Tensors]
-
 
 class Transition(NamedTuple):
     """One step of a batch. Each mapping is by stream, and its tensors have the batch first."""
 
-    latents: Tensors
     prediction: Tensors
     next_latents: Tensors
 
 
 def rollout(
-    predict: Predict, samplers: Mapping[str, Sampler], latents: Tensors, first: int = 0
+    predict: Callable[[Tensors, int], Tensors],
+    samplers: Mapping[str, Sampler],
+    latents: Tensors,
+    first: int = 0,
 ) -> Iterator[Transition]:
     """Takes the steps from the index `first` on, each when it is asked for.
 
-    Each stream has a sampler of its own, and they all have as many steps as the video's.
+    `predict` takes the latents and the step's index. Each stream has a sampler of its own, with as
+    many steps as the video's.
     """
     for index in range(first, len(samplers[VIDEO].timesteps)):
         inputs = {name: samplers[name].as_input(x, index) for name, x in latents.items()}
         prediction = predict(inputs, index)
-        stepped = {
+        latents = {
             name: samplers[name].step(prediction[name], index, x).float()
             for name, x in latents.items()
         }
-        yield Transition(latents, prediction, stepped)
-        latents = stepped
+        yield Transition(prediction, latents)
 
 
 def side_by_side(samplers: Sequence[Sampler]) -> Sampler:
