@@ -66,4 +66,6 @@ def test_every_gradient_is_that_of_one_process(job, tmp_path, name, method, layo
 @pytest.mark.parametrize("name", SIZES)
 def test_less_work_changes_the_gradients(job, name):
     dense, less = (torch.load(job(name, method)[1] / "gradients0.pt") for method in METHODS)
-    assert less["norms"] != pytest.approx(dense["norms"], rel=1e-3)
+    key = next(key for key in dense["pieces"] if "blocks.2.attn" in key and "to_q.weight" in key)
+    expected, got = dense["pieces"][key][2], less["pieces"][key][2]
+    assert (got - expected).norm() > 0.05 * expected.norm()
