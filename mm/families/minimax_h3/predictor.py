@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mm.common.errors import UserError
 from mm.config.values import Shape
 from mm.device import current
 from mm.families.minimax_h3.conditioners import KEYFRAMES, NOISE
@@ -125,6 +126,8 @@ class MiniMaxH3(DiffusersTransformer):
             block.tensor_parallel_plan = _PLAN
 
     def embed(self, inputs: Inputs) -> Hidden:
+        if inputs.timesteps.shape[1:].numel() > 1:
+            raise UserError("MiniMax H3 takes one timestep a clip, and not one a frame.")
         layers = self.layers
         (caption,) = inputs.text
         words = caption.states[:, : caption.lengths[0]].float()
