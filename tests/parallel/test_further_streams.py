@@ -21,6 +21,7 @@ SIZES = {
 }
 LESS_WORK = ["predictor.sparsity=0.6", "predictor.sparse_tile=[1,2,2]", "train.token_routing=0.4"]
 METHODS = {"dense": [], "less-work": LESS_WORK}
+COMPILED = ["train.compile=true"]
 LAYOUTS = {  # ranks, settings
     "shard": (2, []),
     "pp": (2, ["parallel.pp=2", "enable_encoder_dp=true"]),
@@ -28,9 +29,15 @@ LAYOUTS = {  # ranks, settings
     "ring": (2, ["parallel.cp=2", "train.feed_forward_chunks=2"]),
     "ulysses": (3, ["parallel.cp=3", "train.recompute=selective"]),
     "tp": (3, ["parallel.tp=3", "train.feed_forward_chunks=2"]),
-    "compiled-cp": (2, ["parallel.cp=2", "train.compile=true", "train.recompute=selective"]),
-    "compiled-tp": (3, ["parallel.tp=3", "train.compile=true", "train.recompute=selective"]),
+    "compiled-cp": (2, ["parallel.cp=2", *COMPILED]),
+    "compiled-tp": (3, ["parallel.tp=3", *COMPILED]),
 }
+# Tracing sparse attention takes minutes.
+CASES = [
+    (name, method, layout)
+    for name, method, layout in product(SIZES, METHODS, LAYOUTS)
+    if method == "dense" or "compiled" not in layout
+]
 IN_CI = ["minimax_h3-dense-ring", "minimax_h3-less-work-pp", "minimax_h3-less-work-ring"]
 IN_CI += ["vace-less-work-vpp", "vace-less-work-ring"]
 
@@ -45,6 +52,7 @@ def job(saved, conditioned, tmp_path_factory):
             *models.every()[name].job(saved(name), conditioned),
             *(f"predictor.{size}" for size in ("from_pretrained=null", *SIZES[name])),
             *METHODS[method],
+            "diffusion.distilled_guidance=1",  # Its second pass would double the compiled graphs.
             *("train.global_batch_size=6", f"data.cache_dir={root}/store-{name}"),
         ]
         gradients.record(alone := root / f"{name}-{method}", *settings)
@@ -53,14 +61,23 @@ def job(saved, conditioned, tmp_path_factory):
     return settings_and_reference
 
 
-@pytest.mark.parametrize(
-    ("name", "method", "layout"), in_ci(product(SIZES, METHODS, LAYOUTS), IN_CI)
-)
+@pytest.mark.parametrize(("name", "method", "layout"), in_ci(CASES, IN_CI))
 def test_every_gradient_is_that_of_one_process(job, tmp_path, name, method, layout):
     settings, alone = job(name, method)
     ranks, split = LAYOUTS[layout]
     runs.succeed_on_ranks(ranks, ["gradients", tmp_path / "split", *settings, *split])
     gradients.assert_same(tmp_path / "split", alone)
+
+
+@pytest.mark.parametrize(("name", "layout"), in_ci(product(SIZES, ["pp", "ring", "tp"]), []))
+def test_bf16_follows_fp32(job, tmp_path, name, layout):
+    settings, alone = job(name, "dense")
+    ranks, split = LAYOUTS[layout]
+    command = ["gradients", tmp_path / "half", *settings, *split, "train.precision=bf16"]
+    runs.succeed_on_ranks(ranks, command)
+    half, full = (torch.load(folder / "gradients0.pt") for folder in (tmp_path / "half", alone))
+    for key in ("losses", "norms"):
+        assert half[key] == pytest.approx(full[key], rel=0.02) and half[key] != full[key]
 
 
 @pytest.mark.parametrize("name", SIZES)

@@ -41,7 +41,6 @@ class MiniMaxH3Config(DiffusersConfig):
         audio_ae="minimax_h3_audio_vae",
         pipelines=dict.fromkeys(("t2v", "i2v"), _PIPELINE),
         other_components=("processor",),
-        batched=False,
     )
 
     num_layers: Depth = 50
@@ -90,10 +89,6 @@ class MiniMaxH3Config(DiffusersConfig):
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "text_dim")
 
-    def shallow(self) -> Self:
-        refiners = min(1, self.num_refiner_layers)
-        return self.model_copy(update={"num_layers": 1, "num_refiner_layers": refiners})
-
     @property
     def patch(self) -> Shape:
         return self.patch_size
@@ -102,17 +97,6 @@ class MiniMaxH3Config(DiffusersConfig):
     def dimensions(self) -> Dimensions:
         blocks = self.num_layers + self.num_refiner_layers
         return super().dimensions._replace(blocks=blocks, ffn_width=self.ffn_dim)
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        """Without the tokens of sound, which are about one in a hundred."""
-        d, length = self.hidden_size, tokens + text_tokens
-
-        def block(rows: int) -> int:
-            return rows * (d * (4 * self.width + 3 * self.ffn_dim) + 2 * rows * self.width)
-
-        blocks = self.num_layers * block(length) + self.num_refiner_layers * block(text_tokens)
-        ends = (tokens + length) * self.in_channels * math.prod(self.patch)
-        return 2 * (blocks + d * (ends + text_tokens * self.text_dim))
 
 
 class MiniMaxH3RefConfig(MiniMaxH3Config):

@@ -110,8 +110,10 @@ class MiniMaxH3Block(DiffusersBlock):
         normed = self.norm1(states) * _by_token(1 + scale, rows) + _by_token(shift, rows)
         states = states + self.attn(normed, Rotary(cos, sin), context) * _by_token(gate, rows)
         normed = self.norm2(states) * _by_token(1 + ff_scale, rows) + _by_token(ff_shift, rows)
-        states = states + self.ff(normed) * _by_token(ff_gate, rows)
-        return states.split([tokens, text.shape[1], audio.shape[1]], dim=1)
+        update = self.ff(normed) * _by_token(ff_gate, rows)
+        # Each sum is a tensor of its own. Views of one would have strides that the compiler guards.
+        lengths = [tokens, text.shape[1], audio.shape[1]]
+        return tuple(map(torch.add, states.split(lengths, 1), update.split(lengths, 1)))
 
 
 class MiniMaxH3(DiffusersTransformer):

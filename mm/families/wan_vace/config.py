@@ -1,6 +1,5 @@
 """Wan VACE's settings and its authors' defaults."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -84,9 +83,6 @@ class WanVaceConfig(DiffusersConfig):
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "text_dim")
 
-    def shallow(self) -> Self:
-        return self.model_copy(update={"num_layers": 1, "vace_layers": (0,)})
-
     @property
     def patch(self) -> Shape:
         return self.patch_size
@@ -95,11 +91,3 @@ class WanVaceConfig(DiffusersConfig):
     def dimensions(self) -> Dimensions:
         blocks = self.num_layers + len(self.vace_layers)
         return super().dimensions._replace(blocks=blocks, ffn_width=self.ffn_dim)
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        d, channels = self.width, self.in_channels + self.out_channels + self.vace_in_channels
-        block = tokens * d * (6 * d + 2 * self.ffn_dim) + 2 * text_tokens * d * d
-        block += 2 * tokens * (tokens + text_tokens) * d
-        hints = tokens * d * d * (len(self.vace_layers) + 1)
-        ends = tokens * d * math.prod(self.patch) * channels + text_tokens * d * (self.text_dim + d)
-        return 2 * (self.dimensions.blocks * block + hints + ends)
