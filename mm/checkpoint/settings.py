@@ -193,6 +193,7 @@ def _pinned_keys(before: Config, now: Config) -> Iterator[tuple[str, str, Part, 
             if not new or type(old) is not type(new):
                 continue
             all_pinned = declared_keys(Config)[section].pinned
-            for name, key in sorted(declared_keys(type(new)).items()):
+            schema: type[Part] = type(new)
+            for name, key in sorted(declared_keys(schema).items()):
                 if key.pinned or (all_pinned and name not in _SOURCE):
                     yield section, name, old, new
