@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mm
 from mm.cli import main
+from mm.families.flops import Flops
 from tests.support import models, runs
 from tests.support.subsets import in_ci
 
@@ -61,7 +62,7 @@ def test_the_flop_count_is_near_torchs(name, job):
     math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     with math_only, FlopCounterMode(display=False) as counter:
         model.predictor(inputs._replace(text=tuple(full)))
-    assert model.spec.flops(shape) == pytest.approx(counter.get_total_flops(), 0.1)
+    assert Flops(model.spec)(shape) == pytest.approx(counter.get_total_flops(), 0.01)
 
 
 @one_of_each

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import mm
+from mm.families.flops import Flops
 from mm.nn.features import Features, Latents
 from mm.sampling.denoise import denoise
 from tests.support import families
@@ -95,9 +96,7 @@ def test_flop_counts_are_near_torchs_count_of_diffusers(name, saved):
     math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
     with math_only, FlopCounterMode(display=False) as counter:
         families.run_theirs(families.open_pipeline(saved(name), "t2v"), inputs)
-    # The refiner's attention over padding is left out: at full size it is below a thousandth.
-    refiner = 4 * 256**2 * 24 * (name == "hunyuan")
-    assert model.spec.flops((9, 32, 64)) + refiner == pytest.approx(counter.get_total_flops(), 0.01)
+    assert Flops(model.spec)((9, 32, 64)) == pytest.approx(counter.get_total_flops(), 0.01)
 
 
 EPSILON = ["diffusion.prediction_type=epsilon", "diffusion.rescale_betas_zero_snr=false"]

@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from mm.device.cpu import Cpu
 from mm.families.wan.config import WanConfig
@@ -84,11 +83,3 @@ def test_recompute_keeps_gradients_and_selective_never_repeats_attention(recompu
     attention = [name for name in calls if "scaled_dot" in name and "backward" not in name]
     assert len(attention) == passes * 2 * len(ours.blocks)
     assert (calls.count("aten.gelu.default") > len(ours.blocks) + 1) == (recompute != "none")
-
-
-def test_flop_count_matches_torchs_counter_on_diffusers():
-    ours, theirs = pair()
-    math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-    with math_only, FlopCounterMode(display=False) as counter:
-        run_theirs(theirs, example())
-    assert 2 * ours.config.flops(4 * 3 * 5, 512) == counter.get_total_flops()

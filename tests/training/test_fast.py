@@ -5,6 +5,7 @@ import pytest
 from safetensors.torch import save_file
 
 import mm
+from mm.families.flops import Flops
 from tests.support import runs
 from tests.support import single_files as files
 
@@ -36,7 +37,7 @@ def test_a_short_clip_trains_and_is_counted_as_a_dense_one(job, unbroken):
     assert runs.curve(long)[0, 1] != dense[0, 1]
     assert mm.load_config(job[1:], f"from_pretrained={long}").predictor.sparsity == 0.5
     spec = mm.load_config(WAN, "fast", "predictor.sparsity=0.5").spec
-    assert spec.flops((17, 480, 832)) == spec.predictor.flops(5 * 30 * 52, 512)
+    assert Flops(spec)((17, 480, 832)) == Flops(mm.load_config(WAN).spec)((17, 480, 832))
 
 
 def test_a_sparse_file_of_an_earlier_release_is_run_sparsely(job, wan, tmp_path):

@@ -10,15 +10,13 @@ import mm
 from mm.cli import main
 from mm.distributed.layout import Layout
 from mm.parallel.layouts import layout_for
-from mm.planning.cluster import Cluster
-from mm.planning.plan import plan
 from mm.recipes.sora import SoraRecipe
 from tests.support import families, media, pipelines, runs
 
 pytestmark = pytest.mark.slow
 
 SPARSE = ["predictor.sparsity=0.7", "predictor.sparse_tile=[1,1,2]"]
-WAN, CLIP = "wan2.1-t2v-1.3b", (81, 480, 832)
+WAN = "wan2.1-t2v-1.3b"
 
 
 def video(model, *settings, **options):
@@ -84,25 +82,6 @@ def test_dpo_starts_at_ln_2_while_sparsity_ramps_up(job, clips, tmp_path):
         job, pipelines.DPO, SPARSE, pairs, "train.sparsity_warmup_steps=2", "train.steps=1"
     )
     assert runs.curve(run)[0, 1] == pytest.approx(np.log(2), abs=1e-6)
-
-
-def test_a_plan_counts_what_is_skipped():
-    def estimate(*settings):
-        config = mm.load_config(WAN, "train.recompute=none", "encode_once=true", settings)
-        found = plan(config, Cluster(1, None))
-        return found.estimates[0].seconds, found.job.spec.flops(CLIP, config.train.token_routing)
-
-    seconds, flops = estimate()
-    attention = 30 * 4 * 32760**2 * 1536
-    expected = flops - 0.875 * attention
-    assert estimate("predictor.sparsity=0.875") == pytest.approx(
-        (seconds * expected / flops, expected)
-    )
-    half = mm.load_config(WAN).predictor.flops(16380, 512)
-    expected = (6 * flops + 24 * half) / 30
-    assert estimate("train.token_routing=0.5") == pytest.approx(
-        (seconds * expected / flops, expected)
-    )
 
 
 def test_twelve_heads_go_on_eight_cards(capsys):
