@@ -34,7 +34,8 @@ def job(name, saved, conditioned, tmp_path):
 def noised_sample(model, shape):
     spec, generator = model.spec, torch.manual_seed(0)
     clip, control = torch.rand(2, 3, *shape, generator=generator) * 2 - 1
-    files = {"control": control, "reference": control[:, :1], "mask": control.sign()}
+    reference = control if spec.conditioning.reference_videos else control[:, :1]
+    files = {"control": control, "reference": reference, "mask": control.sign()}
     if ae := spec.audio_ae:
         count = round(shape[0] / spec.fps * ae.sample_rate)
         files["audio"] = torch.rand(ae.channels, count, generator=generator) - 0.5
