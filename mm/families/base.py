@@ -85,16 +85,6 @@ class PredictorConfig(PredictorWeights, ABC):
         can_learn = "i2v" in self.family.pipelines and self.patch[0] == 1
         return [CleanFrames()] if can_learn else []
 
-    @property
-    def layouts(self) -> tuple[str, ...]:
-        """Which of pipeline, tensor and context parallelism it supports."""
-        return ("pp", "tp", "cp") if self.family.splittable else ()
-
-    @property
-    def held_states(self) -> int:
-        """How many blocks' outputs wait for later blocks in a pass without gradients."""
-        return 0
-
     def prepare_frame(self, frame: torch.Tensor) -> torch.Tensor:
         """What its pipeline does to a given first or last frame, [3, 1, H, W] on the host."""
         return frame
@@ -179,13 +169,6 @@ class PredictorConfig(PredictorWeights, ABC):
     @abstractmethod
     def dimensions(self) -> Dimensions:
         """The sizes that a layout must divide."""
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        raise NotImplementedError
-
-    def audio_flops(self, shape: Sequence[int], tokens: int, text_tokens: int) -> int:
-        """What sound adds to that, if its latents have this shape."""
-        return 0
 
     @abstractmethod
     def create(self) -> Predictor:

@@ -46,5 +46,4 @@ class Family:
     stills_only: bool = False
     frames_first: bool = False
     samples_video_latents: bool = False
-    splittable: bool = True
     batched: bool = True

@@ -19,7 +19,7 @@ from tests.support.subsets import in_ci
 
 pytestmark = pytest.mark.slow
 MODELS = models.every()
-OVER_DIFFUSERS = [name for name, model in MODELS.items() if model.wrapped]
+OVER_DIFFUSERS = [name for name, model in MODELS.items() if model.over_diffusers]
 ONE_OF_EACH = [name for name in MODELS if name not in models.SECOND_VERSIONS]
 one_of_each = pytest.mark.parametrize("name", in_ci(MODELS, ONE_OF_EACH))
 over_diffusers = pytest.mark.parametrize("name", OVER_DIFFUSERS)
@@ -39,7 +39,10 @@ def noised_sample(model, shape):
     if ae := spec.audio_ae:
         count = round(shape[0] / spec.fps * ae.sample_rate)
         files["audio"] = torch.rand(ae.channels, count, generator=generator) - 0.5
-    kinds = max(sorted(spec.conditioning.choices(shape[0]), key=sorted), key=len)
+    choices = sorted(spec.conditioning.choices(shape[0]), key=sorted)
+    kinds = max(
+        choices, key=lambda kinds: sum(map(torch.numel, spec.outline(shape, kinds).values()))
+    )
     video = spec.conditioning.select(spec.encode(clip, model.encoders, [kinds], files), kinds)
     sample = model.encode(clip, "a cat", 1)
     sample.video, sample.text = video, model.encoders.encode_caption("a cat", video.get("pictures"))

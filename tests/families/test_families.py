@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import mm
 from mm.families.flops import Flops
 from mm.nn.features import Features, Latents
-from mm.sampling.denoise import denoise
+from mm.sampling.rollout import rollout
 from tests.support import families
 
 every_case = pytest.mark.parametrize("case", families.CASES, ids=str)
@@ -135,7 +135,8 @@ def test_the_exact_training_target_samples_the_clean_latents_back(case, more, sa
     def predict(latents, index):
         return {"video": exact(latents["video"], index)}
 
-    result = denoise(predict, {"video": sampler}, {"video": start})["video"]
+    *_, last = rollout(predict, {"video": sampler}, {"video": start})
+    result = last.next_latents["video"]
     # UniPC rounds the timestep that it shows the predictor down, by up to a thousandth.
     rounding = 1e-3 * (start - clean).abs().max() * ("UniPC" in repr(diffusion.scheduler()))
     torch.testing.assert_close(result, clean, atol=2e-4 + rounding, rtol=0)

@@ -1,6 +1,5 @@
 """CogVideoX as a family: its defaults, its condition and the clips that it can take."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -82,15 +81,6 @@ class CogVideoXConfig(CogVideoXSettings):
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "text_embed_dim")
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        d = self.width
-        length = tokens + text_tokens
-        ends = (
-            tokens * math.prod(self.patch) * (self.in_channels + self.out_channels)
-            + text_tokens * self.text_embed_dim
-        )
-        return 2 * d * (self.num_layers * length * (12 * d + 2 * length) + ends)
 
     def create(self) -> Transformer:
         return CogVideoX(self)

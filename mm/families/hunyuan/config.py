@@ -1,6 +1,5 @@
 """HunyuanVideo as a family, from text and from a first frame."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -95,13 +94,6 @@ class HunyuanConfig(HunyuanSettings):
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "text_embed_dim", "pooled_projection_dim")
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        blocks, _, d, ffn = self.dimensions
-        length = tokens + text_tokens
-        refiner = text_tokens * (self.text_embed_dim + self.num_refiner_layers * 12 * d)
-        patches = tokens * math.prod(self.patch) * (self.in_channels + self.out_channels)
-        return 2 * d * (blocks * length * (4 * d + 2 * ffn + 2 * length) + refiner + patches)
 
     def create(self) -> Transformer:
         return Hunyuan(self)

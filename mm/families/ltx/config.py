@@ -80,11 +80,5 @@ class LtxConfig(LtxSettings):
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "caption_channels")
 
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        d = self.width
-        block = (14 * tokens + 2 * text_tokens) * d * d + 2 * tokens * (tokens + text_tokens) * d
-        ends = tokens * d * (self.in_channels + self.out_channels)
-        return 2 * (self.num_layers * block + ends + text_tokens * d * (self.caption_channels + d))
-
     def create(self) -> Transformer:
         return Ltx(self)

@@ -1,11 +1,7 @@
 """Stable Diffusion 1 and 2 as a family of image models."""
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, ClassVar
-
-import torch
 
 from mm.config.values import Depth, Rate, Shape, Size
 from mm.families.base import Dimensions, PredictorConfig
@@ -55,7 +51,6 @@ class UNetConfig(PredictorConfig):
         },
         component="unet",
         stills_only=True,
-        splittable=False,
     )
     file_spec: ClassVar = UNetStateDict()
 
@@ -93,24 +88,5 @@ class UNetConfig(PredictorConfig):
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return self.one_each(widths, "cross_attention_dim")
 
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        return _flops(self.model_dump_json(), math.isqrt(tokens), text_tokens)
-
     def create(self) -> UNet:
         return UNet(self.to_published())
-
-
-@lru_cache
-def _flops(settings: str, side: int, text_tokens: int) -> int:
-    """Counted by torch on the meta device, for a square picture of the same area."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    config = UNetConfig.model_validate_json(settings)
-    with torch.device("meta"), torch.no_grad():
-        unet = config.create()
-        latents = torch.zeros(1, config.in_channels, side, side)
-        with FlopCounterMode(display=False) as counter:
-            unet.run(
-                latents, torch.zeros(1), torch.zeros(1, text_tokens, config.cross_attention_dim)
-            )
-    return counter.get_total_flops()

@@ -1,6 +1,5 @@
 """Wan as a family: its defaults, its two experts and its conditions."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -119,14 +118,6 @@ class WanConfig(WanSettings):
 
     def text_widths_needed(self, widths: Sequence[int | None]) -> dict[str, int | None]:
         return {"text_dim": max(width or self.text_dim for width in widths)}
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        d = self.width
-        projections = tokens * (6 * d * d + 2 * d * self.ffn_dim) + text_tokens * 2 * d * d
-        scores = 2 * tokens * (tokens + text_tokens) * d
-        patches = tokens * d * math.prod(self.patch) * (self.in_channels + self.out_channels)
-        embedders = text_tokens * d * (self.text_dim + d) + d * (self.freq_dim + 7 * d)
-        return 2 * (self.num_layers * (projections + scores) + patches + embedders)
 
     def create(self) -> Transformer:
         return Wan(self)

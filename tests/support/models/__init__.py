@@ -32,7 +32,7 @@ class Model(NamedTuple):
     fps: int = 8
     flags: tuple = ()  # those of `given` that it samples with
     sound: bool = False
-    wrapped: bool = True
+    over_diffusers: bool = True
     more: tuple = ()  # overrides for training
 
     def job(self, folder, manifest):

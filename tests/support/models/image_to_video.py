@@ -135,7 +135,7 @@ def _wan(folder, flf2v=False):
     ).save_pretrained(folder)
 
 
-_native = partial(Model, flags=("--image",), wrapped=False)
+_native = partial(Model, flags=("--image",), over_diffusers=False)
 _BOTH = ("--image", "--last-image")
 MODELS = {
     "cogvideox-1.5-i2v": _native(_cogvideox, {}),
