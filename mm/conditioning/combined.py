@@ -51,10 +51,6 @@ class Conditioning:
     def _union(self, attribute: str) -> Kinds:
         return Kinds().union(*(getattr(c, attribute) for c in self.conditioners))
 
-    @property
-    def media(self) -> Sequence[Conditioner]:
-        return self.conditioners
-
     @cached_property
     def drawn(self) -> Kinds:
         """The kinds that some training samples are given."""

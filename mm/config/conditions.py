@@ -3,7 +3,7 @@
 from itertools import product
 from typing import Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from mm.common.seeding import uniform
 from mm.config.keys import tunable
@@ -32,7 +32,7 @@ class ConditionsConfig(Section):
     """
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Share | None]
+    __pydantic_extra__: dict[str, Share | None] = Field(init=False)
 
     first_frame: Share = tunable(0.0, "The share of samples that are given their first frame.")
     last_frame: Share = tunable(0.0, "The share that are given their last frame.")

@@ -26,8 +26,6 @@ from mm.encoders.text.base import TextEncoderConfig
 from mm.families.base import PredictorConfig
 from mm.families.capabilities import supports
 from mm.nn.features import AUDIO, NOTHING, VIDEO, Latents, Tensors, Text
-from mm.nn.routing import kept_tokens, routed_blocks
-from mm.nn.tiles import DENSE, Sparsity
 from mm.objectives.base import Guidance, Objective
 from mm.weights.part import PartConfig, WeightedConfig
 
@@ -237,30 +235,6 @@ class ModelSpec:
         if not self._has_condition_tokens:
             return self.tokens(shape)
         return self.tokens(shape) + self.condition_tokens(self.stored_shapes(shape))
-
-    def flops(self, shape: Shape, routing: float = 0.0, sparsity: Sparsity | None = None) -> float:
-        """The FLOPs of one sample's forward pass, less what is skipped."""
-        text_tokens, tokens = self.text_encoders[0].max_states, self.sequence_length(shape)
-        blocks = self.predictor.dimensions.blocks
-        routed = len(routed_blocks(blocks)) / blocks
-        sparsity = (sparsity or self.predictor.sparse).for_clip(tokens)
-        flops = self._flops(tokens, sparsity)
-        if routing:
-            flops += routed * (self._flops(kept_tokens(tokens, routing), sparsity) - flops)
-        if self.audio_ae and shape[0] > 1:
-            audio = self.audio_ae.latent_shape(shape[0] / self.fps)
-            flops += self.predictor.audio_flops(audio, tokens, text_tokens)
-        return flops
-
-    def attention_flops(self, tokens: int, sparsity: Sparsity | None = None) -> float:
-        """Of one block's attention among the video tokens."""
-        kept, tiles = (sparsity or self.predictor.sparse).counts(tokens)
-        return 4 * tokens**2 * self.predictor.dimensions.width * kept / tiles
-
-    def _flops(self, tokens: int, sparsity: Sparsity | None) -> float:
-        skipped = self.attention_flops(tokens, DENSE) - self.attention_flops(tokens, sparsity)
-        dense = self.predictor.flops(tokens, self.text_encoders[0].max_states)
-        return dense - self.predictor.dimensions.blocks * skipped
 
     def condition_tokens(self, shapes: Mapping[str, Sequence[int]]) -> int:
         names = self.conditioning.as_tokens & shapes.keys()

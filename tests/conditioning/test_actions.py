@@ -126,12 +126,16 @@ def test_a_loop_of_ones_own_gives_actions_to_encode(job):
 
 
 @pytest.mark.slow
-def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(job, manifest, tmp_path):
+def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(
+    job, manifest, features, tmp_path
+):
     run = mm.train(job)
 
     def videos():
         words = [run, "--data", manifest, "--output", tmp_path / "eval", "--samples", 1]
-        assert main(["eval", *map(str, words), "--train-clips", "0"]) == 0
+        assert (
+            main(["eval", *map(str, words), "--train-clips", "0", "--features", str(features)]) == 0
+        )
         return set((tmp_path / "eval").rglob("*.mp4"))
 
     before = videos()
