@@ -13,11 +13,9 @@ from mm.families.capabilities import BLOCK_ARGUMENTS, ONE_SAMPLE_A_PASS
 from mm.families.diffusers_config import DiffusersConfig
 from mm.families.hunyuan15.conditioners import FirstLatent
 from mm.families.hunyuan15.files import Hunyuan15StateDict
-from mm.families.hunyuan15.image_encoder import SiglipVisionConfig
 from mm.families.hunyuan15.predictor import Hunyuan15
 from mm.weights.location import PIPELINE_INDEX
 
-_GLYPH_TOKENS, _GLYPH_WIDTH = 256, 2048
 _PLAIN_GUIDER = {
     "_class_name": "ClassifierFreeGuidance",
     "guidance_rescale": 0,
@@ -135,13 +133,3 @@ class Hunyuan15Config(DiffusersConfig):
     @property
     def dimensions(self) -> Dimensions:
         return super().dimensions._replace(ffn_width=int(self.width * self.mlp_ratio))
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        blocks, _, d, ffn = self.dimensions
-        length = tokens + text_tokens + _GLYPH_TOKENS
-        length += SiglipVisionConfig.tokens if self.image_width else 0
-        refiner = self.text_embed_dim + self.num_refiner_layers * (12 * d + 2 * text_tokens)
-        glyphs = _GLYPH_TOKENS * _GLYPH_WIDTH * (self.text_embed_2_dim + _GLYPH_WIDTH + d)
-        patches = tokens * math.prod(self.patch) * (self.in_channels + self.out_channels)
-        joint = blocks * length * (4 * d + 2 * ffn + 2 * length)
-        return 2 * (d * (joint + text_tokens * refiner + patches) + glyphs)
