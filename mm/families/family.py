@@ -46,4 +46,3 @@ class Family:
     stills_only: bool = False
     frames_first: bool = False
     samples_video_latents: bool = False
-    batched: bool = True

@@ -135,7 +135,7 @@ class Conditions(nn.Module):
 
 
 class Wan(Transformer):
-    block_lists: ClassVar = ("blocks",)
+    block_lists: ClassVar[tuple[str, ...]] = ("blocks",)
     head_names: ClassVar = ("scale_shift_table", "proj_out")
 
     def __init__(self, config: WanSettings) -> None:
