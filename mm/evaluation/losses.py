@@ -57,6 +57,7 @@ def validation_losses(
         lambda: digest_of(
             [[*version_of(held[s.clip].media), held[s.clip].captions, s] for s in samples],
             [versions_by_kind(held.condition_files(s.clip)) for s in samples],
+            [held.row_key(s.clip) for s in samples],
             [draws, config.data.rate, config.condition_probs.model_dump(), LEVELS],
         )
     )

@@ -138,9 +138,13 @@ def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(
         )
         return set((tmp_path / "eval").rglob("*.mp4"))
 
-    before = videos()
+    def val_loss():
+        return json.loads((tmp_path / "eval/report.json").read_text())["models"][0]["val_loss"]
+
+    before, loss_before = videos(), val_loss()
     manifest.with_name("2.json").write_text(json.dumps(every_sequence()[9]))
     assert len(videos() - before) == 1
+    assert val_loss() != loss_before
 
 
 @pytest.mark.slow
