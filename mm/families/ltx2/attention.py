@@ -1,6 +1,6 @@
-"""LTX-2's attention over diffusers' layers, for the predictor and the text connectors."""
+"""LTX-2's attention over diffusers' `LTX2Attention`, in the predictor and the text connectors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,6 @@ from torch import Tensor
 
 from mm.device import current
 from mm.nn.layers import Rotary
-
-# From q, k and v to the attended values. Each is [B, tokens, heads, head width].
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def by_token(tables: Sequence[Tensor], heads: int) -> Rotary:
@@ -31,30 +28,28 @@ def _rotate(states: Tensor, rotary: Rotary, rope_type: str) -> Tensor:
     return torch.cat([half.to(states.dtype) for half in halves], dim=3).flatten(2)
 
 
-def attend(
-    layer: Any, states: Tensor, source: Tensor, kernel: Kernel | None, *rotaries: Rotary
-) -> Tensor:
-    """Runs one of diffusers' `LTX2Attention` layers.
+def values(layer: Any, source: Tensor) -> Tensor:
+    return layer.to_v(source).unflatten(2, (-1, layer.head_dim))
 
-    Args:
-        layer: The layer, whose own processor is not used.
-        states: The tokens that attend, [B, L, width].
-        source: The tokens that they attend to.
-        kernel: What mixes the values. Without one, each token keeps its own, as STG needs.
-        rotaries: The positions of `states` and of `source`, if they have any.
+
+def project(layer: Any, states: Tensor, source: Tensor, *rotaries: Rotary) -> list[Tensor]:
+    """q from `states`, and k and v from `source`, each [B, tokens, heads, head width].
+
+    `rotaries` are the positions of the two, if they have any.
     """
-    heads = (-1, layer.head_dim)
-    values = layer.to_v(source).unflatten(2, heads)
-    if kernel is not None:
-        q = layer.norm_q(layer.to_q(states))
-        k = layer.norm_k(layer.to_k(source))
-        if rotaries:
-            q = _rotate(q, rotaries[0], layer.rope_type)
-            k = _rotate(k, rotaries[1], layer.rope_type)
-        values = kernel(q.unflatten(2, heads), k.unflatten(2, heads), values)
+    q = layer.norm_q(layer.to_q(states))
+    k = layer.norm_k(layer.to_k(source))
+    if rotaries:
+        q = _rotate(q, rotaries[0], layer.rope_type)
+        k = _rotate(k, rotaries[1], layer.rope_type)
+    return [*(x.unflatten(2, (-1, layer.head_dim)) for x in (q, k)), values(layer, source)]
+
+
+def output(layer: Any, states: Tensor, attended: Tensor) -> Tensor:
+    """From LTX-2.3 on, the states that attended also give each head a gate."""
     if layer.to_gate_logits is not None:
-        values = values * (2 * layer.to_gate_logits(states).sigmoid())[..., None]
-    return layer.to_out[0](values.flatten(2))
+        attended = attended * (2 * layer.to_gate_logits(states).sigmoid())[..., None]
+    return layer.to_out[0](attended.flatten(2))
 
 
 def connector_attention(
@@ -62,8 +57,6 @@ def connector_attention(
 ) -> Tensor:
     """The attention processor of the text connectors, which get one caption at a time."""
     rotary = by_token(tables, layer.heads)
-
-    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return current().attention(q, k, v, mask == 0)  # diffusers' mask is added to the scores.
-
-    return attend(layer, states, states, kernel, rotary, rotary)
+    q, k, v = project(layer, states, states, rotary, rotary)
+    visible = mask == 0  # diffusers' mask is added to the scores.
+    return output(layer, states, current().attention(q, k, v, visible))

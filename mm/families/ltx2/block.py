@@ -1,13 +1,12 @@
 """One block of LTX-2: a stream of video and one of sound, which attend to each other."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from mm.device import current
-from mm.families.ltx2.attention import Kernel, attend
+from mm.families.ltx2.attention import output, project, values
 from mm.nn.attention import VideoAttention
 from mm.nn.diffusers_transformer import DiffusersBlock
 from mm.nn.features import AUDIO, VIDEO
@@ -50,18 +49,13 @@ class Ltx2Block(DiffusersBlock):
         self, video: Tensor, text: Tensor, time: Tensor, context: Context, audio: Tensor | None
     ) -> tuple[Tensor, None, Tensor | None]:
         assert context.rotary is not None
-
-        def among_video(*qkv: Tensor) -> Tensor:
-            return self.video_attention(qkv, context)
-
-        video = self._attend_within(VIDEO, video, time, among_video, context.rotary, context)
+        video = self._attend_within(VIDEO, video, time, context.rotary, context)
         video = self._attend_to_text(VIDEO, video, text, time, context)
         if audio is not None:
             audio_time = context.conditions["audio_time"]
             audio_text = context.conditions["audio_text"]
             rotary = Rotary(context.tables["cos"], context.tables["sin"])
-            kernel = current().attention
-            audio = self._attend_within(AUDIO, audio, audio_time, kernel, rotary, context)
+            audio = self._attend_within(AUDIO, audio, audio_time, rotary, context)
             audio = self._attend_to_text(AUDIO, audio, audio_text, audio_time, context)
             if not context.isolated:
                 video, audio = self._attend_across(video, audio, time, context)
@@ -83,20 +77,21 @@ class Ltx2Block(DiffusersBlock):
         return states * (1 + scale) + shift, gate
 
     def _attend_within(
-        self,
-        stream: str,
-        states: Tensor,
-        time: Tensor,
-        kernel: Kernel,
-        rotary: Rotary,
-        context: Context,
+        self, stream: str, states: Tensor, time: Tensor, rotary: Rotary, context: Context
     ) -> Tensor:
         normed = self._layer(stream, "norm1")(states)
         normed, gate = self._modulated(stream, normed, 0, time, context)
-        rotary = self._my_rotary(*rotary)
-        mixer = None if context.perturbed else kernel
-        update = attend(self._layer(stream, "attn1"), normed, normed, mixer, rotary, rotary)
-        return states + update * gate
+        layer = self._layer(stream, "attn1")
+        if context.perturbed:  # Each token keeps its own value.
+            attended = values(layer, normed)
+        else:
+            rotary = self._my_rotary(*rotary)
+            qkv = project(layer, normed, normed, rotary, rotary)
+            if stream == VIDEO:
+                attended = self.video_attention(qkv, context)
+            else:
+                attended = current().attention(*qkv)
+        return states + output(layer, normed, attended) * gate
 
     def _attend_to_text(
         self, stream: str, states: Tensor, text: Tensor, time: Tensor, context: Context
@@ -108,10 +103,11 @@ class Ltx2Block(DiffusersBlock):
             text = text * (1 + scale.to(table.dtype)) + shift.to(table.dtype)
         layer = self._layer(stream, "attn2")
         normed = self._layer(stream, "norm2")(states)
-        if not getattr(self, f"{stream}_cross_attn_adaln"):
-            return states + attend(layer, normed, text, current().attention)
-        normed, gate = self._modulated(stream, normed, 6, time, context)
-        return states + attend(layer, normed, text, current().attention) * gate
+        gate = None
+        if getattr(self, f"{stream}_cross_attn_adaln"):
+            normed, gate = self._modulated(stream, normed, 6, time, context)
+        update = output(layer, normed, current().attention(*project(layer, normed, text)))
+        return states + (update if gate is None else update * gate)
 
     def _attend_across(
         self, video: Tensor, audio: Tensor, time: Tensor, context: Context
@@ -128,14 +124,11 @@ class Ltx2Block(DiffusersBlock):
             self._my_rotary(tables["cross_cos"], tables["cross_sin"])
             for tables in (context.token_tables, context.tables)
         )
-        kernel: Kernel = current().attention
-        heard = attend(
-            layers.audio_to_video_attn, video_queries, audio_keys, kernel, video_at, audio_at
-        )
-        kernel = partial(self.video_attention.from_stream, context=context)
-        seen = attend(
-            layers.video_to_audio_attn, audio_queries, video_keys, kernel, audio_at, video_at
-        )
+        a2v, v2a = layers.audio_to_video_attn, layers.video_to_audio_attn
+        q, k, v = project(a2v, video_queries, audio_keys, video_at, audio_at)
+        heard = output(a2v, video_queries, current().attention(q, k, v))
+        q, k, v = project(v2a, audio_queries, video_keys, audio_at, video_at)
+        seen = output(v2a, audio_queries, self.video_attention.from_stream(q, k, v, context))
         return video + video_gate * heard, audio + audio_gate * seen
 
     def _for_crossing(
