@@ -176,19 +176,3 @@ class Ltx2Config(DiffusersConfig):
         """A layout has to divide the heads of both streams."""
         heads = math.gcd(self.num_attention_heads, self.audio_num_attention_heads)
         return super().dimensions._replace(heads=heads)
-
-    def flops(self, tokens: int, text_tokens: int) -> int:
-        return self._stream_flops(tokens, text_tokens, self.width, self.in_channels)
-
-    def audio_flops(self, shape: Sequence[int], tokens: int, text_tokens: int) -> int:
-        length, width = shape[1], self.audio_num_attention_heads * self.audio_attention_head_dim
-        between = 8 * width * (tokens * self.width + length * width + tokens * length)
-        own = self._stream_flops(length, text_tokens, width, self.audio_in_channels)
-        # Each token's timestep is embedded from 256 sines, and gives two scales and two shifts.
-        modulation = 2 * tokens * self.width * (256 + 5 * self.width)
-        return own + self.num_layers * between + modulation
-
-    def _stream_flops(self, tokens: int, text_tokens: int, d: int, channels: int) -> int:
-        block = (14 * tokens + 2 * text_tokens) * d * d + 2 * tokens * (tokens + text_tokens) * d
-        caption = text_tokens * d * (self.caption_channels + d) * self.use_prompt_embeddings
-        return 2 * (self.num_layers * block + 2 * tokens * d * channels + caption)
