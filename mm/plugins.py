@@ -20,10 +20,12 @@ from mm.nn.attention import (
     VideoAttention,
     visible_keys,
 )
+from mm.nn.block import Block
 from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
 from mm.nn.features import Features
 from mm.nn.layers import FeedForward, patchify, position_table, timestep_embedding
-from mm.nn.predictor import Block, Context, Hidden, Inputs, Perturbation, Stream, Transformer
+from mm.nn.states import Context, Hidden, Inputs, Perturbation, Stream
+from mm.nn.transformer import Transformer
 from mm.objectives.base import Noised, Objective, Sampler, Step, StreamObjective
 from mm.objectives.flow import FlowMatching
 from mm.recipes.noising import NoisedBatch, Target

@@ -22,7 +22,7 @@ from mm.evaluation.statistics import Estimate, mean
 from mm.evaluation.workspace import Workspace
 from mm.families.base import Expert
 from mm.nn.features import Features, Tensors
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.objectives.base import Span
 from mm.recipes.guidance import keep_guidance
 from mm.recipes.losses import stream_losses, total_loss

@@ -17,7 +17,8 @@ from mm.families.family import Family as Family
 from mm.families.predictor_weights import PredictorWeights
 from mm.families.predictor_weights import ReadJson as ReadJson
 from mm.nn.features import VIDEO, Tensors
-from mm.nn.predictor import Predictor, Transformer
+from mm.nn.predictor import Predictor
+from mm.nn.transformer import Transformer
 from mm.weights.naming import Shapes
 
 

@@ -12,9 +12,12 @@ from mm.config.values import Shape
 from mm.device.meta import FlopCounter, Meta, standing_in
 from mm.families.spec import ModelSpec
 from mm.families.tracing import condition_shapes, empty_inputs, kind_of
-from mm.nn.predictor import Block, Context, Hidden, Predictor, Transformer, run_block
+from mm.nn.block import Block, run_block
+from mm.nn.predictor import Predictor
 from mm.nn.routing import Routing, kept_tokens, routed_blocks
+from mm.nn.states import Context, Hidden
 from mm.nn.tiles import DENSE, Sparsity
+from mm.nn.transformer import Transformer
 
 log = logging.getLogger(__name__)
 

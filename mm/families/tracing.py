@@ -10,7 +10,7 @@ from mm.config.values import Shape
 from mm.device import current
 from mm.families.spec import ModelSpec
 from mm.nn.features import Text
-from mm.nn.predictor import Inputs, Stream
+from mm.nn.states import Inputs, Stream
 
 
 def kind_of(block: nn.Module) -> Hashable:

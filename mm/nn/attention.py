@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from mm.device import current
+from mm.nn.block import ParallelStyle, TextKeys
 from mm.nn.layers import RMSNorm, Rotary
-from mm.nn.predictor import Context, ParallelStyle, TextKeys
 from mm.nn.sparse import sparse_attention
+from mm.nn.states import Context
 
 Rows = Sequence[Tensor]  # each is [B, tokens, heads, D]
 

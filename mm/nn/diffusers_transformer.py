@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from mm.device import current
+from mm.nn.block import Block
 from mm.nn.layers import TokenWise
-from mm.nn.predictor import Block, Transformer
+from mm.nn.transformer import Transformer
 from mm.nn.wrapping import Forward, wrap_forward
 
 

@@ -4,18 +4,13 @@ All that treats tokens alone sees one sample. Attention takes the sequence apart
 no mask, and each segment can be dense, sparse or split over ranks as it would be alone.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from mm.nn.layers import Rotary
-
-if TYPE_CHECKING:
-    from mm.nn.predictor import Context, Hidden
+from mm.nn.states import Context, Hidden
 
 
 class Segments:
@@ -30,21 +25,24 @@ class Segments:
         """Each of the states becomes [1, all rows, ...]."""
         names = ("video", "text", "time")
         video, text, time = (_joined([getattr(batch, name) for batch in batches]) for name in names)
-        frames, text_frames, tables, start = [], [], [], 0
+        time_rows = []
+        text_time_rows = []
+        tables = []
+        start = 0
         for batch, context in zip(batches, self._contexts, strict=True):
             samples, rows = batch.time.shape[:2]
             firsts = torch.arange(start, start + samples * rows, rows, device=video.device)[:, None]
-            inner = firsts if context.frames is None else firsts + context.frames
-            frames.append(inner.expand(-1, batch.video.shape[1]))
-            text_frames.append((firsts + rows - 1).expand(-1, batch.text.shape[1]))
+            inner = firsts if context.time_rows is None else firsts + context.time_rows
+            time_rows.append(inner.expand(-1, batch.video.shape[1]))
+            text_time_rows.append((firsts + rows - 1).expand(-1, batch.text.shape[1]))
             tables.append([table.expand(samples, -1, -1, -1) for table in context.rotary or ()])
             start += samples * rows
         joined = [_joined(axis)[0] for axis in zip(*tables, strict=True)]
-        return batches[0]._replace(video=video, text=text, time=time), type(context)(
+        return batches[0]._replace(video=video, text=text, time=time), Context(
             tokens=0,  # each segment has its own count
             rotary=Rotary(*joined) if joined else None,
-            frames=_joined(frames),
-            text_frames=_joined(text_frames),
+            time_rows=_joined(time_rows),
+            text_time_rows=_joined(text_time_rows),
             segments=self,
         )
 
@@ -61,11 +59,8 @@ class Segments:
         video: Sequence[Tensor],
         text: Sequence[Tensor],
     ) -> list[Tensor]:
-        """Calls `attend` on each segment's rows of these tensors, and joins what it returns."""
-        videos, texts = (
-            [_apart(x, self._video) for x in video],
-            [_apart(x, self._text) for x in text],
-        )
+        videos = [_apart(x, self._video) for x in video]
+        texts = [_apart(x, self._text) for x in text]
         results = [
             attend([x[index] for x in videos], [x[index] for x in texts], context)
             for index, context in enumerate(self._contexts)

@@ -12,7 +12,7 @@ from mm.common.errors import UserError
 from mm.config.keys import fixed, free
 from mm.config.values import Amount, Share, Size
 from mm.nn.features import AUDIO, Tensors
-from mm.nn.predictor import Perturbation
+from mm.nn.states import Perturbation
 from mm.weights.part import PretrainedConfig
 
 SCHEDULER_CONFIG = "scheduler_config.json"

@@ -9,7 +9,7 @@ from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.families.capabilities import refusal
 from mm.loading.config import Config
-from mm.nn.predictor import Transformer
+from mm.nn.transformer import Transformer
 from mm.transforms.context_parallel import split_tokens
 
 

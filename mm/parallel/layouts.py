@@ -12,8 +12,8 @@ from mm.families import capabilities
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
-from mm.nn.predictor import Transformer
 from mm.nn.routing import kept_tokens
+from mm.nn.transformer import Transformer
 
 _SUGGESTIONS = 8
 

@@ -20,8 +20,10 @@ from mm.families.base import PredictorConfig
 from mm.job import Job
 from mm.nn.features import Tensors
 from mm.nn.model import OWN_ADAPTER, Model
-from mm.nn.predictor import Pack, Predictor, Transformer, hidden_from
+from mm.nn.predictor import Predictor
+from mm.nn.states import Pack, hidden_from
 from mm.nn.tiles import Sparsity
+from mm.nn.transformer import Transformer
 from mm.parallel.schedule import Schedule, StageForward, in_turn
 from mm.transforms.order import Build, build_model
 from mm.transforms.recompute import uniform

@@ -18,18 +18,11 @@ from mm.device.cpu import HOST
 from mm.families.capabilities import supports
 from mm.families.tracing import condition_shapes, empty_inputs, kind_of
 from mm.loading.config import Config
+from mm.nn.block import Block, BlockRunner, ParallelStyle, run_blocks
 from mm.nn.features import by_name
-from mm.nn.predictor import (
-    Block,
-    BlockRunner,
-    Context,
-    Hidden,
-    Pack,
-    ParallelStyle,
-    Predictor,
-    Transformer,
-    run_blocks,
-)
+from mm.nn.predictor import Predictor
+from mm.nn.states import Context, Hidden, Pack
+from mm.nn.transformer import Transformer
 from mm.planning.live_bytes import LiveBytes, shapes_only
 from mm.planning.weights import PredictorWeights
 from mm.transforms.order import build_model

@@ -11,8 +11,9 @@ import torch
 from mm.device.transfer import host_bytes
 from mm.loading.config import Config
 from mm.nn.lora import linear_layers, targets
-from mm.nn.predictor import Predictor, Transformer
+from mm.nn.predictor import Predictor
 from mm.nn.quantized import quantized_layers
+from mm.nn.transformer import Transformer
 from mm.optim import muon
 from mm.optim.eight_bit import state_bytes
 from mm.parallel.experts import census

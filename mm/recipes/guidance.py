@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mm.families.spec import ModelSpec
 from mm.nn.features import VIDEO, Tensors, by_name
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.recipes.noising import NoisedBatch, Target
 
 

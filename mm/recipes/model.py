@@ -22,7 +22,8 @@ from mm.loading.stages import check_parts
 from mm.media.audio import LEAST_COVERED
 from mm.media.mixing import in_range, resampled
 from mm.nn.features import AUDIO, VIDEO, Features, Tensors, by_name
-from mm.nn.predictor import Hidden, Predictor
+from mm.nn.predictor import Predictor
+from mm.nn.states import Hidden
 from mm.parallel.experts import build_predictor
 from mm.recipes.guidance import guided_targets, keep_guidance, without_prompt
 from mm.recipes.losses import stream_losses, total_loss

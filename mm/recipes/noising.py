@@ -15,8 +15,8 @@ from mm.device import current
 from mm.families.spec import ModelSpec
 from mm.loading.config import Config
 from mm.nn.features import AUDIO, NOTHING, VIDEO, Features, Tensors
-from mm.nn.predictor import Inputs, Stream
 from mm.nn.routing import Routing
+from mm.nn.states import Inputs, Stream
 from mm.objectives.base import Noised, Span
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mm.nn.features import Features
-from mm.nn.predictor import Pack
+from mm.nn.states import Pack
 from mm.parallel.network import Network
 from mm.recipes.noising import NoisedBatch
 

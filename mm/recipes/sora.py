@@ -16,8 +16,9 @@ from mm.loading.config import Config
 from mm.loading.recipe import MODEL_SECTIONS, Passes
 from mm.nn.features import VIDEO, Features, Tensors, by_name
 from mm.nn.model import OWN_ADAPTER
-from mm.nn.predictor import Transformer, hidden_name
+from mm.nn.states import hidden_name
 from mm.nn.tiles import Sparsity
+from mm.nn.transformer import Transformer
 from mm.optim.adamw import AdamW, Trainable, Update
 from mm.parallel.experts import Experts, require_one_trained
 from mm.parallel.network import LossFn, Network

@@ -19,7 +19,7 @@ from mm.device import current
 from mm.families.capabilities import supports
 from mm.families.spec import ModelSpec
 from mm.nn.features import AUDIO, NOTHING, VIDEO, Tensors, by_name
-from mm.nn.predictor import Inputs, Perturbation, Stream
+from mm.nn.states import Inputs, Perturbation, Stream
 from mm.objectives.base import Guidance, Sampler, Step
 from mm.parallel.experts import index_at
 from mm.sampling.rollout import rollout, side_by_side

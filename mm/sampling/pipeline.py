@@ -26,7 +26,7 @@ from mm.loading.source import ModelSource
 from mm.media.audio import Sound
 from mm.media.inputs import Source
 from mm.nn.features import AUDIO, VIDEO, Features, Tensors
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
 from mm.sampling.adapters import LoraSource, read_lora, with_their_settings

@@ -13,7 +13,9 @@ from mm.loading.config import Config
 from mm.loading.source import ModelSource
 from mm.nn.features import Tensors, by_name
 from mm.nn.model import Model
-from mm.nn.predictor import Inputs, Perturbation, Predictor, Transformer
+from mm.nn.predictor import Predictor
+from mm.nn.states import Inputs, Perturbation
+from mm.nn.transformer import Transformer
 from mm.parallel.experts import index_at
 from mm.parallel.inference import SamplingMesh
 from mm.sampling.adapters import Lora, own_adapter

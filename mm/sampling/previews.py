@@ -25,7 +25,7 @@ from mm.encoders.frozen import Encoders
 from mm.media.audio import Sound
 from mm.media.sheets import as_picture
 from mm.nn.features import AUDIO, VIDEO, Latents, Tensors
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.objectives.base import Guidance
 from mm.parallel.network import Network
 from mm.sampling.denoise import Pass, SampleInputs, Settings, sample_latents

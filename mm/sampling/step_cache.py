@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from mm.nn.block import Block, TextKeys, run_block
 from mm.nn.features import VIDEO, Tensors
-from mm.nn.predictor import Block, Context, Hidden, TextKeys, run_block
+from mm.nn.states import Context, Hidden
 
 
 class StepCache:

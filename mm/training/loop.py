@@ -22,7 +22,7 @@ from mm.recipes.base import Recipe, StepResult
 from mm.training.divergence import LossLimit
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.profile import traced
-from mm.training.monitor import Watcher
+from mm.training.monitor import Monitor
 from mm.training.signals import Stopped, stop_requests
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Loop:
     recipe: Recipe
     ema: Ema | None
     limit: LossLimit
-    watcher: Watcher
+    monitor: Monitor
     saver: Saver
     # Takes the step, `last_finite`, val_loss, and whether it is the job's last save.
     save: Callable[[int, int, float | None, bool], None]
@@ -47,7 +47,7 @@ class Loop:
         train = self.job.config.train
         every = self.job.config.checkpoint.every
         world = self.job.world
-        self.watcher.preview(self.job.done, starting=True)
+        self.monitor.preview(self.job.done, starting=True)
         self.job.progress("train", self.job.done, train.steps)
         with stop_requests() as request:
             for step in range(self.job.done + 1, train.steps + 1):
@@ -59,7 +59,7 @@ class Loop:
                 if self.ema and result.update.applied:
                     self.ema.update()
                 seconds = time.perf_counter() - started
-                scores = self.watcher.validate(step)
+                scores = self.monitor.validate(step)
                 self._record(step, lr, result, seconds, scores)
                 self._guard(step, result.update)
 
@@ -73,7 +73,7 @@ class Loop:
                 if log_failed:
                     raise UserError(world.broadcast(self.metrics and self.metrics.error))
                 last = step == train.steps
-                best = self.watcher.is_among_best(scores.get("val_loss"))
+                best = self.monitor.is_among_best(scores.get("val_loss"))
                 if last or stop or best or (every and step % every == 0):
                     self.save(step, self.last_finite, scores.get("val_loss"), last or bool(stop))
                 if last and self._bad_steps:
@@ -81,7 +81,7 @@ class Loop:
                 if stop and not last:
                     log.warning("Saved step %d and stopped. The same command resumes.", step)
                     raise Stopped(stop)
-                self.watcher.preview(step)
+                self.monitor.preview(step)
 
     @property
     def _folder(self) -> Path:

@@ -17,7 +17,7 @@ from mm.training.logs.pictures import write_panel
 log = logging.getLogger(__name__)
 
 
-class Watcher:
+class Monitor:
     def __init__(
         self,
         config: Config,

@@ -47,7 +47,7 @@ from mm.training.logs.boards import require_wandb
 from mm.training.logs.metrics import Metrics
 from mm.training.logs.mirror import Mirror, check_url
 from mm.training.loop import Loop
-from mm.training.monitor import Watcher
+from mm.training.monitor import Monitor
 from mm.weights import parents, tensors
 from mm.weights.checkpoint import EMA, Manifest, latest_intact, verify
 from mm.weights.shards import Shard
@@ -342,5 +342,5 @@ def _run(
         metrics = next(iter(opened), None)
         saver = Saver(run, config.checkpoint, world)
         stack.callback(saver.wait)
-        watcher = Watcher(config, world, recipe, ema, metrics, held_out)
-        Loop(job, recipe, ema, limit, watcher, saver, save, metrics, record.last_finite).run()
+        monitor = Monitor(config, world, recipe, ema, metrics, held_out)
+        Loop(job, recipe, ema, limit, monitor, saver, save, metrics, record.last_finite).run()

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mm.nn.predictor import Block, Context
+from mm.nn.block import Block
+from mm.nn.states import Context
 from mm.nn.wrapping import Forward, wrap_forward
 
 # Kinds of block, batch sizes, masks and gradient modes multiply. Past this, torch runs eagerly.

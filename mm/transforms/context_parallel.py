@@ -20,8 +20,10 @@ from torch.distributed._functional_collectives import (
 from mm.common.errors import UserError
 from mm.distributed.layout import ulysses_and_ring
 from mm.nn.attention import VideoAttention
-from mm.nn.predictor import Context, TokenSplit, Transformer
 from mm.nn.sparse import sparse_attention
+from mm.nn.states import Context
+from mm.nn.token_split import TokenSplit
+from mm.nn.transformer import Transformer
 from mm.transforms.ring import ring_attention
 
 

@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mm.common.errors import UserError
 from mm.device import current, free_unused
-from mm.nn.predictor import Block, Context, Hidden, Inputs, run_blocks
+from mm.nn.block import Block, run_blocks
+from mm.nn.states import Context, Hidden, Inputs
 from mm.nn.wrapping import Forward
 
 _WARM_UPS = 2  # They compile, tune and load whatever a capture could not.

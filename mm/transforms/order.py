@@ -22,8 +22,8 @@ from mm.loading.config import Config
 from mm.loading.quantized import formats_of
 from mm.nn.lora import linear_layers
 from mm.nn.model import Model
-from mm.nn.predictor import Transformer
 from mm.nn.quantized import quantize
+from mm.nn.transformer import Transformer
 from mm.nn.wrapping import wrap_forward
 from mm.transforms.compile import compile_block
 from mm.transforms.context_parallel import split_tokens

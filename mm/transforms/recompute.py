@@ -17,7 +17,7 @@ from torch.utils.checkpoint import (
 from mm.config.values import Recompute
 from mm.device import current
 from mm.distributed.layout import Layout
-from mm.nn.predictor import Block
+from mm.nn.block import Block
 from mm.nn.quantized import OPERATOR
 from mm.nn.wrapping import Forward, wrap_forward
 

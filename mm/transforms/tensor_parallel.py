@@ -15,8 +15,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from mm.common.errors import UserError
 from mm.device import current
+from mm.nn.block import ParallelStyle
 from mm.nn.layers import Norm, RMSNorm
-from mm.nn.predictor import ParallelStyle
 from mm.transforms.context_parallel import all_to_all
 
 _collectives = torch.ops._c10d_functional  # unlike dist's, these compile

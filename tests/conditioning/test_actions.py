@@ -126,13 +126,12 @@ def test_a_loop_of_ones_own_gives_actions_to_encode(job):
 
 
 @pytest.mark.slow
-def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(
-    job, manifest, features, tmp_path
-):
+def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(job, features, tmp_path):
     run = mm.train(job)
+    held_out = write_clips(tmp_path / "held-out", every_sequence()[4:8], side=32)
 
     def videos():
-        words = [run, "--data", manifest, "--output", tmp_path / "eval", "--samples", 1]
+        words = [run, "--data", held_out, "--output", tmp_path / "eval", "--samples", 1]
         assert (
             main(["eval", *map(str, words), "--train-clips", "0", "--features", str(features)]) == 0
         )
@@ -142,7 +141,7 @@ def test_an_evaluation_gives_each_clips_actions_and_follows_a_change(
         return json.loads((tmp_path / "eval/report.json").read_text())["models"][0]["val_loss"]
 
     before, loss_before = videos(), val_loss()
-    manifest.with_name("2.json").write_text(json.dumps(every_sequence()[9]))
+    held_out.with_name("2.json").write_text(json.dumps(every_sequence()[9]))
     assert len(videos() - before) == 1
     assert val_loss() != loss_before
 

@@ -10,7 +10,7 @@ import mm
 from mm.config.registry import PREDICTORS
 from mm.distributed.layout import Layout
 from mm.families.capabilities import CAPABILITIES, supports
-from mm.nn.predictor import Pack
+from mm.nn.states import Pack
 from mm.parallel.layouts import refusal
 from tests.support import families, plugins, runs
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import mm
 from mm.nn.features import Text
-from mm.nn.predictor import Inputs, hidden_name
+from mm.nn.states import Inputs, hidden_name
 from tests.support import models
 
 T2V, I2V = "hunyuan15_t2v", "hunyuan15_i2v"

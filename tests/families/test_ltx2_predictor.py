@@ -7,7 +7,7 @@ import torch
 
 from mm.families.ltx2.config import Ltx2Config
 from mm.nn.features import Text
-from mm.nn.predictor import Inputs, Perturbation, Stream
+from mm.nn.states import Inputs, Perturbation, Stream
 from tests.support.models import ltx2
 from tests.support.pipelines import randomise
 

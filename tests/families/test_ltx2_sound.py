@@ -1,6 +1,5 @@
 """LTX-2's sound: its front end, its timing, silent clips, and the noise that it trains at."""
 
-
 import av
 import diffusers
 import numpy as np

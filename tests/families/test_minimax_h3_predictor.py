@@ -8,7 +8,7 @@ import torch
 from diffusers.modular_pipelines.minimax_h3 import before_denoise as steps
 
 from mm.nn.features import Text, by_name
-from mm.nn.predictor import Inputs, Stream
+from mm.nn.states import Inputs, Stream
 from tests.support.oracles import assert_same_outputs_and_gradients, predictor_like
 
 PATCH = (1, 2, 2)

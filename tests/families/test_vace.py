@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import mm
 from mm.nn.features import Text
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from tests.support import models
 from tests.support.oracles import assert_same_outputs_and_gradients, predictor_like
 from tests.support.pipelines import WAN, randomise

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from mm.device.cpu import Cpu
 from mm.families.wan.config import WanConfig
 from mm.nn.features import Text
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.transforms.recompute import recompute_block
 from tests.support import pipelines
 

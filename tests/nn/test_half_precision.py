@@ -12,7 +12,7 @@ import mm
 from mm import device
 from mm.device.cpu import Cpu
 from mm.nn.layers import Padding
-from mm.nn.predictor import Context
+from mm.nn.states import Context
 from tests.support import ascend, families
 from tests.support.subsets import in_ci
 
@@ -109,6 +109,6 @@ def test_a_bias_in_bf16_still_counts_the_padding(repeats):
 
 def test_a_frames_modulation_gets_the_gradients_of_all_its_tokens():
     modulation = torch.ones(1, 2, 6, 4, dtype=torch.bfloat16, requires_grad=True)
-    context = Context(3072, None, frames=torch.arange(3072) // 1536)
+    context = Context(3072, None, time_rows=torch.arange(3072) // 1536)
     torch.stack(context.per_token(modulation)).sum().backward()
     assert (modulation.grad == 1536).all()

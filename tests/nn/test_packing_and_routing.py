@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import mm
-from mm.nn.predictor import Pack
 from mm.nn.routing import Routing, routed_blocks
+from mm.nn.states import Pack
 from tests.support import families
 from tests.support.subsets import in_ci, in_turns
 

@@ -14,8 +14,8 @@ from mm.device import memory
 from mm.distributed.layout import Layout
 from mm.encoders.frozen import Encoders
 from mm.loading import weights
+from mm.nn.block import run_blocks
 from mm.nn.features import Features, Latents
-from mm.nn.predictor import run_blocks
 from mm.parallel.network import Network
 from mm.planning.cluster import Cluster
 from mm.planning.plan import plan

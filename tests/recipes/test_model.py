@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import mm
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.objectives.flow import FlowMatching
 from tests.support import models, pipelines
 from tests.support.subsets import in_ci

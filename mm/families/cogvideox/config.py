@@ -10,7 +10,7 @@ from mm.families.cogvideox.conditioners import NoisedFrame
 from mm.families.cogvideox.files import CogVideoXStateDict
 from mm.families.cogvideox.predictor import TABLE_STRIDE, CogVideoX, CogVideoXSettings
 from mm.families.family import Family
-from mm.nn.predictor import Transformer
+from mm.nn.transformer import Transformer
 
 
 class CogVideoXConfig(CogVideoXSettings):

@@ -18,7 +18,9 @@ from mm.device import current
 from mm.families.base import TransformerConfig
 from mm.families.cogvideox.conditioners import FRAME
 from mm.nn import attention, layers
-from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
+from mm.nn.block import Block
+from mm.nn.states import Context, Hidden, Inputs
+from mm.nn.transformer import Transformer
 
 TABLE_STRIDE = 4  # frames for each one in the learned table
 _MOTION = 2.0  # what the authors always give the ofs embedding

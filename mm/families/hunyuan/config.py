@@ -18,7 +18,7 @@ from mm.families.hunyuan.files import (
 )
 from mm.families.hunyuan.predictor import Hunyuan, HunyuanSettings
 from mm.nn.features import VIDEO, Tensors
-from mm.nn.predictor import Transformer
+from mm.nn.transformer import Transformer
 
 _FRAME_IN_NOISE = 0.001  # the first frame's share of what sampling starts from
 

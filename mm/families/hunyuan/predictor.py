@@ -20,8 +20,10 @@ from mm.device import current
 from mm.families.base import Dimensions, TransformerConfig
 from mm.families.hunyuan.conditioners import FRAME
 from mm.nn import attention, layers
+from mm.nn.block import Block
 from mm.nn.features import Text
-from mm.nn.predictor import Block, Context, Hidden, Inputs, Transformer
+from mm.nn.states import Context, Hidden, Inputs
+from mm.nn.transformer import Transformer
 
 _TIME_DIM = 256
 _EPS = 1e-6
@@ -99,9 +101,11 @@ def _by_frame(
     Whatever a rank holds of that frame is among its first tokens, so only a frame's worth needs a
     row for each token. A row for every one would take several times the states' memory.
     """
-    if context.frames is None or context.frames.ndim == 2:  # routed or packed, so in any order
+    if (
+        context.time_rows is None or context.time_rows.ndim == 2
+    ):  # routed or packed, so in any order
         return function(*states, *context.for_video(modulations))
-    rows = context.frames[: context.grid[1] * context.grid[2]]
+    rows = context.time_rows[: context.grid[1] * context.grid[2]]
     sizes = [len(rows), states[0].shape[1] - len(rows)]
     first, rest = zip(*(x.split(sizes, dim=1) for x in states), strict=True)
     pieces = [
@@ -113,11 +117,11 @@ def _by_frame(
 
 def _with_text_rows(context: Context, text: Tensor, time: Tensor) -> Context:
     """For `_by_frame` on the video and the text end to end."""
-    if context.frames is None or context.frames.ndim == 1:
+    if context.time_rows is None or context.time_rows.ndim == 1:
         return context
-    last = context.frames.new_full(text.shape[:2], time.shape[1] - 1)
-    rows = last if context.text_frames is None else context.text_frames
-    return context._replace(frames=torch.cat([context.frames, rows], dim=1))
+    last = context.time_rows.new_full(text.shape[:2], time.shape[1] - 1)
+    rows = last if context.text_time_rows is None else context.text_time_rows
+    return context._replace(time_rows=torch.cat([context.time_rows, rows], dim=1))
 
 
 def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

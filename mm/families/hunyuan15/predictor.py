@@ -15,7 +15,7 @@ from mm.device import current
 from mm.nn.attention import JOINT_PLAN, VideoAttention
 from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
 from mm.nn.layers import channels_last, counted, rotary_table
-from mm.nn.predictor import Context, Hidden, Inputs
+from mm.nn.states import Context, Hidden, Inputs
 
 _CAPTION, _QUOTES, _IMAGE = range(3)  # the rows of `cond_type_embed`
 

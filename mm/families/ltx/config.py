@@ -10,7 +10,7 @@ from mm.families.ltx.files import LtxStateDict
 from mm.families.ltx.predictor import Ltx, LtxSettings
 from mm.families.ltx.vae import LtxVaeConfig
 from mm.families.predictor_weights import ReadJson
-from mm.nn.predictor import Transformer
+from mm.nn.transformer import Transformer
 from mm.weights.location import PIPELINE_INDEX
 
 _LATER_PIPELINE = "LTXConditionPipeline"  # diffusers' class for version 0.9.5 and later

@@ -14,7 +14,9 @@ from mm.config.values import Depth, Rate, Shape, Size
 from mm.device import current
 from mm.families.base import TransformerConfig
 from mm.nn import attention, layers
-from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
+from mm.nn.block import Block, TextKeys
+from mm.nn.states import Context, Hidden, Inputs
+from mm.nn.transformer import Transformer
 
 _TIME_DIM = 256
 # Positions run from -1 to 1 over these.

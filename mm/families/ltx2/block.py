@@ -11,7 +11,7 @@ from mm.nn.attention import VideoAttention
 from mm.nn.diffusers_transformer import DiffusersBlock
 from mm.nn.features import AUDIO, VIDEO
 from mm.nn.layers import Rotary
-from mm.nn.predictor import Context
+from mm.nn.states import Context
 
 # In diffusers, a layer of the sound has the name of the video's behind this prefix.
 PREFIXES = {VIDEO: "", AUDIO: "audio_"}

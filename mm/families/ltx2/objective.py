@@ -11,7 +11,7 @@ from mm.config.keys import fixed, free
 from mm.config.values import Amount, Count, Share
 from mm.families.ltx2.predictor import DENOISED
 from mm.nn.features import AUDIO, VIDEO, Tensors
-from mm.nn.predictor import Perturbation
+from mm.nn.states import Perturbation
 from mm.objectives.base import Step
 from mm.objectives.flow import FlowMatching
 

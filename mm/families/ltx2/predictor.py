@@ -23,7 +23,7 @@ from mm.families.ltx2.attention import by_token
 from mm.families.ltx2.block import PREFIXES, Ltx2Block, modulation
 from mm.nn.diffusers_transformer import DiffusersTransformer
 from mm.nn.features import AUDIO, VIDEO, Tensors, by_name
-from mm.nn.predictor import Context, Hidden, Inputs, Stream
+from mm.nn.states import Context, Hidden, Inputs, Stream
 from mm.nn.wrapping import wrap_forward
 
 log = logging.getLogger(__name__)

@@ -19,10 +19,11 @@ from mm.device import current
 from mm.families.minimax_h3.conditioners import KEYFRAMES, NOISE
 from mm.families.minimax_h3.vae import FRAMES_OF_LATENTS, SOUND_RATE
 from mm.nn.attention import JOINT_PLAN, VideoAttention
+from mm.nn.block import ParallelStyle
 from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
 from mm.nn.features import AUDIO, VIDEO, Tensors
 from mm.nn.layers import Rotary, channels_last, patchify
-from mm.nn.predictor import Context, Hidden, Inputs, ParallelStyle, Stream
+from mm.nn.states import Context, Hidden, Inputs, Stream
 
 _VIDEO_TIME, _PICTURE_TIME, _AUDIO_TIME = range(3)  # the rows of `Hidden.time`
 _VIDEO_TAG, _TEXT_TAG, _AUDIO_TAG = _TAGS = range(3)  # the modalities
@@ -95,9 +96,9 @@ class MiniMaxH3Block(DiffusersBlock):
     def forward(
         self, video: Tensor, text: Tensor, time: Tensor, context: Context, audio: Tensor
     ) -> tuple[Tensor, ...]:
-        assert context.frames is not None and context.rotary is not None
+        assert context.time_rows is not None and context.rotary is not None
         batch, tokens = video.shape[:2]
-        video_rows = context.frames.expand(batch, -1) * len(_TAGS) + _VIDEO_TAG
+        video_rows = context.time_rows.expand(batch, -1) * len(_TAGS) + _VIDEO_TAG
         rows = torch.cat([video_rows, context.tables["modulation"].T], dim=1)
         rows = rows + _MODULATIONS * torch.arange(batch, device=rows.device)[:, None]
         cos = _joined(context.rotary.cos, context.tables["cos"])

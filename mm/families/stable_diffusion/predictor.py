@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, first_line
-from mm.nn.predictor import Hidden, Inputs, Predictor
+from mm.nn.predictor import Predictor
+from mm.nn.states import Hidden, Inputs
 
 
 class UNet(Predictor):

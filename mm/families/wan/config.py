@@ -13,7 +13,7 @@ from mm.families.predictor_weights import ReadJson
 from mm.families.wan.conditioners import MASK_CHANNELS, FirstFrame
 from mm.families.wan.files import WanStateDict, expert_sources
 from mm.families.wan.predictor import Wan, WanSettings
-from mm.nn.predictor import Transformer
+from mm.nn.transformer import Transformer
 from mm.weights.location import PIPELINE_INDEX
 
 

@@ -18,8 +18,10 @@ from mm.families.base import Dimensions, TransformerConfig
 from mm.families.wan.conditioners import GIVEN_FRAMES, first_frame_mask
 from mm.families.wan.files import WanStateDict
 from mm.nn import attention, layers
+from mm.nn.block import Block, TextKeys
 from mm.nn.features import Text
-from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys, Transformer
+from mm.nn.states import Context, Hidden, Inputs
+from mm.nn.transformer import Transformer
 
 _KEY_MULTIPLE = 8  # attention kernels like aligned lengths
 

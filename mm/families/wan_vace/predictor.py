@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.families.wan.predictor import Wan, WanBlock, WanSettings
+from mm.nn.block import Block, TextKeys
 from mm.nn.layers import PatchEmbedding, patchify
-from mm.nn.predictor import Block, Context, Hidden, Inputs, TextKeys
+from mm.nn.states import Context, Hidden, Inputs
 
 # The first stream starts as the embedded video. The first VACE block adds the second to it.
 _CONTROL, _GIVEN = "control", "given"

@@ -21,7 +21,7 @@ from mm.loading.exported import trained_sparsity
 from mm.loading.recipe import MODEL_SECTIONS, RecipeSchema, Roles
 from mm.loading.recipe_sections import DistillConfig
 from mm.nn.features import Features
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.nn.tiles import Sparsity
 from mm.objectives.flow import FlowMatching
 from mm.parallel.experts import census

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mm.nn.features import VIDEO, Tensors
-from mm.nn.predictor import Inputs
+from mm.nn.states import Inputs
 from mm.recipes.noising import NoisedBatch
 from mm.sampling.rollout import euler, rollout
 
