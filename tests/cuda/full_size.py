@@ -21,6 +21,7 @@ from mm.encoders.frozen import Encoders
 from mm.families.spec import ModelSpec
 from mm.media.audio import Sound
 from mm.media.writing import write_video
+from mm.parallel import experts
 from mm.planning.predictor import PredictorMemory
 from mm.recipes import sora
 from mm.training import fitting
@@ -118,8 +119,8 @@ def without_weights():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelSpec, "build_encoders", _build_encoders)
         patch.setattr(sora.SoraRecipe, "digests", staticmethod(_digests))
-        patch.setattr(sora, "fill_base", lambda *_: None)
-        patch.setattr(sora, "fill_adapters", lambda *_: None)
+        patch.setattr(experts, "fill_base", lambda *_: None)
+        patch.setattr(experts, "fill_adapters", lambda *_: None)
         patch.setattr(streaming._Unit, "pin", _pin_untouched)
         patch.setattr(fitting, "free_host_memory", lambda: 512 * GIB)
         patch.setattr(Saver, "save", lambda *_, **__: None)

@@ -11,7 +11,7 @@ from mm.device.cuda import Cuda
 from tests.cuda import host_integers, null_driver, probe
 from tests.cuda.probe import CUDA, EAGER
 from tests.support import models, runs
-from tests.support.jobs import MODELS, OTHERS, Jobs
+from tests.support.jobs import LESS_WORK, MODELS, OTHERS, Jobs
 from tests.support.subsets import in_ci
 
 # How often the host waits in a step. Elsewhere it does so once, at the end, to read the loss.
@@ -20,7 +20,6 @@ WAITS = {
     **dict.fromkeys(["dpo", "ltx2", "ltx2.3", "minimax_h3"], 2),  # They log further figures.
     "vae": 3,  # It also updates its discriminator.
     "dmd2": 4,  # It has two more updates, of the critic.
-    **dict.fromkeys(["hunyuan15_t2v", "hunyuan15_i2v"], 27),  # diffusers indexes text by its masks.
 }
 COMPILED = ["wan-t2v", "cogvideox-5b-t2v", "hunyuan-t2v", "ltx-t2v", "sd", "streamed", "less-work"]
 
@@ -87,11 +86,21 @@ class NoDoubles(TorchDispatchMode):
 def test_a_model_with_conditions_or_sound_trains_and_samples(name, saved, conditioned, tmp_path):
     model, run = models.every()[name], tmp_path / "run"
     job = [*model.job(saved(name), conditioned), "lora.rank=2", f"train.output_dir={run}", EAGER]
-    trained = probe.train(*job, "encode_once=true", "train.steps=6")
-    assert_waits(trained, name)
     with NoDoubles():
+        trained = probe.train(*job, "encode_once=true", "train.steps=6")
         succeeds(*model.sample(run, tmp_path, tmp_path / "video.mp4"), EAGER)
+    assert_waits(trained, name)
     assert (tmp_path / "video.mp4").exists()
+
+
+@pytest.mark.usefixtures("_integers_on_the_host")
+@pytest.mark.parametrize("name", models.OVER_DIFFUSERS)
+def test_such_a_model_does_less_work_without_more_waits(name, saved, conditioned, tmp_path):
+    model, run = models.every()[name], tmp_path / "run"
+    job = [*model.job(saved(name), conditioned), *LESS_WORK, f"train.output_dir={run}", EAGER]
+    assert_waits(probe.train(*job, "encode_once=true", "train.steps=6"), name)
+    cached = ["--steps", 6, "--step-cache", 2]
+    succeeds(*model.sample(run, tmp_path, tmp_path / "video.mp4"), *cached, EAGER)
 
 
 @pytest.mark.slow
@@ -103,10 +112,11 @@ def test_a_job_compiles(jobs, name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_integers_on_the_host")
-@pytest.mark.parametrize("name", in_ci(["vace", "hunyuan15_t2v", "ltx2", "minimax_h3"], []))
-def test_a_wrapped_model_compiles(name, saved, conditioned, tmp_path):
+@pytest.mark.parametrize("more", [["lora.rank=2"], LESS_WORK], ids=["lora", "less-work"])
+@pytest.mark.parametrize("name", in_ci(models.OVER_DIFFUSERS, []))
+def test_such_a_model_compiles(name, more, saved, conditioned, tmp_path):
     job = models.every()[name].job(saved(name), conditioned)
-    trained = probe.train(*job, "lora.rank=2", "train.steps=1", f"train.output_dir={tmp_path}/run")
+    trained = probe.train(*job, *more, "train.steps=1", f"train.output_dir={tmp_path}/run")
     assert trained.steps[0].compiled > 0
 
 

@@ -8,8 +8,8 @@ import torch
 
 import mm
 from mm.cli import main
-from tests.support import adapters, runs
-from tests.support.jobs import MODELS, OTHERS, Jobs
+from tests.support import adapters, models, runs
+from tests.support.jobs import LESS_WORK, MODELS, OTHERS, Jobs
 from tests.support.subsets import exhaustive, in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
@@ -100,6 +100,27 @@ def test_a_video_from_the_device_is_the_hosts(jobs, name):
     succeeded(jobs, f"{name}-sample")
     assert main([*jobs.sample(name, "host"), "train.device=cpu"]) == 0
     got, expected = (np.load(jobs.root / place / f"{name}.npy") for place in ("card", "host"))
+    np.testing.assert_allclose(got, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", in_ci(models.OVER_DIFFUSERS, ["ltx2"]))
+def test_less_work_on_the_device_is_the_hosts(name, saved, conditioned, tmp_path):
+    def on_card(*words):
+        outcome = runs.on_simulated(runs.on_card(*words))
+        assert outcome["status"] == 0 and outcome["peak"] > 0, outcome["said"]
+
+    model = models.every()[name]
+    job = [*model.job(saved(name), conditioned), *LESS_WORK, "train.steps=2"]
+    host = mm.train(job, f"train.output_dir={tmp_path}/host")
+    on_card("train", *job, FP32, f"train.output_dir={tmp_path}/fp32")
+    runs.assert_same_curve(tmp_path / "fp32", host)
+    on_card("train", *job, f"train.output_dir={tmp_path}/bf16")
+    np.testing.assert_allclose(runs.curve(tmp_path / "bf16"), runs.curve(host), rtol=0.05)
+
+    cached = ["--steps", 6, "--step-cache", 2]
+    on_card(*model.sample(host, tmp_path, tmp_path / "card.npy"), *cached, FP32)
+    models.run(*model.sample(host, tmp_path, tmp_path / "host.npy"), *cached)
+    got, expected = np.load(tmp_path / "card.npy"), np.load(tmp_path / "host.npy")
     np.testing.assert_allclose(got, expected, atol=2e-4, rtol=0)
 
 

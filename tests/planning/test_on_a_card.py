@@ -10,7 +10,7 @@ from PIL import Image
 
 import mm
 from mm.common.files import GIB, MIB
-from tests.support import media, pipelines, runs
+from tests.support import media, models, pipelines, runs
 from tests.support.subsets import exhaustive, in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated")]
@@ -34,6 +34,7 @@ STORES = {
 }
 PREVIEW = ["data.frames=5", "data.height=384", "data.width=384", "train.steps=1"]
 PREVIEW += ["train.global_batch_size=1", "preview.batch=1", "preview.steps=1"]
+SIDES = {"hunyuan15_i2v": 96, "ltx2": 128, "minimax_h3": 96}  # at which the predictor needs most
 HEAVY = ["predictor.from_pretrained=null", "predictor.freq_dim=400000"]  # 73 MiB of weights
 VIDEO = {"frames": 5, "height": 384, "width": 384, "steps": 2}
 
@@ -87,8 +88,8 @@ def jobs(wan, saved, clips, tmp_path_factory):
         for name, own in recipes.items()
     }
     commands |= {
-        "wrapped": card(
-            *train("wrapped", *DEEP, f"from_pretrained={saved('vace')}", *VACE),
+        "vace": card(
+            *train("vace", *DEEP, f"from_pretrained={saved('vace')}", *VACE),
             reported=40 * MIB,
             capacity=40 * MIB,
         ),
@@ -129,11 +130,25 @@ def test_a_job_fits_its_card_as_estimated_and_keeps_its_curve(jobs, name):
     runs.assert_same_curve(jobs.root / name, jobs.root / "none", 0)
 
 
-@pytest.mark.parametrize("name", in_ci(["wrapped", "dpo", "dmd2", "packed", "routed"], ["wrapped"]))
-def test_a_wrapped_family_and_other_recipes_fit_as_estimated(jobs, name):
+@pytest.mark.parametrize("name", in_ci(["vace", "dpo", "dmd2", "packed", "routed"], ["vace"]))
+def test_interleaved_blocks_and_other_recipes_fit_as_estimated(jobs, name):
     outcome = succeeded(jobs, name)
     assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
     assert "train.recompute=none" not in outcome.said
+
+
+@pytest.mark.parametrize("recompute", in_ci(["none", "full"], ["none"]))
+@pytest.mark.parametrize("name", in_ci(SIDES, ["ltx2"]))
+def test_a_model_with_more_streams_fits_as_estimated(name, recompute, saved, conditioned, tmp_path):
+    job = [*models.every()[name].job(saved(name), conditioned), *models.DEEPER]
+    job += [f"data.height={SIDES[name]}", f"data.width={SIDES[name]}", "predictor.num_layers=24"]
+    job += [f"train.recompute={recompute}", "encode_once=true", f"train.output_dir={tmp_path}"]
+    outcome = SimpleNamespace(**runs.on_simulated(runs.on_card("train", *job, reported=GIB)))
+    print("PEAK", name, recompute, estimates(outcome), outcome.peak, outcome.said)
+    from mm.planning.plan import plan; from mm.planning.cluster import Cluster
+    c = mm.load_config(job, "train.device=cuda"); print(c.spec.sequence_length(c.data.shapes[0]), plan(c, Cluster(1, 1)).estimates[0].memory)
+    assert outcome.status == 0, outcome.said
+    assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
 
 
 def test_a_first_step_that_runs_out_starts_again_with_less(jobs):

@@ -8,7 +8,7 @@ from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.distributed.world import World
 from mm.job import Job
-from tests.support import families, media, pipelines, recipes
+from tests.support import families, media, models, pipelines, recipes
 from tests.support.pipelines import DMD2, DPO
 
 CASES = {str(case): case for case in families.CASES}
@@ -16,6 +16,11 @@ CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work"]
+# Every way to do less work, for the families that are written over diffusers' modules.
+LESS_WORK = [
+    *("predictor.sparsity=0.6", "predictor.sparse_tile=[1,2,2]", "train.token_routing=0.4"),
+    *("train.feed_forward_chunks=2", *models.DEEPER),
+]
 
 
 class Jobs:
