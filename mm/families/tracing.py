@@ -1,6 +1,6 @@
 """What is needed to trace a predictor: inputs without values, and its kinds of block."""
 
-from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from mm.nn.features import Text
 from mm.nn.states import Inputs, Stream
 
 
-def kind_of(block: nn.Module) -> Hashable:
+def kind_of(block: nn.Module) -> tuple[Any, ...]:
     """Blocks with the same class and the same shapes of weights cost the same."""
     return type(block), tuple((name, weight.shape) for name, weight in block.named_parameters())
 

@@ -91,7 +91,8 @@ def split_heads(attention: Any, states: Tensor, *layers: nn.Module) -> list[Tens
 
 
 def _mix_in(mixin: type, module: nn.Module) -> Any:
-    module.__class__ = _mixed_class(mixin, type(module))
+    base: type = type(module)
+    module.__class__ = _mixed_class(mixin, base)
     return module
 
 

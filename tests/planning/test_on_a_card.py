@@ -34,7 +34,15 @@ STORES = {
 }
 PREVIEW = ["data.frames=5", "data.height=384", "data.width=384", "train.steps=1"]
 PREVIEW += ["train.global_batch_size=1", "preview.batch=1", "preview.steps=1"]
-SIDES = {"hunyuan15_i2v": 96, "ltx2": 128, "minimax_h3": 96}  # at which the predictor needs most
+# The plan takes the longest caption and the most conditions, so these jobs have both.
+STREAMS = {
+    "hunyuan15_i2v": ["data.height=96", "data.width=96"],
+    "ltx2": [
+        *("data.height=96", "data.width=96", "conditions.first_and_last=1", "conditions.extend=0"),
+        *("conditions.control=1", "conditions.mask=0"),
+    ],
+    "minimax_h3": ["data.height=160", "data.width=160", "conditions.first_frame=0"],
+}
 HEAVY = ["predictor.from_pretrained=null", "predictor.freq_dim=400000"]  # 73 MiB of weights
 VIDEO = {"frames": 5, "height": 384, "width": 384, "steps": 2}
 
@@ -138,15 +146,12 @@ def test_interleaved_blocks_and_other_recipes_fit_as_estimated(jobs, name):
 
 
 @pytest.mark.parametrize("recompute", in_ci(["none", "full"], ["none"]))
-@pytest.mark.parametrize("name", in_ci(SIDES, ["ltx2"]))
+@pytest.mark.parametrize("name", in_ci(STREAMS, ["ltx2"]))
 def test_a_model_with_more_streams_fits_as_estimated(name, recompute, saved, conditioned, tmp_path):
     job = [*models.every()[name].job(saved(name), conditioned), *models.DEEPER]
-    job += [f"data.height={SIDES[name]}", f"data.width={SIDES[name]}", "predictor.num_layers=24"]
+    job += [*STREAMS[name], "predictor.num_layers=12", "text_encoder.max_length=8"]
     job += [f"train.recompute={recompute}", "encode_once=true", f"train.output_dir={tmp_path}"]
     outcome = SimpleNamespace(**runs.on_simulated(runs.on_card("train", *job, reported=GIB)))
-    print("PEAK", name, recompute, estimates(outcome), outcome.peak, outcome.said)
-    from mm.planning.plan import plan; from mm.planning.cluster import Cluster
-    c = mm.load_config(job, "train.device=cuda"); print(c.spec.sequence_length(c.data.shapes[0]), plan(c, Cluster(1, 1)).estimates[0].memory)
     assert outcome.status == 0, outcome.said
     assert estimates(outcome) == [pytest.approx(outcome.peak, rel=0.15)]
 
