@@ -125,8 +125,8 @@ def _prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int 
 
 def _link_best(run: Path, ranking: Ranking, held_out: str) -> None:
     link = run / CHECKPOINTS / "best"
-    ours = link.is_symlink() and step_of(link.readlink()) and len(link.readlink().parts) == 1
-    if not ours and (link.exists() or link.is_symlink()):
+    made_by_mm = link.is_symlink() and step_of(link.readlink()) and len(link.readlink().parts) == 1
+    if not made_by_mm and (link.exists() or link.is_symlink()):
         log.warning("%s is not a link that mm made, so it does not follow the best step.", link)
     elif held_out in ranking:
         with suppress(OSError):  # not every file system has links

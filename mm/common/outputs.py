@@ -123,14 +123,14 @@ def remove_files(paths: Iterable[Path]) -> None:
             path.unlink()
 
 
-def remove_folder(folder: Path, ours: re.Pattern[str]) -> None:
-    """Delete the files whose names match `ours`, and the folder if that empties it."""
+def remove_folder(folder: Path, written: re.Pattern[str]) -> None:
+    """Delete the files whose names match `written`, and the folder if that empties it."""
     if folder.is_symlink():  # the user has moved it elsewhere, and so keeps it
         return
     names = [path.name for path in folder.iterdir()]
-    if all(map(ours.fullmatch, names)):  # a kill must not leave half of it under its real name
+    if all(map(written.fullmatch, names)):  # a kill must not leave half of it under its real name
         folder = folder.rename(scratch_in(folder.parent))
-    remove_files(folder / name for name in names if ours.fullmatch(name))
+    remove_files(folder / name for name in names if written.fullmatch(name))
     with suppress(OSError):
         folder.rmdir()
 

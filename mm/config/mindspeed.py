@@ -50,15 +50,15 @@ _IDS = {
 
 def translate(tree: Tree, source: object) -> Tree:
     """Convert the sections that have a MindSpeed-MM model id, and leave the others as they are."""
-    theirs = [
+    mindspeed_keys = [
         key
         for key, (model_id, _) in _IDS.items()
         if isinstance(tree.get(key), dict) and tree[key].get("model_id") == model_id
     ]
-    if not theirs:
+    if not mindspeed_keys:
         return tree
     ignored = [key for key in _RUNTIME[""] if tree.pop(key, None) is not None]
-    for key in theirs:
+    for key in mindspeed_keys:
         part = tree[key]
         part["model_id"] = _IDS[key][1]
         ignored += [f"{key}.{name}" for name in _RUNTIME[key] if part.pop(name, None) is not None]
@@ -69,7 +69,7 @@ def translate(tree: Tree, source: object) -> Tree:
                 )
     try:
         for key, convert in (("predictor", _predictor), ("diffusion", _diffusion), ("ae", _ae)):
-            if key in theirs:
+            if key in mindspeed_keys:
                 convert(tree[key], tree)
     except (TypeError, KeyError, ZeroDivisionError, AttributeError) as error:
         raise UserError(f"{source}: {key} has a missing or mistyped value ({error}).") from None
@@ -93,7 +93,7 @@ def _drop_placeholders(tree: Tree, source: object) -> None:
 
 
 def _predictor(part: Tree, tree: Tree) -> None:
-    part |= {ours: part.pop(name) for name, ours in _PREDICTOR_NAMES.items() if name in part}
+    part |= {key: part.pop(name) for name, key in _PREDICTOR_NAMES.items() if name in part}
     width, image = part.pop("hidden_size"), part.pop("img_dim", 1280)
     part["attention_head_dim"] = width / part["num_attention_heads"]
     if (kind := part.pop("model_type", "t2v")) not in _TASKS:

@@ -55,8 +55,9 @@ def demo(output: Path, overrides: Sequence[str] = (), progress: Progress = silen
 
 def _check_folder(output: Path, clips: Path) -> None:
     """The demo would train on whatever is in `clips`."""
-    ours = {f"{stem}{suffix}" for stem in balls.stems(_VARIANTS) for suffix in (".mp4", ".txt")}
-    if others := [p.name for p in clips.glob("*") if p.name not in ours and not is_litter(p.name)]:
+    written = {f"{stem}{suffix}" for stem in balls.stems(_VARIANTS) for suffix in (".mp4", ".txt")}
+    others = [p.name for p in clips.glob("*") if p.name not in written and not is_litter(p.name)]
+    if others:
         raise UserError(f"--output: {clips} holds {some(others)}. Choose another folder.")
     recorded = recorded_config(output)
     if (

@@ -106,13 +106,14 @@ def lost_a_rank(error: Exception) -> bool:
 @contextmanager
 def connect(device: Device, timeout_seconds: float = 1800) -> Iterator[World]:
     """Join the processes that torchrun started, or the group that the caller already made."""
-    ours = not dist.is_initialized() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
-    if ours:
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+    starts_group = launched and not dist.is_initialized()
+    if starts_group:
         dist.init_process_group(device.backend, timeout=timedelta(seconds=timeout_seconds))
     if not dist.is_initialized():
         yield World()
         return
     yield World(dist.get_rank(), dist.get_world_size()).with_own_group("host")
     # Not after an error: peers may be inside a collective, and tearing down could wait for them.
-    if ours:
+    if starts_group:
         disconnect()

@@ -65,18 +65,18 @@ class _Renamed(WeightSource):
     def __init__(self, source: WeightSource, naming: Naming, shapes: Shapes) -> None:
         self._source = source
         self._naming = naming
-        self._ours = shapes
+        self._source_shapes = shapes
         self._groups = naming.groups(shapes)
         self.shapes = {
-            theirs: (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])
-            for theirs, names in self._groups.items()
+            original: (sum(shapes[name][0] for name in names), *shapes[names[0]][1:])
+            for original, names in self._groups.items()
         }
 
     def read(self, shards: Mapping[str, Shard]) -> None:
         pieces: dict[str, Shard] = {}
-        for theirs, shard in shards.items():
-            names = self._groups[theirs]
-            rows = shard.local.split([self._ours[name][0] for name in names])
+        for original, shard in shards.items():
+            names = self._groups[original]
+            rows = shard.local.split([self._source_shapes[name][0] for name in names])
             pieces |= dict(zip(names, map(Shard.of, rows), strict=True))
         self._source.read(pieces)
         for name, piece in pieces.items():

@@ -183,12 +183,12 @@ def check_architecture(predictor: PredictorConfig) -> None:
     name = predictor.from_pretrained or ""
     if not (names_checkpoint(name) and is_checkpoint(split_ema(name)[0])):
         return
-    ours, theirs = (
+    wanted, stored = (
         config.to_published() | {"experts": len(config.experts())}
         for config in (predictor, Trained.open(name).predictor)
     )
     if other := [
-        f"{k}={v} (it has {theirs.get(k)})" for k, v in ours.items() if theirs.get(k) != v
+        f"{k}={v} (it has {stored.get(k)})" for k, v in wanted.items() if stored.get(k) != v
     ]:
         raise UserError(
             f"predictor: {some(other, 3)} cannot start from {name}. Remove the setting, or the "

@@ -71,18 +71,19 @@ def check_parts(config: Config, digests: Mapping[str, str]) -> None:
 
 def _chosen_parts(config: Config, before: Config, only_adapters: bool) -> set[str]:
     """The keys of the parts that may differ from those of the earlier run, `before`."""
-    ours, theirs = config.spec.weighted_parts, before.spec.weighted_parts
-    moved = {key for key in ours if key not in theirs or ours[key].location != theirs[key].location}
+    parts = config.spec.weighted_parts
+    earlier = before.spec.weighted_parts
+    moved = {k for k in parts if k not in earlier or parts[k].location != earlier[k].location}
     stated = config.stated_keys()
     chosen = named_parts(config, stated - {"from_pretrained"}, moved)
     # Adapters are meant to go from one base to another, so a preset is enough to choose theirs.
     if only_adapters or "from_pretrained" in stated:
         were_in_pipeline = {
-            key for key, part in theirs.items() if part.from_pretrained == before.from_pretrained
+            key for key, part in earlier.items() if part.from_pretrained == before.from_pretrained
         }
         chosen |= named_parts(config, ["from_pretrained"], moved & were_in_pipeline)
     # Unless the predictor is the adapters' base, it is that run itself.
-    predictors = {key for key in ours if key.startswith("predictor")}
+    predictors = {key for key in parts if key.startswith("predictor")}
     return chosen | (predictors & moved if only_adapters else predictors)
 
 

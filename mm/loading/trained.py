@@ -67,7 +67,7 @@ class Trained:
 
     def holds(self, expert: Expert) -> bool:
         return any(
-            theirs.chosen and theirs.suffix == expert.suffix for theirs in self.predictor.experts()
+            other.chosen and other.suffix == expert.suffix for other in self.predictor.experts()
         )
 
     def check_unchanged(self, key: str, part: WeightedConfig, remedy: str = "") -> None:
@@ -130,15 +130,15 @@ class Trained:
 
     def adapters_for(self, config: PredictorConfig, what: str) -> dict[str, Adapter]:
         """The run's adapters by expert name. They must fit the model that `config` describes."""
-        theirs = self.predictor
-        adapters = {e.name: adapter for e in theirs.experts() if (adapter := self.adapter(e))}
+        predictor = self.predictor
+        adapters = {e.name: adapter for e in predictor.experts() if (adapter := self.adapter(e))}
         layers = {layer for adapter in adapters.values() for layer in adapter}
         names = [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
-        trained, ours = theirs.tensor_shapes(), config.tensor_shapes()
-        fits = all(trained.get(name) == ours.get(name) for name in names)
-        if not (adapters and fits and theirs.dimensions == config.dimensions):
+        trained, wanted = predictor.tensor_shapes(), config.tensor_shapes()
+        fits = all(trained.get(name) == wanted.get(name) for name in names)
+        if not (adapters and fits and predictor.dimensions == config.dimensions):
             raise UserError(f"{what} is not a LoRA run of this architecture.")
-        metadata = theirs.file_spec.lora_metadata(dict(theirs))
+        metadata = predictor.file_spec.lora_metadata(dict(predictor))
         config.file_spec.check_lora(dict(config), what, metadata)
         return adapters
 

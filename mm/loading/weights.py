@@ -98,9 +98,9 @@ def open_weights(expert: Expert, seed: int) -> WeightSource:
         return RandomWeights(seed, expert.prefix)
     if names_checkpoint(config.from_pretrained):
         parent = Trained.open(config.from_pretrained)
-        (theirs,) = (other for other in parent.predictor.experts() if other.suffix == expert.suffix)
-        parent.check_base(theirs, "start from a run that does not need them")
-        return RunWeights(parent, theirs)
+        counterpart = {other.suffix: other for other in parent.predictor.experts()}[expert.suffix]
+        parent.check_base(counterpart, "start from a run that does not need them")
+        return RunWeights(parent, counterpart)
     paths = config.fetch("predictor")
     if config.is_single_file:
         return config.file_weights()

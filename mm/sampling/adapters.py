@@ -60,10 +60,10 @@ def read_lora(source: LoraSource, model: ModelSource) -> Lora:
     refuse_pruned(name, "--lora")
     found: dict[str, Path] | dict[str, Adapter]
     if names_run(name):
-        theirs = _open_run(name, model)
-        assert theirs.run
-        found = theirs.run.adapters_for(spec.predictor, f"--lora: {name}")
-        entries = {name: lora_carries(theirs.config, theirs.run).to_lora_metadata()}
+        other = _open_run(name, model)
+        assert other.run
+        found = other.run.adapters_for(spec.predictor, f"--lora: {name}")
+        entries = {name: lora_carries(other.config, other.run).to_lora_metadata()}
     else:
         found = files = locate.find(name, requested, "--lora", log.warning)
         entries = {str(path): locate.metadata_of(path) for path in files.values()}
@@ -85,10 +85,10 @@ def read_lora(source: LoraSource, model: ModelSource) -> Lora:
 
 def _open_run(name: str, model: ModelSource) -> ModelSource:
     """`--ema` also holds where the model's own checkpoint is given for its strength."""
-    theirs = ModelSource.find(split_ema(name)[0], (), split_ema(name)[1])
-    if model.run and theirs.run and model.run.folder.samefile(theirs.run.folder):
-        return theirs if theirs.run.ema else model
-    return theirs
+    source = ModelSource.find(split_ema(name)[0], (), split_ema(name)[1])
+    if model.run and source.run and model.run.folder.samefile(source.run.folder):
+        return source if source.run.ema else model
+    return source
 
 
 def _updates(item: object, expert: Expert, spec: ModelSpec) -> dict[str, list[Update]]:

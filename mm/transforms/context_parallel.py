@@ -100,9 +100,9 @@ class _Shared(VideoAttention):
         self, attended: Tensor, ulysses: int, peers: range, lengths: list[int]
     ) -> Tensor:
         """The way back. Each peer gets all of the text, and the groups' parts add up."""
-        rows, theirs = attended.transpose(0, 1), lengths[peers.start : peers.stop]
-        if text := len(rows) - sum(theirs):
-            *pieces, last = rows.split([*theirs, text])
+        rows, peer_lengths = attended.transpose(0, 1), lengths[peers.start : peers.stop]
+        if text := len(rows) - sum(peer_lengths):
+            *pieces, last = rows.split([*peer_lengths, text])
             rows = torch.cat([part for piece in pieces for part in (piece, last)])
         sizes = [length + text for length in lengths]
         rows = self._exchange(rows, peers, [sizes[self.rank]] * self.ranks, sizes)

@@ -125,16 +125,18 @@ def keep_vae(run: Path, folder: Path, weights: Sequence[Path]) -> Path:
     return place
 
 
-def _link(source: Path, names: Sequence[str], place: Path, ours: re.Pattern[str] | None) -> None:
-    """`ours` matches the files of an earlier copy in that place, if there is one to replace."""
+def _link(
+    source: Path, names: Sequence[str], place: Path, replaceable: re.Pattern[str] | None
+) -> None:
+    """`replaceable` matches the files of an earlier copy in that place, if there is one."""
     make_folder(place.parent, _KEY)
     remove_scratch(place.parent)
     try:
         with scratch_folder(place.parent, _KEY) as scratch:
             for name in names:
                 _link_or_copy(source / name, scratch / name)
-            if ours:
-                remove_folder(place, ours)
+            if replaceable:
+                remove_folder(place, replaceable)
             scratch.rename(place)
     except OSError as error:
         raise UserError(

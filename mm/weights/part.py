@@ -74,12 +74,12 @@ class WeightedConfig(PretrainedConfig):
                 f"{key}.model_id={self.model_id}, but {self.location} holds a "
                 f"{published_name(published)}."
             )
-        ours = self.model_dump(mode="json")
+        settings = self.model_dump(mode="json")
         for name, value in self.read_published(published).items():
-            if ours[name] != value:
+            if settings[name] != value:
                 raise UserError(
-                    f"{key}.{name}={ours[name]}, but the weights at {self.location} have {value}. "
-                    "Remove the setting, or the preset that makes it."
+                    f"{key}.{name}={settings[name]}, but the weights at {self.location} have "
+                    f"{value}. Remove the setting, or the preset that makes it."
                 )
 
     def fetch(self, key: str) -> list[Path]:

@@ -56,8 +56,8 @@ class SingleFileWeights(WeightSource):
         )
         if missing := [name for name in groups if name not in found]:
             raise UserError(f"{file.path} lacks {some(missing)}.")
-        for theirs, names in groups.items():
-            self._place(prefix + theirs, names, naming)
+        for original, names in groups.items():
+            self._place(prefix + original, names, naming)
         if unknown := sorted(
             name
             for name in found - groups.keys()
@@ -65,8 +65,8 @@ class SingleFileWeights(WeightSource):
         ):
             raise UserError(f"{file.path} has tensors that this model lacks: {some(unknown)}.")
 
-    def _place(self, theirs: str, names: list[str], naming: Naming) -> None:
-        tensor = self.file.tensor(theirs)
+    def _place(self, original: str, names: list[str], naming: Naming) -> None:
+        tensor = self.file.tensor(original)
         start = 0
         stored = tensor.entry.shape
         needed = self.shapes[names[0]]
@@ -74,7 +74,7 @@ class SingleFileWeights(WeightSource):
             needed = (sum(self.shapes[name][0] for name in names), *needed[1:])
         if _squeezed(stored) != _squeezed(needed) or (len(names) > 1 and stored[0] != needed[0]):
             raise UserError(
-                f"{theirs} in {self.file.path} has the shape {list(stored)}, but the model needs "
+                f"{original} in {self.file.path} has the shape {list(stored)}, but the model needs "
                 f"{list(needed)}."
             )
         for name in names:

@@ -22,8 +22,8 @@ _BILINEAR = (0.25, 0.5, 0.25)
 def warm_start(vae: Any, source: Any) -> list[str]:
     """Fill `vae` from `source`, and return the names of the weights that were copied."""
     added = len(vae.decoder.up_blocks) - len(source.decoder.up_blocks)
-    theirs = {_shifted(name, added): weight for name, weight in source.state_dict().items()}
-    taken = copy_matching(vae, theirs)
+    weights = {_shifted(name, added): weight for name, weight in source.state_dict().items()}
+    taken = copy_matching(vae, weights)
     if added > 0:
         _bypass_levels(vae, added)
     if vae.config.latent_channels > source.config.latent_channels:
@@ -64,10 +64,12 @@ def _widen_latents(vae: Any, source: Any) -> list[str]:
         "post_quant_conv": (latents, latents),
         "decoder.conv_in": (None, latents),
     }
-    ours, theirs = dict(vae.named_modules()), dict(source.named_modules())
+    layers = dict(vae.named_modules())
+    source_layers = dict(source.named_modules())
     taken = []
     for name, (outputs, inputs) in places.items():
-        if name in ours and name in theirs and _embed(ours[name], theirs[name], outputs, inputs):
+        in_both = name in layers and name in source_layers
+        if in_both and _embed(layers[name], source_layers[name], outputs, inputs):
             taken += [f"{name}.weight", f"{name}.bias"]
     return taken
 

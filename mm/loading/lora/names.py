@@ -39,9 +39,9 @@ def own_layers(model: nn.Module) -> Layers:
     return dict(layers)
 
 
-def original_layers(ours: Layers, naming: StateDictAdapter) -> Layers:
+def original_layers(layers: Layers, naming: StateDictAdapter) -> Layers:
     fused = Layers()
-    for name, layer in ours.items():
+    for name, layer in layers.items():
         original = name
         for pattern, replacement in naming.original_names.items():
             original = re.sub(pattern, replacement, original)
@@ -49,21 +49,21 @@ def original_layers(ours: Layers, naming: StateDictAdapter) -> Layers:
             half = whole._replace(size=whole.size // 2)
             swapped = naming.swaps_halves(name)
             pieces = (half._replace(start=half.size), half) if swapped else (whole,)
-            theirs = fused.setdefault(original, {})
-            theirs[kind] = theirs.get(kind, ()) + pieces
+            by_kind = fused.setdefault(original, {})
+            by_kind[kind] = by_kind.get(kind, ()) + pieces
     return fused
 
 
 def predictor_layers(config: PredictorConfig) -> Layers:
     """The predictor's layers, under every flattened name that an adapter file may use."""
-    ours = own_layers(config.build())
-    original = original_layers(ours, config.file_spec)
+    layers = own_layers(config.build())
+    original = original_layers(layers, config.file_spec)
     others = {
         re.sub(pattern, replacement, name): layer
         for pattern, replacement in config.file_spec.other_spellings.items()
         for name, layer in original.items()
     }
-    return by_flattened_name(others | _unfused(original) | original | ours)
+    return by_flattened_name(others | _unfused(original) | original | layers)
 
 
 def _unfused(layers: Layers) -> Layers:

@@ -70,10 +70,10 @@ class Perceptual(nn.Module):
         return [F.normalize(s.float().flatten(2) if s.ndim == 4 else s.float().mT) for s in states]
 
     def forward(self, clips: Tensor, originals: Tensor) -> Tensor:
-        ours, theirs = as_frames(clips), as_frames(originals)
+        frames, wanted = as_frames(clips), as_frames(originals)
         if self.is_lpips:
-            distance = self.model(ours, theirs).float()
+            distance = self.model(frames, wanted).float()
         else:
-            pairs = zip(self._features(ours), self._features(theirs), strict=True)
+            pairs = zip(self._features(frames), self._features(wanted), strict=True)
             distance = torch.stack([(a - b).square().sum(1).mean(1) for a, b in pairs]).mean(0)
         return distance.reshape(len(clips), -1).mean(1)

@@ -1,7 +1,7 @@
 """A CUDA driver that computes nothing, under which torch's CUDA build runs without a card.
 
 It is preloaded in place of the driver, the runtime, cuBLAS, cuSOLVER, cuDNN and NCCL.
-docs/null-driver.md says what that shows. A call that the C++ files lack succeeds and writes
+docs/devices.md says what that shows. A call that the C++ files lack succeeds and writes
 nothing, so suspect such a call first when a new torch crashes here.
 """
 
