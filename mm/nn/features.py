@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from mm.common.errors import UserError
 from mm.device import current
 
 Tensors = Mapping[str, Tensor]
@@ -43,12 +44,17 @@ class Text(NamedTuple):
         """With `fixed`, every batch has the same number of rows."""
         lengths = tuple(len(states) for states in captions)
         states = pad_sequence(list(captions), batch_first=True)
-        spare = (max_length - states.shape[1]) * fixed
+        spare = max_length - states.shape[1] if fixed else 0
         return cls(F.pad(states, (0, 0, 0, spare)) if spare else states, lengths, max_length)
 
-    def only(self, index: int) -> "Text":
-        """One caption, as a batch of its own."""
-        return Text.stack([self.states[index, : self.lengths[index]]], self.max_length)
+    def unpadded(self) -> Tensor:
+        """The captions' own rows, for a model that cannot hide padding."""
+        if min(self.lengths) != max(self.lengths):
+            raise UserError(
+                f"This model has no padding, so captions of {min(self.lengths)} and "
+                f"{max(self.lengths)} tokens cannot share a pass. Give it one sample at a time."
+            )
+        return self.states[:, : self.lengths[0]]
 
 
 @dataclass

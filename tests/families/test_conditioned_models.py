@@ -53,6 +53,17 @@ def their_transformer(config, folder):
     return getattr(diffusers, config.published_as[0]).from_pretrained(folder / "transformer")
 
 
+@pytest.mark.parametrize("name", ["hunyuan15_t2v", "minimax_h3"])
+def test_a_model_without_padding_refuses_captions_of_two_lengths_in_a_pass(name, job):
+    model = mm.SoRAModel(mm.load_config(job, "diffusion.distilled_guidance=1"))
+    clip = torch.zeros(3, 1, *MODELS[name].shape[1:])
+    samples = [model.encode(clip, caption, 0) for caption in ("a", "a cat drifts")]
+    with pytest.raises(mm.UserError, match="cannot share a pass"):
+        model.predictor(model.add_noise(samples).inputs)
+    alone = [model.compute_loss(model([sample])) for sample in samples]
+    torch.testing.assert_close(model.compute_loss(model(samples)), torch.stack(alone).mean())
+
+
 @over_diffusers
 def test_the_flop_count_is_near_torchs(name, job):
     model, shape = mm.SoRAModel(mm.load_config(job)), MODELS[name].shape

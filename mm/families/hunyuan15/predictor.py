@@ -83,7 +83,7 @@ class Hunyuan15(DiffusersTransformer):
         first = F.pad(first, (0, 0, 0, 0, 0, latents.shape[2] - first.shape[2]))
         video = layers.x_embedder(torch.cat([latents, first], dim=1))
 
-        caption, quotes = (text.states[:, : text.lengths[0]].float() for text in inputs.text)
+        caption, quotes = (text.unpadded().float() for text in inputs.text)
         kinds = layers.cond_type_embed.weight
         text = [
             layers.context_embedder_2(quotes) + kinds[_QUOTES],

@@ -133,7 +133,7 @@ class MiniMaxH3(DiffusersTransformer):
             raise UserError("MiniMax H3 takes one timestep a clip, and not one a frame.")
         layers = self.layers
         (caption,) = inputs.text
-        words = caption.states[:, : caption.lengths[0]].float()
+        words = caption.unpadded().float()
         text = layers.token_refiner(layers.context_embedder(words[..., : self.config.text_dim]))
 
         kinds = [kind for kind in (*KEYFRAMES, "reference") if kind in inputs.conditions]
