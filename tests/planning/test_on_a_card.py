@@ -39,7 +39,7 @@ STREAMS = {
     "hunyuan15_i2v": ["data.height=96", "data.width=96"],
     "ltx2": [
         *("data.height=96", "data.width=96", "conditions.first_and_last=1", "conditions.extend=0"),
-        *("conditions.control=1", "conditions.mask=0"),
+        *("conditions.control=1", "conditions.mask=0", "conditions.reference=0"),
     ],
     "minimax_h3": ["data.height=160", "data.width=160", "conditions.first_frame=0"],
 }

@@ -241,16 +241,20 @@ def test_every_network_and_pass_of_a_recipe_counts(planned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "billions"), [("minimax-h3", 33), exhaustive("ltx-2.3", 19)])
-def test_the_largest_models_train_in_full_on_64_cards_with_pp_and_cp(capsys, preset, billions):
+@pytest.mark.parametrize("preset", ["minimax-h3", exhaustive("ltx-2.3")])
+def test_the_largest_models_train_in_full_on_64_cards_with_pp_and_cp(capsys, preset):
+    # H3's first two blocks refine the text, and are together larger than one of the others.
+    billions, blocks, short = {"minimax-h3": (32, 52, 1), "ltx-2.3": (18, 48, 0)}[preset]
     cluster = ["--devices", "64", "--memory-gb", "80", "--json"]
     assert main(["plan", preset, "train.global_batch_size=16", *cluster]) == 0
     fitting = [row for row in json.loads(capsys.readouterr().out) if row["fits"]]
     kinds = {(row["pp"] > 1, row["cp"] > 1) for row in fitting}
     assert kinds >= {(True, False), (False, True), (True, True)}
     for row in fitting:
-        # Weights and two moments in fp32. Only replicas repeat them.
-        least = 12 * billions * 1e9 * row["replicate"] / 64 / GIB
+        # The device that peaks may hold the smallest stage, with two moments and all in fp32.
+        held = blocks // (row["pp"] * row["vpp"]) * row["vpp"] - short
+        sharers = 64 / row["replicate"] / row["pp"]
+        least = 12 * billions * 1e9 * held / blocks / sharers / GIB
         resting = row["breakdown"]["weights"] + row["breakdown"]["optimizer"]
-        assert resting > 0.75 * least or row["phases"]["store"] == row["memory_gb"]
+        assert resting > least or row["phases"]["store"] == row["memory_gb"]
         assert row["memory_gb"] <= 72
