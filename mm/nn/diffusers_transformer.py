@@ -57,8 +57,10 @@ class DiffusersTransformer(Transformer, ABC):
         for name, module in self.named_modules():
             if name.rpartition(".")[2] in in_fp32 and module not in in_blocks:
                 wrap_forward(module, _in_fp32)
-            elif type(module) is nn.RMSNorm and module.weight is not None and module.eps:
+            elif _is_rms_norm(module):
                 wrap_forward(module, _fused_norm)
+            elif type(module) is nn.LayerNorm and module.weight is None and module in in_blocks:
+                wrap_forward(module, _outside_autocast)
             elif isinstance(module, FeedForward):
                 _mix_in(_Chunked, module)
 
@@ -120,8 +122,28 @@ def _in_fp32(forward: Forward) -> Forward:
     return run
 
 
+def _outside_autocast(forward: Forward) -> Forward:
+    """CUDA's autocast would keep fp32 copies of a layer norm's input and output, which the memory
+    plan does not see. The kernel adds up in fp32 either way."""
+
+    def run(norm: nn.Module, x: Tensor) -> Tensor:
+        with current().autocast(torch.float32):
+            return forward(norm, x)
+
+    return run
+
+
+def _is_rms_norm(module: Any) -> bool:
+    """Whether it is torch's or diffusers', with a weight and nothing else."""
+    from diffusers.models.normalization import RMSNorm
+
+    if type(module) not in (nn.RMSNorm, RMSNorm):
+        return False
+    return bool(module.eps) and [name for name, _ in module.named_parameters()] == ["weight"]
+
+
 def _fused_norm(forward: Forward) -> Forward:
-    """torch has no fused kernel for half-precision states and an fp32 weight, and warns of that."""
+    """With half-precision states and an fp32 weight, neither library's norm is one kernel."""
 
     def run(norm: Any, x: Tensor) -> Tensor:
         return current().rms_norm(x, norm.weight, norm.eps)
