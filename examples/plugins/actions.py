@@ -1,9 +1,9 @@
 """A small Wan that follows actions, trained from scratch. From this folder:
 
 mm train demo data.path=moves.csv predictor.model_id=actions:Config train.output_dir=run
-mm sample run predictor.model_id=actions:Config --prompt "a red ball" --input actions=a.json
 
 The column `actions` names a JSON list: the [down, right] move after each frame, at data.fps.
+`mm sample` takes such a file as `--input actions=FILE`, as docs/plugins.md shows.
 """
 
 import json
