@@ -137,6 +137,11 @@ class Conditions(nn.Module):
 
 
 class Wan(Transformer):
+    """Wan 2.1's and 2.2's transformer, under diffusers' names.
+
+    A subclass may add layers in `__init__`, and change the `Hidden` that `embed` returns.
+    """
+
     block_lists: ClassVar[tuple[str, ...]] = ("blocks",)
     head_names: ClassVar = ("scale_shift_table", "proj_out")
 
