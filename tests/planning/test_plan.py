@@ -243,6 +243,7 @@ def test_every_network_and_pass_of_a_recipe_counts(planned):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["minimax-h3", exhaustive("ltx-2.3")])
 def test_the_largest_models_train_in_full_on_64_cards_with_pp_and_cp(capsys, preset):
+    # The billions of weights are those of the blocks, rounded down.
     # H3's first two blocks refine the text, and are together larger than one of the others.
     billions, blocks, short = {"minimax-h3": (32, 52, 1), "ltx-2.3": (18, 48, 0)}[preset]
     cluster = ["--devices", "64", "--memory-gb", "80", "--json"]

@@ -101,9 +101,8 @@ def _by_frame(
     Whatever a rank holds of that frame is among its first tokens, so only a frame's worth needs a
     row for each token. A row for every one would take several times the states' memory.
     """
-    if (
-        context.time_rows is None or context.time_rows.ndim == 2
-    ):  # routed or packed, so in any order
+    # Rows with a batch dimension are routed or packed, and so come in any order.
+    if context.time_rows is None or context.time_rows.ndim == 2:
         return function(*states, *context.for_video(modulations))
     rows = context.time_rows[: context.grid[1] * context.grid[2]]
     sizes = [len(rows), states[0].shape[1] - len(rows)]
