@@ -67,6 +67,7 @@ class Features:
     weight: float = 1.0  # zero for a filler
     mask: Tensor | None = None  # loss weights that broadcast to the latents
     noise: tuple[float, float] | None = None  # the range of its noise level, if not its expert's
+    index: int | None = None  # among all samples of the run; None outside a training step
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Features":
         return replace(self, video=self.video.each(change), text=tuple(map(change, self.text)))

@@ -9,7 +9,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from torch import Tensor
 
 from mm.common.errors import UserError
-from mm.config.keys import fixed, free
+from mm.config.keys import fixed, free, tunable
 from mm.config.values import Amount, Share, Size
 from mm.nn.features import AUDIO, Tensors
 from mm.nn.states import Perturbation
@@ -103,6 +103,9 @@ class Objective(PretrainedConfig, ABC):
     num_train_timesteps: Size = fixed(1000, "The timestep of pure noise.")
     noise_range: tuple[Share, Share] = fixed(
         (0.0, 1.0), "The noise levels to train on, where 0 is clean and 1 is pure noise."
+    )
+    stratified: bool = tunable(
+        False, "Spread the timesteps of successive samples evenly over their distribution."
     )
     condition_frames: list[Share] | None = fixed(
         None, "Item k is the probability that a sample's first k latent frames are given clean."

@@ -14,6 +14,7 @@ from mm.config.values import Beta, Rate
 from mm.device import current
 from mm.nn.features import normal_like
 from mm.objectives.base import Noised, Objective, Sampler, Span
+from mm.objectives.stratified import StratifiedGenerator
 
 _DDIM, _DPM = "CogVideoXDDIMScheduler", "CogVideoXDPMScheduler"
 # Stable Diffusion's, which have no SNR shift.
@@ -73,7 +74,10 @@ class Discrete(Objective):
         self, clean: Tensor, generator: torch.Generator, span: Span = (0, 1), patch: int = 1
     ) -> Noised:
         low, high = (level * self.num_train_timesteps for level in self.within(span))
-        timestep = int(torch.randint(math.floor(low), math.ceil(high), (), generator=generator))
+        first, end = math.floor(low), math.ceil(high)
+        timestep = int(torch.randint(first, end, (), generator=generator))
+        if isinstance(generator, StratifiedGenerator):
+            timestep = first + int(generator.quantile * (end - first))
         share = self.alphas_cumprod[timestep]
         noise = normal_like(clean, generator)
         alpha, sigma = math.sqrt(share), math.sqrt(1 - share)

@@ -19,6 +19,7 @@ from mm.objectives import schedules
 from mm.objectives.base import Noised, Objective, Sampler, Span, StreamObjective
 from mm.objectives.schedules import Schedule, shifted
 from mm.objectives.solvers import SOLVERS
+from mm.objectives.stratified import StratifiedGenerator
 
 Solver = Callable[[Tensor, int, Tensor], Tensor]  # like `Sampler.step`
 
@@ -77,7 +78,10 @@ class FlowMatching(Objective):
             logits += _by_tokens(math.prod(clean.shape[1:]) // patch, *_LTX_SHIFTS)
         # Drawing a quantile keeps the distribution's shape within any span.
         low, high = (self._quantile(shifted(s, 1 / self.shift), logits) for s in self.within(span))
-        quantile = low + (high - low) * torch.rand((), generator=generator).item()
+        drawn = torch.rand((), generator=generator).item()
+        if isinstance(generator, StratifiedGenerator):
+            drawn = generator.quantile
+        quantile = low + (high - low) * drawn
         sigma = shifted(self._level(quantile, logits), self.shift)
         noise = normal_like(clean, generator)
         weight = _bell(sigma) / _mean_bell(self.shift) if self.weighting == "bell" else 1.0

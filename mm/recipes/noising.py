@@ -18,6 +18,7 @@ from mm.nn.features import AUDIO, NOTHING, VIDEO, Features, Tensors
 from mm.nn.routing import Routing
 from mm.nn.states import Inputs, Stream
 from mm.objectives.base import Noised, Span
+from mm.objectives.stratified import stratified_generator
 
 
 class Target(NamedTuple):
@@ -94,7 +95,7 @@ def add_noise(
 ) -> NoisedBatch:
     """Noise samples of one shape, at levels within `span` unless a sample has its own."""
     upload = current().upload
-    noised = [_noise_sample(sample, spec, span) for sample in samples]
+    noised = [_noise_sample(sample, spec, span, config.train.seed) for sample in samples]
     conditioned = [sample.conditioned for sample in noised]
 
     streams = {}
@@ -129,9 +130,12 @@ def add_noise(
     return NoisedBatch(inputs, target, weight, stream_values=stream_values)
 
 
-def _noise_sample(sample: Features, spec: ModelSpec, span: Span) -> _Sample:
+def _noise_sample(sample: Features, spec: ModelSpec, span: Span, run_seed: int) -> _Sample:
     """Everything is drawn from the sample's own seed. Runs depend on the order of the draws."""
-    generator = torch.Generator().manual_seed(sample.seed)
+    generator = torch.Generator()
+    if spec.diffusion.stratified and sample.index is not None:
+        generator = stratified_generator(run_seed, sample.index)
+    generator.manual_seed(sample.seed)
     conditioning = spec.conditioning
     clean = sample.video.sample(generator)
     mask = None if sample.mask is None else sample.mask.to(clean).expand_as(clean)

@@ -177,14 +177,15 @@ class FeatureFeed(Feed):
         with self.encoders.on_device():
             while len(self._cache) < needed:
                 # The last round may have fewer micro-batches than ranks.
-                batch = [self._encode_next(sample.step) for sample in next(self._queue, ())]
+                batch = [self._encode_next(sample) for sample in next(self._queue, ())]
                 self._cache.extend(self._exchange(batch, self._group) if self._group else [batch])
 
-    def _encode_next(self, step: int) -> Features:
+    def _encode_next(self, sample: Sample) -> Features:
         loaded = self._uploaded.popleft() if self._uploaded else next(self._loaded)
-        self._names[step].append(loaded.name)
-        self._failures[step] += loaded.failures
-        return self._encode(loaded)
+        self._names[sample.step].append(loaded.name)
+        self._failures[sample.step] += loaded.failures
+        index = (sample.step - 1) * self.order.batch_size + sample.position
+        return replace(self._encode(loaded), index=index)
 
     def _to_stages(self, batch: list[Features]) -> list[Features]:
         return _from_tree(self.mesh.from_stage(0, _as_tree(batch)))
@@ -210,7 +211,7 @@ def _as_fillers(samples: Sequence[Features]) -> list[Features]:
 
 
 def _as_tree(batch: list[Features]) -> list[Any]:
-    return [(s.video, s.text, s.seed, s.weight) for s in batch]
+    return [(s.video, s.text, s.seed, s.weight, s.mask, s.noise, s.index) for s in batch]
 
 
 def _from_tree(tree: Sequence[Any]) -> list[Features]:

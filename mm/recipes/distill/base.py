@@ -97,6 +97,7 @@ class DistillRecipe(SoraRecipe):
         diffusion.sample_guidance = 1
         # The recipe picks each sample's noise level itself.
         diffusion.timesteps = "uniform"
+        diffusion.stratified = False
         diffusion.weighting = "none"
         diffusion.noise_range = (0.0, 1.0)
 
