@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -134,18 +135,21 @@ def _outside_autocast(forward: Forward) -> Forward:
 
 
 def _is_rms_norm(module: Any) -> bool:
-    """Whether it is torch's or diffusers', with a weight and nothing else."""
+    """Whether it is torch's or diffusers', with no bias."""
     from diffusers.models.normalization import RMSNorm
 
     if type(module) not in (nn.RMSNorm, RMSNorm):
         return False
-    return bool(module.eps) and [name for name, _ in module.named_parameters()] == ["weight"]
+    return bool(module.eps) and getattr(module, "bias", None) is None
 
 
 def _fused_norm(forward: Forward) -> Forward:
     """With half-precision states and an fp32 weight, neither library's norm is one kernel."""
 
     def run(norm: Any, x: Tensor) -> Tensor:
-        return current().rms_norm(x, norm.weight, norm.eps)
+        if norm.weight is not None:
+            return current().rms_norm(x, norm.weight, norm.eps)
+        with current().autocast(torch.float32):  # CUDA's would return fp32.
+            return F.rms_norm(x, x.shape[-1:], eps=norm.eps)
 
     return run

@@ -15,6 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mm.config.values import Shape
 from mm.device import current
+from mm.nn.modulation import add_gated as add_gated
+from mm.nn.modulation import gather_rows as gather_rows
+from mm.nn.modulation import scale_and_shift as scale_and_shift
 
 
 class Rotary(NamedTuple):
@@ -123,19 +126,6 @@ class Padding(NamedTuple):
         return current().attention(q, k, v, self.bias)
 
 
-def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """x[:, rows] in fp32; `rows` is [L], or [B, L] for each sample's own.
-
-    The backward pass adds a repeated row's gradients one at a time, and in half precision a sum of
-    hundreds stops growing.
-    """
-    if rows.ndim == 1:
-        return x.float().index_select(1, rows)
-    starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
-    picked = x.float().flatten(0, 1).index_select(0, (starts + rows).flatten())
-    return picked.unflatten(0, rows.shape)
-
-
 class Norm(nn.Module):
     """Its weights pass through `share`, where tensor parallelism adds up their gradients."""
 
@@ -187,15 +177,11 @@ class LayerNorm(Norm):
         return _layer_norm(x, weight, bias, self.eps).to(x.dtype)
 
 
-def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+def modulate(
+    x: Tensor, shift: Tensor, scale: Tensor, eps: float, rows: Tensor | None = None
+) -> Tensor:
     """A layer norm whose gain and offset come from the timestep, computed in fp32."""
-    return torch.addcmul(shift, _layer_norm(x, None, None, eps), 1 + scale).to(x.dtype)
-
-
-def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    if x.dtype == torch.float32:
-        return torch.addcmul(x, update.float(), gate)
-    return (update * gate.float()).add_(x).to(x.dtype)  # in fp32, with no copy of either state
+    return scale_and_shift(_layer_norm(x, None, None, eps), shift, scale, rows).to(x.dtype)
 
 
 class Mlp(nn.Module):

@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from mm.config.values import Shape
 from mm.nn.features import VIDEO, Tensors, Text
-from mm.nn.layers import Padding, Rotary, gather_rows
+from mm.nn.layers import Padding, Rotary
+from mm.nn.modulation import gather_rows
 from mm.nn.routing import Routing
 from mm.nn.tiles import Tiles
 
@@ -178,11 +180,21 @@ class Context(NamedTuple):
     conditions: Tensors = {}
     # Each token's row of the time states, if they differ: [L], or [B, L] if samples differ.
     time_rows: Tensor | None = None
+    whole_frames: bool = False  # The tokens are all frames' in order, with a row for each frame.
     text_time_rows: Tensor | None = None  # the same for the text of a pack
     tiles: Tiles | None = None  # if attention is sparse
     segments: Segmented | None = None  # of a pack. They have the masks, grids and tiles.
     perturbed: bool = False  # This block is to skip its self-attention.
     isolated: bool = False  # The streams are not to attend to each other.
+
+    def modulation_rows(self) -> Tensor | None:
+        """The `rows` with which `mm.nn.modulation` applies parts of the time states to the video.
+
+        Uncompiled, broadcasting over a frame spares a table of every token's row.
+        """
+        if not torch.compiler.is_compiling() and self.whole_frames:
+            return None
+        return self.time_rows
 
     def per_token(self, modulation: Tensor) -> Sequence[Tensor]:
         """From [B, rows, N, D], like `Hidden.time`, to N tensors that broadcast to the video."""

@@ -213,6 +213,8 @@ class Transformer(Predictor, ABC):
             rows = my_rows(rows)
         elif rows is not None:
             rows = self.split.mine(rows if kept is None else rows.gather(1, kept), 1)
+        by_frame = hidden.time_rows is None and hidden.time.shape[1] == hidden.grid[0]
+        has_all_tokens = kept is None and not hidden.appended and hidden.video.shape[1] == tokens
         sparsity = self.sparsity.for_clip(math.prod(hidden.grid))
         grid = hidden.grid if kept is None else None
         return context._replace(
@@ -223,6 +225,7 @@ class Transformer(Predictor, ABC):
             grid=hidden.grid,
             conditions=hidden.conditions,
             time_rows=rows,
+            whole_frames=by_frame and has_all_tokens,
             tiles=sparsity.tiles(tokens - hidden.appended, grid, device),
             isolated=hidden.isolated,
         )

@@ -91,9 +91,9 @@ class LtxBlock(Block):
         self.attn2 = attention.CrossAttention(*sizes)
         self.ff = layers.FeedForward(config.width, 4 * config.width)
 
-    def _modulate(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    def _modulate(self, x: Tensor, shift: Tensor, scale: Tensor, rows: Tensor | None) -> Tensor:
         normed = F.rms_norm(x.float(), x.shape[-1:], eps=self.eps)
-        return torch.addcmul(shift, normed, 1 + scale).to(x.dtype)
+        return layers.scale_and_shift(normed, shift, scale, rows).to(x.dtype)
 
     def text_keys(self, text: Tensor, context: Context) -> TextKeys:
         return self.attn2.keys(text, context)
@@ -101,13 +101,14 @@ class LtxBlock(Block):
     def forward(
         self, video: Tensor, text: Tensor | TextKeys, time: Tensor, context: Context
     ) -> tuple[Tensor, None]:
-        modulation = context.per_token(self.scale_shift_table + time[:, :, :6])
+        modulation = (self.scale_shift_table + time[:, :, :6]).unbind(2)
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation
-        attended = self.attn1(self._modulate(video, shift, scale), context)
-        video = layers.add_gated(video, attended, gate)
+        rows = context.modulation_rows()
+        attended = self.attn1(self._modulate(video, shift, scale, rows), context)
+        video = layers.add_gated(video, attended, gate, rows)
         video = video + self.attn2(video, text, context)
-        widened = self.ff(self._modulate(video, ff_shift, ff_scale))
-        return layers.add_gated(video, widened, ff_gate), None
+        widened = self.ff(self._modulate(video, ff_shift, ff_scale, rows))
+        return layers.add_gated(video, widened, ff_gate, rows), None
 
 
 class _TimeEmbedding(nn.Module):
@@ -159,5 +160,6 @@ class Ltx(Transformer):
         )
 
     def head(self, hidden: Hidden, context: Context) -> Tensor:
-        shift, scale = context.per_token(self.scale_shift_table + hidden.time[:, :, 6:])
-        return self.proj_out(layers.modulate(hidden.video, shift, scale, 1e-6))
+        shift, scale = (self.scale_shift_table + hidden.time[:, :, 6:]).unbind(2)
+        rows = context.modulation_rows()
+        return self.proj_out(layers.modulate(hidden.video, shift, scale, 1e-6, rows))

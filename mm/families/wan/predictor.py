@@ -109,13 +109,14 @@ class WanBlock(Block):
     def forward(
         self, video: Tensor, text: Tensor | TextKeys, time: Tensor, context: Context
     ) -> tuple[Tensor, None]:
-        modulation = context.per_token(self.scale_shift_table + time[:, :, :6])
+        modulation = (self.scale_shift_table + time[:, :, :6]).unbind(2)
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = modulation
-        attended = self.attn1(layers.modulate(video, shift, scale, self.eps), context)
-        video = layers.add_gated(video, attended, gate)
+        rows = context.modulation_rows()
+        attended = self.attn1(layers.modulate(video, shift, scale, self.eps, rows), context)
+        video = layers.add_gated(video, attended, gate, rows)
         video = video + self.attn2(self.norm2(video), text, context)
-        widened = self.ffn(layers.modulate(video, ffn_shift, ffn_scale, self.eps))
-        return layers.add_gated(video, widened, ffn_gate), None
+        widened = self.ffn(layers.modulate(video, ffn_shift, ffn_scale, self.eps, rows))
+        return layers.add_gated(video, widened, ffn_gate, rows), None
 
 
 class Conditions(nn.Module):
@@ -213,5 +214,6 @@ class Wan(Transformer):
         )
 
     def head(self, hidden: Hidden, context: Context) -> Tensor:
-        shift, scale = context.per_token(self.scale_shift_table + hidden.time[:, :, 6:])
-        return self.proj_out(layers.modulate(hidden.video, shift, scale, self.config.eps))
+        shift, scale = (self.scale_shift_table + hidden.time[:, :, 6:]).unbind(2)
+        rows = context.modulation_rows()
+        return self.proj_out(layers.modulate(hidden.video, shift, scale, self.config.eps, rows))
