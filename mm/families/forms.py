@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar
 
 from torch import Tensor
@@ -19,11 +20,17 @@ class Forms(ABC):
         time_layers: Matches the layers that make the curve in either form, with "_" in place of
             ".". Each form lacks the other's.
         other_key: The config key that names the other form's weights.
+        embedder: The module that makes the full form's curve.
+        projects: Whether frozen AdaLN layers may be projected onto this model's curve.
+        projection_key: The config key that forbids that.
     """
 
     adaln_layers: ClassVar[str]
     time_layers: ClassVar[str]
     other_key: ClassVar[str]
+    embedder: ClassVar[str]
+    projection_key: ClassVar[str]
+    projects: bool
 
     def is_adaln(self, layer: str) -> bool:
         return bool(re.search(self.adaln_layers, layer))
@@ -34,6 +41,10 @@ class Forms(ABC):
     @abstractmethod
     def curve(self, weights: Location) -> Tensor:
         """That of the model whose files these are."""
+
+    @abstractmethod
+    def curve_from(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """That of a full model whose `embedder` has these weights, by their whole names."""
 
     @abstractmethod
     def other_curve(self, weights: Location, width: int) -> Tensor | None:

@@ -21,7 +21,8 @@ _GUESSED_RANK = 384  # of an adapter that is not a file here: that of LTX-2's di
 _BYTES_PER_VALUE = 8
 _BLOCK = re.compile(r"[a-z]*_?blocks[._]\d+")
 _IN_TEXT = re.compile(r"^(text_encoder|lora_te)|connector|text_embedding_projection|text_proj_in")
-_NEEDS_WHOLE_MATRIX = re.compile(r"dora_scale|magnitude|lokr_|hada_")
+_DORA = re.compile(r"dora_scale|magnitude")
+_NEEDS_WHOLE_MATRIX = re.compile(rf"{_DORA.pattern}|lokr_|hada_")
 
 
 def split_source(text: str, key: str = "--lora") -> tuple[str, str, float]:
@@ -60,6 +61,17 @@ def is_on_hub(name: str) -> bool:
     return len(parts) >= least and not (here or Path(name).is_absolute())
 
 
+def may_change(config: Config, module: str, download: bool) -> bool:
+    """Whether one of them changes that module or is a DoRA, or has no file here to tell."""
+    for key, sources in by_stage(config):
+        for name, expert, _ in (split_source(source, key) for source in sources):
+            files = _files_here(name, expert, key, download)
+            names = (stored for path in files for stored, _ in _stored_shapes(path))
+            if not files or any(module in stored or _DORA.search(stored) for stored in names):
+                return True
+    return False
+
+
 def device_bytes(config: Config) -> int:
     """The most that they take on the device during a pass. Between passes they take nothing.
 
@@ -81,8 +93,8 @@ def _stage_bytes(config: Config, key: str, sources: list[str]) -> int:
     return total
 
 
-def _files_here(name: str, expert: str, key: str) -> list[Path]:
-    if not is_on_hub(name):
+def _files_here(name: str, expert: str, key: str, download: bool = False) -> list[Path]:
+    if download or not is_on_hub(name):
         found = {} if names_run(name) else locate.find(name, expert, key, lambda *_: None)
         return list(found.values())
     owner, repo, *inside = name.split("/", 2)

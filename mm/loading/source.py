@@ -25,7 +25,7 @@ from mm.loading.resolve import load_config, resolve
 from mm.loading.stored import config_of, load_stored
 from mm.loading.trained import Trained
 from mm.loading.weights import RunWeights, open_weights
-from mm.nn import quantized
+from mm.nn import projected
 from mm.nn.lora import Adapter
 from mm.nn.model import Model
 from mm.weights import parents
@@ -212,7 +212,7 @@ class ModelSource:
         if isinstance(source, RunWeights) and source.base:
             adapter = source.adapter if self.adapted else {}
             source = source.base
-        quantized.fill(predictor, predictor.shards(), source)
+        projected.fill(predictor, predictor.shards(), source)
         layers = own_layers(expert.config.build())
         updates = [Update(layers[name]["weight"], factors) for name, factors in adapter.items()]
         merge_updates(predictor, updates, 1.0)

@@ -19,7 +19,7 @@ from mm.loading.lora import start
 from mm.loading.trained import Trained
 from mm.nn.lora import DOWN, UP, merge
 from mm.nn.model import Model
-from mm.nn.quantized import fill
+from mm.nn.projected import fill
 from mm.weights.checkpoint import verify_once
 from mm.weights.finite import require_finite
 from mm.weights.location import open_safetensors

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ class Model(nn.Module):
 
     pre_process = post_process = True  # whether it is a pipeline's first stage, and its last
     adapter: str | None = OWN_ADAPTER  # the one in use, if it has any
-    fp32_matrices: ClassVar[tuple[str, ...]] = ()  # a block's layers that are never held rounded
+    fp32_matrices: tuple[str, ...] = ()  # a block's layers that are never held rounded
 
     def use_adapter(self, name: str | None) -> None:
         """For running, and for `named_weights`. None leaves the base alone."""

@@ -81,6 +81,8 @@ class SamplingMemory:
         weight = weights.get(name)
         if not weight or weight.frozen == 4 * weight.total:  # In fp32, the change is merged.
             return
+        if name.removesuffix(".weight") in self._predictor.weights.projected:  # So it is there.
+            return
         quantized = weight.frozen != self.precision.itemsize * weight.total
         itemsize = 4 if quantized else self.precision.itemsize
         size = max(kept.factors * itemsize + kept.matrix for kept in by_expert)

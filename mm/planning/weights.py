@@ -12,6 +12,7 @@ from mm.device.transfer import host_bytes
 from mm.loading.config import Config
 from mm.nn.lora import linear_layers, targets
 from mm.nn.predictor import Predictor
+from mm.nn.projected import ProjectedLinear, projected_layers
 from mm.nn.quantized import quantized_layers
 from mm.nn.transformer import Transformer
 from mm.optim import muon
@@ -62,6 +63,11 @@ class PredictorWeights:
         return build_model(self._config.spec.predictor.build(), replace(self.build, frozen=True))
 
     @cached_property
+    def projected(self) -> dict[str, ProjectedLinear]:
+        """The layers that are held on a basis when they do not train."""
+        return projected_layers(self._frozen)
+
+    @cached_property
     def by_name(self) -> dict[str, Weights]:
         """An adapter counts with its layer's weight."""
         lora = self._config.lora
@@ -70,6 +76,11 @@ class PredictorWeights:
         frozen = {name: weight.nbytes for name, weight in self._frozen.named_parameters()}
         for name, layer in quantized_layers(self._frozen).items():
             frozen[name] = layer.format.matrix_bytes(layer.out_features, layer.in_features)
+        sizes = {name: weight.numel() for name, weight in self.model.named_parameters()}
+        for name, projection in self.projected.items():
+            frozen[f"{name}.weight"] += projection.basis.nbytes
+            if lora:
+                sizes[f"{name}.weight"] = projection.weight.numel() + projection.basis.numel()
         found = {}
         for name, weight in self.model.named_parameters():
             trained: list[tuple[int, ...]] = [] if lora else [weight.shape]
@@ -79,10 +90,10 @@ class PredictorWeights:
                 trained = [(rank, weight.shape[1]), (len(weight), rank)]
                 adapters = rank * sum(weight.shape)
             in_block = name.startswith(self._block_prefixes)
-            matrices = weight.numel() if in_block and name.rpartition(".")[0] in linear else 0
+            matrices = sizes[name] if in_block and name.rpartition(".")[0] in linear else 0
             is_matrix = in_block and muon.is_matrix(name, weight)
             moments = sum(self._moment_bytes(shape, is_matrix) for shape in trained)
-            found[name] = Weights(weight.numel(), matrices, adapters, frozen[name], moments)
+            found[name] = Weights(sizes[name], matrices, adapters, frozen[name], moments)
         return found
 
     @cached_property
@@ -99,7 +110,8 @@ class PredictorWeights:
         """Each block's weights on one of `tp` ranks."""
         blocks = []
         for name, block in self.model.named_blocks().items():
-            cut_layers = self.transformer.parallel_styles(block)
+            held = self._frozen.get_submodule(name) if self._config.lora else block
+            cut_layers = self.transformer.parallel_styles(held)
             parts = []
             for key, _ in block.named_parameters():
                 total, matrices, adapters, frozen, moments = self.by_name[f"{name}.{key}"]

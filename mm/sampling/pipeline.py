@@ -23,6 +23,8 @@ from mm.device import DTYPES, current
 from mm.distributed.world import World
 from mm.encoders.frozen import Encoders
 from mm.families.capabilities import require, supports
+from mm.loading.lora.reading import PREDICTOR
+from mm.loading.projection import for_adapters
 from mm.loading.source import ModelSource
 from mm.media.audio import Sound
 from mm.media.inputs import Source
@@ -80,10 +82,14 @@ class Pipeline:
         self.stage_loras = StageLoras(source)
         stated = (source.run and source.run.manifest.stated) or ()
         config = self.stage_loras.with_their_settings(source.config, stated)
-        source = replace(source, config=with_their_settings(config, self.loras))
+        config = with_their_settings(config, self.loras)
+        every_lora = [*self.loras, *self.stage_loras.loras]
+        updates = (update for lora in every_lora for update in lora.updates.get(PREDICTOR, ()))
+        config = for_adapters(config, updates, source.trained and source.trained.lora)
+        source = replace(source, config=config)
         self._source = source
         self.spec = source.config.spec
-        self._triggers = Triggers(source, [*self.loras, *self.stage_loras.loras])
+        self._triggers = Triggers(source, every_lora)
         self.spec.check_libraries()
         if source.config.train.stream_blocks:
             require(self.spec.predictor, "stream_blocks")

@@ -19,6 +19,7 @@ from mm.distributed.layout import Layout
 from mm.distributed.mesh import Mesh
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
+from mm.loading.projection import project
 from mm.loading.quantized import formats_of
 from mm.nn.lora import linear_layers
 from mm.nn.model import Model
@@ -95,6 +96,11 @@ def build_model(model: M, build: Build, fill: Callable[[Model], None] | None = N
 def quantize_base(model: Model, build: Build) -> None:
     if build.weights and build.has_frozen_base:
         quantize(model, formats_of(model, build.weights, build.from_files))
+
+
+def project_adaln(model: Model, build: Build) -> None:
+    if build.weights and build.has_frozen_base:
+        project(model, build.weights, build.config, download=not build.eager)
 
 
 def freeze(model: Model, build: Build) -> None:
@@ -215,6 +221,7 @@ def _shard(model: Model, build: Build, mesh: Mesh) -> None:
 
 TRANSFORMS: Sequence[Callable[[Model, Build], None]] = (
     quantize_base,
+    project_adaln,
     freeze,
     add_lora,
     pipeline_parallel,

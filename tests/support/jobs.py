@@ -24,6 +24,7 @@ from tests.support import (
     turbo,
 )
 from tests.support.models.ltx2 import save_upscaler
+from tests.support.models.minimax_h3 import with_wide_adaln
 from tests.support.pipelines import DMD2, DPO
 
 CASES = {str(case): case for case in families.CASES}
@@ -31,7 +32,7 @@ CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
-OTHERS += ["ltx2-files"]
+OTHERS += ["projected", "ltx2-files"]
 # Every way to do less work, for the families that are written over diffusers' modules.
 LESS_WORK = [
     *("predictor.sparsity=0.6", "predictor.sparse_tile=[1,2,2]", "train.token_routing=0.4"),
@@ -57,6 +58,10 @@ class Jobs:
     @cached_property
     def _pruned_file(self):
         return minimax_h3_files.pruned_int8(self.saved("minimax_h3"), self.root)
+
+    @cached_property
+    def _wide_adaln(self):
+        return with_wide_adaln(self.saved("minimax_h3"), self.root / "wide-adaln")
 
     @cached_property
     def _image_to_video_files(self):
@@ -91,6 +96,10 @@ class Jobs:
         if name == "pruned":
             job = models.every()["minimax_h3"].job(self.saved("minimax_h3"), self.clips)
             job.append(f"predictor.from_pretrained={self._pruned_file}")
+            job += ["data.frames=5", "data.fps=8", "train.steps=2", "train.stream_blocks=1"]
+            return [*job, "lora.rank=2", "preview.prompts=a", "preview.steps=1"]
+        if name == "projected":
+            job = models.every()["minimax_h3"].job(self._wide_adaln, self.clips)
             job += ["data.frames=5", "data.fps=8", "train.steps=2", "train.stream_blocks=1"]
             return [*job, "lora.rank=2", "preview.prompts=a", "preview.steps=1"]
         if name == "ltx2-files":

@@ -44,6 +44,7 @@ class MiniMaxH3Config(DiffusersConfig):
         "time_table_rows",
         "qkv_order",
         "other_form",
+        "project_adaln",
     }
     family: ClassVar = Family(
         shape=(124, 768, 1344),
@@ -77,6 +78,9 @@ class MiniMaxH3Config(DiffusersConfig):
     other_form: PathOrHubId | None = free(
         None, "The full model beside a pruned one or the reverse, to fit a LoRA's AdaLN part."
     )
+    project_adaln: bool = free(
+        True, "Hold frozen AdaLN weights on a basis of the time embedding, where that is exact."
+    )
 
     @field_validator("other_form")
     @classmethod
@@ -101,7 +105,8 @@ class MiniMaxH3Config(DiffusersConfig):
         return kind(self, self.diffusers_model())
 
     def forms(self) -> MiniMaxH3Forms:
-        return MiniMaxH3Forms(self.file_spec, self.other_form, self.family.component)
+        projects = self.project_adaln and not self.time_table_rows
+        return MiniMaxH3Forms(self.file_spec, self.other_form, self.family.component, projects)
 
     def file_settings(self) -> Settings:
         settings = self.to_published() | {"time_table_rows": self.time_table_rows}

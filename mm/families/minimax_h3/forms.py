@@ -1,5 +1,6 @@
 """What the AdaLN layers of the full and the pruned MiniMax H3 take, read from their files."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -27,22 +28,34 @@ class MiniMaxH3Forms(Forms):
     adaln_layers: ClassVar = r"\.adaln_proj\.linear$|^norm_out\.linear$"
     time_layers: ClassVar = rf"^time_embedder_|^{TABLE}$"
     other_key: ClassVar = _KEY
+    embedder: ClassVar = "time_embedder"
+    projection_key: ClassVar = "predictor.project_adaln"
 
     file_spec: FileSpec
     other_form: str | None
     component: str  # the predictor's folder in a pipeline
+    projects: bool
 
     def curve(self, weights: Location) -> Tensor:
         file = open_stored(weights.weight_files())
-        times = torch.linspace(0, 1, _TIMES)
         if probe := self.file_spec.probe(file, [TABLE]):
             table = _read(probe, TABLE, 2)
             if len(table) < 2:
                 raise UserError(f"The {TABLE} in {file.path} has only one row.")
-            return interpolate(table, times)
+            return interpolate(table, torch.linspace(0, 1, _TIMES))
         if probe := self.file_spec.probe(file, [f"{_EMBEDDER[0]}.weight"]):
-            return _embedded(probe, times)
+            return self.curve_from(_read_embedder(probe))
         raise UserError(f"{weights} holds neither MiniMax H3's time_embedder nor its {TABLE}.")
+
+    def curve_from(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        from diffusers.models.embeddings import get_timestep_embedding
+
+        times = torch.linspace(0, 1, _TIMES)
+        frequencies = tensors[f"{_EMBEDDER[0]}.weight"].shape[1]
+        states = get_timestep_embedding(times, frequencies, True, downscale_freq_shift=0)
+        for layer in _EMBEDDER:
+            states = F.silu(F.linear(states, tensors[f"{layer}.weight"], tensors[f"{layer}.bias"]))
+        return states
 
     def other_curve(self, weights: Location, width: int) -> Tensor | None:
         if self.other_form:
@@ -86,14 +99,13 @@ def _read(probe: Probe, name: str, dimensions: int) -> Tensor:
     return tensor.dense(range(shape[0])).float().reshape(shape)
 
 
-def _embedded(probe: Probe, times: Tensor) -> Tensor:
-    from diffusers.models.embeddings import get_timestep_embedding
-
-    _, frequencies = probe.shape(f"{_EMBEDDER[0]}.weight")
-    states = get_timestep_embedding(times, frequencies, True, downscale_freq_shift=0)
+def _read_embedder(probe: Probe) -> dict[str, Tensor]:
+    tensors = {}
+    _, inputs = probe.shape(f"{_EMBEDDER[0]}.weight")
     for layer in _EMBEDDER:
         weight, bias = _read(probe, f"{layer}.weight", 2), _read(probe, f"{layer}.bias", 1)
-        if weight.shape != (len(bias), states.shape[1]):
+        if weight.shape != (len(bias), inputs):
             raise UserError(f"The shapes of the time_embedder in {probe.file.path} do not fit.")
-        states = F.silu(F.linear(states, weight, bias))
-    return states
+        tensors |= {f"{layer}.weight": weight, f"{layer}.bias": bias}
+        inputs = len(bias)
+    return tensors

@@ -19,10 +19,11 @@ from mm.device import current
 from mm.families.minimax_h3.conditioners import KEYFRAMES, NOISE
 from mm.families.minimax_h3.positions import token_positions
 from mm.nn.attention import JOINT_PLAN, VideoAttention
-from mm.nn.block import ParallelStyle
+from mm.nn.block import ParallelStyle, styles_of
 from mm.nn.diffusers_transformer import DiffusersBlock, DiffusersTransformer, split_heads
 from mm.nn.features import AUDIO, VIDEO, Tensors
 from mm.nn.layers import Rotary, channels_last, patchify
+from mm.nn.projected import projected_layers
 from mm.nn.states import Context, Hidden, Inputs, Stream
 
 # The rows of `Hidden.time`. Only a sample with sounds among its references has the last.
@@ -130,6 +131,12 @@ class MiniMaxH3(DiffusersTransformer):
         for block in model.token_refiner.refiner_blocks:
             block.attn.set_processor(_Processor())
             block.tensor_parallel_plan = _PLAN
+
+    def parallel_styles(self, block: Any) -> dict[str, ParallelStyle]:
+        """A projected AdaLN layer is too small to be worth cutting, and gathering its output."""
+        if projected_layers(block):
+            return styles_of(block, _PLAN)
+        return super().parallel_styles(block)
 
     def embed(self, inputs: Inputs) -> Hidden:
         if inputs.timesteps.shape[1:].numel() > 1:

@@ -39,7 +39,7 @@ class PrunedBlock(MiniMaxH3Block):
 
 class PrunedMiniMaxH3(MiniMaxH3):
     block_class: ClassVar = PrunedBlock
-    fp32_matrices: ClassVar = ("adaln_proj.linear",)
+    fp32_matrices = ("adaln_proj.linear",)
 
     def __init__(self, config: Any, model: Any) -> None:
         del model.time_proj, model.time_embedder

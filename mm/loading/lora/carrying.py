@@ -162,9 +162,9 @@ def _curves(
     forms: Forms, config: PredictorConfig, origin: Origin, width: int
 ) -> tuple[Tensor, Tensor]:
     """This model's, and that of the model that the adapter was trained on."""
-    if not (weights := _files(config)):
+    if not (weights := published_files(config)):
         raise _NotCarried("this model starts from random weights.")
-    trained_on = origin.model and _files(origin.model, cached=True)
+    trained_on = origin.model and published_files(origin.model, cached=True)
     theirs = forms.curve(trained_on) if trained_on else forms.other_curve(weights, width)
     if theirs is None:
         raise _NotCarried(
@@ -174,7 +174,7 @@ def _curves(
     return forms.curve(weights), theirs
 
 
-def _files(config: PredictorConfig, cached: bool = False) -> Location | None:
+def published_files(config: PredictorConfig, cached: bool = False) -> Location | None:
     """The published weights that it began with, before any run."""
     while names_checkpoint(config.from_pretrained) and config.is_cached():
         config = Trained.open(str(config.from_pretrained)).predictor

@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import diffusers
@@ -93,6 +94,16 @@ def _save(folder):
     index = json.loads((path := folder / "modular_model_index.json").read_text())
     index["processor"][:2] = "transformers", "Qwen3VLProcessor"
     path.write_text(json.dumps(index))
+
+
+def with_wide_adaln(folder, copy):
+    """The pipeline with a time embedding so wide that frozen AdaLN layers are projected."""
+    shutil.copytree(folder, copy)
+    torch.manual_seed(0)
+    wide = {"freq_dim": 32, "time_embed_hidden_dim": 96, "time_embed_dim": 160}
+    transformer = diffusers.MiniMaxH3Transformer3DModel(**TRANSFORMER | wide)
+    randomise(transformer, 4, 0.1).save_pretrained(copy / "transformer")
+    return copy
 
 
 class _VideoProcessor:
