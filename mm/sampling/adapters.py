@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,10 +61,25 @@ class Lora(NamedTuple):
         return digest.hexdigest()
 
 
-def read_lora(source: LoraSource, model: ModelSource, key: str = "--lora") -> Lora:
+ReadLoras = dict[Hashable, Lora]
+
+
+def read_lora(
+    source: LoraSource, model: ModelSource, key: str = "--lora", known: ReadLoras | None = None
+) -> Lora:
+    """`known` keeps what was read, for other models that have the same layers and settings."""
     user_path(os.fspath(source), key)
-    spec = model.config.spec
     name, requested, strength = split_source(os.fspath(source), key)
+    if known is None or (model.run and names_run(name)):  # That may mean the model's checkpoint.
+        known = ReadLoras()
+    place = (name, requested, key in KEYS)
+    if place not in known:
+        known[place] = _read(name, requested, model, key)
+    return known[place]._replace(strength=strength, key=key)
+
+
+def _read(name: str, requested: str, model: ModelSource, key: str) -> Lora:
+    spec = model.config.spec
     refuse_pruned(name, key)
     found: dict[str, Path] | dict[str, Adapter]
     trained_on = None
@@ -90,7 +105,7 @@ def read_lora(source: LoraSource, model: ModelSource, key: str = "--lora") -> Lo
     metadata = tuple(
         read_lora_metadata(file, stored, model.config) for file, stored in entries.items()
     )
-    return Lora(name, dict(updates), strength, metadata, key)
+    return Lora(name, dict(updates), metadata=metadata)
 
 
 def _open_run(name: str, model: ModelSource) -> ModelSource:

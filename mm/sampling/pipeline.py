@@ -22,6 +22,7 @@ from mm.data.references import heaviest
 from mm.device import DTYPES, current
 from mm.distributed.world import World
 from mm.encoders.frozen import Encoders
+from mm.encoders.prompts import Prompt
 from mm.families.capabilities import require, supports
 from mm.loading.lora.reading import PREDICTOR
 from mm.loading.projection import for_adapters
@@ -274,7 +275,7 @@ class Pipeline:
                 pictures = conditions.pop(PICTURES, None)
                 prompts = [(prompt, pictures), (request.negative_prompt, None)]
                 states = [
-                    self.stage_loras.encode_caption(stage, self._text, *prompts[index])
+                    Prompt(*prompts[index], self.stage_loras.for_text()[stage]).encode(self._text)
                     for index in mine[stage]
                 ]
                 inputs.append(SampleInputs(states, generator, conditions, start))

@@ -3,43 +3,59 @@
 Previews, `mm sample` and `mm eval` all lay them over the weights in the same way.
 """
 
-from collections.abc import Collection
-from contextlib import ExitStack
-
-import torch
-from torch import Tensor
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from mm.common.errors import UserError
-from mm.device import current
-from mm.encoders.frozen import Encoders
+from mm.encoders.text.base import TextEncoder
 from mm.loading.config import Config
 from mm.loading.lora.reading import PREDICTOR
 from mm.loading.lora.text_layers import text_modules
 from mm.loading.sampling_loras import by_stage, is_on_hub, split_source
 from mm.loading.source import ModelSource
-from mm.sampling.adapters import Lora, read_lora, with_their_settings
+from mm.sampling.adapters import Lora, ReadLoras, read_lora, with_their_settings
 from mm.transforms.lora_overlay import Change, on_encoder
+
+
+@dataclass(frozen=True)
+class TextLoras:
+    """Those of a stage's adapters that change the text encoders."""
+
+    loras: Sequence[Lora]
+
+    @property
+    def key(self) -> Hashable:
+        """The copies of an adapter that was read once share its `updates`."""
+        return tuple((id(lora.updates), lora.strength) for lora in self.loras)
+
+    @contextmanager
+    def on(self, encoders: Sequence[TextEncoder]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for part, module in text_modules(encoders).items():
+                stack.enter_context(on_encoder(module, _changes(self.loras, part)))
+            yield
 
 
 class StageLoras:
     """The adapters of each stage, counted from 0. Their tensors stay on the host."""
 
-    def __init__(self, source: ModelSource, from_hub: bool = True) -> None:
-        """It reads and checks each of them once. Without `from_hub`, only those that are here."""
-        read: dict[tuple[str, str], Lora] = {}
+    def __init__(
+        self, source: ModelSource, known: ReadLoras | None = None, from_hub: bool = True
+    ) -> None:
+        """It reads those that are not `known`. Without `from_hub`, only those that are here."""
+        known = ReadLoras() if known is None else known
         self._experts = source.config.spec.predictor.experts()
         self.stages: list[list[Lora]] = []
         for key, entries in by_stage(source.config):
             loras = []
             for entry in entries:
-                name, expert, strength = split_source(entry, key)
-                if is_on_hub(name) and not from_hub:
+                if is_on_hub(split_source(entry, key)[0]) and not from_hub:
                     continue
-                if (name, expert) not in read:
-                    read[name, expert] = read_lora(entry, source, key)
-                    _check_attention(read[name, expert], source.config)
-                if strength:
-                    loras.append(read[name, expert]._replace(strength=strength))
+                lora = read_lora(entry, source, key, known)
+                _check_attention(lora, source.config)
+                if lora.strength:
+                    loras.append(lora)
             self.stages.append(loras)
 
     @property
@@ -48,7 +64,7 @@ class StageLoras:
 
     @property
     def adapts_text(self) -> bool:
-        return any(map(_adapts_text, self.loras))
+        return any(map(adapts_text, self.loras))
 
     def with_their_settings(self, config: Config, stated: Collection[str] = ()) -> Config:
         """A student's adapter brings its few steps, but for the keys that a run has `stated`."""
@@ -59,34 +75,30 @@ class StageLoras:
 
     def by_expert(self, stage: int) -> list[list[Change]]:
         """For each of the predictor's networks, counted from high noise."""
-        return [self._changes(stage, expert.part) for expert in self._experts]
+        return [_changes(self.stages[stage], expert.part) for expert in self._experts]
 
-    def _changes(self, stage: int, part: str) -> list[Change]:
-        loras = (lora for lora in self.stages[stage] if lora.updates.get(part))
-        return [Change(lora.updates[part], lora.strength) for lora in loras]
-
-    @torch.no_grad()
-    def encode_caption(
-        self, stage: int, encoders: Encoders, caption: str, pictures: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        """The encoders must be on the device."""
-        if not any(map(_adapts_text, self.stages[stage])):
-            return encoders.encode_caption(caption, pictures)
-        with current().autocast(torch.float32), ExitStack() as stack:
-            for part, module in text_modules(encoders.text).items():
-                stack.enter_context(on_encoder(module, self._changes(stage, part)))
-            # `Encoders` remembers captions for training, so it must not see these states.
-            return tuple(encoder.encode(caption, pictures) for encoder in encoders.text)
+    def for_text(self) -> list[TextLoras | None]:
+        """For each stage."""
+        by_stage = (list(filter(adapts_text, loras)) for loras in self.stages)
+        return [TextLoras(loras) if loras else None for loras in by_stage]
 
 
-def _adapts_text(lora: Lora) -> bool:
+def _changes(loras: Sequence[Lora], part: str) -> list[Change]:
+    return [Change(lora.updates[part], lora.strength) for lora in loras if lora.updates.get(part)]
+
+
+def adapts_text(lora: Lora) -> bool:
     return any(updates for part, updates in lora.updates.items() if PREDICTOR not in part)
 
 
-def check_loras(config: Config) -> None:
-    """Before training, refuse a missing or unfitting adapter. Only previews download any."""
+def check_loras(config: Config, known: ReadLoras) -> None:
+    """Before training, refuse a missing or unfitting adapter.
+
+    Only previews download any, and have them kept in `known`.
+    """
     if config.is_diffusion and config.predictor:
-        StageLoras(ModelSource(config), from_hub=bool(config.preview))
+        previews = bool(config.preview)
+        StageLoras(ModelSource(config), known if previews else None, from_hub=previews)
 
 
 def _check_attention(lora: Lora, config: Config) -> None:

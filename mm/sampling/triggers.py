@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
+from mm.config.data import DataConfig
 from mm.loading.exported import carried_by
 from mm.loading.source import ModelSource
 from mm.sampling.adapters import Lora
@@ -15,6 +16,16 @@ def has_trigger(prompt: str, triggers: Iterable[str]) -> bool:
     """Only ASCII letters continue a word, since not every script has spaces."""
     words = "|".join(map(re.escape, triggers))
     return bool(re.search(rf"(?<!\w)({words})(?!\w)", prompt, re.ASCII))
+
+
+def with_trigger(prompt: str, data: DataConfig) -> str:
+    """For a preview. The first dataset's trigger goes before a prompt that has no dataset's."""
+    triggers = [word for source in data.datasets if (word := (source.trigger or "").strip())]
+    if not (triggers and prompt.strip()):
+        return prompt
+    if has_trigger(prompt, (trigger.rstrip(",") for trigger in triggers)):
+        return prompt
+    return f"{triggers[0]} {prompt}"
 
 
 class Triggers:

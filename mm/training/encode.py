@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -30,6 +30,7 @@ from mm.loading.resolve import load_config
 from mm.media.base import ClipError, Framing
 from mm.nn.features import Tensors
 from mm.planning.encoders import EncoderMemory
+from mm.sampling.triggers import with_trigger
 from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
@@ -97,15 +98,17 @@ def fill_store(
     after_clips = bool(config.spec.conditioning.shown)  # they are read with the clips' pictures
     texts = 0 if after_clips else captions()
     latents = skipped = 0
+    build_once = cache(build)  # for the clips of all stores
     for store in stores:
         device.free_unused()
-        shares = world.everywhere(partial(_encode_clips, store, world, build, progress))
+        shares = world.everywhere(partial(_encode_clips, store, world, build_once, progress))
         failures = [error for _, errors in shares for error in errors]
         for error in failures:
             log.warning("Skipping %s", error)
         store.dataset.require_usable({error.name: error.reason for error in failures})
         latents += sum(count for count, _ in shares)
         skipped += len(failures) + len(store.dataset.skipped)
+    build_once.cache_clear()
     device.free_unused()
     if after_clips:
         texts = captions()
@@ -122,7 +125,10 @@ def _encode_captions(
     config = stores[0].config
     preview = config.preview
     negative = config.spec.negative_prompt
-    prompts = [*preview.prompts, negative(preview.negative_prompt)] if preview else []
+    prompts = []
+    if preview:
+        prompts = [with_trigger(prompt, config.data) for prompt in preview.prompts]
+        prompts.append(negative(preview.negative_prompt))
     if recipe_of(config).needs_negative_prompt:
         prompts.append(negative())
     mine = {

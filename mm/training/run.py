@@ -40,6 +40,7 @@ from mm.optim.ema import Ema
 from mm.parallel.layouts import layout_for
 from mm.recipes.base import Recipe
 from mm.recipes.custom import CustomRecipe
+from mm.sampling.adapters import ReadLoras
 from mm.sampling.stage_loras import check_loras
 from mm.training.divergence import LossLimit
 from mm.training.fitting import Fitter
@@ -186,8 +187,9 @@ def _start(
     run = Path(config.train.output_dir)
     folder, saved = last or (None, None)
     stated = saved.stated if saved else sorted(config.stated_keys())
+    read_loras = ReadLoras()
     if not (saved and _is_finished(config, saved)):
-        world.on_main(lambda: check_loras(config))
+        world.on_main(lambda: check_loras(config, read_loras))
     data = kind.data_type(config, world, progress)
     notes = Tree()
     config = data.completed(config)
@@ -224,7 +226,7 @@ def _start(
         if key := kind.missing_weights(config):
             log.warning("This run starts from random weights. To fine-tune a model, set %s.", key)
     log.info("Training on %s: %s.", device.current().describe(), layout.describe())
-    job = Job(used, world, mesh, progress, digests, done, stated=stated)
+    job = Job(used, world, mesh, progress, digests, done, stated=stated, read_loras=read_loras)
     while error := _attempt(kind, job, record, data, fitter, folder):
         device.free_unused()
         if not (fitter and fitter.step_down()):

@@ -6,14 +6,13 @@ stage passes a step's features to the later ones, so a recipe runs the same code
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from mm.config.values import Shape
 from mm.data.dataset import Dataset
@@ -25,13 +24,12 @@ from mm.data.splits import Clips
 from mm.data.store import Store, stored_parts
 from mm.device import current
 from mm.distributed.packing import CARRIER, pack, unpack
+from mm.encoders.prompts import Prompt, States
 from mm.families.flops import Flops
 from mm.job import Job
 from mm.loading.config import Config
 from mm.media.base import ClipError
 from mm.nn.features import Features, Latents
-
-States = tuple[Tensor, ...]  # of one caption, by encoder
 
 
 def samples_ahead(config: Config, share: int) -> int:
@@ -95,18 +93,29 @@ class FeatureFeed(Feed):
     def held_out(self) -> list[list[Features]]:
         return [self._to_stages([s.each(current().upload) for s in b]) for b in self._held_out]
 
-    def read(self, reader: SampleReader, sample: Sample) -> tuple[Features, Loaded | None]:
-        """One sample out of turn. Only the first stage gets what was read, too."""
-        if not self._first:
-            return self._to_stages([])[0], None
-        loaded = reader(sample)
-        with self.encoders.on_device():
-            return self._to_stages([self._encode(loaded)])[0], loaded
+    def read(
+        self, reader: SampleReader, samples: Sequence[Sample], text: bool = True
+    ) -> list[tuple[Features, Loaded | None]]:
+        """Samples out of turn, with their captions' states or without.
 
-    def encode_captions(
-        self, captions: Sequence[str], pictures: Tensor | None = None
-    ) -> list[States]:
-        states = self._states(captions, pictures) if self._first else None
+        Only the first stage gets what was read, too.
+        """
+        if not samples:
+            return []
+        if not self._first:
+            return [(features, None) for features in self._to_stages([])]
+        loaded = list(map(reader, samples))
+        encode = self._encode if text else self._encode_without_text
+        with self.encoders.on_device(text):
+            batch = list(map(encode, loaded))
+        return list(zip(self._to_stages(batch), loaded, strict=True))
+
+    def encode_captions(self, captions: Sequence[str]) -> list[States]:
+        return self.encode_prompts(list(map(Prompt, captions)))
+
+    def encode_prompts(self, prompts: Sequence[Prompt]) -> list[States]:
+        """Give them all at once, since a call may have to build the text encoders."""
+        states = self._states(prompts) if self._first else None
         return list(self.mesh.from_stage(0, states))
 
     def _assign(self, step: int) -> list[list[MicroBatch]]:
@@ -119,16 +128,24 @@ class FeatureFeed(Feed):
     def _size(self, shape: Shape) -> Size:
         return Size(self.flops(shape), self.spec.sequence_length(shape))
 
-    def _states(self, captions: Sequence[str], pictures: Tensor | None) -> list[States]:
+    def _states(self, prompts: Sequence[Prompt]) -> list[States]:
         """From the encoders or the store. If neither has them, encoders are built just for this."""
         encoders = self.encoders
         store = self.reader.store
-        if not encoders.text:
-            if store and pictures is None and all(store.text_path(t).exists() for t in captions):
-                return [tuple(map(current().upload, store.read_text(text))) for text in captions]
-            encoders = self.spec.build_encoders(self.config.dtype, video=False, text=True)
-        with encoders.on_device():
-            return [encoders.encode_caption(text, pictures) for text in captions]
+        found: dict[Hashable, States] = {}
+        lacking = []
+        for key, prompt in {prompt.key: prompt for prompt in prompts}.items():
+            if store and store.text and prompt.is_plain and store.text_path(prompt.text).exists():
+                found[key] = tuple(map(current().upload, store.read_text(prompt.text)))
+            else:
+                lacking.append(prompt)
+        if lacking:
+            if not encoders.text:  # They stream, since the plan has no room for them on the device.
+                spec = replace(self.spec, stream_text_encoders=current().accelerator)
+                encoders = spec.build_encoders(self.config.dtype, video=False, text=True)
+            with encoders.on_device():
+                found |= {prompt.key: prompt.encode(encoders) for prompt in lacking}
+        return [found[prompt.key] for prompt in prompts]
 
     def _reader(self, dataset: Dataset) -> SampleReader:
         job = self.job
@@ -142,6 +159,11 @@ class FeatureFeed(Feed):
 
     def _encode(self, loaded: Loaded) -> Features:
         return with_text(with_latents(loaded, self.spec, self.encoders), self.encoders)
+
+    def _encode_without_text(self, loaded: Loaded) -> Features:
+        video = with_latents(loaded, self.spec, self.encoders).video
+        assert isinstance(video, Latents)
+        return Features(video, (), loaded.seed, loaded.weight)
 
     def _encode_held_out(self, reader: SampleReader) -> list[list[Features]]:
         """Once, and kept on the host. Later stages get empty batches."""
