@@ -1,14 +1,16 @@
 """mm beside its peers: training steps and denoising, on the same weights, shapes and precision.
 
 Each contender has its own process with the same threads. They take turns, so a noisy machine
-slows all of them. Their first results must agree, unless they skip work. A training step is
-forward, backward, clipping and the optimizer. MFU counts the published model's FLOPs less those
-that are skipped, without recompute, against the device's measured matmul rate. Added memory is a
-step's tensors above those at rest. Peak memory is all that the process holds during a step: on a
-CPU its resident size without mapped files, which needs Linux.
+slows all of them. Their first losses and gradient norms must agree, unless they skip work. A
+training step is forward, backward, clipping and the optimizer. MFU counts the published model's
+FLOPs less those that are skipped, without recompute, against the device's measured matmul rate.
+Added memory is a step's tensors above those at rest. Peak memory is all that the process holds
+during a step: on a CPU its resident size without mapped files, which needs Linux.
 
     python benchmarks/step.py                                  # Wan at width 384, every case
     python benchmarks/step.py --families cogvideox hunyuan ltx --cases full
+    python benchmarks/step.py --families ltx2 h3 hunyuan15 vace --sizes 512-1280 --cases lora
+    python benchmarks/step.py --cases lora --contenders mm-matched diffusers-eager
     python benchmarks/step.py --sizes 1.3b-1280 --cases lora lora-lean --set train.precision=bf16
     python benchmarks/step.py --sizes 13312 --cases full --contenders mm-sparse diffusers-eager
     python benchmarks/step.py --sizes 1.3b --cases recompute denoise    # for a GPU
@@ -35,6 +37,7 @@ from mm import device
 CONTENDERS = {
     "mm": "ours",  # compiled
     "mm-eager": "ours",
+    "mm-matched": "ours",  # compiled, and recomputing enough to need no more memory than a peer
     "mm-unfolded": "ours",  # compiled, and attending to all of Wan's padding
     **dict.fromkeys(SKIPPING, "ours"),
     "diffusers-eager": "with_diffusers",
@@ -42,6 +45,7 @@ CONTENDERS = {
     "diffsynth-eager": "with_diffsynth",
     "diffsynth-compiled": "with_diffsynth",
 }
+PEER = "diffusers-eager"  # whose memory mm-matched keeps to
 
 
 class Contender:
@@ -54,9 +58,11 @@ class Contender:
     def enters(self, trial: Trial) -> bool:
         if "diffsynth" in self.name:
             return trial.family == "wan" and "lora" not in trial.case
+        if "matched" in self.name:
+            return trial.case in ("recompute", "lora")
         return trial.family == "wan" or "unfolded" not in self.name
 
-    def ask(self, *command: str) -> Any:
+    def ask(self, *command: str | int) -> Any:
         print(json.dumps(command), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             sys.exit(f"{self.name} failed.")
@@ -77,6 +83,28 @@ def matmul_rate(dtype: torch.dtype) -> float:
     return 2 * size**3 / best
 
 
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Relative: of denoised latents as a whole, or the worse of a loss and a gradient's norm."""
+    if len(expected) == 2:
+        return float((found / expected - 1).abs().max())
+    return float((found - expected).norm() / expected.norm())
+
+
+def match_memory(ours: Contender, folder: Path, limit: float) -> dict[str, Any]:
+    """Leaves it with as many selective blocks as keep a step's added memory within the limit.
+
+    The other blocks recompute in full. If none is left and it still needs more, its figures say so.
+    """
+    most = json.loads((folder / "trial.json").read_text())["recomputed_blocks"]
+    for selective in reversed(range(most + 1)):
+        ours.ask("reload", str(folder), ours.name, selective)
+        ours.ask("time")  # This step may compile.
+        if (memory := ours.ask("memory"))["added_mib"] <= limit:
+            break
+    print(f"{ours.name}: {selective} of {most} recomputed blocks are selective.")
+    return memory | {"selective_blocks": selective}
+
+
 def race(
     field: list[Contender], folder: Path, rounds: int, dtype: torch.dtype, memory: bool
 ) -> tuple[dict[str, dict[str, Any]], float]:
@@ -94,9 +122,12 @@ def race(
         firsts.append(answer["seconds"])
         if contender.name not in SKIPPING:
             expected = first if expected is None else expected
-            if not (error := (first - expected).norm() / expected.norm()) <= slack:
+            if not (error := _error(first, expected)) <= slack:
                 sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
         results[contender.name] = contender.ask("memory") if memory else {}
+    for contender in (contender for contender in field if "matched" in contender.name):
+        limit = results[PEER]["added_mib"]
+        results[contender.name] = match_memory(contender, folder, limit)
     times, rate = [] if rounds else [firsts], matmul_rate(dtype)
     for _ in range(rounds):
         times.append([contender.ask("time")["seconds"] for contender in field])
@@ -118,12 +149,16 @@ def parse() -> argparse.Namespace:
     add("--cases", nargs="+", choices=CASES, default=[c for c in CASES if c != "lora-lean"])
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--diffsynth", metavar="PYTHON", default=sys.executable, help="the one that has DiffSynth")
+    add("--blocks", type=int, help="in place of the size's own number")
     add("--rounds", type=int, default=9, help="0 times the first step, so do not compile")
     add("--no-memory", dest="memory", action="store_false", help="spares each contender two steps")
     add("--profile", action="store_true", help="also the time in each kind of kernel")
     add("--json", type=Path, metavar="FILE")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as train.device=cpu")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if "mm-matched" in given.contenders and not (PEER in given.contenders and given.memory):
+        parser.error(f"mm-matched needs {PEER} and its memory.")
+    return given
 
 
 def main() -> None:
@@ -143,7 +178,7 @@ def main() -> None:
         for trial in map(Trial._make, product(a.families, a.sizes, a.cases)):
             if trial.family != "wan" and trial.case == "denoise":
                 continue
-            trial.write(folder := root / f"{trial.family}-{trial.size}", a.set)
+            trial.write(folder := root / f"{trial.family}-{trial.size}", a.set, a.blocks)
             here.release_memory()
             field = [contender for contender in everyone if contender.enters(trial)]
             results, rate = race(field, folder, a.rounds, device.DTYPES[precision], a.memory)

@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,24 +18,28 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 Trial = SimpleNamespace  # see `Trial.write` in trials.py
-Work = Callable[[], Tensor]  # one step; returns the loss, or the denoised latents
+Work = Callable[[], Tensor]  # one step; gives the loss and gradient norm, or denoised latents
+Predict = Callable[[], Sequence[Tensor]]  # a forward pass; gives the video, and any sound
 _KINDS = {"attention": "flash|fmha|sdpa|attention", "matmuls": "gemm|nvjet|mm_?$", "other": ""}
 
 
-def adamw_step(trial: Trial, weights: Iterable[nn.Parameter], predict: Work) -> Work:
+def adamw_step(trial: Trial, weights: Iterable[nn.Parameter], predict: Predict) -> Work:
     """A peer's training step. Unlike ours, it gets its noise ready-made."""
     trained = [weight for weight in weights if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, trial.lr, fused=True)
+    first = 1 if "clean_frames" in trial.stored else 0  # A given frame has no loss.
 
     def step() -> Tensor:
         with autocast(trial):
-            output = predict()
-        loss = F.mse_loss(output.float(), trial.target)
+            video, *sound = predict()
+        loss = F.mse_loss(video[:, :, first:].float(), trial.target[:, :, first:])
+        if sound:
+            loss = loss + trial.audio_weight * F.mse_loss(sound[0].float(), trial.audio_target)
         loss.backward()
-        nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+        norm = nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return torch.stack([loss.detach(), norm])
 
     return step
 
@@ -89,7 +93,14 @@ def _profile(work: Work, device: str) -> dict[str, object]:
     return {"kinds": kinds, "kernels": dict(kernels.most_common(20))}
 
 
-def serve(build: Callable[[Trial, str], Work]) -> None:
+def read_trial(folder: Path) -> Trial:
+    settings = json.loads((folder / "trial.json").read_text())
+    tensors = load_file(folder / "inputs.safetensors", settings["device"])
+    torch.set_float32_matmul_precision("highest" if settings["precision"] == "fp32" else "high")
+    return Trial(folder=folder, **settings, **tensors)
+
+
+def serve(build: Callable[..., Work]) -> None:
     """Answer one JSON line with another, until the driver closes the pipe."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler would announce itself
@@ -98,16 +109,14 @@ def serve(build: Callable[[Trial, str], Work]) -> None:
     for line in sys.stdin:
         command, *arguments = json.loads(line)
         answer: object = None
-        if command == "load":
-            work, folder = None, Path(arguments[0])
-            torch.compiler.reset()
+        if command in ("load", "reload"):  # Only a reload keeps the compiled graphs.
+            work = None
+            if command == "load":
+                torch.compiler.reset()
             gc.collect()
-            settings = json.loads((folder / "trial.json").read_text())
-            tensors = load_file(folder / "inputs.safetensors", device := settings["device"])
-            torch.set_float32_matmul_precision(
-                "highest" if settings["precision"] == "fp32" else "high"
-            )
-            work = build(Trial(folder=folder, **settings, **tensors), arguments[1])
+            trial = read_trial(Path(arguments[0]))
+            device = trial.device
+            work = build(trial, *arguments[1:])
         elif command == "time":
             answer = _timed(work, device)
         elif command == "profile":

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from trials import SKIPPING
+from trials import SKIPPING, features
 
 import mm
 from contenders.common import Trial, Work, serve
@@ -15,17 +15,19 @@ from mm.job import Job
 from mm.loading import weights
 from mm.loading.config import Config
 from mm.loading.source import ModelSource
-from mm.nn.features import Features, Latents
+from mm.nn.features import Tensors, by_name
 from mm.nn.predictor import Predictor
 from mm.optim.adamw import AdamW
 from mm.parallel.inference import SamplingMesh
 from mm.parallel.network import Network
-from mm.recipes.noising import add_noise
+from mm.recipes.losses import stream_losses, total_loss
+from mm.recipes.noising import NoisedBatch, add_noise
 from mm.sampling.denoise import SampleInputs, Settings, sample_latents
 from mm.sampling.predictors import Predictors
 
 
-def build(trial: Trial, variant: str) -> Work:
+def build(trial: Trial, variant: str, selective: int | None = None) -> Work:
+    """With `selective`, so many blocks recompute selectively, and those before them in full."""
     settings = [f"train.compile={'eager' not in variant}", *SKIPPING.get(variant, [])]
     if "unfolded" in variant:
         settings.append("predictor.fold_text_padding=false")
@@ -33,32 +35,43 @@ def build(trial: Trial, variant: str) -> Work:
     config = config.for_device(here)
     query = config.spec.attention_shape(config.data.shapes[0], 1)
     here.choose_attention(query, device.DTYPES[trial.precision])
-    return _denoising(trial, config) if trial.case == "denoise" else _training(trial, config)
+    if trial.case == "denoise":
+        return _denoising(trial, config)
+    return _training(trial, config, selective)
 
 
-def _training(trial: Trial, config: Config) -> Work:
-    (expert,) = config.spec.predictor.experts()
+def _training(trial: Trial, config: Config, selective: int | None) -> Work:
+    spec = config.spec
+    (expert,) = spec.predictor.experts()
 
     def fill(predictor: Predictor) -> None:
+        if trial.hollow:
+            return
         weights.fill_base(predictor, expert, 0)
         if config.lora:
             weights.fill_adapters(predictor, expert, config)
 
-    network = Network(
-        Job(config, World(), Mesh(Layout(), 60), silent, {}, 0), expert.config.build, fill
-    )
-    optimizer, spec = AdamW([network], config.train), config.spec
-    text = (trial.text, trial.pooled)[: len(config.text_encoder)]
-    sample = Features(Latents(mean=trial.clean), text, seed=0)
+    modes = []
+    if selective is not None:
+        full = trial.recomputed_blocks - selective
+        modes = ["full"] * full + ["selective"] * selective + ["none"]
+    job = Job(config, World(), Mesh(Layout(), 60), silent, {}, 0, modes)
+    network = Network(job, expert.config.build, fill, weights=expert.config)
+    optimizer = AdamW([network], config.train)
+    sample = features(vars(trial), trial.stored)
+
+    def loss(prediction: Tensor | Tensors, batch: NoisedBatch) -> Tensor:
+        return total_loss(stream_losses(by_name(prediction), batch.targets), spec.diffusion)
 
     def step() -> Tensor:
         totals = network.forward_backward(
             [[sample]],
-            lambda prediction, batch: batch.target.squared_error(prediction),
+            loss,
             prepare=lambda samples: add_noise(samples, config, spec, expert.noise),
             scale=optimizer.scale,
         )
-        return torch.tensor(optimizer.step(trial.lr, totals).loss)
+        update = optimizer.step(trial.lr, totals)
+        return torch.tensor([update.loss, update.grad_norm])
 
     return step
 

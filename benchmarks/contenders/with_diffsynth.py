@@ -79,7 +79,7 @@ def build(trial: Trial, variant: str) -> Work:
     if trial.case == "denoise":
         return denoise
     return adamw_step(
-        trial, model.parameters(), lambda: predict(trial.noisy, trial.timestep, trial.text)
+        trial, model.parameters(), lambda: [predict(trial.noisy, trial.timestep, trial.text)]
     )
 
 

@@ -6,14 +6,16 @@ It also gets the TF32 setting and the attention kernel that mm chooses for itsel
 import diffusers
 import peft
 import torch
-import torch.nn.functional as F
+from accelerate import init_empty_weights
 from diffusers.training_utils import cast_training_params
-from einops import rearrange
-from torch import Tensor, nn
+from torch import nn
 
 from contenders.common import Trial, Work, adamw_step, serve
+from contenders.diffusers_calls import CALLS, padded
 from mm import device
 from mm.config.schema import TrainConfig
+from mm.loading.weights import RandomWeights
+from mm.weights.shards import Shard
 
 
 def build(trial: Trial, variant: str) -> Work:
@@ -21,13 +23,9 @@ def build(trial: Trial, variant: str) -> Work:
     here.configure(TrainConfig(precision=trial.precision))
     here.choose_attention(trial.query, dtype)
     stored = dtype if trial.lora or trial.case == "denoise" else torch.float32
-    model = getattr(diffusers, trial.kind).from_pretrained(
-        trial.folder / "model", torch_dtype=stored
-    )
-    model.to(trial.device).train(trial.case != "denoise")
+    model = _load(trial, stored).train(trial.case != "denoise")
     if trial.lora:
-        model.add_adapter(peft.LoraConfig(r=16, lora_alpha=16, target_modules=trial.lora_targets))
-        cast_training_params(model)
+        _add_lora(trial, model)
     if trial.lora or trial.case == "recompute":
         model.enable_gradient_checkpointing()
     if trial.case == "denoise":
@@ -38,35 +36,40 @@ def build(trial: Trial, variant: str) -> Work:
                 block.compile(fullgraph=True)
     if trial.case == "denoise":
         return _denoising(trial, model)
-    return adamw_step(trial, model.parameters(), _call(trial, model, dtype))
+    return adamw_step(trial, model.parameters(), CALLS[trial.family](trial, model, dtype))
 
 
-def _padded(text: Tensor, rows: int) -> Tensor:
-    return F.pad(text, (0, 0, 0, rows - len(text)))[None]
-
-
-def _call(trial: Trial, model: nn.Module, dtype: torch.dtype) -> Work:
-    """With the text padded as the family's pipeline pads it."""
-    latents = trial.noisy.to(dtype)
-    time = trial.timestep
-    text = _padded(trial.text, trial.text_rows)
-    mask = (torch.arange(trial.text_rows, device=trial.device) < len(trial.text))[None].float()
-    _, _, t, h, w = latents.shape
-    if trial.family == "wan":
-        return lambda: model(latents, time, text).sample
-    if trial.family == "hunyuan":
-        guidance = torch.full_like(time, 1000)
-        return lambda: model(latents, time, text, mask, trial.pooled, guidance).sample
-    if trial.family == "ltx":
-        tokens, scale = rearrange(latents, "b c t h w -> b (t h w) c"), (8 / 25, 32, 32)
-        return lambda: model(tokens, text, time, mask, t, h, w, scale).sample.mT.unflatten(
-            2, (t, h, w)
+def _load(trial: Trial, dtype: torch.dtype) -> nn.Module:
+    kind = getattr(diffusers, trial.kind)
+    if not trial.hollow:
+        return kind.from_pretrained(trial.folder / "model", torch_dtype=dtype).to(trial.device)
+    with init_empty_weights(include_buffers=False):
+        model = kind.from_config(trial.published)
+    in_fp32 = set(model._keep_in_fp32_modules or ())
+    weights = {
+        name: torch.empty_like(
+            weight, device=trial.device, dtype=None if in_fp32 & set(name.split(".")) else dtype
         )
-    pipeline = diffusers.CogVideoXPipeline(None, None, None, model, None)
-    rotary = pipeline._prepare_rotary_positional_embeddings(8 * h, 8 * w, t, trial.device)
-    return lambda: model(latents.transpose(1, 2), text, time, image_rotary_emb=rotary)[0].transpose(
-        1, 2
-    )
+        for name, weight in model.named_parameters()
+    }
+    model.load_state_dict(weights, strict=False, assign=True)
+    return model.to(trial.device)
+
+
+def _add_lora(trial: Trial, model: nn.Module) -> None:
+    """It starts from mm's first values, so that the gradients can be compared."""
+    rank, alpha = trial.lora
+    settings = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=trial.lora_targets)
+    with torch.device(trial.device):
+        model.add_adapter(settings)
+    cast_training_params(model)
+    if not trial.hollow:
+        factors = {
+            name.replace(".default", ""): Shard.of(weight)
+            for name, weight in model.named_parameters()
+            if weight.requires_grad
+        }
+        RandomWeights(trial.config["train"]["seed"], "predictor.").read(factors)
 
 
 def _denoising(trial: Trial, model: nn.Module) -> Work:
@@ -75,8 +78,8 @@ def _denoising(trial: Trial, model: nn.Module) -> Work:
     pipeline.set_progress_bar_config(disable=True)
     return lambda: (
         pipeline(
-            prompt_embeds=_padded(trial.text, trial.text_rows),
-            negative_prompt_embeds=_padded(trial.negative, trial.text_rows),
+            prompt_embeds=padded(trial.text, trial.text_rows),
+            negative_prompt_embeds=padded(trial.negative, trial.text_rows),
             **dict(zip(("num_frames", "height", "width"), trial.shape, strict=True)),
             num_inference_steps=trial.steps,
             guidance_scale=trial.guidance,
