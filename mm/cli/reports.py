@@ -14,6 +14,7 @@ from mm.device import Device
 
 if TYPE_CHECKING:
     from mm.data.check import Report
+    from mm.data.stages import Stage
     from mm.importing.imported import Imported
     from mm.planning.fit import Estimate
     from mm.planning.plan import Plan
@@ -55,6 +56,7 @@ def check(report: "Report", as_json: bool) -> str:
         f"{report.decoded} decoded in full, at {dataset.config.rate:g} fps.",
         table([("bucket", "clips"), *shown]),
         f"{report.steps_per_epoch} step(s) per epoch{pairs}.",
+        *(f"Stage {number}: {stage}." for number, stage in enumerate(report.stages, 1)),
         *filter(None, [dataset.describe_coverage()]),
         *(
             f"{count} clip(s) name a {kind} file"
@@ -124,10 +126,16 @@ def _row(e: "Estimate") -> dict[str, Any]:
 
 
 def plan(found: "Plan", as_json: bool) -> str:
+    from mm.planning.stages import seconds_by_stage
+
     job, cluster, estimates = found
     best = estimates[0]
+    stages = seconds_by_stage(job, best, cluster) if best.fits else []
     if as_json:
-        return json.dumps(list(map(_row, estimates)))
+        records = list(map(_row, estimates))
+        if stages:
+            records[0]["stages"] = [s.as_json() | {"step_seconds": each} for s, each in stages]
+        return json.dumps(records)
     rows: list[Sequence[object]] = [
         (*_SIZES, "full/selective/none", "GiB/device", "GiB/host", "s/step", "fits")
     ]
@@ -141,6 +149,7 @@ def plan(found: "Plan", as_json: bool) -> str:
         advice = [
             f"Fastest: {' '.join([best.layout.overrides(), *best.overrides])}",
             f"Its peak ({best.memory.phase}), in GiB: {', '.join(parts) or 'under 0.1'}.",
+            *_stage_times(stages),
         ]
     else:
         advice = [f"None fits. {found.why_none_fits()}"]
@@ -158,6 +167,16 @@ def plan(found: "Plan", as_json: bool) -> str:
             f"{cluster.network_bandwidth:g} GB/s between. Encoding is not counted.",
         ]
     )
+
+
+def _stage_times(stages: Sequence[tuple["Stage", float]]) -> list[str]:
+    if not stages:
+        return []
+    hours = sum(len(stage.steps) * seconds for stage, seconds in stages) / 3600
+    return [
+        f"The table is for the largest size. With its stages, the run takes {hours:.3g} hours:",
+        *(f"  {stage}, {seconds:.3g} s/step" for stage, seconds in stages),
+    ]
 
 
 def evaluation(report: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import os
+from bisect import bisect_left
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
 from mm.common.errors import UserError
 from mm.common.text import system_encoding
 from mm.config.keys import fixed, free, per_job, tunable
+from mm.config.stages import StageConfig, Stages
 from mm.config.values import (
     Caption,
     CodePage,
@@ -21,6 +23,7 @@ from mm.config.values import (
     Frames,
     LocalPath,
     Number,
+    Positive,
     Rate,
     Section,
     Shape,
@@ -79,6 +82,10 @@ class DataConfig(DatasetOptions):
     buckets: Buckets | None = fixed(
         None,
         "A list of `[frames, height, width]`. `null` is one size. Left out, they follow the data.",
+    )
+    stages: Stages = fixed([], "Smaller sizes to train at first, each up to its `until`.")
+    stages_total: Positive | None = fixed(
+        None, "The steps of which an `until` is a share. Left out, those that the run began with."
     )
     window: Literal["start", "random", "all"] | None = tunable(
         None, "Where a clip's frames come from. Left out, `start`, but uncut footage is refused."
@@ -164,6 +171,30 @@ class DataConfig(DatasetOptions):
             return self.listed_buckets
         assert self.frames and self.height and self.width, "load_config fills these in"
         return [(self.frames, self.height, self.width)]
+
+    def shape_in(self, stage: StageConfig, bucket: Shape) -> Shape:
+        return stage.shrink(bucket, self.shapes[0][1:], self.multiples)
+
+    @property
+    def stage_shapes(self) -> list[Shape]:
+        """What the stages make of `shapes`."""
+        return [self.shape_in(stage, shape) for stage in self.stages for shape in self.shapes]
+
+    @property
+    def has_stage_shares(self) -> bool:
+        return any(stage.until < 1 for stage in self.stages)
+
+    @property
+    def stage_ends(self) -> list[int]:
+        """Each stage's last step."""
+        if not self.has_stage_shares:
+            return [int(stage.until) for stage in self.stages]
+        assert self.stages_total, "with_steps fills this in"
+        return [round(stage.until * self.stages_total) for stage in self.stages]
+
+    def stage_at(self, step: int) -> int:
+        """An index into `stages`, or their number once the run has its own size."""
+        return bisect_left(self.stage_ends, step)
 
     @property
     def clips_per_sample(self) -> int:

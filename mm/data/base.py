@@ -12,6 +12,18 @@ log = logging.getLogger(__name__)
 
 
 def with_steps(config: Config, samples: int) -> Config:
+    """With epochs turned into steps, and with the steps that the stages' shares refer to."""
+    return with_stages_total(_epochs_as_steps(config, samples))
+
+
+def with_stages_total(config: Config) -> Config:
+    """A run stores it, and so keeps its stages where they are when it is extended."""
+    if config.data.has_stage_shares and not config.data.stages_total:
+        return config.with_values({"data.stages_total": config.train.steps})
+    return config
+
+
+def _epochs_as_steps(config: Config, samples: int) -> Config:
     if not (train := config.train).epochs:
         return config
     steps = max(1, math.ceil(round(train.epochs * math.ceil(samples / train.global_batch_size), 6)))

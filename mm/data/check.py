@@ -14,12 +14,14 @@ from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.registry import is_plugin
+from mm.data.base import with_steps
 from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.loader import SampleReader, prefetch, read_sample
 from mm.data.order import clips_of, order_of
 from mm.data.sources.entry import paths_by_kind
 from mm.data.splits import Clips
+from mm.data.stages import Stage, stages_of
 from mm.distributed.world import World
 from mm.encoders.text.base import TextEncoderConfig
 from mm.loading.config import Config
@@ -45,6 +47,7 @@ class Report:
 
     held_out: Dataset | None  # the rows that are marked so
     refusal: UserError | None  # why training would stop, apart from the clips in `failed`
+    stages: list[Stage]
 
     @property
     def failures(self) -> dict[str, str]:
@@ -86,6 +89,7 @@ class Report:
                 _row(held, c) for held in filter(None, [self.held_out]) for c in range(len(held))
             ],
             "footage": {f"{k}_seconds": v for k, v in self.dataset.coverage()._asdict().items()},
+            **({"stages": [stage.as_json() for stage in self.stages]} if self.stages else {}),
         }
 
 
@@ -135,6 +139,9 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     steps = math.ceil(dataset.samples / config.train.global_batch_size)
     listing = dataset.listing
     held = bucketed(config.data, listing, listing.held_out) if listing.held_out.any() else None
+    stages = []
+    if config.data.stages and len(dataset):
+        stages = stages_of(with_steps(config, dataset.samples), dataset.counts())
     return Report(
         dataset,
         decoded,
@@ -144,6 +151,7 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
         sheet if drawn else None,
         held,
         refusal,
+        stages,
     )
 
 

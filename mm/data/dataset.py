@@ -20,6 +20,7 @@ from mm.common.memo import digest_of
 from mm.common.progress import Progress, silent
 from mm.config.conditions import FILE_KINDS, FILE_SLOTS, Kinds, kind_of
 from mm.config.data import DataConfig
+from mm.config.stages import StageConfig
 from mm.config.values import Shape
 from mm.data import arrow, buckets, preferences
 from mm.data.coverage import Coverage, coverage
@@ -101,6 +102,10 @@ class Dataset:
         arrays = {name: getattr(self, name)[kept] for name in names}
         return replace(self, **arrays, left_out=frozenset(places))
 
+    def in_stage(self, stage: StageConfig) -> "Dataset":
+        """The same clips in the same buckets, of which several may now have one shape."""
+        return replace(self, shapes=[self.config.shape_in(stage, shape) for shape in self.shapes])
+
     def __getitem__(self, clip: int) -> Record:
         media, captions = self.listing[int(self.rows[clip])]
         if self.config.window == "all" and self.seconds[clip]:
@@ -134,8 +139,10 @@ class Dataset:
         return self.shapes[self.bucket[clip]]
 
     def counts(self) -> dict[Shape, int]:
-        counts = np.bincount(self.bucket, minlength=len(self.shapes)).tolist()
-        return {shape: count for shape, count in zip(self.shapes, counts, strict=True) if count}
+        counts = Counter[Shape]()
+        for shape, count in zip(self.shapes, np.bincount(self.bucket).tolist(), strict=False):
+            counts[shape] += count
+        return {shape: count for shape, count in counts.items() if count}
 
     def usual_shape(self) -> Shape:
         """The fullest bucket, of the videos if there are any.

@@ -25,6 +25,7 @@ from mm.data.index import drop_unused
 from mm.data.listing import Listing
 from mm.data.order import Sample, clips_of, fixed_samples
 from mm.data.overlap import shared_places
+from mm.data.stages import by_stage, stages_of, warn_if_unfinished
 from mm.distributed.world import World
 from mm.loading.conditions import with_named_files
 from mm.loading.config import Config
@@ -79,12 +80,12 @@ def _require_cut(train: Dataset) -> None:
         )
 
 
-def _check_buckets(config: Config, train: Dataset) -> None:
+def _check_buckets(config: Config, train: Dataset, key: str) -> None:
     """Automatic ones and those of stills, which loading the config could not know."""
     spec, sharers = config.spec, config.parallel.cp
     for (frames, *size), count in train.counts().items():
         check = partial(spec.predictor.check_shape, spatial_factor=spec.ae.spatial_factor)
-        names = [f"data.buckets {[frames, *size]}: {key}" for key in ("frames", "height", "width")]
+        names = [f"{key} {[frames, *size]}: {name}" for name in ("frames", "height", "width")]
         check((max(frames, 2), size[0], size[1]), names=names)
         if sharers > 1:
             tokens = kept_tokens(spec.tokens((1, size[0], size[1])), config.train.token_routing)
@@ -154,12 +155,16 @@ class Clips(Data):
             if config.data.on_overlap == "skip":
                 media = [held[clip].media for clip in self.held_out_clips]
                 shared = world.on_main(lambda: shared_places(media, self._whole))
-        self.train = self._whole.without(shared)
+        self._train_on(self._whole.without(shared))
         self.fingerprint = self.train.fingerprint
         if last and last[1].data != self.fingerprint:  # now, since an epoch's length follows
             self.changes_since(last[1].data)
         self._comment_on(shared, bool(last and last[1].held_out == self.held_out_fingerprint))
         self.shape = self.train.usual_shape()
+
+    def _train_on(self, train: Dataset) -> None:
+        self.train = train
+        self.by_stage = by_stage(train)
 
     def _announce(self, dataset: Dataset, title: str) -> None:
         if self._quiet:
@@ -178,12 +183,18 @@ class Clips(Data):
 
     def completed(self, config: Config) -> Config:
         if config.is_diffusion and config.predictor:
-            _check_buckets(config, self.train)
+            _check_buckets(config, self.train, "data.buckets")
+            for index, dataset in enumerate(self.by_stage[:-1]):
+                _check_buckets(config, dataset, f"data.stages.{index}")
         config = with_named_files(config, counts := self.train.condition_counts())
         for kind in config.file_kinds:
             if count := counts.get(kind := kind.removesuffix("_path")):
                 self._report_condition(config, kind, count)
-        return with_validation(super().completed(config), self.train)
+        config = with_validation(super().completed(config), self.train)
+        if config.data.stages and not self._quiet:
+            log.info("Stages: %s.", "; ".join(map(str, stages_of(config, self.train.counts()))))
+        warn_if_unfinished(config)
+        return config
 
     def _report_condition(self, config: Config, kind: str, count: int) -> None:
         total = len(self.train)
@@ -245,7 +256,8 @@ class Clips(Data):
         # With the list of clips, a checksum that is merely no longer known has not counted.
         if saved.contents not in ("", now.contents) and not found:
             return None
-        self.train, self.fingerprint = restored, fingerprint
+        self._train_on(restored)
+        self.fingerprint = fingerprint
         self.shape = restored.usual_shape()
         if restored.unreadable:
             self.unreadable |= {error.name: error.reason for error in restored.unreadable.values()}

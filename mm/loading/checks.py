@@ -31,3 +31,27 @@ def check_parts_fit(config: Config) -> None:
     config.data.set_multiples(spec.multiples, spec.ae.groups[0].frames)
     for shape in config.data.shapes:
         spec.check_shape(shape, shape_keys(config, shape))
+
+
+def check_stages(config: Config) -> None:
+    """Each stage must be a size that the model takes, and no larger than the run's own."""
+    data = config.data
+    largest = [max(values) for values in zip(*data.shapes, strict=True)]
+    for index, stage in enumerate(data.stages):
+        names = [f"data.stages.{index}.{name}" for name in ("frames", "height", "width")]
+        given = stage.frames, stage.height, stage.width
+        for name, value, most in zip(names, given, largest, strict=True):
+            if value and value > most:
+                raise UserError(
+                    f"{name}={value} is above the run's own {most}. Stages are the smaller sizes "
+                    "that come first, so give the largest size in data itself."
+                )
+        if stage.frames == 1 < largest[0] and data.skip_stills:
+            raise UserError(
+                f"{names[0]}=1 would train on stills, which data.skip_stills leaves out: a model "
+                f"that is given the first frame learns nothing from one. Use {data.shortest_clip}."
+            )
+        if not config.predictor:
+            continue
+        for shape in data.shapes:
+            config.spec.check_shape(data.shape_in(stage, shape), names)

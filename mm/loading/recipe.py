@@ -132,6 +132,8 @@ def refuse_unused(schema: type[RecipeSchema], config: Config, tree: Tree) -> Non
             f"data.pairs: recipe={recipe} would train on the rejected clips too. Remove it. "
             "data.path_column=chosen reads the others alone."
         )
+    if config.data.stages and "predictor" not in used:
+        raise UserError(f"data.stages is for diffusion models, not recipe={recipe}. Remove it.")
     if config.preview and config.preview.prompts and "predictor" not in used:
         raise UserError(f"preview.prompts has no effect with recipe={recipe}.")
 

@@ -11,7 +11,7 @@ from mm.common.runs import is_run
 from mm.config.origins import flatten
 from mm.config.sources import ConfigSource, Tree, merge_sources
 from mm.loading import defaults, parent
-from mm.loading.checks import check_parts_fit, check_top_level
+from mm.loading.checks import check_parts_fit, check_stages, check_top_level
 from mm.loading.config import Config
 from mm.loading.data_defaults import complete_buckets, complete_data
 from mm.loading.exported import apply_exported
@@ -44,6 +44,8 @@ def load_config(*sources: ConfigSource) -> Config:
     tree, stated = merge_sources(sources)
     import_parts(tree)
     config = resolve(tree, stated)
+    if config.data.stages:
+        check_stages(config)
     defaults.complete_training(config, stated)
     complete_sampling(config, stated)
     # A run that is under way may have best checkpoints to keep from when it did validate.

@@ -68,6 +68,8 @@ class Features:
     mask: Tensor | None = None  # loss weights that broadcast to the latents
     noise: tuple[float, float] | None = None  # the range of its noise level, if not its expert's
     index: int | None = None  # among all samples of the run; None outside a training step
+    # In a stage, its shares of the latent frames and of the area that it has at the final size.
+    shrunk: tuple[float, float] | None = None
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Features":
         return replace(self, video=self.video.each(change), text=tuple(map(change, self.text)))

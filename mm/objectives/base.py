@@ -153,6 +153,14 @@ class Objective(PretrainedConfig, ABC):
         """The part of the span that lies in `noise_range`."""
         return max(span[0], self.noise_range[0]), min(span[1], self.noise_range[1])
 
+    def for_stage(self, length: float, area: float) -> Self:
+        """The objective for a clip that has these shares of its final latent frames and area.
+
+        Fewer tokens hide a picture at less noise. By SD3's rule (arXiv 2403.03206), the ratio of
+        noise to signal that hides as much goes with the square root of their number.
+        """
+        return self
+
     def guidance_at(self, guidance: float, timestep: float, steps: int) -> float:
         """The scale at this timestep, for guidance that varies over the `steps`."""
         return guidance

@@ -5,8 +5,9 @@ import math
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import torch
-from pydantic import model_validator
+from pydantic import PrivateAttr, model_validator
 from torch import Tensor
 
 from mm.config.keys import fixed, free
@@ -46,6 +47,7 @@ class Discrete(Objective):
     snr_gamma: Rate | None = fixed(None, "Min-SNR weighting: above this SNR, steps count less.")
     sampler: Literal["ddim", "dpm"] | None = free(None, "By default the published one.")
     dynamic_guidance: bool = free(False, "CogVideoX's guidance, which varies from step to step.")
+    _token_share: float = PrivateAttr(default=1.0)  # in a stage, of those at the final size
 
     @model_validator(mode="after")
     def _learnable(self) -> Self:
@@ -78,11 +80,25 @@ class Discrete(Objective):
         timestep = int(torch.randint(first, end, (), generator=generator))
         if isinstance(generator, StratifiedGenerator):
             timestep = first + int(generator.quantile * (end - first))
+        if self._token_share != 1:
+            timestep = max(first, self._shifted(timestep))
         share = self.alphas_cumprod[timestep]
         noise = normal_like(clean, generator)
         alpha, sigma = math.sqrt(share), math.sqrt(1 - share)
         target = noise if self.prediction_type == "epsilon" else alpha * noise - sigma * clean
         return Noised(alpha * clean + sigma * noise, target, timestep, self._weight(share))
+
+    def for_stage(self, length: float, area: float) -> Self:
+        _ = self.alphas_cumprod  # It is computed here once, and not by every copy.
+        objective = self.model_copy()
+        objective._token_share = length * area
+        return objective
+
+    def _shifted(self, timestep: int) -> int:
+        """The timestep whose SNR is nearest to this one's over the share of the tokens."""
+        share = self.alphas_cumprod[timestep]
+        wanted = share / (share + (1 - share) * self._token_share)
+        return int(np.abs(np.subtract(self.alphas_cumprod, wanted)).argmin())
 
     def _weight(self, share: float) -> float:
         if self.snr_gamma is None:

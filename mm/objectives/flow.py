@@ -88,6 +88,11 @@ class FlowMatching(Objective):
         timestep = sigma * self.num_train_timesteps
         return Noised(clean.lerp(noise, sigma), noise - clean, timestep, weight)
 
+    def for_stage(self, length: float, area: float) -> Self:
+        if self.timesteps == "shifted_logit_normal":  # It follows the tokens by itself.
+            return self
+        return self.model_copy(update={"shift": self.shift * math.sqrt(length * area)})
+
     def for_stream(self, name: str) -> StreamObjective:
         """Every stream has the video's noise level."""
         return StreamObjective(self.noise_at, self.start_sampling)

@@ -134,11 +134,13 @@ class TrainingMemory:
     def store_size(self) -> float:
         """An upper bound on the feature store's bytes, if every clip has one caption."""
         flags = storable(self.config)
-        clips = self.workload.clips
+        clips = self.workload.at_all_sizes
         size = 0.0
         if VIDEO_FLAG in flags:
             size += sum(count * self.encoders.entry(shape) for shape, count in clips.items())
         if TEXT_FLAG in flags:
+            if not self.spec.conditioning.shown:  # A caption's states then serve every stage.
+                clips = self.workload.clips
             size += sum(count * self.encoders.prompt(shape) for shape, count in clips.items())
         return size
 
@@ -220,7 +222,7 @@ class TrainingMemory:
         bucket also keeps the blocks' input and output, and the gradients of both."""
         blocks, ends = self._held(layout, 0)
         gradients = self._trained_models * self.trained_bytes(Weights.sum([*blocks, ends]))
-        tokens = sum(map(self.spec.tokens, self.workload.clips)) * self.config.clips_per_pass
+        tokens = sum(map(self.spec.tokens, self.workload.at_all_sizes)) * self.config.clips_per_pass
         fixed = 4 * tokens * self.spec.predictor.dimensions.width * self.precision.itemsize
         activations = self.activations(layout, 0, settings.feed_forward_chunks)
         pool = max(activations.during_backward(activations.modes(settings), offload=False))

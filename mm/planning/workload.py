@@ -5,12 +5,13 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mm.config.values import Shape
 from mm.data.dataset import Dataset
 from mm.data.references import heaviest_references
+from mm.data.stages import Stage, by_stage, stages_of
 from mm.data.store import INDEX
 from mm.loading.config import Config
 from mm.media.references import ReferenceSets
@@ -31,6 +32,10 @@ def _most_held_out(config: Config) -> int:
     return config.validation.max_clips * config.data.clips_per_sample if config.validation else 0
 
 
+def _counts(datasets: Sequence[Dataset]) -> Counter[Shape]:
+    return sum((Counter(dataset.counts()) for dataset in datasets), Counter[Shape]())
+
+
 @dataclass(frozen=True)
 class Workload:
     clips: Mapping[Shape, int]  # how many of each shape; 0 where the data was not read
@@ -38,24 +43,37 @@ class Workload:
     repeats: bool = True  # whether clips come up more than once
     disk: float = math.inf  # bytes that a feature store can have
     references: ReferenceSets = ()  # as `ModelSpec` has them
+    stages: Sequence[Stage] = ()
+    in_stages: Mapping[Shape, int] = field(default_factory=dict)  # `clips`, at the smaller sizes
 
     @classmethod
     def of(cls, config: Config, datasets: Sequence[Dataset], done: int = 0) -> "Workload":
         """`datasets` are the training data, and then any validation data."""
         train = config.train
         folder = store_folder(config)
-        clips = sum((Counter(dataset.counts()) for dataset in datasets), Counter[Shape]())
         held_out = min(len(datasets[-1]), _most_held_out(config))
         # A run that has filled its own store goes on with it.
         filled = done > 0 and not config.data.cache_dir and (folder / INDEX).exists()
         repeats = filled or (train.steps - done) * train.global_batch_size > datasets[0].samples
         disk = math.inf if filled else _room(folder)
-        return cls(clips, held_out, repeats, disk, heaviest_references(config.spec, datasets))
+        references = heaviest_references(config.spec, datasets)
+        stages = stages_of(config, datasets[0].counts())
+        in_stages = _counts(by_stage(datasets[0])[:-1])
+        return cls(_counts(datasets), held_out, repeats, disk, references, stages, in_stages)
 
     @classmethod
     def assumed(cls, config: Config) -> "Workload":
         """Without the data: every bucket is used, and the clips repeat."""
-        return cls(dict.fromkeys(config.data.shapes, 0), _most_held_out(config))
+        stages = stages_of(config, config.data.shapes)
+        clips = dict.fromkeys(config.data.shapes, 0)
+        in_stages = dict.fromkeys(config.data.stage_shapes, 0)
+        return cls(clips, _most_held_out(config), stages=stages, in_stages=in_stages)
+
+    @property
+    def at_all_sizes(self) -> Mapping[Shape, int]:
+        clips = Counter(self.clips)
+        clips.update(self.in_stages)
+        return clips
 
     @property
     def largest(self) -> Shape:
@@ -63,7 +81,7 @@ class Workload:
 
     @property
     def smallest(self) -> Shape:
-        return min(self.clips, key=math.prod)
+        return min(self.at_all_sizes, key=math.prod)
 
     @property
     def extremes(self) -> set[Shape]:

@@ -146,7 +146,8 @@ def _noise_sample(sample: Features, spec: ModelSpec, span: Span, run_seed: int) 
         clean = torch.cat([*leading, clean], dim=1)
         mask = None if mask is None else torch.cat([*map(torch.ones_like, leading), mask], dim=1)
     patch = math.prod(spec.predictor.patch)
-    video = spec.diffusion.noise(clean, generator, sample.noise or span, patch)
+    objective = spec.diffusion.for_stage(*sample.shrunk) if sample.shrunk else spec.diffusion
+    video = objective.noise(clean, generator, sample.noise or span, patch)
     conditions = conditioning.for_training(sample.video, clean, generator)
     streams = {
         name: spec.diffusion.for_stream(name).noise(sample.video[name], generator, video.timestep)

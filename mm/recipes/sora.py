@@ -269,7 +269,7 @@ class SoraRecipe(Recipe):
 
     def _flops(self, step: int, sparsity: Sparsity) -> float:
         config = self.config
-        shapes = Counter(sample.shape for sample in self.feed.order.samples(step))
+        shapes = Counter(sample.shape for sample in self.feed.samples(step))
         forward = sum(count * self.feed.flops(shape, sparsity) for shape, count in shapes.items())
         return forward * self.passes(config).work(bool(config.lora)) * config.data.clips_per_sample
 

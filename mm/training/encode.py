@@ -81,7 +81,8 @@ def fill_store(
     resuming: bool = False,
 ) -> None:
     """Collective: encode what the store lacks, and free the encoders afterwards."""
-    stores = [Store(config, dataset, digests) for dataset in data.datasets]
+    datasets = [*data.datasets, *data.by_stage[:-1]]
+    stores = [Store(config, dataset, digests) for dataset in datasets]
     world.on_main(stores[0].create)
     for store in stores:
         store.identify_clips(world, progress)
@@ -97,22 +98,25 @@ def fill_store(
 
     after_clips = bool(config.spec.conditioning.shown)  # they are read with the clips' pictures
     texts = 0 if after_clips else captions()
-    latents = skipped = 0
+    latents = 0
+    failed = set[str]()
     build_once = cache(build)  # for the clips of all stores
     for store in stores:
         device.free_unused()
         shares = world.everywhere(partial(_encode_clips, store, world, build_once, progress))
         failures = [error for _, errors in shares for error in errors]
         for error in failures:
-            log.warning("Skipping %s", error)
+            if error.name not in failed:  # Each stage's size fails again.
+                log.warning("Skipping %s", error)
+        failed |= {error.name for error in failures}
         store.dataset.require_usable({error.name: error.reason for error in failures})
         latents += sum(count for count, _ in shares)
-        skipped += len(failures) + len(store.dataset.skipped)
     build_once.cache_clear()
     device.free_unused()
     if after_clips:
         texts = captions()
         device.free_unused()
+    skipped = len(failed) + sum(len(dataset.skipped) for dataset in data.datasets)
     log.info(
         "Encoded %d latent(s) and %d text(s) into %s; %d clip(s) skipped.",
         *(latents, texts, stores[0].root, skipped),

@@ -134,6 +134,6 @@ class Fitter:
         train, spec = self.config.train, self.config.spec
         layout = self.layout
         samples = (train.steps - job.done) * train.global_batch_size / layout.dp_size
-        lengths = len(self._job.workload.clips) * spec.text_encoders[0].max_states
+        lengths = len(self._job.workload.at_all_sizes) * spec.text_encoders[0].max_states
         passes = max(1.0, samples / train.micro_batch_size / lengths)
         return passes * spec.predictor.dimensions.blocks / layout.pp_size

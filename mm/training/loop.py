@@ -13,6 +13,7 @@ from mm.checkpoint.saver import Saver
 from mm.common.errors import UserError, some
 from mm.common.runs import list_checkpoints, step_of
 from mm.common.seeding import derive
+from mm.data.stages import describe_shapes
 from mm.device import current
 from mm.job import Job
 from mm.optim.adamw import Update
@@ -51,6 +52,7 @@ class Loop:
         self.job.progress("train", self.job.done, train.steps)
         with stop_requests() as request:
             for step in range(self.job.done + 1, train.steps + 1):
+                self._announce_stage(step)
                 started = time.perf_counter()
                 lr = learning_rate(train, step)
                 current().seed(derive(train.seed, "step", step, self.job.mesh.dp_rank))
@@ -74,7 +76,9 @@ class Loop:
                     raise UserError(world.broadcast(self.metrics and self.metrics.error))
                 last = step == train.steps
                 best = self.monitor.is_among_best(scores.get("val_loss"))
-                if last or stop or best or (every and step % every == 0):
+                # A larger size may run out of memory, so a stage's end is saved too.
+                due = every and (step % every == 0 or step in self.job.config.data.stage_ends)
+                if last or stop or best or due:
                     self.save(step, self.last_finite, scores.get("val_loss"), last or bool(stop))
                 if last and self._bad_steps:
                     self._fail(step)
@@ -86,6 +90,15 @@ class Loop:
     @property
     def _folder(self) -> Path:
         return Path(self.job.config.train.output_dir)
+
+    def _announce_stage(self, step: int) -> None:
+        data = self.job.config.data
+        if not (data.stages and (step == 1 or step - 1 in data.stage_ends)):
+            return
+        shapes = self.recipe.feed.shapes(step)
+        log.info("From step %d, clips train at %s.", step, describe_shapes(shapes))
+        if self.metrics:
+            self.metrics.notes = {**self.metrics.notes, "sizes": shapes}
 
     def _profiler(self, step: int) -> AbstractContextManager[None]:
         if step != self.job.config.logging.profile_step:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from mm.config.values import Shape
 from mm.data.order import MicroBatch, Order, Sample, assign, clips_of
 from mm.job import Job
 
@@ -38,11 +39,19 @@ class Feed(ABC):
     def close(self) -> None:
         self._loaded.close()
 
+    def samples(self, step: int) -> list[Sample]:
+        """The step's samples, in the shapes that they train at."""
+        return self.order.samples(step)
+
+    def shapes(self, step: int) -> list[Shape]:
+        """All that the data has in the step's stage."""
+        return list(self.order.shapes)
+
     def own_batches(self, step: int) -> list[MicroBatch]:
         return self.rank_batches(step)[self.mesh.dp_rank]
 
     def first_samples(self, step: int) -> list[Sample]:
-        """The step's first samples, which a preview shows."""
+        """The step's first samples, which a preview shows at the run's own size."""
         assert self.config.preview
         return self.order.samples(max(step, 1))[: self.config.preview.batch]
 
@@ -52,7 +61,7 @@ class Feed(ABC):
 
     def _assign(self, step: int) -> list[list[MicroBatch]]:
         micro = self.config.train.micro_batch_size
-        shares = assign(self.order.samples(step), self.mesh.layout.dp_size, micro)
+        shares = assign(self.samples(step), self.mesh.layout.dp_size, micro)
         return [[clips_of(batch, self.order.stride) for batch in share] for share in shares]
 
     def _remaining(self) -> Iterator[MicroBatch]:

@@ -5,9 +5,10 @@ DP, each of them encodes the next one in a round, and sends it to the first pipe
 stage passes a step's features to the later ones, so a recipe runs the same code on every stage.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import islice
 from typing import Any
 
@@ -47,19 +48,21 @@ class FeatureFeed(Feed):
         self.data = data
         self.spec = config.spec
         # Tracing must come before any loader thread starts.
-        self.flops = Flops(self.spec, train.token_routing, data.train.counts())
+        shapes = {shape: None for dataset in data.by_stage for shape in dataset.counts()}
+        self.flops = Flops(self.spec, train.token_routing, shapes)
         self._first = self.mesh.pp_rank == 0
-        readers = [self._reader(dataset) for dataset in data.datasets]
+        self._readers = [self._reader(dataset, train.seed) for dataset in data.by_stage]
+        held_out = None if data.held_out is None else self._reader(data.held_out, 0)
         shared = config.enable_encoder_dp and layout.ranks > layout.dp_size
         self._group = self.mesh.sample_group() if shared else None
-        self.reader = readers[0]
+        self.reader = self._readers[-1]  # at the run's own size
         self._encodes = shared or self._first
         self.encoders = self.spec.build_encoders(
             config.dtype,
             video=self._encodes and not config.load_video_features,
             text=self._encodes and not config.load_text_features,
         )
-        self._held_out = self._encode_held_out(readers[-1]) if config.validation else []
+        self._held_out = self._encode_held_out(held_out) if held_out else []
         if config.encoder_offload_interval > 1:
             self.encoders.offload()
 
@@ -71,7 +74,7 @@ class FeatureFeed(Feed):
         self._ahead = min(share, max(train.micro_batch_size, 4))
         samples = (sample for batch in self._to_encode() for sample in batch)
         ahead = samples_ahead(config, share)
-        self._loaded = prefetch(self.reader, samples, config.data.workers, ahead)
+        self._loaded = prefetch(self._load, samples, config.data.workers, ahead)
         self._uploaded: deque[Loaded] = deque()
 
     def take(self, step: int) -> list[list[Features]]:
@@ -83,6 +86,13 @@ class FeatureFeed(Feed):
         batches = [self._cache.popleft() if self._encodes else [] for _ in range(mine)]
         batches = list(map(self._to_stages, batches))
         return self._with_fillers(batches, max(map(len, self.rank_batches(step))))
+
+    def samples(self, step: int) -> list[Sample]:
+        dataset = self._reader_at(step).dataset
+        return [s._replace(shape=dataset.shape(s.clip)) for s in self.order.samples(step)]
+
+    def shapes(self, step: int) -> list[Shape]:
+        return list(self._reader_at(step).dataset.counts())
 
     def upload_ahead(self) -> None:
         """Start copying the next samples while the device is busy with this step."""
@@ -121,7 +131,7 @@ class FeatureFeed(Feed):
     def _assign(self, step: int) -> list[list[MicroBatch]]:
         if not (most := self.config.train.pack_tokens):
             return super()._assign(step)
-        samples = self.order.samples(step)
+        samples = self.samples(step)
         layout = self.mesh.layout
         return assign_packs(samples, layout.dp_size, most, self._size, layout.forward_count)
 
@@ -147,15 +157,20 @@ class FeatureFeed(Feed):
                 found |= {prompt.key: prompt.encode(encoders) for prompt in lacking}
         return [found[prompt.key] for prompt in prompts]
 
-    def _reader(self, dataset: Dataset) -> SampleReader:
+    def _reader(self, dataset: Dataset, seed: int) -> SampleReader:
         job = self.job
         store = None
         if stored_parts(job.config):
             store = Store(job.config, dataset, job.digests)
             store.identify_clips(job.world, job.progress)
             store.require_complete(job.world)
-        seed = job.config.train.seed if dataset is self.data.train else 0
         return SampleReader(dataset, seed, store, self.spec)
+
+    def _reader_at(self, step: int) -> SampleReader:
+        return self._readers[self.config.data.stage_at(step)]
+
+    def _load(self, sample: Sample) -> Loaded:
+        return self._reader_at(sample.step)(sample)
 
     def _encode(self, loaded: Loaded) -> Features:
         return with_text(with_latents(loaded, self.spec, self.encoders), self.encoders)
@@ -207,7 +222,13 @@ class FeatureFeed(Feed):
         self._names[sample.step].append(loaded.name)
         self._failures[sample.step] += loaded.failures
         index = (sample.step - 1) * self.order.batch_size + sample.position
-        return replace(self._encode(loaded), index=index)
+        return replace(self._encode(loaded), index=index, shrunk=self._shrunk(sample))
+
+    def _shrunk(self, sample: Sample) -> tuple[float, float] | None:
+        if (final := self.data.train.shape(sample.clip)) == sample.shape:
+            return None
+        area = math.prod(sample.shape[1:]) / math.prod(final[1:])
+        return self.spec.tokens(sample.shape) / self.spec.tokens(final) / area, area
 
     def _to_stages(self, batch: list[Features]) -> list[Features]:
         return _from_tree(self.mesh.from_stage(0, _as_tree(batch)))
@@ -233,7 +254,7 @@ def _as_fillers(samples: Sequence[Features]) -> list[Features]:
 
 
 def _as_tree(batch: list[Features]) -> list[Any]:
-    return [(s.video, s.text, s.seed, s.weight, s.mask, s.noise, s.index) for s in batch]
+    return [[getattr(sample, field.name) for field in fields(Features)] for sample in batch]
 
 
 def _from_tree(tree: Sequence[Any]) -> list[Features]:

@@ -1,5 +1,6 @@
 """MiniMax H3's flow matching: video and sound leave one noise level, each by a shift of its own."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -59,6 +60,13 @@ class MiniMaxH3Flow(FlowMatching):
             return super().noise(clean, generator, span, patch)
         for_stills = self.model_copy(update={"shift": self.image_shift, "image_shift": None})
         return for_stills.noise(clean, generator, span, patch)
+
+    def for_stage(self, length: float, area: float) -> Self:
+        """`image_shift` is that of one frame already, so only the area changes it."""
+        objective = super().for_stage(length, area)
+        if objective is self or self.image_shift is None:
+            return objective
+        return objective.model_copy(update={"image_shift": self.image_shift * math.sqrt(area)})
 
     def for_stream(self, name: str) -> StreamObjective:
         return StreamObjective(self._noise_audio, self._start_audio_sampling)

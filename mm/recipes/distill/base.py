@@ -60,6 +60,7 @@ class DistillRecipe(SoraRecipe):
         base: Tree = {key: saved.get(key) for key in ("task", "data", *parent.PARTS)}
         base["predictor"] |= {"from_pretrained": None}
         base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
+        base["data"] |= {"stages": [], "stages_total": None}
         base["data"].pop("on_change", None)  # consent to that is for one run
         if base["data"].pop("pairs", None):
             base["data"]["path_column"] = None if other else "chosen"
@@ -81,6 +82,11 @@ class DistillRecipe(SoraRecipe):
         if not isinstance(diffusion, FlowMatching) or census(config).total > 1:
             raise UserError("recipe=distill needs a flow-matching model with a single expert.")
         require(spec.predictor, "distill")
+        if config.data.stages:
+            raise UserError(
+                "recipe=distill does not work with data.stages, since the student learns the "
+                "noise levels that it samples with at one size. Set data.stages=null."
+            )
         steps, guidance = spec.sampling_defaults()
         assert not isinstance(guidance, tuple), "a pair needs two networks"
         distill.teacher_steps = distill.teacher_steps or steps
