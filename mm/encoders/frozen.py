@@ -1,6 +1,6 @@
 """The frozen parts together: clips and captions in, features out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.common.files import MIB
+from mm.config.values import Shape
 from mm.device import current
 from mm.device.cpu import HOST
 from mm.encoders.autoencoders.audio import AudioAutoencoder
@@ -21,6 +22,7 @@ from mm.media.audio import Sound
 from mm.nn.features import Latents
 
 TEXT_CACHE_BYTES = 64 * MIB
+_CONSTANT_CACHE_BYTES = 256 * MIB  # Wan's latents of 81 frames at 720p take 18 MiB.
 IMAGE_TOKENS = 257  # CLIP's, and taken for any condition whose length varies
 
 
@@ -45,6 +47,8 @@ class Encoders:
         self._recent = LRUCache[str, tuple[Tensor, ...]](
             TEXT_CACHE_BYTES, lambda states: sum(x.untyped_storage().nbytes() for x in states)
         )
+        # The latents of blank videos and of silence, by size. They wait on the host.
+        self._constants = LRUCache[object, Tensor](_CONSTANT_CACHE_BYTES, lambda x: x.nbytes)
         self._offloaded = False
         self._movable_text = [LayerStream(encoder) if stream_text else encoder for encoder in text]
 
@@ -77,6 +81,26 @@ class Encoders:
         assert self.ae is not None, "this model was built without its autoencoder"
         with current().autocast(torch.float32):
             return self.ae.encode(as_floats(current().upload(clip)))
+
+    def encode_blank(self, shape: Shape) -> Tensor:
+        """The mean latents of a video of zeros, which is encoded once for each size."""
+
+        def encode() -> Tensor:
+            return self.encode_clip(torch.zeros(3, *shape, device=current().torch_device))["mean"]
+
+        return self._constant(("blank", shape), encode)
+
+    def encode_silence(self, size: torch.Size, shape: tuple[int, ...]) -> Tensor:
+        """`encode_audio` of zeros, which are encoded once for each size."""
+        key = ("silence", size, shape)
+        return self._constant(key, lambda: self.encode_audio(torch.zeros(size), shape))
+
+    def _constant(self, key: object, encode: Callable[[], Tensor]) -> Tensor:
+        if (latents := self._constants.get(key)) is None:
+            latents = encode().to(HOST)
+            with suppress(ValueError):  # larger than the whole cache
+                self._constants[key] = latents
+        return current().upload(latents)
 
     @torch.no_grad()
     def encode_image(self, picture: Image.Image | Tensor) -> Tensor:
@@ -124,8 +148,11 @@ class ShapesOnly(Encoders):
 
     def encode_clip(self, clip: Tensor) -> Latents:
         _, frames, height, width = clip.shape
-        shape = self._config.latent_shape((frames, height, width))
-        return Latents(mean=torch.empty(self._config.latent_channels, *shape, device="meta"))
+        return Latents(mean=self.encode_blank((frames, height, width)))
+
+    def encode_blank(self, shape: Shape) -> Tensor:
+        config = self._config
+        return torch.empty(config.latent_channels, *config.latent_shape(shape), device="meta")
 
     def encode_image(self, picture: Image.Image | Tensor) -> Tensor:
         return torch.empty(self._image_shape, device="meta")

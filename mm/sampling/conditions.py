@@ -232,5 +232,8 @@ def encode_sources(
         start[VIDEO] = latents.sample(generator) if draws else latents["mean"]
         if spec.audio_ae:
             audio = spec.audio_ae.latent_shape(shape[0] / fps)
-            start[AUDIO] = encoders.encode_audio(media[AUDIO], audio)
+            if sources.media[AUDIO].any():
+                start[AUDIO] = encoders.encode_audio(media[AUDIO], audio)
+            else:
+                start[AUDIO] = encoders.encode_silence(media[AUDIO].shape, audio)
     return {name: here.upload(tensor) for name, tensor in conditions.items()}, start

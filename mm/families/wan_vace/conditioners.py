@@ -21,14 +21,20 @@ class VideoAndMask(Conditioner):
     always: bool = True
 
     def encode_given(self, given: Given, encoders: Encoders) -> Tensors:
-        kept, mask = given.as_video()
-        guide = given.media.get("control", 0.0) * (mask > 0.5).expand_as(kept).float()
-        latents = [encoders.encode_clip(pixels)["mean"] for pixels in (kept, guide)]
-        _, frames, height, width = latents[0].shape
+        pixels, mask = given.as_video()
+        if given.kinds - {"control"}:
+            kept = encoders.encode_clip(pixels)["mean"]
+        else:
+            kept = encoders.encode_blank(given.shape)
+        if "control" in given.media:
+            guide = encoders.encode_clip(given.media["control"] * (mask > 0.5))["mean"]
+        else:
+            guide = encoders.encode_blank(given.shape)
+        _, frames, height, width = kept.shape
         # A latent's own pixels of the mask become channels.
         mask = rearrange(mask, "1 t (h y) (w x) -> 1 (y x) t h w", h=height, w=width)
         mask = F.interpolate(mask, (frames, height, width), mode="nearest-exact")[0]
-        return {"context": torch.cat([*latents, mask])}
+        return {"context": torch.cat([kept, guide, mask])}
 
 
 class ReferencePicture(Conditioner):
