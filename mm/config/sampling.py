@@ -68,6 +68,7 @@ class SamplingConfig(Section):
 
     batch_guidance: bool | None = per_job(None, "Run the prompt and its negative as one batch.")
     tiled_decoding: bool | None = per_job(None, "Decode in tiles, which alters pictures a bit.")
+    sage_attention: bool = per_job(False, "Use SageAttention, which is faster and approximate.")
     loras: _Loras = free([], "Adapters that are on only while sampling, each as in `--lora`.")
     upscaler: _Weights | None = free(
         None, "LTX-2's latent upscaler, for a first stage at a smaller size and a second one."

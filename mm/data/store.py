@@ -4,6 +4,7 @@ A file's name is a digest of everything that went into it. A stale entry is ther
 found, let alone used, and nothing depends on where the dataset is kept.
 """
 
+import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,7 @@ from mm.config.conditions import NO_KINDS, Kinds
 from mm.data import arrow
 from mm.data.dataset import Dataset
 from mm.data.listing import errors_of
+from mm.device.base import Device
 from mm.device.cpu import HOST
 from mm.distributed.world import World
 from mm.loading.config import Config
@@ -40,6 +42,7 @@ from mm.weights.part import WeightedConfig
 FORMAT_VERSION = 1
 DECODER_VERSION = 1  # raise it when the same file and settings start to give other pixels
 INDEX = "store.json"
+_IN_BF16 = "latents_in_bf16"  # a field of the index, which is there only if it is true
 _CHECK_ALL_UP_TO = 10_000  # clips
 Item = TypeVar("Item")
 
@@ -64,6 +67,10 @@ def stored_parts(config: Config) -> dict[str, WeightedConfig]:
 
 def read_index(config: Config) -> dict[str, str]:
     """The digest of each encoder's weights when it last filled the store, by their source."""
+    return dict(_whole_index(config).get("weights", {}))
+
+
+def _whole_index(config: Config) -> dict[str, Any]:
     path = Path(config.data.cache_dir or "", INDEX)
     if not config.data.cache_dir or not path.exists():
         return {}
@@ -71,8 +78,30 @@ def read_index(config: Config) -> dict[str, str]:
     migrations.refuse_newer_format(path, index, FORMAT_VERSION)
     if index.get("format_version") != FORMAT_VERSION or not isinstance(index.get("weights"), dict):
         raise not_ours(path, "data.cache_dir")
-    migrations.refuse_newer_fields(path, index, ("format_version", "weights"))
-    return dict(index["weights"])
+    migrations.refuse_newer_fields(path, index, ("format_version", "weights", _IN_BF16))
+    return index
+
+
+def with_ae_dtype(config: Config, kind: type[Device]) -> Config:
+    """Settle the precision of an autoencoder that its authors run in bf16, if it is left open.
+
+    A store that has latents decides it, so that they are found again. Otherwise it is bf16 where
+    an accelerator computes in that. `config` has the device's defaults.
+    """
+    if not (config.is_diffusion and config.spec.ae.runs_in_bf16) or config.spec.ae.dtype:
+        return config
+    in_bf16 = _began_in_bf16(config)
+    if in_bf16 is None:
+        in_bf16 = kind.accelerator and config.train.precision == "bf16"
+    return config.with_values({"ae.dtype": "bf16"}) if in_bf16 else config
+
+
+def _began_in_bf16(config: Config) -> bool | None:
+    """Whether the store's first latents were encoded in bf16. None if it has none yet."""
+    if _whole_index(config).get(_IN_BF16):
+        return True
+    folder = config.data.cache_dir
+    return False if folder and os.path.isdir(Path(folder, "video")) else None  # noqa: PTH112
 
 
 def recorded_digests(config: Config) -> dict[str, str]:
@@ -141,9 +170,14 @@ class Store:
 
     def create(self) -> None:
         make_folder(self.root, "data.cache_dir")
-        parts = stored_parts(self.config).items()
-        weights = read_index(self.config) | {str(p.location): self.digests[key] for key, p in parts}
-        write_json(self.root / INDEX, {"format_version": FORMAT_VERSION, "weights": weights})
+        config = self.config
+        parts = stored_parts(config).items()
+        weights = read_index(config) | {str(p.location): self.digests[key] for key, p in parts}
+        index = {"format_version": FORMAT_VERSION, "weights": weights}
+        in_bf16 = _began_in_bf16(config)
+        if in_bf16 is None:
+            in_bf16 = self.video and config.spec.ae.dtype == "bf16"
+        write_json(self.root / INDEX, index | {_IN_BF16: True} if in_bf16 else index)
 
     def identify_clips(self, world: World, progress: Progress) -> None:
         """Collective."""

@@ -2,8 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any, ClassVar, Protocol
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.config.schema import TrainConfig
-from mm.device import tiled
+from mm.device import sage, tiled
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Device(ABC):
     backend: ClassVar[str]  # for collectives
     missing: ClassVar[str] = ""  # why `available` can be false
     accelerator: ClassVar[bool] = True
+    prefers_channels_last: ClassVar[bool] = False  # in its convolutions
     # Of the `train` section. A memory plan, where there is one, chooses `recompute` instead.
     defaults: ClassVar[dict[str, Any]] = {
         "precision": "bf16",
@@ -44,6 +45,7 @@ class Device(ABC):
         "recompute": "selective",
     }
     torch_device: torch.device
+    _uses_sage = False
 
     @staticmethod
     @abstractmethod
@@ -101,6 +103,23 @@ class Device(ABC):
         of queries and keys is expected to come up in this many `calls`."""
         return ""
 
+    def optional_kernels(self) -> dict[str, str | None]:
+        """By name, why each kernel from another package cannot be used, or None if it can."""
+        return {}
+
+    def sage_obstacle(self, width: int, dtype: torch.dtype) -> str | None:
+        """Why SageAttention cannot take heads of this width, if it cannot."""
+        return "it needs a CUDA device"
+
+    @contextmanager
+    def sage_attention(self, enabled: bool) -> Iterator[None]:
+        """Inside, `attention` is approximate and has no gradients."""
+        self._uses_sage = enabled
+        try:
+            yield
+        finally:
+            self._uses_sage = False
+
     def recorder(self) -> Recorder:
         raise UserError("train.cuda_graph needs a CUDA device.")
 
@@ -137,6 +156,8 @@ class Device(ABC):
         """q, k, v and the result are [B, L, heads, D]. `mask` is [B or 1, 1, 1, keys]: booleans
         that are true for the keys to attend to, or numbers to add to the scores."""
         q, k = q.to(v.dtype), k.to(v.dtype)
+        if self._uses_sage and sage.suits(q, k, v, mask):
+            return sage.attention(q, k, v, mask)
         mask = mask.to(v.dtype) if mask is not None and mask.is_floating_point() else mask
         q, k, v = heads_first(q, k, v)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)

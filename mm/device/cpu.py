@@ -28,6 +28,7 @@ class Cpu(Device):
     type = "cpu"
     backend = "gloo"
     accelerator = False
+    prefers_channels_last = True
     defaults: ClassVar = {"precision": "fp32", "compile": False, "recompute": "none"}
     torch_device = HOST
 

@@ -1,5 +1,6 @@
 """NVIDIA GPUs. This has run on a driver that computes nothing, and never on a card."""
 
+import logging
 import os
 import time
 import warnings
@@ -13,9 +14,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mm.config.schema import TrainConfig
-from mm.device import compilers, cuda_attention, tiled
+from mm.device import compilers, cuda_attention, newer_flash, sage, tiled
 from mm.device.accelerator import EXPANDABLE_SEGMENTS, Accelerator
 from mm.device.base import Recorder, as_bias
+from mm.device.packages import NOT_INSTALLED, failure
+
+log = logging.getLogger(__name__)
 
 _KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 _FLEX_BLOCK, _FLEX_WIDTHS = 128, (16, 32, 64, 128, 256)
@@ -29,6 +33,7 @@ class Cuda(Accelerator):
     type = "cuda"
     backend = "nccl"
     missing = "torch finds no CUDA device"
+    prefers_channels_last = True
 
     def __init__(self) -> None:
         if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
@@ -37,6 +42,7 @@ class Cuda(Accelerator):
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
         super().__init__(torch.cuda, "CUDA")
         card = torch.cuda.get_device_properties(self.torch_device)
+        self._major = card.major
         self._is_ampere_or_later = card.major >= 8
         self._too_old_for_triton = card.major < 7
         shared_bytes = getattr(card, "shared_memory_per_block_optin", _FLEX_SHARED_BYTES)
@@ -81,7 +87,7 @@ class Cuda(Accelerator):
         """The kernels want rows of the log-sum-exp and of the mask to start at multiples of 8, and
         torch compiles one graph for lengths that give that and one for the others. So here there
         is always some padding, which fuses into the operators around it."""
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() or (self._uses_sage and sage.suits(q, k, v, mask)):
             return super().attention(q, k, v, mask)
         if mask is not None:
             bias = mask.to(v.dtype) if mask.is_floating_point() else as_bias(mask, v.dtype)
@@ -131,6 +137,7 @@ class Cuda(Accelerator):
     def choose_attention(self, query: Sequence[int], dtype: torch.dtype, calls: float = 1) -> str:
         seconds = {}
         _kernel_order.close()
+        newer_flash.use("")
         for name, kernel in _KERNELS.items():
             # A kernel that cannot take this card, shape or dtype warns, and then raises.
             with (
@@ -139,11 +146,43 @@ class Cuda(Accelerator):
                 sdpa_kernel(kernel),
             ):
                 seconds[name] = self._seconds_with_planning(query, dtype, calls)
+        if "flash" in seconds:  # Newer versions take its place, and so only what it takes.
+            seconds |= self._newer_flash_seconds(query, dtype, calls)
         best = min(seconds, key=seconds.__getitem__, default="flash")
-        order = [_KERNELS[best], SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+        newer_flash.use(best)
+        first = _KERNELS.get(best, SDPBackend.FLASH_ATTENTION)
+        order = [first, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         kernels = list(dict.fromkeys([*order, SDPBackend.MATH]))
         _kernel_order.enter_context(sdpa_kernel(kernels, set_priority=True))
         return best if seconds else ""
+
+    def _newer_flash_seconds(
+        self, query: Sequence[int], dtype: torch.dtype, calls: float
+    ) -> dict[str, float]:
+        seconds = {}
+        for name in newer_flash.VERSIONS:
+            obstacle = newer_flash.obstacle(name, self, self._major, query[3], dtype)
+            if not obstacle:
+                newer_flash.use(name)
+                try:
+                    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                        seconds[name] = self._seconds_with_planning(query, dtype, calls)
+                except Exception as error:  # It may fail only at full size, with any error.
+                    obstacle = failure(error, newer_flash.VERSIONS[name].module)
+            if obstacle not in (None, NOT_INSTALLED, newer_flash.OTHER_CARD):
+                log.warning("Going on without %s, since %s.", name, obstacle)
+        return seconds
+
+    def optional_kernels(self) -> dict[str, str | None]:
+        usual = 128, torch.bfloat16
+        found = {
+            name: newer_flash.obstacle(name, self, self._major, *usual)
+            for name in newer_flash.VERSIONS
+        }
+        return found | {"SageAttention": self.sage_obstacle(*usual)}
+
+    def sage_obstacle(self, width: int, dtype: torch.dtype) -> str | None:
+        return sage.obstacle(self.torch_device, width, dtype)
 
     def _seconds_with_planning(
         self, query: Sequence[int], dtype: torch.dtype, calls: float

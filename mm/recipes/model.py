@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mm import device
 from mm.common.errors import UserError
 from mm.conditioning.given import PICTURES
-from mm.data.store import recorded_digests
+from mm.data.store import recorded_digests, with_ae_dtype
 from mm.device import current
 from mm.distributed.packing import pack, unpack
 from mm.encoders.frozen import Encoders
@@ -90,7 +90,8 @@ class SoRAModel(nn.Module):
     ) -> None:
         super().__init__()
         chosen = current() if predictor else device.select(config.train.device)
-        self.config = config = config.with_values({"train": chosen.with_defaults(config.train)})
+        config = config.with_values({"train": chosen.with_defaults(config.train)})
+        self.config = config = with_ae_dtype(config, type(chosen))
         self.spec = config.spec
         self.precision = config.dtype
         self.diffusion = self.spec.diffusion

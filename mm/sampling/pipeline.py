@@ -19,6 +19,7 @@ from mm.config.conditions import Kinds
 from mm.config.values import Shape
 from mm.data.loader import Loaded, with_latents, with_text
 from mm.data.references import heaviest
+from mm.data.store import with_ae_dtype
 from mm.device import DTYPES, current
 from mm.distributed.world import World
 from mm.encoders.frozen import Encoders
@@ -40,6 +41,7 @@ from mm.sampling.denoise import Forward, SampleInputs, Settings
 from mm.sampling.fitting import Fitter
 from mm.sampling.predictors import Predictors
 from mm.sampling.request import Request, read_request, read_settings
+from mm.sampling.sage import check_sage
 from mm.sampling.stage_loras import StageLoras
 from mm.sampling.stages import Stages
 from mm.sampling.triggers import Triggers
@@ -95,7 +97,9 @@ class Pipeline:
         if source.config.train.stream_blocks:
             require(self.spec.predictor, "stream_blocks")
         self.device = device.select(source.config.train.device)
-        self.config = source.config.for_device(self.device)
+        self.config = with_ae_dtype(source.config.for_device(self.device), type(self.device))
+        self.spec = self.config.spec
+        check_sage(self.config)
         self.stages = Stages(self.config)
         stored_in = self.spec.predictor.dtype
         self.precision = DTYPES[stored_in] if stored_in else self.config.dtype
@@ -259,7 +263,10 @@ class Pipeline:
             config = self.config
             if prompts < most_prompts:
                 config = config.with_values({"parallel.cp": 1})
-            self._meshes[key] = SamplingMesh(config, *key)
+            mesh = SamplingMesh(config, *key)
+            if mesh.cp_size > 1:
+                check_sage(config, cp=mesh.cp_size)
+            self._meshes[key] = mesh
         return self._meshes[key]
 
     def _encode_request(

@@ -140,7 +140,7 @@ class Stages:
                     sample._replace(start=self._upscaled(streams, stage.shape))
                     for sample, streams in zip(inputs, latents, strict=True)
                 ]
-            with passes(index) as forward:
+            with passes(index) as forward, current().sage_attention(self._sampling.sage_attention):
                 latents = sample_latents(self._specs[index], forward, inputs, stage, progress)
         return latents
 

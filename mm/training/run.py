@@ -24,6 +24,7 @@ from mm.config.origins import flatten
 from mm.config.sources import ConfigSource, Tree
 from mm.data.base import Data
 from mm.data.splits import Clips
+from mm.data.store import with_ae_dtype
 from mm.device.base import is_out_of_memory
 from mm.device.launch import launched_size
 from mm.distributed.layout import Layout
@@ -41,6 +42,7 @@ from mm.parallel.layouts import layout_for
 from mm.recipes.base import Recipe
 from mm.recipes.custom import CustomRecipe
 from mm.sampling.adapters import ReadLoras
+from mm.sampling.sage import check_sage
 from mm.sampling.stage_loras import check_loras
 from mm.training.divergence import LossLimit
 from mm.training.fitting import Fitter
@@ -109,7 +111,10 @@ def run_job(
     )
     # Recompute stays open until it is fitted to the device.
     config = config.for_device(target).with_values({"train.recompute": config.train.recompute})
+    config = with_ae_dtype(config, type(target))
     config.record_stated(stated)  # what the device chose is not the user's choice
+    if config.preview and config.is_diffusion:
+        check_sage(config, layout.tp_size, layout.cp_size)
 
     run = Path(config.train.output_dir)
     logs = config.logging

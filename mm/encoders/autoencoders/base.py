@@ -49,6 +49,7 @@ class AutoencoderConfig(WeightedConfig, ABC):
     """A clip is a first group of frames and any number of later groups. A still is one latent."""
 
     decodes_in_tiles: ClassVar[bool] = False  # by default, because its authors do
+    runs_in_bf16: ClassVar[bool] = False  # by default on an accelerator, for the same reason
 
     latent_channels: Size
     temporal_factor: Size

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mm.common.text import read_json
 from mm.config.keys import encoding, fixed
@@ -17,6 +17,9 @@ from mm.nn.features import Latents, normal_like
 class PublishedVaeConfig(AutoencoderConfig, DiffusersModelConfig):
     typical_weights: ClassVar[int]
     by_frame: ClassVar[bool] = False  # it is an image model
+    # Whether the layers between its convolutions keep that layout. Where they do not, it only
+    # moves the conversions elsewhere, and takes more memory.
+    keeps_channels_last: ClassVar[bool] = False
 
     latent_channels: Size = 16
     temporal_factor: Size = 4
@@ -42,6 +45,8 @@ class PublishedVaeConfig(AutoencoderConfig, DiffusersModelConfig):
         vae = self.load_model("ae", self.torch_dtype)
         if self.tiling:
             vae.enable_tiling()
+        if self.keeps_channels_last and current().prefers_channels_last:
+            to_channels_last(vae)
         wrapped = Vae(vae, *self.statistics(vae), self.sample, self.by_frame)
         return wrapped.to(current().torch_device).eval()
 
@@ -59,6 +64,15 @@ class PublishedVaeConfig(AutoencoderConfig, DiffusersModelConfig):
     @property
     def always_tiles(self) -> bool:
         return self.tiling
+
+
+def to_channels_last(model: nn.Module) -> None:
+    """A convolution gives its result in the layout of its weights."""
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            weight = layer.weight
+            weight.data = weight.data.contiguous(memory_format=layouts[weight.ndim])
 
 
 def geometry(channels: int, temporal: float, spatial: int) -> dict[str, Any]:

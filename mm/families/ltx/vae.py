@@ -11,6 +11,7 @@ class LtxVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLLTXVideo",)
     typical_weights: ClassVar = 419_000_000
     file_spec: ClassVar = LtxVaeFile()
+    runs_in_bf16: ClassVar = True
 
     latent_channels: Size = 128
     temporal_factor: Size = 8

@@ -21,6 +21,7 @@ class WanVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLWan",)
     typical_weights: ClassVar = 127_000_000
     file_spec: ClassVar = WanVaeFile()
+    keeps_channels_last: ClassVar = True
 
     @classmethod
     def read_published(cls, published: dict[str, Any]) -> dict[str, Any]:
