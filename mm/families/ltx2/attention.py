@@ -10,11 +10,13 @@ from mm.device import current
 from mm.nn.layers import Rotary
 
 
-def by_token(tables: Sequence[Tensor], heads: int) -> Rotary:
+def by_token(tables: Sequence[Tensor], heads: int, dtype: torch.dtype) -> Rotary:
     """From diffusers' cosines and sines for one sample, to [L, heads, channel pairs] each."""
     if tables[0].ndim == 4:  # The `split` type has the heads first.
-        return Rotary(*(table[0].transpose(0, 1).contiguous() for table in tables))
-    return Rotary(*(table[0, :, ::2].unflatten(1, (heads, -1)).contiguous() for table in tables))
+        tables = [table[0].transpose(0, 1) for table in tables]
+    else:
+        tables = [table[0, :, ::2].unflatten(1, (heads, -1)) for table in tables]
+    return Rotary(*(table.to(dtype).contiguous() for table in tables))
 
 
 def _rotate(states: Tensor, rotary: Rotary, rope_type: str) -> Tensor:
@@ -56,7 +58,7 @@ def connector_attention(
     layer: Any, states: Tensor, source: None, mask: Tensor, tables: Sequence[Tensor], _: None
 ) -> Tensor:
     """The attention processor of the text connectors, which get one caption at a time."""
-    rotary = by_token(tables, layer.heads)
+    rotary = by_token(tables, layer.heads, torch.float32)
     q, k, v = project(layer, states, states, rotary, rotary)
     visible = mask == 0  # diffusers' mask is added to the scores.
     return output(layer, states, current().attention(q, k, v, visible))

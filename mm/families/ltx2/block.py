@@ -11,16 +11,27 @@ from mm.nn.attention import VideoAttention
 from mm.nn.diffusers_transformer import DiffusersBlock
 from mm.nn.features import AUDIO, VIDEO
 from mm.nn.layers import Rotary
+from mm.nn.modulation import add_gated, scale_and_shift
 from mm.nn.states import Context
 
 # In diffusers, a layer of the sound has the name of the video's behind this prefix.
 PREFIXES = {VIDEO: "", AUDIO: "audio_"}
 
 
-def modulation(stream: str, table: Tensor, time: Tensor, context: Context) -> Sequence[Tensor]:
-    """Adds a table [N, D] to time states [B, rows, N, D], and gives each token its row of each."""
-    parts = context.per_token(table + time) if stream == VIDEO else (table + time).unbind(2)
-    return [part.to(table.dtype) for part in parts]
+def modulations(table: Tensor, time: Tensor) -> Sequence[Tensor]:
+    """From a table [N, D] and time states [B, rows, N, D] to N modulations [B, rows, D]."""
+    return (table + time).unbind(2)
+
+
+def modulated(
+    stream: str, normed: Tensor, shift: Tensor, scale: Tensor, context: Context
+) -> Tensor:
+    return scale_and_shift(normed, shift, scale, _rows(stream, context)).to(normed.dtype)
+
+
+def _rows(stream: str, context: Context) -> Tensor | None:
+    """All tokens of the sound have one timestep."""
+    return context.modulation_rows() if stream == VIDEO else None
 
 
 class Ltx2Block(DiffusersBlock):
@@ -73,8 +84,8 @@ class Ltx2Block(DiffusersBlock):
     ) -> tuple[Tensor, Tensor]:
         """Applies the shift and the scale at `first`, and also returns the gate after them."""
         table = self._layer(stream, "scale_shift_table")[first : first + 3]
-        shift, scale, gate = modulation(stream, table, time[:, :, first : first + 3], context)
-        return states * (1 + scale) + shift, gate
+        shift, scale, gate = modulations(table, time[:, :, first : first + 3])
+        return modulated(stream, states, shift, scale, context), gate
 
     def _attend_within(
         self, stream: str, states: Tensor, time: Tensor, rotary: Rotary, context: Context
@@ -91,7 +102,7 @@ class Ltx2Block(DiffusersBlock):
                 attended = self.video_attention(qkv, context)
             else:
                 attended = current().attention(*qkv)
-        return states + output(layer, normed, attended) * gate
+        return add_gated(states, output(layer, normed, attended), gate, _rows(stream, context))
 
     def _attend_to_text(
         self, stream: str, states: Tensor, text: Tensor, time: Tensor, context: Context
@@ -99,15 +110,17 @@ class Ltx2Block(DiffusersBlock):
         """From LTX-2.3 on, both the text and the tokens are modulated here."""
         if self.cross_attn_adaln:
             table = self._layer(stream, "prompt_scale_shift_table")
-            shift, scale = (table + context.conditions[f"{stream}_prompt"]).unbind(2)
-            text = text * (1 + scale.to(table.dtype)) + shift.to(table.dtype)
+            shift, scale = modulations(table, context.conditions[f"{stream}_prompt"])
+            text = scale_and_shift(text, shift, scale).to(text.dtype)
         layer = self._layer(stream, "attn2")
         normed = self._layer(stream, "norm2")(states)
         gate = None
         if getattr(self, f"{stream}_cross_attn_adaln"):
             normed, gate = self._modulated(stream, normed, 6, time, context)
         update = output(layer, normed, current().attention(*project(layer, normed, text)))
-        return states + (update if gate is None else update * gate)
+        if gate is None:
+            return states + update
+        return add_gated(states, update, gate, _rows(stream, context))
 
     def _attend_across(
         self, video: Tensor, audio: Tensor, time: Tensor, context: Context
@@ -129,19 +142,21 @@ class Ltx2Block(DiffusersBlock):
         heard = output(a2v, video_queries, current().attention(q, k, v))
         q, k, v = project(v2a, audio_queries, video_keys, audio_at, video_at)
         seen = output(v2a, audio_queries, self.video_attention.from_stream(q, k, v, context))
-        return video + video_gate * heard, audio + audio_gate * seen
+        return add_gated(video, heard, video_gate), add_gated(audio, seen, audio_gate)
 
     def _for_crossing(
         self, stream: str, normed: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The states as audio-to-video and as video-to-audio attention take them, and the gate."""
         table = getattr(self, f"{stream}_a2v_cross_attn_scale_shift_table")
-        parts = modulation(stream, table[:4], time[:, :, -4:], context)
-        a2v_scale, a2v_shift, v2a_scale, v2a_shift = parts
-        gate = (table[4] + context.conditions[f"{stream}_gate"][:, 0]).to(table.dtype)
-        return normed * (1 + a2v_scale) + a2v_shift, normed * (1 + v2a_scale) + v2a_shift, gate
+        a2v_scale, a2v_shift, v2a_scale, v2a_shift = modulations(table[:4], time[:, :, -4:])
+        return (
+            modulated(stream, normed, a2v_shift, a2v_scale, context),
+            modulated(stream, normed, v2a_shift, v2a_scale, context),
+            table[4] + context.conditions[f"{stream}_gate"][:, 0],
+        )
 
     def _feed_forward(self, stream: str, states: Tensor, time: Tensor, context: Context) -> Tensor:
         normed = self._layer(stream, "norm3")(states)
         normed, gate = self._modulated(stream, normed, 3, time, context)
-        return states + self._layer(stream, "ff")(normed) * gate
+        return add_gated(states, self._layer(stream, "ff")(normed), gate, _rows(stream, context))

@@ -20,7 +20,7 @@ from mm.device import current
 from mm.device.cpu import HOST
 from mm.device.doubles import doubles_on_host
 from mm.families.ltx2.attention import by_token
-from mm.families.ltx2.block import PREFIXES, Ltx2Block, modulation
+from mm.families.ltx2.block import PREFIXES, Ltx2Block, modulated, modulations
 from mm.nn.diffusers_transformer import DiffusersTransformer
 from mm.nn.features import AUDIO, VIDEO, Tensors, by_name
 from mm.nn.states import Context, Hidden, Inputs, Stream
@@ -55,7 +55,7 @@ class Ltx2(DiffusersTransformer):
         """
         layers, config = self.layers, self.config
         self._check(inputs)
-        text, audio_text = inputs.text[0].states.float().split(config.text_widths, dim=2)
+        text, audio_text = inputs.text[0].states.split(config.text_widths, dim=2)
         given = {name: inputs.conditions[name] for name in IN_CONTEXT if name in inputs.conditions}
         tokens = torch.cat([x.flatten(2).mT for x in (inputs.latents, *given.values())], dim=1)
         frames, rows, columns = inputs.latents.shape[2:]
@@ -75,13 +75,13 @@ class Ltx2(DiffusersTransformer):
             audio_time, audio_conditions = self._embed_time(AUDIO, _level(sound), inputs)
             conditions |= audio_conditions
             conditions["audio_time"] = audio_time
-            conditions["audio_text"] = self._embed_text(AUDIO, audio_text)
+            conditions["audio_text"] = self._embed_text(AUDIO, audio_text, video.dtype)
         if inputs.guidance is not None:
             conditions["noised"] = tokens
             conditions["sigma"] = timesteps.amax(1)[:, None, None] / self._timestep_scale
         return Hidden(
             video,
-            self._embed_text(VIDEO, text),
+            self._embed_text(VIDEO, text, video.dtype),
             time,
             (frames, rows, columns),
             conditions=conditions,
@@ -105,10 +105,10 @@ class Ltx2(DiffusersTransformer):
     def _layer(self, stream: str, name: str) -> Any:
         return getattr(self, PREFIXES[stream] + name, None)
 
-    def _embed_text(self, stream: str, text: Tensor) -> Tensor:
+    def _embed_text(self, stream: str, text: Tensor, dtype: torch.dtype) -> Tensor:
         """From LTX-2.3 on, the connectors project it."""
         projection = self._layer(stream, "caption_projection")
-        return text if projection is None else projection(text)
+        return text.to(dtype).contiguous() if projection is None else projection(text.float())
 
     def _embed_time(
         self, stream: str, timesteps: Tensor, inputs: Inputs
@@ -131,17 +131,18 @@ class Ltx2(DiffusersTransformer):
 
     def context(self, hidden: Hidden) -> Context:
         layers, geometry = self.layers, hidden.geometry
+        dtype = hidden.video.dtype  # The authors round the tables to the states' type too.
         grids = {VIDEO: hidden.grid} | {n: geometry[n] for n in IN_CONTEXT if n in geometry}
         spans = [self._spans(name, grid, hidden) for name, grid in grids.items()]
         video_spans = current().upload(torch.cat(spans, dim=2))
-        rotary = by_token(layers.rope(video_spans), self.config.num_attention_heads)
+        rotary = by_token(layers.rope(video_spans), self.config.num_attention_heads, dtype)
         if AUDIO not in geometry:
             return Context(hidden.tokens, rotary)
         audio_spans = layers.audio_rope.prepare_audio_coords(1, geometry[AUDIO][1], HOST)
         audio_spans = current().upload(audio_spans.contiguous())
 
         def named(prefix: str, tables: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-            cos, sin = by_token(tables, self.config.audio_num_attention_heads)
+            cos, sin = by_token(tables, self.config.audio_num_attention_heads, dtype)
             return {f"{prefix}cos": cos, f"{prefix}sin": sin}
 
         video_tables = named("cross_", layers.cross_attn_rope(video_spans[:, :1]))
@@ -167,9 +168,9 @@ class Ltx2(DiffusersTransformer):
     def head(self, hidden: Hidden, context: Context) -> Tensors:
         def project(stream: str, states: Tensor) -> Tensor:
             table = self._layer(stream, "scale_shift_table")
-            shift, scale = modulation(stream, table, hidden.conditions[f"{stream}_head"], context)
+            shift, scale = modulations(table, hidden.conditions[f"{stream}_head"])
             normed = self._layer(stream, "norm_out")(states)
-            return self._layer(stream, "proj_out")(normed * (1 + scale) + shift)
+            return self._layer(stream, "proj_out")(modulated(stream, normed, shift, scale, context))
 
         prediction = {VIDEO: project(VIDEO, hidden.video)}
         if AUDIO in hidden.streams:
