@@ -51,6 +51,8 @@ def _with_dynamic_lengths(forward: Forward) -> Forward:
         # A block's first call must look like its later ones, which get fresh tensors.
         video = video.contiguous()
         streams = tuple(None if states is None else states.contiguous() for states in streams)
+        if block.takes_any_time_rows:
+            time, context = _with_time_rows(video, time, context)
         texts = text if isinstance(text, tuple) else [text]
         lengths = [(states, 1) for states in (video, *texts, time, *streams) if states is not None]
         for tensor, dim in (*lengths, *context.lengths()):
@@ -59,3 +61,20 @@ def _with_dynamic_lengths(forward: Forward) -> Forward:
         return forward(block, video, text, time, context, *streams)
 
     return marked
+
+
+def _with_time_rows(video: Tensor, time: Tensor, context: Context) -> tuple[Tensor, Context]:
+    """Gives samples with and without clean tokens one form, and so one graph.
+
+    A kernel looks a row up for next to nothing. A row's gradient takes atomic additions, though,
+    so a single timestep whose embedder trains stays as it is.
+    """
+    rows = context.time_rows
+    if rows is None and time.requires_grad:
+        return time, context
+    if rows is None:
+        rows = video.new_zeros((), dtype=torch.long)
+    if time.shape[1] == 1:  # The compiler would take a length of one as fixed.
+        time = torch.cat([time, time], dim=1)
+    rows = rows.expand(video.shape[:2]).clone(memory_format=torch.contiguous_format)
+    return time, context._replace(time_rows=rows)

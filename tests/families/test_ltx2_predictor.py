@@ -1,13 +1,17 @@
 """LTX-2's predictor against diffusers' model with the authors' timesteps, called directly."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
+from torch.autograd.graph import saved_tensors_hooks
 
 from mm.families.ltx2.config import Ltx2Config
 from mm.nn.features import Text
 from mm.nn.states import Inputs, Perturbation, Stream
+from mm.transforms.compile import compile_block
 from tests.support.models import ltx2
 from tests.support.pipelines import randomise
 
@@ -89,7 +93,7 @@ def gradients(model, prediction):
     loss = sum(
         (prediction[name] * torch.randn(prediction[name].shape)).sum() for name in prediction
     )
-    weights = dict(model.named_parameters())
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     grads = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
     return dict(zip(weights, grads, strict=True))
 
@@ -148,3 +152,52 @@ def test_feed_forward_chunks_change_nothing():
     ours, theirs = both_models("2.3")
     ours.chunk_feed_forwards(7)  # There are more chunks than tokens of sound.
     assert_matches(ours, theirs, batch(ours.config.text_width, "appended"))
+
+
+@pytest.mark.slow
+def test_one_compiled_graph_serves_every_condition_under_a_frozen_time_embedder(monkeypatch):
+    torch.compiler.reset()
+    counter = CompileCounter()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    ours, theirs = both_models("2.3")
+    for model in (ours, theirs):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name.startswith(("transformer_blocks", "proj_in", "audio_proj")))
+    for block in ours.own_blocks():
+        compile_block(block)
+    for given in ("nothing", "first_frame", "appended", "first_frame mask appended"):
+        assert_matches(ours, theirs, batch(ours.config.text_width, given))
+        assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("given", ["first_frame", "first_frame mask"])
+def test_a_frozen_model_in_bf16_keeps_no_modulation_for_each_token(given):
+    """Its two blocks and its head have 17 scales and gates, and only their few rows are added."""
+    ours, _ = both_models("2.3")
+    ours.requires_grad_(False).proj_in.requires_grad_()
+
+    def kept_bytes(inputs):
+        kept = {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autocast("cpu", torch.bfloat16), saved_tensors_hooks(keep, lambda x: x):
+            ours(inputs)
+        return sum(storage.nbytes() for storage in kept.values())
+
+    inputs = batch(ours.config.text_width, given)
+    plain = batch(ours.config.text_width, "nothing")
+    table = 2 * 48 * 16 * 4  # bytes for each token of both samples
+    assert 0 < kept_bytes(inputs) - kept_bytes(plain) < 3 * table
+
+
+def test_blocks_pass_on_both_streams_in_bf16():
+    ours, _ = both_models("2.3")
+    outputs = []
+    for block in ours.own_blocks():
+        block.register_forward_hook(lambda _, inputs, output: outputs.extend(output[::2]))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours(batch(ours.config.text_width, "first_frame"))
+    assert [states.dtype for states in outputs] == [torch.bfloat16] * 4

@@ -81,6 +81,7 @@ def _rotary(
 
 class LtxBlock(Block):
     tensor_parallel_plan: ClassVar = attention.SELF_AND_CROSS_PLAN
+    takes_any_time_rows = True
 
     def __init__(self, config: LtxSettings) -> None:
         super().__init__()

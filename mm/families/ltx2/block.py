@@ -51,6 +51,7 @@ class Ltx2Block(DiffusersBlock):
         "my_heads": "heads",
     }
     streams = (AUDIO,)
+    takes_any_time_rows = True
 
     def prepare(self) -> None:
         self.video_attention = VideoAttention()

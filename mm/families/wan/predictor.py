@@ -96,6 +96,7 @@ class WanBlock(Block):
         super().__init__()
         width = config.width
         self.eps = config.eps
+        self.takes_any_time_rows = config.expand_timesteps
         sizes = (config.num_attention_heads, config.attention_head_dim, config.eps)
         self.scale_shift_table = nn.Parameter(torch.empty(1, 6, width))
         self.attn1 = attention.SelfAttention(*sizes)
