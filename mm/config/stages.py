@@ -43,6 +43,11 @@ class StageConfig(Section):
             raise ValueError("data.stages: a stage needs frames, height, width or scale")
         return self
 
+    def __repr__(self) -> str:
+        """As the user would write it, for messages."""
+        given = self.model_dump(exclude_none=True).items()
+        return "{" + ", ".join(f"{name}: {value}" for name, value in given) + "}"
+
     def shrink(self, bucket: Shape, usual: tuple[int, int], multiples: Shape) -> Shape:
         """A bucket's shape in this stage. `usual` is the run's own height and width.
 

@@ -14,7 +14,6 @@ from mm.common.files import make_folder
 from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.registry import is_plugin
-from mm.data.base import with_steps
 from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.loader import SampleReader, prefetch, read_sample
@@ -128,8 +127,9 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     if not ledger:
         _check_sheet(sheet, config, dataset)
     refusal = None
+    stages: list[Stage] = []
     try:
-        dataset = _as_training_starts(config, dataset, progress)
+        dataset, stages = _as_training_starts(config, dataset, progress)
     except UserError as error:  # the report comes first, since it often shows the cause
         refusal = error
     decoded = len(dataset) if decode_all else min(len(dataset), DECODED_CLIPS)
@@ -139,9 +139,6 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     steps = math.ceil(dataset.samples / config.train.global_batch_size)
     listing = dataset.listing
     held = bucketed(config.data, listing, listing.held_out) if listing.held_out.any() else None
-    stages = []
-    if config.data.stages and len(dataset):
-        stages = stages_of(with_steps(config, dataset.samples), dataset.counts())
     return Report(
         dataset,
         decoded,
@@ -155,10 +152,12 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     )
 
 
-def _as_training_starts(config: Config, scanned: Dataset, progress: Progress) -> Dataset:
-    """The clips that would train. Raises what training would, on the data and its validation."""
+def _as_training_starts(
+    config: Config, scanned: Dataset, progress: Progress
+) -> tuple[Dataset, list[Stage]]:
+    """What would train. Raises what training would, on the data and its validation."""
     data = Clips(config, World(), progress, scanned=scanned)
-    data.completed(config)
+    stages = stages_of(data.completed(config), data.train.counts())
     run = config.given("train.output_dir")  # the default folder may hold any other job's run
     last = latest_readable(Path(run)) if run else None
     if last and last[1].data != data.fingerprint and config.data.on_change == "refuse":
@@ -166,7 +165,7 @@ def _as_training_starts(config: Config, scanned: Dataset, progress: Progress) ->
     if data.held_out is not None:
         failures = _decode(config, data.held_out, data.held_out_clips, progress)
         data.note_failures(list(failures.values()), data.held_out)
-    return data.train
+    return data.train, stages
 
 
 def _check_sheet(sheet: Path, config: Config, dataset: Dataset) -> None:

@@ -65,14 +65,16 @@ def test_a_run_resumes_exactly_before_at_and_after_a_boundary(job, staged):
     unbroken = staged()
     runs.assert_same_curve(run, unbroken, 0)
     assert sizes(run) == sizes(unbroken)
-    with pytest.raises(mm.UserError, match=r"different data: data\.stages was .*until"):
+    with pytest.raises(
+        mm.UserError, match=r"different data: data\.stages was \[\{until: 1, frames"
+    ):
         mm.train(job, "data.stages=[{until: 4, scale: 0.5}]", "train.steps=6")
 
 
 def test_an_extended_run_keeps_the_steps_that_its_shares_gave(job):
     shares = ["data.stages=[{until: 0.5, scale: 0.5}]"]
     mm.train(job, shares, "train.steps=4")
-    run = mm.train(job, shares, "train.steps=10")
+    run = mm.train(mm.load_config(job, shares, "train.steps=10"))
     assert sizes(run) == {1: [[5, 16, 32]], 3: [[5, 32, 48]]}
     assert work(run)[2:] == [work(run)[2]] * 8
 

@@ -50,6 +50,13 @@ def test_graphs_are_recorded_once_and_accumulate_rightly(job, saved, unbroken, r
     assert len(recorded) == 2  # the forward pass and the backward one
 
 
+@pytest.mark.slow
+def test_each_stage_gets_its_own_graphs(job, unbroken, recorded):
+    job += ["data.stages=[{until: 2, scale: 0.5}]"]
+    runs.assert_same_curve(mm.train(job, GRAPHS), unbroken())
+    assert len(recorded) == 4
+
+
 @pytest.mark.parametrize("more", [[], ["lora.rank=2"]], ids=["full", "lora"])
 @pytest.mark.slow
 def test_the_unet_is_recorded_whole(job, saved, unbroken, recorded, more):
