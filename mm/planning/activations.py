@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from mm.common.files import GIB
@@ -11,7 +11,7 @@ from mm.config.values import Recompute
 from mm.device.transfer import host_bytes
 from mm.distributed.layout import Layout, ulysses_and_ring
 from mm.nn.routing import routed_blocks
-from mm.planning.predictor import PredictorMemory
+from mm.planning.predictor import BlockBytes, PredictorMemory
 from mm.planning.settings import Settings
 from mm.transforms.recompute import uniform, waiting
 
@@ -48,21 +48,33 @@ class Activations:
             in_flight += (layout.pp_size - 1) / layout.vpp_size
         self._in_flight = min(in_flight, self.micro_batches)
         self._waiting = waiting(len(self.blocks), layout)
-        self._traced = model.blocks(chunks)
+        self._chunks = chunks
         self._embed_blocks = len(model.weights.transformer.embed_blocks())
-        self._route = routed_blocks(len(self._traced) - self._embed_blocks)
-        self._shares = [self._share_of(block) for block in self.blocks]
+        self._route = routed_blocks(len(model.weights.transformer.row_blocks()))
+        self._shares = cache(self._shares_in)  # A mode that is never asked for is never traced.
         # What one micro-batch passes to the next stage.
         split = model.handoff.split / layout.cp_size
         self.handoff = self.clips_per_pass * (split + model.handoff.whole)
-        self.around = self._traced[0]["full"].around
+        self.around = model.blocks(chunks, "full")[0].around
         if layout.pp_size > 1:  # Each stage keeps the packed copy that it sent.
             self.around += self.handoff * layout.vpp_size
 
-    def _share_of(self, block: int) -> dict[Recompute, _Share]:
+    def _shares_in(self, mode: Recompute) -> list[_Share]:
+        traced = self.model.blocks(self._chunks, mode)
+        plain = self.model.blocks(self._chunks, "none")
+        shares = [self._share_of(i, mode, traced[i], plain[i].cut) for i in self.blocks]
+        if mode == "selective" and not self.model.config.train.compile:
+            # torch then holds the chosen outputs out of our reach.
+            pairs = zip(shares, self._shares("full"), strict=True)
+            return [share._replace(offloadable=full.kept) for share, full in pairs]
+        return shares
+
+    def _share_of(
+        self, block: int, mode: Recompute, traced: BlockBytes, rebuilt_cut: float
+    ) -> _Share:
+        """`rebuilt_cut` is the block's `cut` without recompute."""
         layout, model = self.layout, self.model
         config = model.config
-        traced = self._traced[block]
         itemsize = model.precision.itemsize
 
         # Autocast's weight copies do not grow with sequence length. FSDP2 gathers in bf16, so it
@@ -85,19 +97,15 @@ class Activations:
         def share(cut: float) -> float:
             return tokens * (1 - cut + cut / layout.tp_size)
 
-        shares = {}
-        for mode, (kept, cut, _, work) in traced.items():
-            if mode == "none":
-                kept = (kept - traced_copies) * share(cut) + copies
-                work *= share(cut)
-            else:
-                kept *= share(cut)
-                work = max(0, work - traced_copies) * share(traced["none"].cut) + copies
-            kept += _KEPT_BY_SPARSE_RING[mode] * from_ring
-            shares[mode] = _Share(kept, kept, work + 8 * from_ring)
-        if not config.train.compile:  # torch then holds the chosen outputs out of our reach.
-            shares["selective"] = shares["selective"]._replace(offloadable=shares["full"].kept)
-        return shares
+        kept, cut, _, work = traced
+        if mode == "none":
+            kept = (kept - traced_copies) * share(cut) + copies
+            work *= share(cut)
+        else:
+            kept *= share(cut)
+            work = max(0, work - traced_copies) * share(rebuilt_cut) + copies
+        kept += _KEPT_BY_SPARSE_RING[mode] * from_ring
+        return _Share(kept, kept, work + 8 * from_ring)
 
     def _sparse_ring_bytes(self) -> float:
         """One copy of the video's states for each other member of a ring, before cp divides it."""
@@ -128,12 +136,12 @@ class Activations:
         return rungs
 
     def _in_modes(self, modes: Modes) -> list[_Share]:
-        return [shares[mode] for shares, mode in zip(self._shares, modes, strict=True)]
+        return [self._shares(mode)[index] for index, mode in enumerate(modes)]
 
     def budget(self, modes: Modes) -> float:
         """What `train.activation_budget_gb` bounds: all that is kept, and one block rebuilt."""
         kept = sum(share.kept for share in self._in_modes(modes))
-        rebuilt = 0 if modes[-1] == "none" else self._shares[-1]["none"].kept
+        rebuilt = 0 if modes[-1] == "none" else self._shares("none")[-1].kept
         return kept * self._in_flight + rebuilt
 
     def offloaded(self, modes: Modes) -> list[float]:

@@ -1,10 +1,11 @@
 """What a predictor's passes take on one device, traced with one block of each kind."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -60,6 +61,14 @@ class Handoff(NamedTuple):
     dtypes: Mapping[str, torch.dtype]  # of the states, by stream
 
 
+class Traces(NamedTuple):
+    """Each is traced when it is first asked for. None depends on how the weights are quantised."""
+
+    blocks: Callable[[int, Recompute], list[BlockBytes]]
+    forward: Callable[..., ForwardBytes]
+    handoff: Callable[[], Handoff]
+
+
 class PredictorMemory:
     """Blocks are traced without compiling, which could only save memory."""
 
@@ -79,8 +88,30 @@ class PredictorMemory:
         self.shape = shape
         self._smallest = smallest or shape
         self.weights = PredictorWeights(config, precision, from_files)
-        self.blocks = cache(self._blocks)
-        self.forward = cache(self._forward)
+        self.traces = Traces(cache(self._blocks), cache(self._forward), cache(self._trace_handoff))
+
+    @cached_property
+    def decoded(self) -> float:
+        """What a quantised layer holds inside its operator, where no trace sees it."""
+        return self.weights.decoded
+
+    def blocks(self, chunks: int, mode: Recompute) -> list[BlockBytes]:
+        """For every block, in the order of `named_blocks`."""
+        decoded = self.decoded if self.config.lora else 0
+        traced = self.traces.blocks(chunks, mode)
+        return [block._replace(work=block.work + decoded) for block in traced]
+
+    def forward(
+        self, shape: Shape, batch: int, kinds: Kinds | None = None, frozen: bool = False
+    ) -> ForwardBytes:
+        """Without `kinds`, the conditions are the most that training has."""
+        traced = self.traces.forward(shape, batch, kinds, frozen)
+        return traced._replace(peak=traced.peak + self.decoded)
+
+    @property
+    def handoff(self) -> Handoff:
+        """For the largest clip, once a block of each kind has run."""
+        return self.traces.handoff()
 
     @cached_property
     def _kinds(self) -> dict[str, Hashable]:
@@ -105,9 +136,11 @@ class PredictorMemory:
         frozen: bool = False,
     ) -> Predictor:
         """The predictor with only these blocks in its row. Those that `embed` runs all stay."""
-        model = self.spec.predictor.build()
+        whole = self.weights.model
+        # Building every block takes as long as a trace. A block in the memo is copied as None.
+        dropped = (whole.get_submodule(name) for name in self._kinds.keys() - names)
+        model = deepcopy(whole, dict.fromkeys(map(id, dropped)))
         if isinstance(model, Transformer):
-            model.drop_blocks(list(self._kinds.keys() - names))
             model.runner = runner
         build = replace(
             self.weights.build,
@@ -139,15 +172,13 @@ class PredictorMemory:
         mixed = [(shape, samples) for shape, samples in mixed if samples]
         return [mixed, [(small, self.clips_per_pass(small))]]
 
-    def _blocks(self, chunks: int) -> list[Mapping[Recompute, BlockBytes]]:
-        """For every block, in the order of `named_blocks`."""
-        traced: dict[str, dict[Recompute, BlockBytes]] = {}
+    def _blocks(self, chunks: int, mode: Recompute) -> list[BlockBytes]:
+        traced: dict[str, BlockBytes] = {}
         for example in self._examples.values():
-            for mode in get_args(Recompute):
-                passes = [self._train(example, mode, chunks, b) for b in self._fullest_passes()]
-                for name in passes[0]:
-                    most = map(max, zip(*(blocks[name] for blocks in passes), strict=True))
-                    traced.setdefault(name, {})[mode] = BlockBytes(*most)
+            passes = [self._train(example, mode, chunks, b) for b in self._fullest_passes()]
+            for name in passes[0]:
+                most = map(max, zip(*(blocks[name] for blocks in passes), strict=True))
+                traced[name] = BlockBytes(*most)
         row = (self._examples[kind] for kind in self._kinds.values())
         return [traced[name] for name in (*self.weights.transformer.embed_blocks(), *row)]
 
@@ -178,13 +209,10 @@ class PredictorMemory:
                 cut = {example: live.by_label[_CUT] / kept[example]}
                 torch.autograd.backward(losses)
         around = before_backward - sum(kept.values())
-        work = live.peak - before_backward + (self.weights.decoded if self.config.lora else 0)
+        work = live.peak - before_backward
         return {name: BlockBytes(kept[name], cut.get(name, 0), around, work) for name in kept}
 
-    def _forward(
-        self, shape: Shape, batch: int, kinds: Kinds | None = None, frozen: bool = False
-    ) -> ForwardBytes:
-        """Without `kinds`, the conditions are the most that training has."""
+    def _forward(self, shape: Shape, batch: int, kinds: Kinds | None, frozen: bool) -> ForwardBytes:
         if not supports(self.spec.predictor, "batching"):
             batch = 1
         text_keys: dict[nn.Module, int] = {}
@@ -200,11 +228,9 @@ class PredictorMemory:
         peak = self._peak_without_gradients(model, shape, batch, kinds)
         examples = (model.get_submodule(self._examples[kind]) for kind in self._kinds.values())
         all_keys = sum(text_keys[block] for block in examples)
-        return ForwardBytes(peak + self.weights.decoded, all_keys / batch)
+        return ForwardBytes(peak, all_keys / batch)
 
-    @cached_property
-    def handoff(self) -> Handoff:
-        """For the largest clip, once a block of each kind has run."""
+    def _trace_handoff(self) -> Handoff:
         found = []
 
         def run(blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:

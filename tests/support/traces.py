@@ -19,8 +19,7 @@ def _remembered(method):
     def remembered(model, *args, **kwargs):
         tree = flatten(model.config.as_tree())
         settings = sorted(item for item in tree.items() if item[0] not in _IGNORED)
-        state = (model.precision, model.weights.decoded)
-        key = repr((method.__name__, settings, state, args, kwargs))
+        key = repr((method.__name__, settings, model.precision, args, kwargs))
         if key not in _results:
             _results[key] = method(model, *args, **kwargs)
         return _results[key]
