@@ -1,25 +1,21 @@
-"""When a job does not fit: why not, and the nearest changes that would make it."""
+"""When a job does not fit: why not, and the fewest changes that would make it."""
 
 import math
-from collections import ChainMap
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, product
-from typing import Any
+from itertools import islice
 
 from mm.common.files import GIB
-from mm.config.schema import LoraConfig
-from mm.config.values import Shape
 from mm.device.memory import USABLE
-from mm.distributed.layout import Layout
-from mm.parallel.layouts import valid_layouts
+from mm.parallel.experts import census
+from mm.parallel.layouts import can_stream, refusal, valid_layouts
 from mm.planning.cluster import Cluster
-from mm.planning.fit import Estimate, fit, fit_each
+from mm.planning.fit import MOST_CHUNKS, Estimate, fit_each, fits, leanest
 from mm.planning.memory import TrainingMemory
+from mm.planning.search import Change, Values, quantizing, smaller_shapes, smallest_sets
 from mm.planning.settings import FLAGS, KEYS, as_overrides
-from mm.planning.workload import Workload
-
-Values = dict[str, Any]  # by config key
+from mm.planning.variants import SIZES, Variants
 
 _RANK = 32
 _PHASES = {
@@ -34,105 +30,143 @@ _PHASES = {
 # Keys that narrow the choice when they are set, with the values that leave it open.
 _OPEN = dict.fromkeys((*KEYS.values(), *FLAGS)) | {"enable_encoder_dp": False}
 _LEAN_WHEN_TRUE = {*FLAGS, KEYS["tiled_decoding"], KEYS["stream_text_encoders"]}
-_SAME_BLOCKS = {*_OPEN, "train.optimizer", "text_encoder.quantize", "ae.tiling", "preview"}
 
 
 def shortage(closest: Estimate, cluster: Cluster) -> str:
     memory = closest.memory
-    if memory.peak <= cluster.usable:
-        return (
-            f"It needs about {closest.host / GIB:.3g} GiB of the host's memory, and can use "
+    sentences = []
+    if memory.peak > cluster.usable:
+        parts = sorted(memory.phases[memory.phase].items(), key=lambda part: -part[1])
+        large = [f"{n.replace('_', ' ')} {s / GIB:.3g}" for n, s in parts if s > memory.peak / 50]
+        sentences.append(
+            f"At best, {_PHASES[memory.phase]} needs about {memory.peak / GIB:.3g} GiB a device "
+            f"({', '.join(large)}), and can use {USABLE:.0%} of {cluster.memory_gb:.3g}."
+        )
+    if (host := memory.host * cluster.local_devices) > cluster.usable_host:
+        sentences.append(
+            f"It needs about {host / GIB:.3g} GiB of the host's memory, and can use "
             f"{USABLE:.0%} of {cluster.host_gb:.3g}."
         )
-    parts = sorted(memory.phases[memory.phase].items(), key=lambda part: -part[1])
-    large = [f"{n.replace('_', ' ')} {s / GIB:.3g}" for n, s in parts if s > memory.peak / 50]
-    return (
-        f"At best, {_PHASES[memory.phase]} needs about {memory.peak / GIB:.3g} GiB a device "
-        f"({', '.join(large)}), and can use {USABLE:.0%} of {cluster.memory_gb:.3g}."
-    )
+    return " ".join(sentences)
 
 
-def advice(job: TrainingMemory, closest: Estimate, cluster: Cluster) -> str:
-    lines = [" ".join(words) for words in _remedies(job, closest.layout, cluster)]
-    if closest.memory.peak > cluster.usable:
-        enough = math.ceil(100 * closest.memory.peak / USABLE / GIB) / 100
+def advice(
+    job: TrainingMemory, closest: Estimate, cluster: Cluster, others: Sequence[Estimate] = ()
+) -> str:
+    """`others` are for the further layouts that the command may take, which do not fit either."""
+    lines = [" ".join(words) for words in _Adviser(job, [closest, *others], cluster).remedies()]
+    if enough := _enough_memory_gb(job, closest, cluster):
         lines.append(f"train.memory_gb={enough:g}, on a device that has as much")
     return "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
 
 
-def _remedies(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator[list[str]]:
-    """First those that keep the result. If none is enough, the others build on them."""
-    config = job.config
-    traces = {("", job.workload.largest): job.predictor.blocks}
+class _Adviser:
+    def __init__(self, job: TrainingMemory, failed: Sequence[Estimate], cluster: Cluster) -> None:
+        self._job = job
+        self._cluster = cluster
+        self._failed = [estimate.layout for estimate in failed]
+        # A LoRA or a smaller format can make a layout that streams the best one.
+        streaming = islice(filter(can_stream, self._failed), 1)
+        self._layouts = list(dict.fromkeys([self._failed[0], *streaming]))
+        self._variants = Variants(job)
 
-    def attempt(values: Values, workload: Workload = job.workload) -> Estimate | None:
-        changed = TrainingMemory(config.with_values(values), workload, job.on_host)
-        traced = " ".join(f"{key}={values[key]}" for key in values if key not in _SAME_BLOCKS)
-        predictor = changed.predictor  # Tracing its blocks takes seconds.
-        predictor.blocks = traces.setdefault((traced, workload.largest), predictor.blocks)
-        return estimate if (estimate := fit(changed, layout, cluster)).fits else None
+    def remedies(self) -> Iterator[list[str]]:
+        """First those that keep the result. The others open only the keys that they have to."""
+        job, cluster = self._job, self._cluster
+        opened = _openings(job)
+        openings = [[{key: value}] for key, value in opened.items()]
+        if values := next(self._smallest(openings, {}), None):
+            chosen = fit_each(self._variants.exact(values), self._layouts, cluster)[0]
+            yield as_overrides(_spelled_out(values, chosen))
+            return
+        others = [x for x in valid_layouts(job.config, cluster.devices) if x not in self._failed]
+        if others and (other := fit_each(job, others, cluster)[0]).fits:
+            yield [other.layout.overrides()]
 
-    same = {key: free for key, free in _OPEN.items() if config.given(key) not in (None, free)}
+        def opening_least(values: Values) -> list[str]:
+            changed = {key: value for key, value in values.items() if key not in opened}
+            return as_overrides(next(self._smallest(openings, changed), values))
+
+        changes = _changes(job, whole_rows=any(layout.tp_size == 1 for layout in self._layouts))
+        found = list(self._smallest(changes, opened))
+        yield from map(opening_least, found)
+        # A smaller clip is a last resort, so it must not hide the sets above by being shorter.
+        if smaller := _smaller_clips(job):
+            values = next(self._smallest(changes, opened, last_resort=smaller), None)
+            if values and not any(each.items() <= values.items() for each in found):
+                yield opening_least(values)
+
+    def _smallest(
+        self, changes: Sequence[Change], base: Values, last_resort: Change = ()
+    ) -> Iterator[Values]:
+        """With a `last_resort`, every set has it, in the mildest degree that is enough."""
+        if not last_resort:
+            return smallest_sets(changes, self._fits, self._may_fit, base)
+        sets = smallest_sets(
+            changes,
+            lambda values: self._completed(values, last_resort) is not None,
+            lambda values: self._may_fit(values | last_resort[-1]),
+            base,
+        )
+        return filter(None, (self._completed(values, last_resort) for values in sets))
+
+    def _completed(self, values: Values, change: Change) -> Values | None:
+        return next(filter(self._fits, (values | degree for degree in change)), None)
+
+    def _may_fit(self, values: Values, trace: bool = False) -> bool:
+        job, cluster = self._variants.at_least(values, trace), self._cluster
+        return any(fits(leanest(job, layout, cluster), cluster) for layout in self._layouts)
+
+    def _fits(self, values: Values) -> bool:
+        if not self._may_fit(values, trace=True):
+            return False
+        job, cluster = self._variants.exact(values), self._cluster
+        valid = (layout for layout in self._layouts if not refusal(layout, job.config))
+        return any(fits(leanest(job, layout, cluster), cluster) for layout in valid)
+
+
+def _openings(job: TrainingMemory) -> Values:
+    """The user's keys that rule out a saving which keeps the result, with values that allow it."""
+    config, train = job.config, job.config.train
     already_lean = set(filter(config.given, _LEAN_WHEN_TRUE))
-    same = {key: free for key, free in same.items() if key not in already_lean}
-    if config.train.pack_tokens:
-        same["train.pack_tokens"] = None
-    if config.train.micro_batch_size > 1:
-        same["train.micro_batch_size"] = 1
-    attempts = [{key: value} for key, value in same.items()]
-    if len(same) > 1:
-        attempts.append(same)
-    for values in attempts:
-        if estimate := attempt(values):
-            yield as_overrides(_spelled_out(values, estimate))
-            return
-    if (other := fit_each(job, [layout, *valid_layouts(config, cluster.devices)], cluster)[0]).fits:
-        yield [other.layout.overrides()]
+    if (train.feed_forward_chunks or 0) >= MOST_CHUNKS:
+        already_lean.add(KEYS["feed_forward_chunks"])
+    opened: Values = {
+        key: free
+        for key, free in _OPEN.items()
+        if config.given(key) not in (None, free) and key not in already_lean
+    }
+    if train.pack_tokens:
+        opened["train.pack_tokens"] = None
+    if train.micro_batch_size > 1:
+        opened["train.micro_batch_size"] = 1
+    return opened
 
-    if not config.lora and attempt(same | {"lora": LoraConfig(rank=_RANK)}):
-        yield as_overrides(same | {"lora.rank": _RANK})
-    if layout.tp_size == 1:
-        yield from (as_overrides(same | c) for c in _quantizing(job, lambda c: attempt(same | c)))
-    changes: list[tuple[object, Values]] = [
-        (config.train.precision == "fp32", {"train.precision": "bf16"}),
-        (hasattr(config.ae, "tiling") and not job.spec.ae.always_tiles, {"ae.tiling": True}),
-        (config.preview, {"preview": None}),
+
+def _changes(job: TrainingMemory, whole_rows: bool) -> list[Change]:
+    """Those that change the result. Tensor parallelism cuts the rows that quantising scales."""
+    config, spec = job.config, job.spec
+    keeps_text = not (spec.text_encoders[0].quantize or config.load_text_features)
+    changes: list[tuple[object, Change]] = [
+        (not config.lora, [{"lora.rank": _RANK}]),
+        (whole_rows, quantizing(spec)),
+        (keeps_text, [{"text_encoder.quantize": "int8"}]),
+        (whole_rows and config.train.optimizer == "adamw", [{"train.optimizer": "adamw8bit"}]),
+        (census(config).trained > 1, [{"predictor.expert": "low"}]),
+        (config.train.precision == "fp32", [{"train.precision": "bf16"}]),
+        (hasattr(config.ae, "tiling") and not spec.ae.always_tiles, [{"ae.tiling": True}]),
+        (config.preview, [{"preview": None}]),
     ]
-    yield from (as_overrides(same | c) for applies, c in changes if applies and attempt(same | c))
-    for shape in _smaller(job):
-        clips = {shape: sum(job.workload.clips.values())}
-        if attempt(same, replace(job.workload, clips=clips)):
-            sizes = dict(zip(("data.frames", "data.height", "data.width"), shape, strict=True))
-            buckets: dict[str, object] = {}
-            if config.data.buckets:  # Automatic ones stay, which stated sizes would switch off.
-                buckets["data.buckets"] = (
-                    None if config.data.listed_buckets else config.data.buckets
-                )
-            yield as_overrides(same | buckets | sizes)
-            return
+    return [change for applies, change in changes if applies and change]
 
 
-def _quantizing(job: TrainingMemory, fits: Callable[[Values], object]) -> Iterator[Values]:
-    """The fewest things to quantise, and the mildest formats, that are enough."""
-    config = job.config
-    choices: list[list[Values]] = []
-    if job.frozen_models:
-        smaller = {None: ["int8", "nf4"], "nf4": []}
-        formats = smaller.get(job.spec.predictor.quantize, ["nf4"])
-        choices.append([{"predictor.quantize": format} for format in formats])
-    if not (config.spec.text_encoders[0].quantize or config.load_text_features):
-        choices.append([{"text_encoder.quantize": "int8"}])
-    if config.train.optimizer == "adamw":
-        choices.append([{"train.optimizer": "adamw8bit"}])
-    for count in range(1, len(choices) + 1):
-        found = False
-        for kinds in combinations(choices, count):
-            tries = (dict(ChainMap(*reversed(each))) for each in product(*kinds))
-            if values := next(filter(fits, tries), None):
-                found = True
-                yield values
-        if found:
-            return
+def _smaller_clips(job: TrainingMemory) -> Change:
+    data = job.config.data
+    buckets: Values = {}
+    if data.buckets:  # Automatic ones stay, which stated sizes would switch off.
+        buckets["data.buckets"] = None if data.listed_buckets else data.buckets
+    shapes = smaller_shapes(job.spec, job.workload.largest)
+    return [buckets | dict(zip(SIZES, shape, strict=True)) for shape in shapes]
 
 
 def _spelled_out(values: Values, estimate: Estimate) -> Values:
@@ -141,14 +175,17 @@ def _spelled_out(values: Values, estimate: Estimate) -> Values:
     return {key: chosen.get(key, value) for key, value in values.items()}
 
 
-def _smaller(job: TrainingMemory) -> Iterator[Shape]:
-    """Shorter clips, and then smaller frames too."""
-    spec = job.spec
-    frames, *sides = job.workload.largest
-    steps = spec.multiples[1:]
-    shapes = []
-    for length, scale in ((0.6, 1), (0.4, 1), (0.4, 0.7), (0.2, 0.5)):
-        count = spec.ae.fitting_frames(1 + int((frames - 1) * length))
-        height, width = (max(1, int(s * scale) // n) * n for s, n in zip(sides, steps, strict=True))
-        shapes.append((count, height, width))
-    return (shape for shape in dict.fromkeys(shapes) if shape != job.workload.largest)
+def _enough_memory_gb(job: TrainingMemory, closest: Estimate, cluster: Cluster) -> float | None:
+    """The smallest device with which the job fits this host too, to a hundredth of a GiB."""
+
+    def enough(hundredths: int) -> bool:
+        larger = replace(cluster, memory_gb=hundredths / 100)
+        return fits(leanest(job, closest.layout, larger), larger)
+
+    # The device would never have to hold more than it does now, and all that is on the host.
+    peak = closest.memory.peak
+    least = math.ceil(100 * peak / USABLE / GIB)
+    most = math.ceil(100 * (peak + closest.memory.host) / USABLE / GIB)
+    if enough(least):
+        return least / 100
+    return bisect_left(range(most), True, least, key=enough) / 100 if enough(most) else None

@@ -22,7 +22,7 @@ from mm.planning.timing import step_seconds
 
 _SAMPLES_A_VISIT = 32  # that offloaded encoders encode each time they come to the device
 _CHUNKS = 4  # of the feed-forward, which then holds less than attention does
-_MORE_CHUNKS = 8  # for a block whose feed-forward runs beside its attention
+MOST_CHUNKS = 8  # for a block whose feed-forward runs beside its attention
 _RETRY_SHARE = 0.85  # of an estimate that turned out too low
 _NOTICEABLE = 0.98  # a smaller saving is not worth loading the weights again
 
@@ -55,21 +55,58 @@ class Estimate:
 def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
     """The fastest settings that fit this layout or, if none do, the closest."""
     _check_activation_budget(job, layout)
-    tried = list[Estimate]()
-    for group in _groups(job, layout, cluster):
-        tried += [_least_recompute(job, layout, cluster, settings) for settings in group]
-        if any(estimate.fits for estimate in tried):
+    best = _estimate(job, layout, cluster, _first_or_closest(job, layout, cluster))
+    for group in _groups(job, layout, cluster) if best.fits else ():
+        tried = (_least_recompute(job, layout, cluster, settings) for settings in group)
+        if fitting := [estimate for estimate in tried if estimate.fits]:
+            best = min(fitting, key=lambda estimate: estimate.seconds)
             break
-
-    def excess(estimate: Estimate) -> float:
-        return max(1.0, _fullness(estimate.memory, cluster))
-
-    best = min(tried, key=lambda e: (excess(e), e.seconds if e.fits else 0))
     if job.config.checkpoint.background is not None:
         return best
     # It comes last: it saves a wait now and then, where less recompute speeds up every step.
     saving = _estimate(job, layout, cluster, replace(best.settings, background_save=True))
-    return saving if excess(saving) <= excess(best) else best
+    return saving if _excess(saving.memory, cluster) <= _excess(best.memory, cluster) else best
+
+
+def leanest(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Memory:
+    """With every saving that is open, and the share between device and host that comes closest.
+
+    It takes two traces of a block, where `fit` can take nine.
+    """
+    *_, group = _groups(job, layout, cluster)
+    tried = (job(layout, _most_recompute(job, layout, cluster, settings)) for settings in group)
+    return min(tried, key=lambda memory: _excess(memory, cluster))
+
+
+def fits(memory: Memory, cluster: Cluster) -> bool:
+    return _fullness(memory, cluster) <= 1
+
+
+def _first_or_closest(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Settings:
+    """Any settings that fit, or else the closest. Only the fewest and most chunks are traced."""
+    every = [settings for group in _groups(job, layout, cluster) for settings in group]
+    counts = sorted({settings.feed_forward_chunks for settings in every})
+    tried = {}
+    for count in dict.fromkeys((counts[0], counts[-1])):
+        for base in (settings for settings in every if settings.feed_forward_chunks == count):
+            settings = _most_recompute(job, layout, cluster, base)
+            if fits(memory := job(layout, settings), cluster):
+                return settings
+            tried[settings] = _excess(memory, cluster)
+    return min(tried, key=tried.__getitem__)
+
+
+def _most_recompute(
+    job: TrainingMemory, layout: Layout, cluster: Cluster, base: Settings
+) -> Settings:
+    """That is full recompute, unless the user has chosen."""
+    train = job.config.train
+    settings = replace(base, recompute="full")
+    if train.activation_budget_gb or train.recompute:
+        settings = replace(
+            base, recompute=train.recompute, activation_budget_gb=train.activation_budget_gb
+        )
+    return _fewest_streamed(job, layout, cluster, settings)
 
 
 def fit_each(job: TrainingMemory, layouts: Iterable[Layout], cluster: Cluster) -> list[Estimate]:
@@ -130,7 +167,7 @@ def _groups(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Iterator[l
     store = encodes_once(job)
     chunk_counts = options("feed_forward_chunks", 1, _CHUNKS, True)
     if "feed_forward_chunks" not in stated:
-        chunk_counts.append(_MORE_CHUNKS)
+        chunk_counts.append(MOST_CHUNKS)
     streams = can_move and job.frozen_models and can_stream(layout)
     stream_text = stated.get("stream_text_encoders", job.encoders.must_stream_text(cluster.usable))
     for tiled, chunks, stream, once in product(
@@ -172,10 +209,7 @@ def _least_recompute(
 ) -> Estimate:
     train = job.config.train
     if train.activation_budget_gb or train.recompute:
-        stated = replace(
-            base, recompute=train.recompute, activation_budget_gb=train.activation_budget_gb
-        )
-        return _estimate(job, layout, cluster, stated)
+        return _estimate(job, layout, cluster, _most_recompute(job, layout, cluster, base))
     none, selective, full = (replace(base, recompute=m) for m in ("none", "selective", "full"))
     if base.stream_blocks is True and not cluster.host_gb:
         # Less recompute is more on the host, and a machine with a small card may have little.
@@ -197,7 +231,7 @@ def _least_recompute(
     choices.append(none)
 
     def too_full(settings: Settings) -> bool:
-        return _fullness(job(layout, _fewest_streamed(job, layout, cluster, settings)), cluster) > 1
+        return not fits(job(layout, _fewest_streamed(job, layout, cluster, settings)), cluster)
 
     fitting = bisect_left(choices, True, key=too_full)
     return _estimate(job, layout, cluster, choices[max(0, fitting - 1)])
@@ -212,10 +246,10 @@ def _fewest_streamed(
     each = [replace(settings, stream_blocks=count) for count in range(blocks + 1)]
     device = replace(cluster, host_gb=None)
 
-    def fits(settings: Settings) -> bool:
-        return _fullness(job(layout, settings), device) <= 1
+    def enough(settings: Settings) -> bool:
+        return fits(job(layout, settings), device)
 
-    return each[0] if fits(each[0]) else each[bisect_left(each, True, 1, blocks, key=fits)]
+    return each[0] if enough(each[0]) else each[bisect_left(each, True, 1, blocks, key=enough)]
 
 
 def _rounded_up(value: float) -> float:
@@ -233,6 +267,11 @@ def _fullness(memory: Memory, cluster: Cluster) -> float:
     )
 
 
+def _excess(memory: Memory, cluster: Cluster) -> tuple[float, float]:
+    """Orders what does not fit. The device counts first, since a host is easier to enlarge."""
+    return max(1.0, memory.peak / cluster.usable), max(1.0, _fullness(memory, cluster))
+
+
 def _estimate(
     job: TrainingMemory, layout: Layout, cluster: Cluster, settings: Settings
 ) -> Estimate:
@@ -247,7 +286,7 @@ def _estimate(
         memory,
         max(memory.host, memory.loading) * cluster.local_devices,
         step_seconds(job, layout, settings, cluster),
-        _fullness(memory, cluster) <= 1,
+        fits(memory, cluster),
     )
 
 
@@ -258,8 +297,10 @@ def _least_budget(job: TrainingMemory, layout: Layout, chunks: int) -> float:
 
 
 def _check_activation_budget(job: TrainingMemory, layout: Layout) -> None:
+    if not (budget := job.config.train.activation_budget_gb):
+        return
     least = _least_budget(job, layout, job.config.train.feed_forward_chunks or 1) / GIB
-    if (budget := job.config.train.activation_budget_gb) and budget < least:
+    if budget < least:
         raise UserError(
             f"train.activation_budget_gb={budget:g} is below the {least:.3g} GiB that full "
             "recompute needs. Raise it, lower train.micro_batch_size, or raise parallel.cp."

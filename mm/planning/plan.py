@@ -31,8 +31,8 @@ class Plan(NamedTuple):
     estimates: list[Estimate]  # those that fit, fastest first; then the others, smallest first
 
     def why_none_fits(self) -> str:
-        closest = self.estimates[0]
-        return f"{shortage(closest, self.cluster)}\n{advice(self.job, closest, self.cluster)}"
+        job, cluster, (closest, *others) = self
+        return f"{shortage(closest, cluster)}\n{advice(job, closest, cluster, others)}"
 
 
 def plan(config: Config, cluster: Cluster) -> Plan:

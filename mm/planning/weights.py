@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class PredictorWeights:
         self._config = config
         self.build = Build(config, precision, census(config).first, from_files, eager=True)
         self.blocks = cache(self._blocks)
+        self.frozen_model = cache(self._frozen_model)
 
     @cached_property
     def model(self) -> Predictor:
@@ -58,14 +60,13 @@ class PredictorWeights:
         lora = self._config.lora
         return targets(self.model, lora.target_modules) if lora else []
 
-    @cached_property
-    def _frozen(self) -> Predictor:
-        return build_model(self._config.spec.predictor.build(), replace(self.build, frozen=True))
+    def _frozen_model(self) -> Predictor:
+        return build_model(deepcopy(self.model), replace(self.build, frozen=True))
 
     @cached_property
     def projected(self) -> dict[str, ProjectedLinear]:
         """The layers that are held on a basis when they do not train."""
-        return projected_layers(self._frozen)
+        return projected_layers(self.frozen_model())
 
     @cached_property
     def by_name(self) -> dict[str, Weights]:
@@ -73,8 +74,8 @@ class PredictorWeights:
         lora = self._config.lora
         linear = linear_layers(self.model)
         adapted = {f"{layer}.weight" for layer in self.lora_layers}
-        frozen = {name: weight.nbytes for name, weight in self._frozen.named_parameters()}
-        for name, layer in quantized_layers(self._frozen).items():
+        frozen = {name: weight.nbytes for name, weight in self.frozen_model().named_parameters()}
+        for name, layer in quantized_layers(self.frozen_model()).items():
             frozen[name] = layer.format.matrix_bytes(layer.out_features, layer.in_features)
         sizes = {name: weight.numel() for name, weight in self.model.named_parameters()}
         for name, projection in self.projected.items():
@@ -110,7 +111,7 @@ class PredictorWeights:
         """Each block's weights on one of `tp` ranks."""
         blocks = []
         for name, block in self.model.named_blocks().items():
-            held = self._frozen.get_submodule(name) if self._config.lora else block
+            held = self.frozen_model().get_submodule(name) if self._config.lora else block
             cut_layers = self.transformer.parallel_styles(held)
             parts = []
             for key, _ in block.named_parameters():
@@ -157,7 +158,7 @@ class PredictorWeights:
 
     @cached_property
     def decoded(self) -> float:
-        return decoded_bytes(self._frozen, self.build.dtype)
+        return decoded_bytes(self.frozen_model(), self.build.dtype)
 
 
 def decoded_bytes(model: torch.nn.Module, dtype: torch.dtype) -> float:
