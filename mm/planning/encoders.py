@@ -18,8 +18,6 @@ from mm.planning.live_bytes import LiveBytes, shapes_only
 from mm.planning.weights import decoded_bytes
 from mm.weights.part import WeightedConfig
 
-_LONGEST_TRACED = 34  # latent frames; beyond that, memory grows evenly with length
-
 
 def _weight_bytes(part: WeightedConfig) -> float:
     """Its linear layers stay as its file has quantised them."""
@@ -130,7 +128,7 @@ class EncoderMemory:
         frames, height, width = shape
         first, later = ae.groups
         # An autoencoder that takes several latent frames at a time repeats itself at once.
-        stride = later.frames * (_LONGEST_TRACED // 2 if later.latents == 1 else 1)
+        stride = later.frames * (ae.steady_after if later.latents == 1 else 1)
         if frames > (longest := first.frames + 2 * stride):
             half, full = (
                 self._whole((n, height, width), decoding) for n in (longest - stride, longest)

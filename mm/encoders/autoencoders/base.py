@@ -50,6 +50,8 @@ class AutoencoderConfig(WeightedConfig, ABC):
 
     decodes_in_tiles: ClassVar[bool] = False  # by default, because its authors do
     runs_in_bf16: ClassVar[bool] = False  # by default on an accelerator, for the same reason
+    # From this many later groups on, each further one adds the same memory.
+    steady_after: ClassVar[int] = 17
 
     latent_channels: Size
     temporal_factor: Size

@@ -20,6 +20,7 @@ from mm.families.wan.files import WanVaeFile
 class WanVaeConfig(PublishedVaeConfig):
     published_as: ClassVar = ("AutoencoderKLWan",)
     typical_weights: ClassVar = 127_000_000
+    steady_after: ClassVar = 2  # It takes one group at a time, and caches two frames.
     file_spec: ClassVar = WanVaeFile()
     keeps_channels_last: ClassVar = True
 
