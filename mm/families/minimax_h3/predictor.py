@@ -17,6 +17,7 @@ from mm.common.errors import UserError
 from mm.conditioning.references import references_in
 from mm.device import current
 from mm.families.minimax_h3.conditioners import KEYFRAMES, NOISE
+from mm.families.minimax_h3.kernels import by_token, rotate, whole_head_tables
 from mm.families.minimax_h3.positions import token_positions
 from mm.nn.attention import JOINT_PLAN, VideoAttention
 from mm.nn.block import ParallelStyle, styles_of
@@ -48,26 +49,9 @@ class _Processor:
         if rotary is None:
             attended = current().attention(q, k, v)
         else:
-            q, k = _rotate(q, rotary), _rotate(k, rotary)
+            q, k = rotate(q, rotary, attn.rotary_pairs), rotate(k, rotary, attn.rotary_pairs)
             attended = attn.attend((q, k, v), context)
         return attn.to_out[0](attended.flatten(2))
-
-
-def _rotate(heads: Tensor, rotary: Rotary) -> Tensor:
-    """Channel i turns with channel i + pairs. The channels after those do not turn."""
-    cos, sin = (table.to(heads.dtype) for table in rotary)
-    pairs = cos.shape[-1]
-    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-
-
-def _by_token(table: Tensor, rows: Tensor) -> Tensor:
-    """table[rows]. The backward pass of indexing would add up a row's gradients one at a time, and
-    in half precision such a sum stops growing. That of a matrix product adds them in fp32."""
-    if not table.requires_grad:
-        return F.embedding(rows, table)
-    chosen = rows[..., None] == torch.arange(len(table), device=rows.device)
-    return chosen.to(table.dtype) @ table
 
 
 def _joined(video: Tensor, others: Tensor) -> Tensor:
@@ -112,10 +96,10 @@ class MiniMaxH3Block(DiffusersBlock):
         shift, scale, gate, ff_shift, ff_scale, ff_gate = tables
 
         states = torch.cat([video, text, audio], dim=1)
-        normed = self.norm1(states) * _by_token(1 + scale, rows) + _by_token(shift, rows)
-        states = states + self.attn(normed, Rotary(cos, sin), context) * _by_token(gate, rows)
-        normed = self.norm2(states) * _by_token(1 + ff_scale, rows) + _by_token(ff_shift, rows)
-        update = self.ff(normed) * _by_token(ff_gate, rows)
+        normed = self.norm1(states) * by_token(1 + scale, rows) + by_token(shift, rows)
+        states = states + self.attn(normed, Rotary(cos, sin), context) * by_token(gate, rows)
+        normed = self.norm2(states) * by_token(1 + ff_scale, rows) + by_token(ff_shift, rows)
+        update = self.ff(normed) * by_token(ff_gate, rows)
         # Each sum is a tensor of its own. Views of one would have strides that the compiler guards.
         lengths = [tokens, text.shape[1], audio.shape[1]]
         return tuple(map(torch.add, states.split(lengths, 1), update.split(lengths, 1)))
@@ -131,6 +115,9 @@ class MiniMaxH3(DiffusersTransformer):
         for block in model.token_refiner.refiner_blocks:
             block.attn.set_processor(_Processor())
             block.tensor_parallel_plan = _PLAN
+        self._rotary_pairs = 3 * model.config.rope_freq_dim  # for time, rows and columns
+        for block in model.transformer_blocks:
+            block.attn.rotary_pairs = self._rotary_pairs
 
     def parallel_styles(self, block: Any) -> dict[str, ParallelStyle]:
         """A projected AdaLN layer is too small to be worth cutting, and gathering its output."""
@@ -202,7 +189,8 @@ class MiniMaxH3(DiffusersTransformer):
     def context(self, hidden: Hidden) -> Context:
         # diffusers repeats each angle for the second channel of its pair.
         tables = self.layers.rope(hidden.conditions["positions"])
-        cos, sin = (table[:, None, : table.shape[1] // 2] for table in tables)
+        cos, sin = (table[:, None, : self._rotary_pairs] for table in tables)
+        cos, sin = whole_head_tables(cos, sin, self.config.attention_head_dim)
         count = hidden.tokens
         modulation = hidden.conditions["modulation"].T
         return Context(
