@@ -25,9 +25,11 @@ def _rotate(states: Tensor, rotary: Rotary, rope_type: str) -> Tensor:
     states = states.unflatten(2, (cos.shape[-2], -1))
     if rope_type == "interleaved":
         return current().rotary(states, cos, sin).flatten(2)
-    first, second = states.float().chunk(2, dim=3)
-    halves = first * cos - second * sin, second * cos + first * sin
-    return torch.cat([half.to(states.dtype) for half in halves], dim=3).flatten(2)
+    # Written without joining the halves, so that both passes fuse into the norm's kernels.
+    halves = states.unflatten(3, (2, -1))
+    signs = torch.arange(-1, 2, 2, dtype=sin.dtype, device=sin.device)[:, None]
+    turned = torch.addcmul(halves * cos[..., None, :], halves.flip(3), sin[..., None, :] * signs)
+    return turned.to(states.dtype).flatten(2)
 
 
 def values(layer: Any, source: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from mm.families.ltx2.components import Places
 from mm.families.ltx2.connectors import Connectors
 from mm.families.ltx2.gemma_files import Gemma3File, Gemma4File
 from mm.nn.quantized import quantize
-from mm.nn.wrapping import wrap_forward
+from mm.nn.wrapping import Forward, wrap_forward
 from mm.weights.location import Location
 from mm.weights.naming import FileSpec, Settings
 from mm.weights.part import Surroundings, WeightedConfig
@@ -154,6 +154,7 @@ class ConnectedGemma(TextEncoder):
         self._dtype = dtype
         settings = connectors.config
         for connector in (connectors.video_connector, connectors.audio_connector):
+            wrap_forward(connector, _padded_to, config.max_length)
             wrap_forward(connector.rope, doubles_on_host)
             for block in connector.transformer_blocks:
                 block.attn1.set_processor(connector_attention)
@@ -165,14 +166,30 @@ class ConnectedGemma(TextEncoder):
                 f"the connectors beside it take {self._taken}."
             )
         registers = settings.video_connector_num_learnable_registers
+        self._replaces_padding = bool(
+            registers and settings.audio_connector_num_learnable_registers
+        )
         if config.max_length % (registers or 1):
             raise UserError(f"text_encoder.max_length must be a multiple of {registers}.")
 
     def encode(self, caption: str, pictures: Tensor | None = None) -> Tensor:
         """Always `max_length` rows: the connectors put learned states in place of padding."""
         layers = super().encode(caption).to(self._dtype).reshape(-1, *self._taken)
-        spare = self.config.max_length - len(layers)
-        mask = current().upload((torch.arange(self.config.max_length) >= spare).long())
-        padded = F.pad(layers, (0, 0, 0, 0, spare, 0))
-        video, audio, _ = self.connectors(padded[None], mask[None], padding_side="left")
+        mask = layers.new_ones(len(layers), dtype=torch.long)
+        if not self._replaces_padding:
+            spare = self.config.max_length - len(layers)
+            layers = F.pad(layers, (0, 0, 0, 0, spare, 0))
+            mask = F.pad(mask, (spare, 0))
+        video, audio, _ = self.connectors(layers[None], mask[None], padding_side="left")
         return torch.cat([video[0], audio[0]], dim=1)
+
+
+def _padded_to(forward: Forward, length: int) -> Forward:
+    """A connector pads its own input, so that the projection before it gets no padding."""
+
+    def run(connector: nn.Module, states: Tensor, mask: Tensor) -> Any:
+        spare = length - states.shape[1]
+        mask = F.pad(mask, (spare, 0), value=torch.finfo(mask.dtype).min)
+        return forward(connector, F.pad(states, (0, 0, spare, 0)), mask)
+
+    return run
