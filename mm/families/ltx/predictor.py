@@ -15,6 +15,7 @@ from mm.device import current
 from mm.families.base import TransformerConfig
 from mm.nn import attention, layers
 from mm.nn.block import Block, TextKeys
+from mm.nn.modulation import add_gated, scale_and_shift
 from mm.nn.states import Context, Hidden, Inputs
 from mm.nn.transformer import Transformer
 
@@ -94,7 +95,7 @@ class LtxBlock(Block):
 
     def _modulate(self, x: Tensor, shift: Tensor, scale: Tensor, rows: Tensor | None) -> Tensor:
         normed = F.rms_norm(x.float(), x.shape[-1:], eps=self.eps)
-        return layers.scale_and_shift(normed, shift, scale, rows).to(x.dtype)
+        return scale_and_shift(normed, shift, scale, rows).to(x.dtype)
 
     def text_keys(self, text: Tensor, context: Context) -> TextKeys:
         return self.attn2.keys(text, context)
@@ -106,10 +107,10 @@ class LtxBlock(Block):
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation
         rows = context.modulation_rows()
         attended = self.attn1(self._modulate(video, shift, scale, rows), context)
-        video = layers.add_gated(video, attended, gate, rows)
+        video = add_gated(video, attended, gate, rows)
         video = video + self.attn2(video, text, context)
         widened = self.ff(self._modulate(video, ff_shift, ff_scale, rows))
-        return layers.add_gated(video, widened, ff_gate, rows), None
+        return add_gated(video, widened, ff_gate, rows), None
 
 
 class _TimeEmbedding(nn.Module):

@@ -20,6 +20,7 @@ from mm.families.wan.files import WanStateDict
 from mm.nn import attention, layers
 from mm.nn.block import Block, TextKeys
 from mm.nn.features import Text
+from mm.nn.modulation import add_gated
 from mm.nn.states import Context, Hidden, Inputs
 from mm.nn.transformer import Transformer
 
@@ -114,10 +115,10 @@ class WanBlock(Block):
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = modulation
         rows = context.modulation_rows()
         attended = self.attn1(layers.modulate(video, shift, scale, self.eps, rows), context)
-        video = layers.add_gated(video, attended, gate, rows)
+        video = add_gated(video, attended, gate, rows)
         video = video + self.attn2(self.norm2(video), text, context)
         widened = self.ffn(layers.modulate(video, ffn_shift, ffn_scale, self.eps, rows))
-        return layers.add_gated(video, widened, ffn_gate, rows), None
+        return add_gated(video, widened, ffn_gate, rows), None
 
 
 class Conditions(nn.Module):
