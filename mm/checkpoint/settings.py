@@ -168,8 +168,9 @@ def _keep_pinned(config: Config, before: Config, stated: frozenset[str]) -> Conf
         return config
     config = config.model_copy(deep=True)
     experts = len(config.spec.predictor.experts())
-    if (ae := config.spec.ae).runs_in_bf16 and not ae.dtype:  # No device may choose it again.
-        ae.dtype = before.spec.ae.dtype or "fp32"
+    ae, former = config.spec.ae, before.spec.ae
+    if ae.runs_in_bf16 and not ae.dtype:  # Left open, it would follow this job's device.
+        ae.dtype = former.dtype = former.dtype or "fp32"
     kept = []
     for section, name, old, new in _pinned_keys(before, config):
         value = getattr(old, name)

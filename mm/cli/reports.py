@@ -103,6 +103,10 @@ def doctor(device: Device, findings: Sequence[Finding]) -> str:
             f"mm {__version__}, torch {torch.__version__}",
             f"Device: {device.describe()}; collectives: {device.backend}",
             f"Jobs run uncompiled, since {obstacle}." if obstacle else "Jobs can be compiled.",
+            *(
+                f"{name} cannot be used, since {why}." if why else f"{name} can be used."
+                for name, why in device.optional_kernels().items()
+            ),
             *(f"{'ok' if f.passed else 'FAILED':7}{f.name:30}{f.detail}" for f in findings),
             f"{failed} check(s) failed: do not train here." if failed else "All checks passed.",
         ]

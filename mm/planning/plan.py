@@ -8,6 +8,7 @@ from mm.common.errors import UserError, first_line
 from mm.data.base import with_steps
 from mm.data.dataset import scan
 from mm.data.splits import held_out_of, with_validation
+from mm.data.store import with_ae_dtype
 from mm.device import planned_kind
 from mm.families.capabilities import require
 from mm.loading.conditions import with_named_files
@@ -49,6 +50,7 @@ def plan(config: Config, cluster: Cluster) -> Plan:
     kind = planned_kind(config.train.device)
     unset = (key for key in ("precision", "compile") if getattr(config.train, key) is None)
     config = config.with_values({f"train.{key}": kind.defaults[key] for key in unset})
+    config = with_ae_dtype(config, kind)
     job = TrainingMemory(*_with_data(config), on_host=not kind.accelerator)
     return Plan(job, cluster, fit_each(job, layouts, cluster))
 

@@ -19,7 +19,7 @@ from mm.config.conditions import Kinds
 from mm.config.sources import ConfigSource
 from mm.data.loader import prefetch, read_sample
 from mm.data.splits import Clips
-from mm.data.store import Store, is_done, read_index, stored_parts, write_entry
+from mm.data.store import Store, is_done, read_index, stored_parts, with_ae_dtype, write_entry
 from mm.device.memory import USABLE
 from mm.distributed.world import World, connect
 from mm.encoders.frozen import Encoders
@@ -55,6 +55,7 @@ def encode(*sources: ConfigSource, progress: Progress = silent) -> None:
     parts = stored_parts(config)
     here = device.select(config.train.device)
     config = config.with_values({"train.cuda_graph": False}).for_device(here)
+    config = with_ae_dtype(config, type(here))
     with connect(here, config.parallel.timeout_seconds) as world:
         budget_gb = here.budget_gb(config.train)
         if config.load_text_features and config.stream_text_encoders is None and budget_gb:

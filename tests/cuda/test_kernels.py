@@ -6,13 +6,18 @@ from itertools import product
 import pytest
 import torch
 from diffusers.quantizers.gguf.utils import dequantize_functions
+from torch.nn.attention import _fa3, _fa4
 
 from mm import device
+from mm.cli import main
 from mm.nn.quantized import quantized_linear
 from mm.nn.sparse import sparse_attention
 from mm.nn.tiles import Sparsity
+from mm.transforms.compile import compile_block
+from mm.transforms.recompute import recompute_block
 from mm.weights.quantization import FORMATS, format_named
 from tests.cuda import null_driver, probe
+from tests.support import kernels
 from tests.support.subsets import in_ci
 
 
@@ -56,11 +61,11 @@ def test_flex_attention_fits_the_shared_memory_and_keeps_its_pipelining(
     """Where a kernel does not fit, newer versions of torch compile it again with one stage."""
     import triton
 
-    kernels, compile_kernel = [], triton.compile
+    built, compile_kernel = [], triton.compile
 
     def compile_and_note(*args, **kwargs):
-        kernels.append(compile_kernel(*args, **kwargs))
-        return kernels[-1]
+        built.append(compile_kernel(*args, **kwargs))
+        return built[-1]
 
     monkeypatch.setattr(triton, "compile", compile_and_note)
     qkv = [empty(1, 1350, 2, width, dtype=getattr(torch, dtype), requires_grad=True) for _ in "qkv"]
@@ -71,7 +76,7 @@ def test_flex_attention_fits_the_shared_memory_and_keeps_its_pipelining(
     ):
         sparse_attention(qkv, tiles).sum().backward()
 
-    flex = [kernel.metadata for kernel in kernels if kernel.name.startswith("triton_tem")]
+    flex = [kernel.metadata for kernel in built if kernel.name.startswith("triton_tem")]
     limit = torch.cuda.get_device_properties(0).shared_memory_per_block_optin
     if limit < 128 * 1024 and qkv[0][0, 0, 0].nbytes > 256:  # Such heads are gathered instead.
         assert flex == []
@@ -127,3 +132,100 @@ def test_cudnn_is_chosen_only_where_its_plans_pay(card, calls, expected, monkeyp
     before, x = null_driver.count("plans"), empty(1, 77 + calls, 2, 64)
     attend(x, x, x)
     assert (null_driver.count("plans") > before) == (expected == "cuDNN")
+
+
+def race(card, monkeypatch, flash, ticks):
+    """On this clock a call takes 5 ticks with torch's kernels, and `ticks` with the stand-in."""
+    attend, calls = card.attention, []
+
+    def counted(*args):
+        calls.append(5)
+        before = flash.calls["forward"]
+        out = attend(*args)
+        if flash.calls["forward"] > before:
+            calls[-1] = ticks
+        return out
+
+    with monkeypatch.context() as patch:
+        patch.setattr(card, "attention", counted)
+        patch.setattr(time, "perf_counter", lambda: sum(calls))
+        return card.choose_attention((1, 1000, 2, 64), torch.bfloat16)
+
+
+@pytest.fixture
+def hopper(card, monkeypatch):
+    """Any card passes for one that FlashAttention 3 and 4 are made for."""
+    monkeypatch.setattr(card, "_major", 9)
+    for adapter in (_fa3, _fa4):
+        monkeypatch.setattr(adapter, "_get_device_major", lambda _: 9)
+    return card
+
+
+def fail_at_full_size(name, q, results):
+    assert q.shape[1] < 1000, "too long"
+
+
+@pytest.mark.null_driver
+@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize(
+    ("ticks", "fault", "wins"),
+    [(3, None, True), (6, None, False), (3, fail_at_full_size, False)],
+)
+def test_a_newer_flash_wins_only_if_it_works_and_is_faster(
+    hopper, monkeypatch, version, ticks, fault, wins
+):
+    with kernels.flash_installed(version, fault) as flash, probe.messages() as said:
+        chosen = race(hopper, monkeypatch, flash, ticks)
+        assert chosen == (f"FlashAttention {version}" if wins else "flash")
+        flash.calls.clear()
+        x = empty(1, 1500, 2, 64)
+        hopper.attention(x, x, x)
+        out, lse = hopper.attention_forward(x, x, x)  # as ring attention calls it
+        hopper.attention_backward(out, out, lse, x, x, x)
+    assert flash.calls == ({"forward": 2, "backward": 1} if wins else {})
+    assert ["too long" in line for line in said] == ([True] if fault else [])
+
+
+@pytest.mark.slow
+@pytest.mark.null_driver
+@pytest.mark.parametrize(
+    ("version", "compiled"), in_ci(list(product([3, 4], [False, True])), ["3-True", "4-False"])
+)
+def test_selective_recompute_keeps_a_newer_flashs_output(hopper, monkeypatch, version, compiled):
+    class Attention(torch.nn.Linear):
+        def forward(self, x):
+            qkv = super().forward(x).unflatten(2, (3, 2, 64)).unbind(2)
+            return hopper.attention(*qkv).sin()
+
+    for mode, forwards in (("selective", 1), ("full", 2)):
+        block = Attention(16, 384, device="cuda", dtype=torch.bfloat16)
+        recompute_block(block, mode)
+        if compiled:
+            compile_block(block)
+        with kernels.flash_installed(version) as flash:
+            race(hopper, monkeypatch, flash, 1)
+            flash.calls.clear()
+            block(empty(1, 99, 16)).sum().backward()
+        assert flash.calls == {"forward": forwards, "backward": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.null_driver
+def test_compiled_blocks_use_sage_only_while_they_are_asked_to(card, monkeypatch):
+    calls, x = kernels.install_sage(monkeypatch), empty(1, 99, 2, 64)
+    attend = torch.compile(lambda x: device.current().attention(x, x, x).sin(), fullgraph=True)
+    for enabled in (False, True, False):
+        with torch.no_grad(), card.sage_attention(enabled):
+            assert attend(x).shape == x.shape
+    assert calls == [x.shape]
+
+
+@pytest.mark.null_driver
+def test_the_doctor_says_which_optional_kernels_it_found(hopper, monkeypatch, capsys):
+    kernels.install_sage(monkeypatch)
+    monkeypatch.setattr(device, "select", lambda _: hopper)
+    with kernels.flash_installed(3):
+        main(["doctor"])
+    said = capsys.readouterr().out
+    assert "FlashAttention 3 can be used." in said and "SageAttention can be used." in said
+    assert "FlashAttention 4 cannot be used, since it is not installed." in said
