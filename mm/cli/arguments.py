@@ -114,6 +114,14 @@ def _generating(parser: argparse.ArgumentParser) -> None:
     )
     add("--steps", type=int, help="default: the model's")
     add("--guidance", type=float, help="default: the model's; up to 1 turns it off")
+    add(
+        "--step-cache",
+        type=float,
+        default=1,
+        metavar="X",
+        help="faster and approximate: skip steps while the first block changes by less than X, "
+        "such as 0.1; a whole number runs all blocks every Xth step (default: 1, which is off)",
+    )
     add("--ema", action="store_true", help="use a run's averaged weights")
     add("--seed", type=int, default=0, help="default: 0")
 
@@ -158,7 +166,6 @@ def _sample(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep each part on the host except while it works (default: if it does not fit)",
     )
-    add("--step-cache", type=int, default=1, metavar="N", help="run all blocks only every Nth step")
 
 
 def _eval(parser: argparse.ArgumentParser) -> None:

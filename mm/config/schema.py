@@ -34,6 +34,7 @@ from mm.config.values import (
     Recompute,
     Seconds,
     Section,
+    StepCacheSetting,
     UpTo64,
     UpTo1000,
 )
@@ -217,6 +218,7 @@ class PreviewConfig(Section):
     steps: UpTo1000 | None = free(None, "Denoising steps.")
     guidance: Amount | None = free(None, "The scale of classifier-free guidance.")
     negative_prompt: str | None = free(None, "The prompt that guidance steers away from.")
+    step_cache: StepCacheSetting = free(1.0, "As `--step-cache` of `mm sample`. 1 turns it off.")
     seed: Annotated[int, Field(ge=0, lt=1 << 62), Number] = free(0, "Prompt i uses this plus i.")
     ema: bool = free(False, "Sample the averaged weights.")
 

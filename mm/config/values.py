@@ -43,6 +43,14 @@ def _code_page(name: str) -> str:
         raise ValueError("should be a code page, such as gbk, cp932 or cp1250") from None
 
 
+def threshold_or_interval(value: float) -> float:
+    if not (0 < value < 1 or (value >= 1 and value % 1 == 0)):
+        raise ValueError(
+            "should be a threshold between 0 and 1, or a whole number of steps (1 turns it off)"
+        )
+    return value
+
+
 Number = BeforeValidator(_not_a_flag)
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT), Number]
 Positive = Annotated[int, Field(gt=0, le=MAX_COUNT), Number]
@@ -55,6 +63,7 @@ Rate = Annotated[float, Field(gt=0, le=MAX_AMOUNT), Number]
 Shift = Annotated[Rate, Field(ge=1e-6, le=1e6)]
 Seconds = Annotated[float, Field(ge=0, le=1e9), Number]
 Share = Annotated[float, Field(ge=0, le=1), Number]
+StepCacheSetting = Annotated[float, AfterValidator(threshold_or_interval), Number]
 Beta = Annotated[float, Field(ge=0, lt=1), Number]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE), Number]
 Frames = Annotated[int, Field(gt=0, le=MAX_FRAMES), Number]

@@ -64,6 +64,22 @@ class Mesh:
             dist.all_reduce(values)
         return values
 
+    def sum_within_stage(self, values: Tensor) -> Tensor:
+        """Collective, and in place: over the ranks that run the same blocks on the same samples."""
+        if self.layout.cp_size > 1:
+            dist.all_reduce(values, group=self.cp_group)
+        if self.layout.tp_size > 1:
+            dist.all_reduce(values, group=self.devices.get_group("tp"))
+        return values
+
+    def all_sharers(self, holds: bool) -> bool:
+        """Collective: whether it holds on all data-parallel ranks that shard the same weights."""
+        if self.layout.shard == 1:
+            return holds
+        flag = current().upload(torch.tensor(int(holds)))
+        dist.all_reduce(flag, dist.ReduceOp.MIN, self.devices.get_group("shard"))
+        return bool(flag)
+
     def from_stage(self, pp_rank: int, tree: Any) -> Any:
         """Collective: what that pipeline rank passes, on every rank of its pipeline."""
         if self.layout.pp_size == 1:

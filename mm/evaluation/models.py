@@ -106,8 +106,9 @@ class Model:
     def request(self, given: Mapping[str, Any], seed: int) -> Request:
         steps, guidance = self.candidate.steps, self.candidate.guidance
         negative = self.options.negative_prompt
+        step_cache = self.options.step_cache
         return self.pipeline.request(
-            negative, given, [None] * 3, None, steps, guidance, seed, 1, as_baseline=True
+            negative, given, [None] * 3, None, steps, guidance, seed, step_cache, as_baseline=True
         )
 
     def identity(self) -> str:

@@ -23,6 +23,7 @@ class Options:
     seed: int = 0
     steps: int | None = None
     guidance: float | None = None
+    step_cache: float = 1
     negative_prompt: str | None = None
     ema: bool = False
     lora: Sequence[str] = ()

@@ -100,6 +100,8 @@ def _figures(report: Report, metrics: Sequence[str]) -> Iterator[str]:
         zip(report["models"], wording.names(report), strict=True)
     ):
         how = "{steps} steps, guidance {guidance}".format(**model["sampling"])
+        if (step_cache := model["sampling"]["step_cache"]) != 1:
+            how += f", step cache {step_cache:g}"
         head = f"{escape(name)}<small>{escape(how)}</small>"
         rows.append([head, *(cell(number, model, metric) for metric in metrics)])
     rows.append(["Real clips", *(wording.figure(report["real"], metric) for metric in metrics)])

@@ -128,7 +128,8 @@ def build(
                 "step": run and run.manifest.step,
                 "loras": list(model.candidate.loras),
                 "sampling": {
-                    k: getattr(settings, k) for k in ("shape", "fps", "steps", "guidance")
+                    k: getattr(settings, k)
+                    for k in ("shape", "fps", "steps", "guidance", "step_cache")
                 },
                 "videos": f"{VIDEOS}/{number:02d}-{safe_name(label, 80).rstrip('. ')}",
                 "closest": closest

@@ -44,6 +44,8 @@ def check_model(config: Config) -> None:
     for capability in ("sparsity", "routing", "packing"):
         if value := config.given(key := CAPABILITIES[capability]):
             require(predictor, capability, f"{key}={value}")
+    if config.preview and (step_cache := config.preview.step_cache) != 1:
+        require(predictor, "step_cache", f"preview.step_cache={step_cache:g}")
     if predictor.sparsity and not _has_video_attention(predictor):
         _refuse(config, "A model whose blocks have no SelfAttention", ["predictor.sparsity"])
     if train.cuda_graph:

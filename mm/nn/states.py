@@ -115,6 +115,7 @@ class Hidden(NamedTuple):
     bypass: Tensors = {}  # all tokens' states, while `video` and its aligned streams hold the kept
     hidden_blocks: tuple[int, ...] = ()
     hidden_states: Tensors = {}  # the outputs of those of them that have run
+    skipping: bool | None = None  # the step cache's decision, once the first block has run
 
     @property
     def tokens(self) -> int:

@@ -170,6 +170,11 @@ class Objective(PretrainedConfig, ABC):
         """Whether `guide` needs the negative prompt even where the guidance is 1."""
         return False
 
+    @property
+    def perturbed_passes(self) -> int:
+        """The most passes that `guide` asks for with `Step.predict`, for the memory plan."""
+        return 0
+
     def guide(self, predictions: Tensors, step: Step) -> Tensors:
         """Returns the prediction that each stream's sampler follows, [1, ...].
 

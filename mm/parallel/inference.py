@@ -37,6 +37,10 @@ class SamplingMesh:
     def own_prompts(self, prompts: range) -> range:
         return prompts[self.mesh.dp_rank :: self.halves]
 
+    def sum_for_prompt(self, values: Tensor) -> Tensor:
+        """Collective. The sum over the ranks that run the prompt, and not the negative one."""
+        return self.mesh.sum(torch.zeros_like(values) if self.mesh.dp_rank else values)
+
     def all_prompts(self, prediction: Tensor) -> Tensor:
         if self._pair is None:
             return prediction

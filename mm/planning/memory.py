@@ -186,7 +186,8 @@ class TrainingMemory:
             if not self.on_host:
                 phases["validation"]["features"] += held_out
         if config.preview:
-            phases["preview"] = running | self._forward(layout, 2 if settings.batch_guidance else 1)
+            batch = 2 if settings.batch_guidance else 1
+            phases["preview"] = running | self._forward(layout, batch, config.preview.step_cache)
             phases["preview"]["weights"] += self._sampling_adapters
         if upscaler:
             upscaling = max(map(self._upscaler.work, self.workload.extremes))
@@ -234,8 +235,12 @@ class TrainingMemory:
             held[name] = parts if name == "store" else parts | graphs
         return held
 
-    def _forward(self, layout: Layout, batch: int) -> Bytes:
-        peak = self.predictor.forward(self.workload.largest, batch).peak
+    def _forward(self, layout: Layout, batch: int, step_cache: float = 1) -> Bytes:
+        forward = self.predictor.forward(self.workload.largest, batch)
+        peak = forward.peak
+        if step_cache != 1:
+            rows = 2 + self.spec.diffusion.perturbed_passes
+            peak += layout.vpp_size * forward.step_cache(step_cache, rows, batch)
         return {"activations": peak / layout.cp_size}
 
     def _encoding(self, video: bool, text: bool, settings: Settings) -> Bytes:

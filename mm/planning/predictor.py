@@ -50,6 +50,16 @@ class ForwardBytes(NamedTuple):
 
     peak: float
     text_keys: float  # that all blocks together can keep from one step of sampling to the next
+    states: float  # that the blocks hand to the head, for one sample
+
+    def step_cache(self, setting: float, rows: int, batch: int) -> float:
+        """What that adds, for `rows` in all of a step's passes and `batch` in the largest."""
+        if setting == 1:
+            return 0
+        # A threshold keeps two whole steps, and the first block's residual of one row.
+        kept = 2 * rows + 1 if setting < 1 else rows
+        # The first block's output waits for the last one's.
+        return (kept + batch) * self.states
 
 
 class Handoff(NamedTuple):
@@ -216,11 +226,14 @@ class PredictorMemory:
         if not supports(self.spec.predictor, "batching"):
             batch = 1
         text_keys: dict[nn.Module, int] = {}
+        states = [0]
 
         def run(blocks: Sequence[Block], hidden: Hidden, context: Context) -> Hidden:
             for block in blocks:
                 text_keys[block] = _bytes(block.text_keys(hidden.text, context))
-            return run_blocks(blocks, hidden, context)
+            after = run_blocks(blocks, hidden, context)
+            states.append(_bytes(after.states(*after.streams)))
+            return after
 
         # A second block shows what stays of the first one's input.
         names = [*self._examples.values(), *list(self._kinds)[:2]]
@@ -228,7 +241,7 @@ class PredictorMemory:
         peak = self._peak_without_gradients(model, shape, batch, kinds)
         examples = (model.get_submodule(self._examples[kind]) for kind in self._kinds.values())
         all_keys = sum(text_keys[block] for block in examples)
-        return ForwardBytes(peak, all_keys / batch)
+        return ForwardBytes(peak, all_keys / batch, max(states) / batch)
 
     def _trace_handoff(self) -> Handoff:
         found = []

@@ -32,6 +32,7 @@ class Video(NamedTuple):
     cp: int = 1
     given: Kinds = NO_KINDS  # of condition, and `video` if that is the start
     references: ReferenceSets = ()  # as `ModelSpec` has them
+    step_cache: float = 1
 
 
 class SamplingSettings(NamedTuple):
@@ -145,7 +146,9 @@ class SamplingMemory:
         forward = self._predictor.forward(video.shape, batch, kinds, frozen=True)
         # Each block's keys and values of the text are kept for all steps, unless blocks stream.
         text_keys = 0 if settings.stream_blocks else video.prompts * forward.text_keys
-        return forward.peak / video.cp + self._decoded_change + self._sampling_adapters + text_keys
+        rows = video.prompts + self.spec.diffusion.perturbed_passes
+        states = forward.peak + forward.step_cache(video.step_cache, rows, batch)
+        return states / video.cp + self._decoded_change + self._sampling_adapters + text_keys
 
     def fit(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
         """The fastest settings that fit, keeping any that the user set."""

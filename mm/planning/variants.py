@@ -88,7 +88,7 @@ def _scaled(traces: Traces, share: float) -> Traces:
         ]
 
     def forward(shape: object, *arguments: Any) -> ForwardBytes:
-        return ForwardBytes(0, 0)
+        return ForwardBytes(0, 0, 0)
 
     def handoff() -> Handoff:
         return traces.handoff()._replace(split=0, whole=0)

@@ -3,6 +3,7 @@
 Shapes: B samples. A pass has a row for each sample and prompt, with the negative prompts last.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
@@ -23,6 +24,9 @@ from mm.nn.states import Inputs, Perturbation, Stream
 from mm.objectives.base import Guidance, Sampler, Step
 from mm.parallel.experts import index_at
 from mm.sampling.rollout import rollout, side_by_side
+from mm.sampling.step_cache import StepCache
+
+log = logging.getLogger(__name__)
 
 _UNPERTURBED = Perturbation()
 
@@ -31,8 +35,8 @@ class Pass(NamedTuple):
     """Which call of the predictor this is."""
 
     timestep: float  # picks the expert
-    step: tuple[int, int]  # those that are done, and all
-    prompt: int  # above 0 only if the prompts run one after the other
+    name: Hashable  # the same at every step, for the same prompts and perturbation
+    cache: StepCache
 
 
 Forward = Callable[[Inputs, Pass], Tensor | Tensors]
@@ -48,6 +52,7 @@ class Settings(NamedTuple):
     batch_guidance: bool = True  # whether both prompts share a pass, if the model allows it
     strength: float = 1.0  # the share of the steps that run, when a video is the start
     refining: bool = False  # whether these are the second stage's
+    step_cache: float = 1  # 1 is off, more is an interval, and less is a threshold
 
     @property
     def skipped(self) -> int:
@@ -84,14 +89,16 @@ def sample_latents(
     """Each sample's latents by stream, where `video` is [C, t, h, w].
 
     Samples share their passes if their conditions have the same shapes, and the model allows it.
+    With a threshold for the step cache they do not, since each sample skips steps of its own.
     """
     batching = supports(spec.predictor, "batching")
     if not batching:
         settings = settings._replace(batch_guidance=False)
+    sharing = batching and settings.step_cache >= 1
     batches = defaultdict[Hashable, list[int]](list)
     for place, sample in enumerate(samples):
         shapes = frozenset((name, tensor.shape) for name, tensor in sample.conditions.items())
-        batches[(shapes, bool(sample.start)) if batching else place].append(place)
+        batches[(shapes, bool(sample.start)) if sharing else place].append(place)
     results: dict[int, Tensors] = {}
     for places in batches.values():
         batch = _Batch(spec, forward, [samples[place] for place in places], settings)
@@ -118,6 +125,7 @@ class _Batch:
         self.times: list[float] = self.samplers[VIDEO].timesteps[:, 0].tolist()
         self.first = min(settings.skipped, len(self.times) - 1) if samples[0].start else 0
         self.steps = len(self.times) - self.first
+        self.cache = StepCache(settings.step_cache, self.steps)
         by_prompt = list(zip(*(sample.prompts for sample in samples), strict=True))
         self.positive_text = spec.stack_text(by_prompt[0])
         if settings.batch_guidance:
@@ -133,6 +141,8 @@ class _Batch:
         for done, transition in enumerate(transitions, start=1):
             latents = transition.next_latents
             progress(task, done, self.steps)
+        if self.settings.step_cache != 1:
+            log.info("The step cache skipped %d of %d steps.", self.cache.skipped, self.steps)
         results: list[Tensors] = []
         for row, sample in enumerate(self.samples):
             video = self.spec.conditioning.finish(latents[VIDEO][row], sample.conditions)
@@ -181,6 +191,8 @@ class _Batch:
         """The objective guides each sample alone, and the passes that it asks for are shared."""
         spec, count = self.spec, len(self.samples)
         time = self.times[index]
+        expert = index_at(spec, spec.diffusion.expert_timestep(time))
+        self.cache.start_step(index - self.first, time, expert)
         scale = spec.predictor.cfg_scale(self.settings.guidance_at(spec, time))
         guidance = spec.diffusion.guidance_at(scale, time, self.steps) if scale > 1 else 1.0
         predict = cache(partial(self._predict, latents, index))
@@ -237,12 +249,11 @@ class _Batch:
             },
             perturbation=perturbation,
         )
-        step = (index - self.first, self.steps)
-        call = Pass(spec.diffusion.expert_timestep(self.times[index]), step, 0)
-        outputs = [
-            by_name(self.forward(inputs._replace(text=text), call._replace(prompt=prompt)))
-            for prompt, text in enumerate(texts)
-        ]
+        timestep = spec.diffusion.expert_timestep(self.times[index])
+        outputs = []
+        for prompt, text in enumerate(texts):
+            call = Pass(timestep, (prompt, perturbation), self.cache)
+            outputs.append(by_name(self.forward(inputs._replace(text=text), call)))
         return {name: output.float() for name, output in _concatenated(outputs).items()}
 
 

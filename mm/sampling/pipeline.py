@@ -131,7 +131,7 @@ class Pipeline:
         steps: int | None = None,
         guidance: float | None = None,
         seed: int = 0,
-        step_cache: int = 1,
+        step_cache: float = 1,
         return_sound: bool = False,
         **inputs: Any,
     ) -> Any:
@@ -160,8 +160,9 @@ class Pipeline:
             steps: How many denoising steps to take.
             guidance: The scale of classifier-free guidance. Up to 1 turns it off.
             seed: All of the video's noise is drawn from it, on the host.
-            step_cache: Above 1, only every so many steps run all blocks. That is faster, and
-                approximate.
+            step_cache: Faster, and approximate. Below 1, a step skips all blocks but the first
+                if that one's residual has changed by less than this share. With a whole number
+                above 1, only every so many steps run all blocks.
             return_sound: Whether to return the sound too.
             **inputs: A plug-in conditioner's own kinds, such as `actions=`. One that names files
                 takes a path, and any other value is passed on as it is.
@@ -194,7 +195,7 @@ class Pipeline:
         steps: int | None,
         guidance: float | None,
         seed: int,
-        step_cache: int,
+        step_cache: float,
         strength: float | None = None,
         *,
         as_baseline: bool = False,
@@ -226,8 +227,8 @@ class Pipeline:
         world: World | None = None,
         progress: Progress = silent,
     ) -> list[tuple[Tensors, torch.Generator]]:
-        """`latents` for several prompts, whose requests have the same settings and step cache."""
-        ((settings, step_cache),) = {(request.settings, request.step_cache) for _, request in jobs}
+        """`latents` for several prompts, whose requests have the same settings."""
+        (settings,) = {request.settings for _, request in jobs}
         device.use(self.device)
         world = world or World()
         if world.is_main:
@@ -240,7 +241,8 @@ class Pipeline:
         references = heaviest(self.spec, (job.sources.references(self.spec) for _, job in jobs))
         # The last stage decides the memory and the kernels. A first one has far fewer tokens.
         rows = len(jobs) * len(mine[-1])
-        self._fit(Video(settings.shape, rows, meshes[-1].cp_size, kinds, references), world)
+        cp = meshes[-1].cp_size
+        self._fit(Video(settings.shape, rows, cp, kinds, references, settings.step_cache), world)
         settings = settings._replace(batch_guidance=self._fitter.settings.batch_guidance)
         samples = [self._encode_request(prompt, request, mine) for prompt, request in jobs]
         last = self.stages.each(settings)[-1]
@@ -249,7 +251,7 @@ class Pipeline:
 
         def passes(stage: int) -> AbstractContextManager[Forward]:
             changes = self.stage_loras.by_expert(stage)
-            return self._predictors.sampling(meshes[stage], changes, step_cache)
+            return self._predictors.sampling(meshes[stage], changes)
 
         latents = self.stages.sample(passes, samples, settings, progress)
         return [(done, sample[0].generator) for done, sample in zip(latents, samples, strict=True)]

@@ -1,6 +1,6 @@
 """A loaded model's predictor: its weights, where they wait, and its passes while it samples."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -11,16 +11,17 @@ from mm.device.cpu import HOST
 from mm.families.base import Expert
 from mm.loading.config import Config
 from mm.loading.source import ModelSource
+from mm.nn.block import BlockRunner
 from mm.nn.features import Tensors, by_name
 from mm.nn.model import Model
 from mm.nn.predictor import Predictor
-from mm.nn.states import Inputs, Perturbation
+from mm.nn.states import Inputs
 from mm.nn.transformer import Transformer
 from mm.parallel.experts import index_at
 from mm.parallel.inference import SamplingMesh
 from mm.sampling.adapters import Lora, own_adapter
 from mm.sampling.denoise import Forward, Pass
-from mm.sampling.step_cache import StepCache
+from mm.sampling.step_cache import Peers
 from mm.transforms.lora_overlay import Change, on_predictor
 from mm.transforms.order import Build, build_model
 from mm.transforms.streaming import Slots
@@ -69,31 +70,24 @@ class Predictors:
 
     @contextmanager
     def sampling(
-        self, mesh: SamplingMesh, changes: Sequence[Sequence[Change]], step_cache: int = 1
+        self, mesh: SamplingMesh, changes: Sequence[Sequence[Change]]
     ) -> Iterator[Forward]:
-        """`changes` lie on each network meanwhile.
-
-        Passes with another prompt or perturbation each have their own step cache.
-        """
+        """`changes` lie on each network meanwhile."""
         running: dict[int, Callable[..., Tensors]] = {}
-        caches: dict[Hashable, StepCache] = {}
+        peers = Peers(mesh.sum_for_prompt)
 
         def forward(inputs: Inputs, call: Pass) -> Tensors:
             index = index_at(self._config.spec, call.timestep)
             if index not in running:
                 running.clear()
-                caches.clear()
                 stack.close()  # the network before it is finished
                 running[index] = stack.enter_context(self.running(index, mesh))
                 stack.enter_context(on_predictor([self[index]], changes[index]))
-            key = (call.prompt, inputs.perturbation)
-            if call.step[0] == 0 and key == (0, Perturbation()):  # another batch begins
-                caches.clear()
-            if key not in caches:
+            runner = None
+            if isinstance(network := self[index], Transformer):
                 keep_keys = not (self._stream_blocks or changes[index])
-                caches[key] = StepCache(step_cache, keep_keys)
-            caches[key].step = call.step
-            output = running[index](inputs, caches[key])
+                runner = call.cache.runner(call.name, network, peers, keep_keys)
+            output = running[index](inputs, runner)
             return {name: mesh.all_prompts(rows) for name, rows in output.items()}
 
         with ExitStack() as stack:
@@ -106,10 +100,10 @@ class Predictors:
         if isinstance(network, Transformer):
             mesh.split(network)
 
-        def predict(inputs: Inputs, cache: StepCache | None = None) -> Tensors:
+        def predict(inputs: Inputs, runner: BlockRunner | None = None) -> Tensors:
             with current().autocast(self._dtype):
                 if isinstance(network, Transformer):
-                    return by_name(network(inputs, cache))
+                    return by_name(network(inputs, runner))
                 return by_name(network(inputs))
 
         try:

@@ -4,8 +4,8 @@ Each data-parallel group samples its own rows. All of them run the same number o
 sharded weights make every pass collective.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -31,12 +31,14 @@ from mm.media.audio import Sound
 from mm.media.sheets import as_picture
 from mm.nn.features import AUDIO, VIDEO, Latents, Tensors
 from mm.nn.states import Inputs
+from mm.nn.transformer import Transformer
 from mm.objectives.base import Guidance
 from mm.parallel.experts import index_at
 from mm.parallel.network import Network
 from mm.sampling.denoise import Forward, Pass, SampleInputs, Settings
 from mm.sampling.stage_loras import StageLoras
 from mm.sampling.stages import Stages
+from mm.sampling.step_cache import Peers
 from mm.sampling.triggers import with_trigger
 from mm.transforms.lora_overlay import on_predictor
 
@@ -80,6 +82,20 @@ class _Sampled(NamedTuple):
     caption: str
     clips: list[tuple[str, Tensor, DecodeNoise | None]]  # each with its label
     audio: Tensor | None
+
+
+@contextmanager
+def _cached(network: Network, call: Pass) -> Iterator[None]:
+    """Inside, this rank's stages run their blocks through the step cache."""
+    peers = Peers(network.mesh.sum_within_stage, network.mesh.all_sharers)
+    usual = {stage: stage.runner for stage in network.stages if isinstance(stage, Transformer)}
+    for stage in usual:
+        stage.runner = call.cache.runner(call.name, stage, peers, keep_keys=False)
+    try:
+        yield
+    finally:
+        for stage, runner in usual.items():
+            stage.runner = runner
 
 
 class Previewer:
@@ -253,11 +269,12 @@ class Previewer:
         config = self.job.config
         batched = config.sampling.batch_guidance is not False
         settings = Settings(row.shape, config.data.rate, variant.steps, variant.guidance, batched)
+        settings = settings._replace(step_cache=self.settings.step_cache)
 
         def forward(stage: int, inputs: Inputs, call: Pass) -> Tensor | Tensors:
             network = variant.network.at(call.timestep)
             changes = self._loras.by_expert(stage)[index_at(config.spec, call.timestep)]
-            with on_predictor(network.stages, changes):
+            with on_predictor(network.stages, changes), _cached(network, call):
                 return network(inputs)
 
         def passes(stage: int) -> AbstractContextManager[Forward]:

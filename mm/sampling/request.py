@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError
+from mm.config.values import threshold_or_interval
 from mm.families.capabilities import require
 from mm.loading.config import Config
 from mm.sampling.conditions import Sources, read_sources
@@ -24,7 +25,6 @@ class Request(NamedTuple):
     seed: int
     negative_prompt: str
     sources: Sources
-    step_cache: int
     refining_sources: Sources | None = None  # With a second stage, `sources` are the first's.
 
     @property
@@ -62,27 +62,29 @@ def read_request(
     negative_prompt: str | None,
     given: Mapping[str, Any],
     seed: int,
-    step_cache: int,
+    step_cache: float,
     strength: float | None,
 ) -> Request:
     """`given` has the conditions by their names in `generate`. Their files are read here."""
     spec = config.spec
     if not -(2**63) <= seed < 2**63:
         raise UserError(f"seed={seed} must fit in 64 bits.")
-    if step_cache < 1:
-        raise UserError(f"step_cache={step_cache} must be 1 or more.")
-    if step_cache > 1:
-        require(spec.predictor, "step_cache", f"step_cache={step_cache}")
+    try:
+        threshold_or_interval(step_cache)
+    except ValueError as error:
+        raise UserError(f"step_cache={step_cache:g} {error}.") from None
+    if step_cache != 1:
+        require(spec.predictor, "step_cache", f"step_cache={step_cache:g}")
     if negative_prompt and spec.predictor.cfg_scale(math.inf) <= 1:
         log.warning("This model takes guidance as an input, so the negative prompt has no effect.")
     sources = read_sources(spec, given, strength, settings.shape, settings.fps)
-    settings = settings._replace(strength=sources.strength or 1.0)
+    settings = settings._replace(strength=sources.strength or 1.0, step_cache=float(step_cache))
     if settings.skipped == settings.steps:
         raise UserError(
             f"--strength {settings.strength:g} leaves none of the {settings.steps} steps. Raise "
             "either."
         )
-    request = Request(settings, seed, spec.negative_prompt(negative_prompt), sources, step_cache)
+    request = Request(settings, seed, spec.negative_prompt(negative_prompt), sources)
     if not stages.is_two:
         return request
     shape = settings.shape

@@ -1,4 +1,4 @@
-"""The step cache against its definition, for every kind of block and stream."""
+"""The step cache at a fixed interval against its definition, for every kind of block and stream."""
 
 from collections import Counter
 

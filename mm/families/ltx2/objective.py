@@ -101,6 +101,10 @@ class Ltx2Flow(FlowMatching):
     def needs_negative_prompt(self) -> bool:
         return (self.audio_guidance or 1) > 1
 
+    @property
+    def perturbed_passes(self) -> int:
+        return 2 if self.stg_blocks else 1
+
     def _scales(self, key: str, step: Step) -> dict[str, float]:
         """The value of that key for each name in a prediction."""
         video = getattr(self, key)
