@@ -123,7 +123,10 @@ class Jobs:
             lean = ["predictor.quantize=int8", "train.stream_blocks=1"]
             return [*self.settings("lora"), *lean, f"sampling.loras={path}:0.5"]
         more = {
-            "lora": ["lora.rank=2", "preview.prompts=a", "encode_once=true"],
+            "lora": [
+                *("lora.rank=2", "preview.prompts=a", "encode_once=true"),
+                *("preview.steps=4", "preview.step_cache=0.99"),
+            ],
             "online": ["data.crop=random", "data.window=random", "train.steps=4"],
             "parked": ["encoder_offload_interval=2"],
             "offloaded": ["train.offload_activations=true", "train.recompute=full"],
