@@ -1,12 +1,16 @@
 """The `mm` command. Heavy imports wait until the arguments are known to be good."""
 
+import logging
 import sys
 import traceback
 from collections.abc import Sequence
 
 from mm.cli.arguments import parse
+from mm.cli.opening import opening
 from mm.common.errors import UserError, first_line, from_system
 from mm.common.terminal import printable
+
+log = logging.getLogger(__name__)
 
 
 def _print_traceback(kind: object, error: BaseException, frames: object) -> None:
@@ -20,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from mm.cli import commands, display
 
-        with display.console() as progress:
+        with display.console(f"mm {arguments.command.rstrip('_')}") as progress:
+            log.info("%s", opening(arguments))
             return getattr(commands, arguments.command)(arguments, progress) or 0
     except (UserError, OSError) as error:
         said = from_system(error) if isinstance(error, OSError) else error

@@ -16,6 +16,7 @@ from typing import Any
 
 from mm.common.errors import UserError
 from mm.common.paths import cache_folder
+from mm.common.progress import working
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +131,7 @@ def sha256(path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+@working("Hashing files")
 def file_digests(paths: Sequence[str]) -> list[str]:
     """The SHA-256 of each file, computed once for each version of it."""
     return [digest for _, digest in Memo("digests").recall(sha256, [(p, p, p) for p in paths])]

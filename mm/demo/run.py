@@ -8,7 +8,7 @@ from mm.checkpoint.settings import load_job
 from mm.common.errors import UserError, some
 from mm.common.files import make_folder, write_json
 from mm.common.outputs import Ledger
-from mm.common.progress import Progress, silent
+from mm.common.progress import Progress, silent, working
 from mm.common.runs import recorded_config
 from mm.data.sources.sidecars import is_litter
 from mm.demo import balls
@@ -28,6 +28,7 @@ def demo(output: Path, overrides: Sequence[str] = (), progress: Progress = silen
     _check_folder(output, clips)
     config = load_job("demo", {"data": {"path": clips}, "train": {"output_dir": output}}, overrides)
 
+    @working("Making the clips")
     def make_data() -> None:
         make_folder(clips, "--output")
         balls.write_clips(clips, config.data.shapes[0], config.data.rate, _VARIANTS)

@@ -10,6 +10,7 @@ from typing import Any
 from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import filling, preparing
+from mm.common.progress import working
 from mm.common.runs import names_checkpoint
 from mm.config.sources import combine
 from mm.encoders.image import PROCESSOR_CONFIG
@@ -84,6 +85,7 @@ def export(
     log.info("Exported %s to %s.", checkpoint, output)
 
 
+@working("Writing the model")
 def _write_model(
     source: ModelSource, folder: Path, comfyui: bool, adapters_only: bool
 ) -> dict[str, Path]:

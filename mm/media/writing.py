@@ -16,6 +16,7 @@ from PIL import Image
 from mm.common.errors import CannotWrite, UserError, first_line
 from mm.common.files import replacing
 from mm.common.outputs import Ledger
+from mm.common.progress import working
 from mm.media.audio import Sound
 from mm.media.mixing import LAYOUTS, as_frame, in_range, resampled
 
@@ -115,6 +116,7 @@ def check_output(path: Path, has_sound: bool = False) -> None:
         raise UserError(f"The output {path} must be a file that ends in {', '.join(suffixes)}.")
 
 
+@working("Writing the video")
 def write_video(
     path: Path,
     frames: np.ndarray,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mm.common.progress import working
 from mm.device import current
 from mm.device.cpu import HOST
 from mm.weights.quantization import (
@@ -249,6 +250,7 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     }
 
 
+@working("Loading weights")
 def fill(model: nn.Module, shards: Mapping[str, Shard], source: WeightSource) -> None:
     """Read these of the model's weights. Only one quantised matrix is ever held decoded."""
     layers = quantized_layers(model)

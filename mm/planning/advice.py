@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from mm.common.files import GIB
+from mm.common.progress import working
 from mm.device.memory import USABLE
 from mm.parallel.experts import census
 from mm.parallel.layouts import can_stream, refusal, valid_layouts
@@ -50,6 +51,7 @@ def shortage(closest: Estimate, cluster: Cluster) -> str:
     return " ".join(sentences)
 
 
+@working("Looking for changes that would fit")
 def advice(
     job: TrainingMemory, closest: Estimate, cluster: Cluster, others: Sequence[Estimate] = ()
 ) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mm.common.errors import UserError
 from mm.common.files import GIB
+from mm.common.progress import working
 from mm.device.memory import USABLE
 from mm.distributed.layout import Layout
 from mm.parallel.layouts import can_stream
@@ -52,6 +53,7 @@ class Estimate:
         return next(mode for mode in ("full", "selective", "none") if self.recompute[mode])
 
 
+@working("Estimating the memory")
 def fit(job: TrainingMemory, layout: Layout, cluster: Cluster) -> Estimate:
     """The fastest settings that fit this layout or, if none do, the closest."""
     _check_activation_budget(job, layout)
@@ -109,6 +111,7 @@ def _most_recompute(
     return _fewest_streamed(job, layout, cluster, settings)
 
 
+@working("Comparing layouts")
 def fit_each(job: TrainingMemory, layouts: Iterable[Layout], cluster: Cluster) -> list[Estimate]:
     """Those that fit, fastest first; then the others, smallest first."""
     estimates = []

@@ -11,6 +11,7 @@ from typing import NoReturn
 from mm.checkpoint.retention import last_proven, set_aside
 from mm.checkpoint.saver import Saver
 from mm.common.errors import UserError, some
+from mm.common.progress import working
 from mm.common.runs import list_checkpoints, step_of
 from mm.common.seeding import derive
 from mm.data.stages import describe_shapes
@@ -50,13 +51,14 @@ class Loop:
         world = self.job.world
         self.monitor.preview(self.job.done, starting=True)
         self.job.progress("train", self.job.done, train.steps)
+        first = self.job.done + 1
         with stop_requests() as request:
-            for step in range(self.job.done + 1, train.steps + 1):
+            for step in range(first, train.steps + 1):
                 self._announce_stage(step)
                 started = time.perf_counter()
                 lr = learning_rate(train, step)
                 current().seed(derive(train.seed, "step", step, self.job.mesh.dp_rank))
-                with self._profiler(step):
+                with self._profiler(step), self._first_step() if step == first else nullcontext():
                     result = self.recipe.train_step(step, lr)
                 if self.ema and result.update.applied:
                     self.ema.update()
@@ -99,6 +101,10 @@ class Loop:
         log.info("From step %d, clips train at %s.", step, describe_shapes(shapes))
         if self.metrics:
             self.metrics.notes = {**self.metrics.notes, "sizes": shapes}
+
+    def _first_step(self) -> AbstractContextManager[None]:
+        compiles = ", which compiles the model" if self.job.config.train.compile else ""
+        return working(f"Running the first step{compiles}")
 
     def _profiler(self, step: int) -> AbstractContextManager[None]:
         if step != self.job.config.logging.profile_step:

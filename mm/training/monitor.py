@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mm.checkpoint.retention import ranked
 from mm.common.outputs import Ledger
+from mm.common.progress import working
 from mm.distributed.world import World
 from mm.loading.config import Config
 from mm.optim.ema import Ema
@@ -45,7 +46,7 @@ class Monitor:
     def validate(self, step: int) -> dict[str, float]:
         if not (settings := self.config.validation) or not self._is_due(step, settings.every):
             return {}
-        with self._weights(settings.ema):
+        with self._weights(settings.ema), working("Validating"):
             scores = self.recipe.validate()
         log.info("Step %d: %s.", step, ", ".join(f"{k} {v:.4g}" for k, v in scores.items()))
         return scores
@@ -66,7 +67,7 @@ class Monitor:
                 return
         elif not self._is_due(step, settings.every):
             return
-        with self._weights(settings.ema):
+        with self._weights(settings.ema), working("Making previews"):
             panels = self.recipe.preview(step)
         for panel in panels:
             if not (self.metrics and panel.rows):

@@ -11,6 +11,7 @@ from mm.common import migrations
 from mm.common.errors import UserError, first_line
 from mm.common.files import checksum, write_json
 from mm.common.memo import digest_of
+from mm.common.progress import working
 from mm.common.runs import MANIFEST, list_checkpoints, step_of
 from mm.common.text import read_json
 from mm.config.values import Shape
@@ -76,6 +77,7 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+@working("Verifying a checkpoint")
 def verify(folder: Path, world: World) -> Manifest:
     """Collective: the ranks share the files between them."""
 

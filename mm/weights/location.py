@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
 from mm.common.paths import user_path
+from mm.common.progress import working
 from mm.common.runs import refuse_pruned
 from mm.common.text import read_json
 from mm.weights.digests import weight_hashes
@@ -129,7 +130,7 @@ class Location:
         from huggingface_hub import hf_hub_download
 
         inside = self._inside(name)
-        with explained(self.root, inside):
+        with explained(self.root, inside), working(f"Fetching {inside} from {self.root}"):
             return Path(hf_hub_download(self.root, inside, local_files_only=self.offline))
 
     def file(self, name: str) -> Path | None:

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
+from mm.common.progress import working
 from mm.common.text import read_json
 from mm.config.keys import Resume, encoding, free, names_with
 from mm.config.schema import Part
@@ -182,6 +183,7 @@ def published_name(published: dict[str, Any]) -> str:
     return str(published.get("_class_name") or published.get("model_type") or "unnamed model")
 
 
+@working("Loading weights")
 def load_frozen(
     kind: Any,
     folder: Path,

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from mm.common.errors import UserError, first_line, some
 from mm.common.files import GIB
+from mm.common.progress import working
 from mm.distributed.world import World
 from mm.weights.shards import Shard
 
@@ -24,6 +25,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 FILE_BYTES = GIB  # a file ends with the tensor that fills it
 
 
+@working("Saving a checkpoint")
 def write(folder: Path, shards: Mapping[str, Shard], world: World) -> None:
     """Collective. A piece that several ranks hold is written by one of them."""
     try:
@@ -38,6 +40,7 @@ def write(folder: Path, shards: Mapping[str, Shard], world: World) -> None:
         raise OSError(_cause(failure)) from failure
 
 
+@working("Reading a checkpoint")
 def read(folder: Path, shards: Mapping[str, Shard]) -> None:
     """Fill the shards in place, from only the stored pieces that overlap them."""
     reader = _Reader(folder)

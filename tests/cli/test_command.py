@@ -24,7 +24,8 @@ def test_the_help_of_train_lists_presets_and_keys_without_torch():
 
 def test_a_mistake_exits_2_without_a_traceback():
     output = runs.finish([*runs.MM, "train", "demo", "train.stpes=3"], expect=2)
-    assert output == "mm: error: Unknown key train.stpes. Did you mean train.steps?\n"
+    assert output.endswith("\nmm: error: Unknown key train.stpes. Did you mean train.steps?\n")
+    assert "Traceback" not in output
 
 
 @pytest.mark.slow
