@@ -10,6 +10,8 @@ _IGNORED = {
     *("data.path", "encode_once", "train.output_dir", "train.steps", "train.memory_gb"),
     *("train.activation_budget_gb", "train.recompute", "train.offload_activations"),
     *("train.stream_blocks", "train.global_batch_size", "train.micro_batch_size"),
+    *("predictor.quantize", "predictor.expert", "text_encoder.quantize", "train.optimizer"),
+    "ae.tiling",
 }
 _results = {}
 
