@@ -21,6 +21,7 @@ STAGES = "data.stages=[{until: 1, frames: 1, height: 16, width: 32}, {until: 3, 
 SIZES = {1: (1, 16, 32), 2: (5, 16, 32), 3: (5, 16, 32), 4: (5, 32, 48), 5: (5, 32, 48)}
 TOKENS = {(1, 16, 32): 2, (5, 16, 32): 4, (5, 32, 48): 12}
 STAGED = [STAGES, "train.steps=5", "diffusion.shift=3"]
+FLOW_MODELS = [name for name in models.every() if not name.startswith("cogvideox")]
 
 
 def at_size(shape):
@@ -134,7 +135,7 @@ def test_every_bucket_shows_the_same_picture_and_caption_in_a_stage(job, tmp_pat
     }
 
 
-@pytest.mark.parametrize("name", in_ci(list(models.every()), ["minimax_h3"]))
+@pytest.mark.parametrize("name", in_ci(FLOW_MODELS, ["minimax_h3"]))
 def test_conditions_and_sound_are_as_in_a_run_at_that_size(name, saved, conditioned, tmp_path):
     model = models.every()[name]
     job = [*model.job(saved(name), conditioned), "data.skip_stills=true", "train.steps=2"]
