@@ -41,6 +41,7 @@ _ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1, "output_
 _NOT_TRAINING = {
     **dict.fromkeys(("lora", "ema", "validation", "preview")),
     "checkpoint": {"keep_best": 0},
+    "data": {"stages": []},
     "parallel": ParallelConfig().model_dump(exclude={"timeout_seconds"}),
 }
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")

@@ -210,3 +210,9 @@ def test_a_student_does_not_take_its_teachers_stages(job, staged):
     assert not mm.load_config(student).data.stages
     with pytest.raises(mm.UserError, match=r"recipe=distill does not work with data\.stages"):
         mm.load_config(student, STAGES)
+
+
+def test_a_config_with_stages_samples_below_their_size(wan, tmp_path):
+    config = {"from_pretrained": str(wan), "data": {"stages": [{"until": 9, "height": 64}]}}
+    (path := tmp_path / "job.json").write_text(json.dumps(config))
+    assert mm.load(path, *at_size((1, 16, 16))).config.data.shapes == [(1, 16, 16)]
