@@ -32,7 +32,7 @@ CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
-OTHERS += ["projected", "ltx2-files"]
+OTHERS += ["projected", "ltx2-files", "stages"]
 # Every way to do less work, for the families that are written over diffusers' modules.
 LESS_WORK = [
     *("predictor.sparsity=0.6", "predictor.sparse_tile=[1,2,2]", "train.token_routing=0.4"),
@@ -128,6 +128,7 @@ class Jobs:
                 *("preview.steps=4", "preview.step_cache=0.99"),
             ],
             "online": ["data.crop=random", "data.window=random", "train.steps=4"],
+            "stages": ["data.stages=[{until: 1, frames: 1, scale: 0.5}]"],
             "parked": ["encoder_offload_interval=2"],
             "offloaded": ["train.offload_activations=true", "train.recompute=full"],
             "streamed": [
