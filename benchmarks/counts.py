@@ -94,7 +94,8 @@ def count(folder: Path, name: str, limit: float | None) -> dict[str, Any]:
     work()
     torch.cuda.reset_peak_memory_stats()
     before = Counts.so_far()
-    with Traffic() as traffic:
+    traffic = Traffic()
+    with traffic.counting():
         work().tolist()  # Every trainer reads its loss.
     step = Counts.so_far().since(before)
     if step.compiled:

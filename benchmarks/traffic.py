@@ -5,7 +5,8 @@ compiled kernel that uses only a part of a tensor is charged for all of it.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 from unittest.mock import patch
@@ -21,38 +22,34 @@ aten = torch.ops.aten
 _FORMULAS = flop_registry | {aten.addmm_: flop_registry[aten.addmm]}
 _NO_KERNEL = ("_unsafe_view", "_reinterpret_tensor", "record_stream", "set_", "resize_")
 _FIRST_IS_NOT_READ = ("copy_", "fill_", "zero_", "_like", "new_")
+_ON_THE_CARD = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 _GATHERS = (aten.embedding, aten.gather, aten.index, aten.index_select)
 
 
 class Traffic(TorchDispatchMode):
-    """Inside, it counts. Products are matrix products, convolutions and attention."""
+    """Products are matrix products, convolutions and attention."""
 
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
         self.product_bytes = 0
         self.other_bytes = Counter[str]()  # by kernel
-        self._patch = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """So that compiled blocks run their kernels, and do not fall back to eager operators."""
         return True
 
-    def __enter__(self) -> "Traffic":
+    @contextmanager
+    def counting(self) -> Iterator[None]:
         run = CachingAutotuner.run
 
         def counted(kernel: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
             self._count_compiled(kernel, args)
             return run(kernel, *args, **kwargs)
 
-        self._patch = patch.object(CachingAutotuner, "run", counted)
-        self._patch.start()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._patch.stop()
-        super().__exit__(*error)
+        with patch.object(CachingAutotuner, "run", counted), self:
+            yield
 
     def _count_compiled(self, kernel: CachingAutotuner, args: Sequence[Any]) -> None:
         named = zip(kernel.triton_meta["signature"], args, strict=False)
@@ -63,6 +60,9 @@ class Traffic(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if operator.namespace == "mm":  # Our own operators are counted by what they call.
+            with self:
+                return operator.redispatch(_ON_THE_CARD, *args, **kwargs)
         result = operator(*args, **kwargs)
         kind = operator.overloadpacket
         name = kind.__name__

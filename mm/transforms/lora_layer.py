@@ -7,13 +7,14 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from mm.nn.lora import Factors
+from mm.nn.lora_linear import lora_linear
 from mm.nn.model import OWN_ADAPTER
 
 
 class LoraLinear(lora.Linear):
     """peft writes the update, scales it and adds it: three tensors as large as the output.
 
-    Here the scale goes on the narrow middle, and the second product adds itself to the output.
+    Here the scale goes on the narrow side, and one product adds itself to the other's result.
     """
 
     adapter: str | None = OWN_ADAPTER  # the model sets it
@@ -31,14 +32,30 @@ class LoraLinear(lora.Linear):
         if self.adapter is None:
             return self.base_layer(x)
         base, down, up = self.base_layer, self.lora_A[self.adapter], self.lora_B[self.adapter]
-        if not isinstance(base, nn.Linear):  # cut by tensor parallelism
-            return base(x) + up(down(x) * self.scaling[OWN_ADAPTER])
+        scale = self.scaling[OWN_ADAPTER]
+        if type(base) is nn.Linear and not any(w.requires_grad for w in base.parameters()):
+            return _as_one_operator(x, base, down.weight, up.weight, scale)
+        # The compiler fuses this sum into the next kernel. Tensor parallelism needs these calls.
+        if torch.compiler.is_compiling() or not isinstance(base, nn.Linear):
+            return base(x) + up(down(x) * scale)
         rows = x.flatten(0, -2)
-        middle, output = down(rows) * self.scaling[OWN_ADAPTER], base(rows)
+        middle, output = down(rows) * scale, base(rows)
         middle, factor = middle.to(output.dtype), up.weight.to(output.dtype).T
         # Selective recompute keeps the output of a layer that narrows, so that must stay as it is.
-        if torch.compiler.is_compiling() or base.in_features > base.out_features:
+        if base.in_features > base.out_features:
             output = output.addmm(middle, factor)
         else:
             output.addmm_(middle, factor)
         return output.unflatten(0, x.shape[:-1])
+
+
+def _as_one_operator(x: Tensor, base: nn.Linear, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    dtype = base.weight.dtype
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+    if scale != 1:
+        down = down * scale
+    rows = x.flatten(0, -2).to(dtype)
+    bias = None if base.bias is None else base.bias.to(dtype)
+    output = lora_linear(rows, base.weight.to(dtype), bias, down.to(dtype), up.to(dtype))
+    return output.unflatten(0, x.shape[:-1])

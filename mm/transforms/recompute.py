@@ -17,8 +17,8 @@ from torch.utils.checkpoint import (
 from mm.config.values import Recompute
 from mm.device import current
 from mm.distributed.layout import Layout
+from mm.nn import lora_linear, quantized
 from mm.nn.block import Block
-from mm.nn.quantized import OPERATOR
 from mm.nn.wrapping import Forward, wrap_forward
 
 # torch addresses both to the author of a selective policy, and neither is for a user to act on.
@@ -78,18 +78,25 @@ def _with_names(forward: Forward, names: tuple[str, ...], *values: Any) -> Any:
 def _save_expensive_outputs(
     all_attention: bool, context: Any, operator: Any, *args: Any, **kwargs: Any
 ) -> CheckpointPolicy:
-    """Keep what costs the most work for each stored value: attention over many keys, and the layer
-    that narrows a feed-forward's states again."""
-    narrows = operator is torch.ops.aten.addmm.default and args[2].shape[0] > 2 * args[2].shape[1]
-    if operator is OPERATOR:
+    """Keep what costs the most work for each stored value: attention over many keys, and a product
+    that narrows, as a feed-forward's second layer and a LoRA's first factor do."""
+    narrows = False
+    if operator in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default):
+        inputs, outputs = _sizes(args[-1])
+        narrows = inputs > 2 * outputs
+    elif operator in (quantized.OPERATOR, lora_linear.OPERATOR):
         narrows = args[0].shape[-1] > 2 * args[1].shape[0]
     attends = current().is_attention(operator)
-    if narrows or (attends and (all_attention or _FEW_KEYS * _size(args[1]) > _size(args[0]))):
+    if narrows or (attends and (all_attention or _has_many_keys(*args[:2]))):
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def _size(tensor: Tensor) -> int:
-    """While compiling, that of the first call: comparing the symbols would compile again."""
+def _has_many_keys(queries: Tensor, keys: Tensor) -> bool:
+    return _FEW_KEYS * math.prod(_sizes(keys)) > math.prod(_sizes(queries))
+
+
+def _sizes(tensor: Tensor) -> list[int]:
+    """While compiling, those of the first call: comparing the symbols would compile again."""
     sizes: Any = tensor.shape
-    return math.prod(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
