@@ -14,6 +14,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.config.schema import TrainConfig
 from mm.device import current
+from mm.device.cpu import HOST
 from mm.optim.eight_bit import MOMENTS, AdamW8bit, empty_state, group_size
 from mm.optim.muon import Muon
 from mm.parallel.network import Network, Totals
@@ -63,7 +64,7 @@ class AdamW:
         muon = config.optimizer == "muon"
         self._muons = [Muon(n, config) for n in networks if muon and isinstance(n, Network)]
         self._momentum = {name: m for part in self._muons for name, m in part.momentum.items()}
-        if muon and not self._momentum:
+        if muon and self.shards and not self._momentum:
             raise UserError(
                 "train.optimizer=muon is for the linear layers of a transformer's blocks, and "
                 "this run trains none. Use adamw."
@@ -96,7 +97,7 @@ class AdamW:
         return state
 
     def step(self, lr: float, totals: Totals) -> Update:
-        """Apply the gradients, unless a value is not finite. The host waits only at the end."""
+        """Apply the gradients, unless a value is not finite. The host waits once."""
         grads, squares = zip(*(network.gradients() for network in self.networks), strict=True)
         # The weight is the batch size, unless a clip could not be read and had no stand-in.
         loss = totals.value / totals.weight
@@ -110,24 +111,26 @@ class AdamW:
             group["lr"] = lr
             for weight, name in zip(group["params"], names, strict=True):
                 weight.grad = named[name]
+        overflow = ~finite & loss.isfinite() & (self.loss_scale > 1)
+        outcome = torch.stack([loss, grad_norm, overflow.float(), skip, self.updates])
+        # An optimizer that counts its steps on the host also decides there whether to skip one.
+        outcome = outcome.to(self._steps.device)
         # As GradScaler sets them: the kernel divides by the first, and skips on the second.
         self._torch.grad_scale = excess * scaled_by
-        self._torch.found_inf = skip
-        self._steps.copy_(self.updates)  # torch counts for each weight, and a checkpoint once
+        self._torch.found_inf = outcome[3]
+        self._steps.copy_(outcome[4])  # torch counts for each weight, and a checkpoint once
         self._torch.step()
         self._torch.zero_grad()
-        if self._muons and not skip:
-            for muon in self._muons:
-                muon.step(named, self._torch.grad_scale, lr)
         for weight in (w for network in self.networks for w in network.parameters.values()):
             weight.grad = None
         self.updates += 1 - skip
-        overflow = ~finite & loss.isfinite() & (self.loss_scale > 1)
         if self._scales:
             grow = finite & (self.updates % _GROWTH_STEPS == 0)
             self.loss_scale *= torch.where(grow, 2.0, torch.where(overflow, 0.5, 1.0))
-        outcome = torch.stack([loss, grad_norm, overflow.float()])
-        loss_value, norm_value, overflowed = outcome.tolist()
+        loss_value, norm_value, overflowed, skipped, _ = outcome.tolist()
+        if not skipped:
+            for muon in self._muons:
+                muon.step(named, self._torch.grad_scale, lr)
         return Update(loss_value, norm_value, bool(overflowed))
 
 
@@ -143,7 +146,8 @@ def create(groups: Sequence[Sequence[Shard]], config: TrainConfig) -> tuple[Any,
         kind = _KernelAdamW if current().adamw_kernel() and any(groups) else torch.optim.AdamW
         optimizer = kind(tensors, **settings, fused=True)
     shards = [shard for group in groups for shard in group]
-    steps = torch.zeros(len(shards), device=current().torch_device)
+    is_fused = type(optimizer) is torch.optim.AdamW
+    steps = torch.zeros(len(shards), device=current().torch_device if is_fused else HOST)
     for shard, step in zip(shards, steps, strict=True):
         moments = empty_state(shard.local, group_size(shard.shape) if small else 0)
         optimizer.state[shard.local] = {"step": step} | moments
@@ -159,7 +163,7 @@ class _KernelAdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         kernel = current().adamw_kernel()
         first = next(iter(self.state.values()))
-        skip, done = torch.stack([self.found_inf, first["step"]]).tolist()
+        skip, done = float(self.found_inf), float(first["step"])
         assert kernel
         if skip:
             return

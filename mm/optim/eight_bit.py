@@ -71,8 +71,10 @@ class AdamW8bit(torch.optim.Optimizer):
     found_inf: Tensor
 
     def step(self, closure: Any = None) -> Any:
+        if not self.state:  # a pipeline stage with nothing to train
+            return
         first = next(iter(self.state.values()))
-        skip, done = torch.stack([self.found_inf, first["step"]]).tolist()
+        skip, done = float(self.found_inf), float(first["step"])
         # A step changes a moment by less than one code, which rounding to the nearest would lose.
         # This threshold covers 0..1 evenly over the steps, and so keeps the changes on average.
         step = done + 1

@@ -214,6 +214,8 @@ class SoraRecipe(Recipe):
             losses = partial(pack_losses, losses)
         totals = network.forward_backward(batches, losses, prepare=prepare, scale=optimizer.scale)
         self.feed.upload_ahead()
+        if type(self).step is SoraRecipe.step:  # This update is the step's last, and it waits.
+            self._means.close(self.feed.sum)
         return optimizer.step(lr, totals)
 
     def record(self, name: str, total: Tensor | float, weight: float) -> None:

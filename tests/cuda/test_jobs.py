@@ -16,11 +16,6 @@ from tests.support.subsets import in_ci
 
 # How often the host waits in a step. Elsewhere it does so once, at the end, to read the loss.
 WAITS = {
-    **dict.fromkeys(["streamed", "less-work"], 2),  # Their optimizers ask whether to skip the step.
-    **dict.fromkeys(["dpo", "ltx2", "ltx2.3", "minimax_h3"], 2),  # They log further figures.
-    "two-stage": 2,  # So does this job of LTX-2.
-    **dict.fromkeys(["references", "pruned", "projected"], 2),  # So do these of MiniMax H3.
-    "ltx2-files": 2,  # And this one of LTX-2.
     "vae": 3,  # It also updates its discriminator.
     "dmd2": 4,  # It has two more updates, of the critic.
 }
