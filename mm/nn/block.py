@@ -44,6 +44,8 @@ class Block(nn.Module, ABC):
         streams: The names of the `Hidden.streams` that `forward` takes after `context`, and
             returns after the text. It gets None for one that is absent, and may return None for
             one that no later block needs.
+        changes_text: Whether `forward` returns new text states. A LoRA then compiles one graph
+            fewer.
         takes_any_time_rows: Whether its samples often differ in which tokens are clean, and it
             reads the time states only through `Context.modulation_rows`. One compiled graph then
             serves them all.
@@ -51,6 +53,7 @@ class Block(nn.Module, ABC):
 
     tensor_parallel_plan: ClassVar[Mapping[str, ParallelStyle]]
     streams: tuple[str, ...] = ()
+    changes_text: ClassVar[bool] = False
     takes_any_time_rows: bool = False
     index: int | None = None  # among the transformer's blocks, if it can be perturbed
 

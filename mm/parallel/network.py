@@ -19,9 +19,10 @@ from mm.distributed.packing import pack, unpack
 from mm.families.base import PredictorConfig
 from mm.job import Job
 from mm.nn.features import Tensors
+from mm.nn.gradients import needs_gradients
 from mm.nn.model import OWN_ADAPTER, Model
 from mm.nn.predictor import Predictor
-from mm.nn.states import Pack, hidden_from
+from mm.nn.states import Hidden, Pack, hidden_from
 from mm.nn.tiles import Sparsity
 from mm.nn.transformer import Transformer
 from mm.parallel.schedule import Schedule, StageForward, in_turn
@@ -53,6 +54,15 @@ def _in_fp32(prediction: Tensor | Tensors) -> Tensor | Tensors:
     if isinstance(prediction, Tensor):
         return prediction.float()
     return {name: tensor.float() for name, tensor in prediction.items()}
+
+
+def _taken_over(received: Tensor) -> Hidden | Pack:
+    """What the stage before has sent."""
+    hidden = hidden_from(tree := unpack(received))
+    if torch.is_grad_enabled() and not needs_gradients(tree):
+        # Nothing has trained so far. That stage still waits for an answer, but never reads it.
+        received.grad = received.detach()
+    return hidden
 
 
 def _schedule_for(mesh: Mesh) -> Schedule:
@@ -246,6 +256,8 @@ class Network:
             flat = self.mesh.sum(torch.cat([grad.flatten() for grad in grads])) / self.layout.ranks
             pieces = zip(flat.split([grad.numel() for grad in grads]), grads, strict=True)
             return [piece.view_as(grad) for piece, grad in pieces], flat.square().sum()
+        if not grads:  # The LoRA is on other pipeline stages.
+            return grads, self.mesh.sum(self._copies_of.sum())
         squares = torch.stack(torch._foreach_norm(grads)).square() / self._copies_of
         return grads, self.mesh.sum(squares.sum())
 
@@ -281,8 +293,10 @@ class Network:
         stage.use_adapter(self._adapter)
         if self.sparsity and isinstance(stage, Transformer):
             stage.sparsity = self.sparsity
+        if received is not None:
+            inputs = _taken_over(received)
         with current().autocast(self.dtype):
-            output = stage(inputs if received is None else hidden_from(unpack(received)))
+            output = stage(inputs)
         if not stage.post_process:
             return pack(output)
         if isinstance(output, Pack):

@@ -1,6 +1,6 @@
 """`train.compile`, block by block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mm.nn.block import Block
+from mm.nn.gradients import trains
 from mm.nn.states import Context
 from mm.nn.wrapping import Forward, wrap_forward
 
@@ -23,6 +24,19 @@ def compile_block(block: nn.Module, any_length: bool = True) -> None:
     wrap_forward(block, _compiled, torch.compile)
     if any_length and isinstance(block, Block):
         wrap_forward(block, _with_dynamic_lengths)
+
+
+def share_first_graph(blocks: Iterable[Block]) -> None:
+    """Lets the first block of a row that trains use the graph of those like it.
+
+    Under a LoRA its inputs take no gradients, unlike theirs. Computing those anyway costs a few
+    products a step, where another graph costs a minute or more of compiling.
+    """
+    trained = [block for block in blocks if trains(block)]
+    alike = [block for block in trained if type(block) is type(trained[0])]
+    if len(alike) > 1:
+        for block in alike:  # A graph serves one class, so all of them get the wrapper.
+            wrap_forward(block, _with_input_gradients)
 
 
 @contextmanager
@@ -40,6 +54,21 @@ def _compiled(forward: Forward, compiler: Callable[[Forward], Forward]) -> Forwa
 
     def run(*inputs: Any, **named: Any) -> Any:
         return (forward if _uncompiled.get() else compiled)(*inputs, **named)
+
+    return run
+
+
+def _with_input_gradients(forward: Forward) -> Forward:
+    def tracked(states: Tensor | None) -> Tensor | None:
+        if states is None or states.requires_grad or not torch.is_grad_enabled():
+            return states
+        return states.detach().requires_grad_()
+
+    def run(
+        block: Block, video: Tensor, text: Any, time: Tensor, context: Context, *streams: Any
+    ) -> Any:
+        text = tracked(text) if block.changes_text else text
+        return forward(block, tracked(video), text, time, context, *map(tracked, streams))
 
     return run
 

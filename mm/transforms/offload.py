@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mm.device.transfer import HostCopy
+from mm.nn.gradients import needs_gradients, trains
 from mm.nn.wrapping import Forward
 from mm.weights.shards import local
 
@@ -63,6 +64,8 @@ class _View(NamedTuple):
 
 def offloaded(forward: Forward) -> Forward:
     def run(block: nn.Module, *inputs: Any, **named: Any) -> Any:
+        if not (trains(block) or needs_gradients((inputs, named))):  # No backward pass comes here.
+            return forward(block, *inputs, **named)
         # By storage, since a compiled block saves views of its weights that do not say so.
         weights = {StorageWeakRef(local(w).untyped_storage()) for w in block.parameters()}
         before, saved = _Blocks.latest, _Saved()

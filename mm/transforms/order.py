@@ -26,7 +26,7 @@ from mm.nn.model import Model
 from mm.nn.quantized import quantize
 from mm.nn.transformer import Transformer
 from mm.nn.wrapping import wrap_forward
-from mm.transforms.compile import compile_block
+from mm.transforms.compile import compile_block, share_first_graph
 from mm.transforms.context_parallel import split_tokens
 from mm.transforms.graphs import Graphs, graphed_blocks, graphed_whole
 from mm.transforms.lora import inject
@@ -121,11 +121,6 @@ def add_lora(model: Model, build: Build) -> None:
 def pipeline_parallel(model: Model, build: Build) -> None:
     if build.stage is not None and isinstance(model, Transformer):
         model.keep_stage(build.stage)
-        if not (build.frozen or any(weight.requires_grad for weight in model.parameters())):
-            raise UserError(
-                f"lora.target_modules leaves the stage of blocks {build.stage.start} to "
-                f"{build.stage.stop - 1} nothing to train."
-            )
 
 
 def tensor_parallel(model: Model, build: Build) -> None:
@@ -164,6 +159,8 @@ def recompute_and_compile(model: Model, build: Build) -> None:
         compile_block(block, any_length=not train.cuda_graph)
         if train.pack_tokens:  # a pack's attention breaks the graph, so this goes around the pieces
             recompute_block(block, mode, passes="packed")
+    if train.compile and not build.eager and isinstance(model, Transformer):
+        share_first_graph(model.row_blocks().values())
 
 
 def offload_activations(model: Model, build: Build) -> None:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from mm.device import current
 from mm.device.cpu import HOST, Cpu
 from mm.device.transfer import HostCopy, Transfer
+from mm.nn.gradients import needs_gradients
 from mm.nn.model import Model
 
 RING = 2  # slots: one block computes while the next arrives
@@ -169,6 +170,8 @@ def _before(unit: _Unit, ahead: list[_Unit], *_: Any) -> None:
 
 def _after(unit: _Unit, behind: list[_Unit], module: nn.Module, inputs: Any, output: Any) -> None:
     """Autograd is done with all later blocks by the time that it reaches this one's outputs."""
+    if not needs_gradients(inputs):  # The backward pass ends here.
+        behind = []
     for tensor in tree_leaves(output):
         if isinstance(tensor, Tensor) and tensor.requires_grad:
             tensor.register_hook(lambda _: unit.use(behind))

@@ -13,6 +13,9 @@ MODELS = {
     "int8": [LORA, "predictor.quantize=int8"],
     "fp8": [LORA, "predictor.quantize=fp8"],
     "nf4": [LORA, "predictor.quantize=nf4"],
+    # The first two blocks, which are one pipeline stage, have nothing to train.
+    "late": [LORA, "lora.target_modules=blocks.2.attn1.to_q,blocks.3.ffn.net.2"],
+    "middle": [LORA, "lora.target_modules=blocks.1.attn1.to_v", "train.optimizer=muon"],
     "teacher": ["recipe=distill", "distill.teacher_steps=4", "predictor.quantize=int8"],
     "8bit": [
         "train.optimizer=adamw8bit",
@@ -32,8 +35,14 @@ CASES = {
     "teacher-shard": ["train.stream_blocks=3"],
     "8bit-shard": [],
     "8bit-pp": [PP],
+    "late-shard": [*LEAN, "train.offload_activations=true"],
+    "late-pp": [PP, "train.recompute=selective"],
+    "late-vpp": [PP, "parallel.vpp=2"],
+    "middle-pp": [PP],
+    "middle-vpp": [PP, "parallel.vpp=2"],
 }
 IN_CI = ["int8-replicate", "int8-bf16", "fp8-cp", "nf4-pp", "teacher-shard", "8bit-shard"]
+IN_CI += ["late-pp"]
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from mm.nn.wrapping import wrap_forward
 from mm.optim.adamw import AdamW
 from mm.parallel.network import Network
 from mm.recipes.noising import add_noise
-from mm.transforms import offload
+from mm.transforms import offload, streaming
 from mm.transforms.recompute import recompute_block
 from tests.support import jobs
 from tests.support.subsets import in_ci
@@ -67,6 +67,47 @@ def test_blocks_compile_whole_and_once_for_every_bucket_and_caption(saved, monke
     for shape, caption in (((3, 4, 6), 5), ((5, 6, 6), 21), ((1, 10, 4), 42), ((3, 4, 6), 100)):
         network.forward_backward([noised(config, shape, caption)], squared_error)
         assert counter.frame_count == 2  # the last block, which does not recompute, and the others
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_ci(FAMILIES, ["cogvideox-5b"]))
+def test_a_loras_first_block_has_the_graph_of_the_second(saved, monkeypatch, name):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    blocks = ["predictor.from_pretrained=null", "predictor.num_layers=2"]
+    blocks += ["predictor.num_single_layers=0"] if name == "hunyuan" else []
+    settings = ["train.compile=true", "train.recompute=none", "train.precision=bf16", "lora.rank=2"]
+    network, config = network_of(f"from_pretrained={saved(name)}", *blocks, *settings)
+    network.forward_backward([noised(config, (3, 4, 6), 5)], squared_error)
+    assert counter.frame_count == 1
+
+
+def test_the_backward_pass_ends_at_the_first_block_that_trains(wan, monkeypatch):
+    """Nothing of the blocks before it is recomputed, offloaded or streamed in again."""
+    monkeypatch.setattr(offload, "_SMALLEST", 1024)
+    stashed = count_calls(monkeypatch, offload._Stashed, "__init__")
+    arrivals = count_calls(monkeypatch, streaming._Unit, "fetch")
+    calls = count_calls(monkeypatch, WanBlock, "forward")
+    settings = [f"from_pretrained={wan}", "lora.target_modules=blocks.2.attn1.to_q"]
+    settings += ["train.recompute=full", "train.offload_activations=true", "train.stream_blocks=4"]
+    job = jobs.alone(mm.load_config(settings))
+    config = job.config
+    network = Network(job, config.predictor.build, lambda _: None, weights=config.spec.predictor)
+    blocks = network.stages[0].own_blocks()
+    stashed_before = []
+    blocks[2].register_forward_pre_hook(lambda *_: stashed_before.append(len(stashed)))
+
+    def loss(prediction, batch):
+        calls.clear()
+        arrivals.clear()
+        return squared_error(prediction, batch)
+
+    network.forward_backward([noised(config, (3, 4, 4), 5)], loss)
+    assert stashed_before == [0] and stashed
+    assert [blocks.index(call[0]) for call in calls] == [2]
+    fetched = {layer for (unit,) in arrivals for layer, _ in unit._weights}
+    assert [block.attn1.to_k in fetched for block in blocks] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -125,6 +125,7 @@ class _AdaptiveNorm(nn.Module):
 
 class CogVideoXBlock(Block):
     tensor_parallel_plan: ClassVar = attention.JOINT_PLAN
+    changes_text = True
 
     def __init__(self, config: CogVideoXSettings) -> None:
         super().__init__()

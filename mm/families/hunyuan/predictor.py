@@ -135,6 +135,7 @@ def _joint(config: HunyuanSettings, two_streams: bool) -> attention.JointAttenti
 
 class TwoStreamBlock(Block):
     tensor_parallel_plan: ClassVar = attention.JOINT_PLAN
+    changes_text = True
 
     def __init__(self, config: HunyuanSettings) -> None:
         super().__init__()
