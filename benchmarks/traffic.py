@@ -23,6 +23,7 @@ _FORMULAS = flop_registry | {aten.addmm_: flop_registry[aten.addmm]}
 _NO_KERNEL = ("_unsafe_view", "_reinterpret_tensor", "record_stream", "set_", "resize_")
 _FIRST_IS_NOT_READ = ("copy_", "fill_", "zero_", "_like", "new_")
 _ON_THE_CARD = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+_COMPOSITES = (aten.linear, aten.matmul, aten.to)
 _GATHERS = (aten.embedding, aten.gather, aten.index, aten.index_select)
 
 
@@ -63,6 +64,9 @@ class Traffic(TorchDispatchMode):
         if operator.namespace == "mm":  # Our own operators are counted by what they call.
             with self:
                 return operator.redispatch(_ON_THE_CARD, *args, **kwargs)
+        if operator.overloadpacket in _COMPOSITES:  # Inside our operators, these come whole.
+            with self:
+                return operator.decompose(*args, **kwargs)
         result = operator(*args, **kwargs)
         kind = operator.overloadpacket
         name = kind.__name__

@@ -23,3 +23,14 @@ def test_the_loop_benchmark_clocks_the_model():
 def test_the_memory_benchmark_goes_through_every_phase():
     output = runs.finish([sys.executable, "benchmarks/memory.py", 1])
     assert re.findall(r"^(\w+)  one process", output, re.M) == ["load", "step", "save"]
+
+
+@pytest.mark.parametrize(
+    ("families", "case"), [("ltx2 h3 hunyuan15 vace", "lora"), ("wan", "denoise")]
+)
+def test_the_step_benchmarks_contenders_agree(families, case):
+    """It fails by itself where a first result differs from that of diffusers."""
+    words = f"--families {families} --cases {case} --sizes tiny --rounds 0 --no-memory"
+    words += " --contenders mm-eager diffusers-eager --set train.device=cpu"
+    output = runs.finish([sys.executable, "benchmarks/step.py", *words.split()])
+    assert output.count("\ndiffusers-eager ") == len(families.split())

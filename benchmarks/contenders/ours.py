@@ -85,7 +85,7 @@ def _denoising(trial: Trial, config: Config) -> Work:
     @torch.no_grad()
     def denoise() -> Tensor:
         sample = SampleInputs([(trial.text,), (trial.negative,)], torch.manual_seed(0))
-        with predictors.sampling(mesh) as forward:
+        with predictors.sampling(mesh, [[]]) as forward:
             return sample_latents(config.spec, forward, [sample], settings)[0]["video"]
 
     return denoise
