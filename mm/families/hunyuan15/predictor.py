@@ -50,6 +50,7 @@ class _CaptionProcessor:
 
 class Hunyuan15Block(DiffusersBlock):
     tensor_parallel_plan: ClassVar = {**JOINT_PLAN, "attn": "head_count"}
+    changes_text = True
     attn: Any
 
     def prepare(self) -> None:

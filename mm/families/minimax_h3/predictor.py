@@ -66,6 +66,7 @@ class MiniMaxH3Block(DiffusersBlock):
         "all_modulations": "gather",
     }
     streams = (AUDIO,)
+    changes_text = True
     adaln_proj: Any
     attn: Any
     ff: nn.Module
