@@ -103,6 +103,7 @@ def test_the_store_holds_every_stage(job, staged, tmp_path):
             "parallel.cp=2",
             "parallel.tp=2 encoder_offload_interval=2",
             "train.pack_tokens=16",
+            "train.compile=true",
         ],
         ["parallel.pp=1"],
     ),
@@ -110,6 +111,22 @@ def test_the_store_holds_every_stage(job, staged, tmp_path):
 def test_two_ranks_give_one_curve(job, staged, tmp_path, layout):
     runs.succeed_on_ranks(2, ["train", *job, *STAGED, *layout.split()])
     runs.assert_same_curve(tmp_path / "run", staged())
+
+
+@pytest.mark.exhaustive
+def test_several_sources_keep_their_order_and_captions(job, clips, held_out, tmp_path, monkeypatch):
+    seen, encode = [], FeatureFeed._encode
+
+    def spy(feed, loaded):
+        seen.append((loaded.name, loaded.caption, loaded.seed))
+        return encode(feed, loaded)
+
+    monkeypatch.setattr(FeatureFeed, "_encode", spy)
+    sources = [{"path": str(clips), "weight": 1}, {"path": str(held_out), "weight": 2}]
+    job += [f"data.path={json.dumps(sources)}", "data.window=all", "train.steps=5"]
+    mm.train(job, STAGES)
+    mm.train(job, f"train.output_dir={tmp_path / 'plain'}")
+    assert len(seen) == 20 and seen[:10] == seen[10:]
 
 
 def test_every_bucket_shows_the_same_picture_and_caption_in_a_stage(job, tmp_path, monkeypatch):
