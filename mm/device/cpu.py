@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mm.config.schema import TrainConfig
-from mm.device import compilers
+from mm.device import compilers, openmp
 from mm.device.base import Device, as_bias, heads_first
 from mm.device.launch import launched_size
 
@@ -46,6 +46,7 @@ class Cpu(Device):
         return compilers.cpp_obstacle()
 
     def configure(self, train: TrainConfig) -> TrainConfig:
+        openmp.share_cores()
         if launched_size() > 1 or train.memory_gb:
             # glibc's heap never gives back the holes between the tensors that stay, which would
             # cost more memory than sharding or recompute saves.
