@@ -32,6 +32,9 @@ class Accelerator(Device):
     def synchronize(self) -> None:
         self._runtime.synchronize(self.torch_device)
 
+    def wait_for_queue(self) -> None:
+        self._runtime.current_stream(self.torch_device).synchronize()
+
     def total_memory(self) -> int:
         """Less what other programs hold, and what libraries hold outside torch's allocator."""
         free, _ = self._runtime.mem_get_info(self.torch_device)

@@ -57,6 +57,10 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    def wait_for_queue(self) -> None:
+        """Until the queued work is done. Copies that run beside it may go on."""
+        self.synchronize()
+
     def total_memory(self) -> int | None:
         """The bytes that this process can have for tensors. None stands for no limit."""
         return None

@@ -29,14 +29,15 @@ class AdaptedLinear(FrozenLinear):
         if torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
         rows = x.reshape(-1, self.in_features).to(dtype)
-        if self.change is None:
-            output = rows.new_zeros(len(rows), self.out_features)
-        else:
+        output = None
+        if self.change is not None:
             output = quantized_linear(rows, self.change, None, INT8.name)
         if self.down is not None and self.up is not None:
-            output.addmm_(rows @ self.down.to(dtype).T, self.up.to(dtype).T)
+            middle, up = rows @ self.down.to(dtype).T, self.up.to(dtype).T
+            output = middle @ up if output is None else output.addmm_(middle, up)
         # The large product comes last. It adds the small ones in fp32, before it is rounded.
-        output.addmm_(rows, self.weight.to(dtype).T)
+        weight = self.weight.to(dtype).T
+        output = rows @ weight if output is None else output.addmm_(rows, weight)
         if self.bias is not None:
             output.add_(self.bias)
         return output.view(*x.shape[:-1], self.out_features)

@@ -6,13 +6,13 @@ weights or streaming has brought them in, and those weights are only read.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mm.device import current
 from mm.loading.lora.names import Piece
@@ -25,6 +25,8 @@ from mm.transforms.compile import uncompiled
 from mm.weights.shards import is_distributed
 
 _OUTSIDE = ""  # the place of the layers that are in no block
+# Each form of change takes graphs of its own. A resized LoRA has other ranks in every block.
+_MOST_COMPILED_FORMS = 4
 
 
 class Change(NamedTuple):
@@ -36,12 +38,16 @@ class Change(NamedTuple):
 
 @contextmanager
 def on_predictor(stages: Iterable[Model], changes: Sequence[Change]) -> Iterator[None]:
-    """For passes without gradients. They are not compiled, so the compiled graphs stay valid."""
+    """For passes without gradients. Compiled blocks get further graphs, and keep their others."""
+    overlays = [
+        overlay
+        for stage in stages
+        for overlay in _overlays(stage, stage.named_blocks(), changes).values()
+    ]
     with ExitStack() as stack:
-        for stage in stages:
-            for overlay in _overlays(stage, stage.named_blocks(), changes).values():
-                stack.enter_context(overlay.at_each_call())
-        if changes:
+        for overlay in overlays:
+            stack.enter_context(overlay.at_each_call())
+        if len({overlay.form() for overlay in overlays if overlay.is_block}) > _MOST_COMPILED_FORMS:
             stack.enter_context(uncompiled())
         yield
 
@@ -103,13 +109,21 @@ class _Overlay:
 
     def __init__(self, module: nn.Module, changes: Sequence[Change], is_block: bool) -> None:
         self._module = module
-        self._is_block = is_block
+        self.is_block = is_block
         self._changes = changes
         self._changed = defaultdict[str, set[str]](set)  # the parameters' names, by layer
         for piece in (p for updates, _ in changes for update in updates for p in update.target):
             layer, _, name = piece.name.rpartition(".")
             self._changed[layer].add(name)
         self._undo = ExitStack()
+
+    def form(self) -> Hashable:
+        """It is equal for blocks that the changes leave with the same layers and shapes."""
+        return frozenset(
+            (target, type(delta), tuple(x.shape for x in tree_leaves(delta) if torch.is_tensor(x)))
+            for updates, _ in self._changes
+            for target, delta, _ in updates
+        )
 
     @contextmanager
     def at_each_call(self) -> Iterator[None]:
@@ -135,6 +149,9 @@ class _Overlay:
                     merge_updates(module, trained, 1.0)
                 for updates, strength in self._changes:
                     merge_updates(module, tree_map_only(Tensor, _on_device, updates), strength)
+        # The uploads and merges were queued while the block before this one ran. A host that
+        # went further ahead would pin every block's share, and hold it on the device.
+        current().wait_for_queue()
 
     def _remember(self, name: str) -> None:
         module = self._module.get_submodule(name)
@@ -166,7 +183,7 @@ class _Overlay:
         device = current().torch_device.type
         autocast = torch.is_autocast_enabled(device)
         if type(layer) is nn.Linear and (autocast or layer.weight.dtype != torch.float32):
-            if autocast and self._is_block and layer.bias is not None:
+            if autocast and self.is_block and layer.bias is not None:
                 # A bias that trains is in fp32. A model that is loaded to sample has it rounded.
                 layer.bias = _frozen(layer.bias.to(torch.get_autocast_dtype(device)))
             layer = AdaptedLinear(layer)
@@ -184,8 +201,7 @@ class _Overlay:
 
 
 def _on_device(tensor: Tensor) -> Tensor:
-    """The copy blocks. With `upload`, the host would run ahead and pin every block's share."""
-    return tensor.to(current().torch_device)
+    return current().upload(tensor.contiguous())
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -106,6 +106,7 @@ def install(patch, calls):
             self.wait_stream = recorded("wait_stream", lambda stream: None)
             self.wait_event = recorded("wait_event", lambda event: None)
             self.record_event = recorded("record_event", object)
+            self.synchronize = recorded("synchronize", lambda: None)
 
     def empty_like(*args, pin_memory=False, **kwargs):
         if pin_memory:

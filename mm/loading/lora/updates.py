@@ -121,4 +121,6 @@ def merge_updates(model: nn.Module, updates: Sequence[Update], strength: float) 
 
 
 def _among_zeros(rows: Tensor, piece: Piece, layer: FrozenMatrix) -> Tensor:
+    if piece.size == len(layer.weight):  # Padding would copy them.
+        return rows
     return F.pad(rows, (0, 0, piece.start, len(layer.weight) - piece.start - piece.size))
