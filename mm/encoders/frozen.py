@@ -16,7 +16,7 @@ from mm.device.cpu import HOST
 from mm.encoders.autoencoders.audio import AudioAutoencoder
 from mm.encoders.autoencoders.base import Autoencoder, AutoencoderConfig
 from mm.encoders.image import ClipVision
-from mm.encoders.streaming import LayerStream
+from mm.encoders.streaming import LayerStream, host_weights_kept
 from mm.encoders.text.base import TextEncoder
 from mm.media.audio import Sound
 from mm.nn.features import Latents
@@ -49,24 +49,25 @@ class Encoders:
         )
         # The latents of blank videos and of silence, by size. They wait on the host.
         self._constants = LRUCache[object, Tensor](_CONSTANT_CACHE_BYTES, lambda x: x.nbytes)
-        self._offloaded = False
+        self.offloaded = False
         self._movable_text = [LayerStream(encoder) if stream_text else encoder for encoder in text]
 
     def offload(self) -> None:
         """From now on, keep the weights on the host except inside `on_device`."""
-        self._offloaded = True
+        self.offloaded = True
         self._move_to(HOST)
         current().release_memory()
 
     @contextmanager
     def on_device(self, text: bool = True) -> Iterator[None]:
         """Without `text`, offloaded text encoders stay on the host."""
-        if not self._offloaded:
+        if not self.offloaded:
             yield
             return
-        self._move_to(current().torch_device, text)
         try:
-            yield
+            with host_weights_kept(filter(None, (self.ae, self.image, self.audio, *self.text))):
+                self._move_to(current().torch_device, text)
+                yield
         finally:
             self.offload()
 

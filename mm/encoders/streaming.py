@@ -1,6 +1,7 @@
-"""`stream_text_encoders`: an encoder's layers stay on the host, and visit the device in turn."""
+"""Frozen weights that stay on the host and visit the device, whole or a layer at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -41,6 +42,24 @@ class LayerStream:
     def _drop(self, layer: nn.Module, inputs: object, output: object) -> None:
         for module, name, tensor in self._on_host:
             setattr(module, name, tensor)
+
+
+@contextmanager
+def host_weights_kept(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Frozen models that move to the device inside get the host's weights back, without a copy."""
+    held = [
+        (module, name, weight)
+        for model in models
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+    ]
+    # Moving a model changes its parameters in place. One that has two names must stay one.
+    kept = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for *_, weight in held}
+    try:
+        yield
+    finally:
+        for module, name, weight in held:
+            setattr(module, name, kept[id(weight)])
 
 
 def _tensors(modules: Iterable[nn.Module]) -> _Held:

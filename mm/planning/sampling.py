@@ -154,9 +154,10 @@ class SamplingMemory:
         """The fastest settings that fit, keeping any that the user set."""
         usable = USABLE * memory_gb * GIB
         closest = math.inf
-        for settings in self._candidates(given(self.config) | {"offload": offload}):
+        stated = given(self.config) | {"offload": offload}
+        for settings in self._candidates(stated):
             if (peak := self.peak(video, settings)) <= usable:
-                return settings
+                return self._streaming_least(video, settings, stated, usable)
             closest = min(closest, peak)
         free = (s for s in self._candidates({}) if self.peak(video, s) <= usable)
         remedy = "Lower --frames, --height or --width"
@@ -167,6 +168,21 @@ class SamplingMemory:
             f"and can use {USABLE:.0%} of {memory_gb:.3g}. {remedy}; or, if the device has that "
             f"much, set train.memory_gb={math.ceil(100 * closest / USABLE / GIB) / 100:g}."
         )
+
+    def _streaming_least(
+        self, video: Video, settings: SamplingSettings, stated: dict[str, Any], usable: float
+    ) -> SamplingSettings:
+        """A pass for each prompt brings the streamed blocks in twice a step. One pass for both
+        has to stream more blocks, which is less to copy as long as they are not twice as many."""
+        chosen = all(stated.get(key) is None for key in ("batch_guidance", "stream_blocks"))
+        if settings.batch_guidance or not (chosen and supports(self.spec.predictor, "batching")):
+            return settings
+        most = min(2 * settings.stream_blocks - 1, self.spec.predictor.dimensions.blocks)
+        batched = (
+            settings._replace(batch_guidance=True, stream_blocks=count)
+            for count in range(settings.stream_blocks + 1, most + 1)
+        )
+        return next((s for s in batched if self.peak(video, s) <= usable), settings)
 
     def _candidates(self, stated: dict[str, Any]) -> Iterator[SamplingSettings]:
         """Two passes for guidance cost little, offloading and streaming more, and tiles change

@@ -86,12 +86,26 @@ class Fitter:
         if lacks and not self.takes_turns:
             log.info(
                 "The host has no room for both the text encoder and the predictor, so they load "
-                "in turn for each video."
+                "in turn."
             )
         return lacks
 
+    def _can_stay(self, video: Video, best: SamplingSettings, memory_gb: float) -> bool:
+        """Videos of one size differ little in their needs, and other streaming means a new load."""
+        now = self.settings
+        reloads = (
+            best.stream_blocks != now.stream_blocks
+            or best.stream_text_encoders != now.stream_text_encoders
+        )
+        alike = self.video and self.video.shape == video.shape
+        if not (reloads and alike and best.tiled_decoding == now.tiled_decoding):
+            return False
+        return self._memory.peak(video, now) <= USABLE * memory_gb * GIB
+
     def _choose(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
         settings = self._memory.fit(video, offload, memory_gb)
+        if self._can_stay(video, settings, memory_gb):
+            settings = self.settings
         log.info(
             "Memory: about %.3g of %.3g GiB, with %s.",
             *(self._memory.peak(video, settings) / GIB, memory_gb),

@@ -1,13 +1,14 @@
 """A loaded model's predictor: its weights, where they wait, and its passes while it samples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
 from mm import device
 from mm.device import current
 from mm.device.cpu import HOST
+from mm.encoders.streaming import host_weights_kept
 from mm.families.base import Expert
 from mm.loading.config import Config
 from mm.loading.source import ModelSource
@@ -22,6 +23,7 @@ from mm.parallel.inference import SamplingMesh
 from mm.sampling.adapters import Lora, own_adapter
 from mm.sampling.denoise import Forward, Pass
 from mm.sampling.step_cache import Peers
+from mm.transforms.compile import uncompiled
 from mm.transforms.lora_overlay import Change, on_predictor
 from mm.transforms.order import Build, build_model
 from mm.transforms.streaming import Slots
@@ -83,6 +85,9 @@ class Predictors:
                 stack.close()  # the network before it is finished
                 running[index] = stack.enter_context(self.running(index, mesh))
                 stack.enter_context(on_predictor([self[index]], changes[index]))
+                # The few steps of a turbo adapter do not repay compiling, unless videos are many.
+                if changes[index] and "train.compile" not in self._source.config.stated_keys():
+                    stack.enter_context(uncompiled())
             runner = None
             if isinstance(network := self[index], Transformer):
                 keep_keys = not (self._stream_blocks or changes[index])
@@ -96,9 +101,7 @@ class Predictors:
     @contextmanager
     def running(self, index: int, mesh: SamplingMesh) -> Iterator[Callable[..., Tensors]]:
         """That network's forward pass, while it is on the device."""
-        network = self[index].to(current().torch_device)
-        if isinstance(network, Transformer):
-            mesh.split(network)
+        network = self[index]
 
         def predict(inputs: Inputs, runner: BlockRunner | None = None) -> Tensors:
             with current().autocast(self._dtype):
@@ -107,7 +110,11 @@ class Predictors:
                 return by_name(network(inputs))
 
         try:
-            yield predict
+            with host_weights_kept([network]) if self._offload else nullcontext():
+                network.to(current().torch_device)
+                if isinstance(network, Transformer):
+                    mesh.split(network)
+                yield predict
         finally:
             if self._offload:
                 self._slots.release()  # which leaves a streamed network nothing to move
