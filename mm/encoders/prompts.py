@@ -41,7 +41,7 @@ class Prompt:
     def key(self) -> Hashable:
         """It is equal for prompts that get the same states."""
         pictures = None if self.pictures is None else tensor_digest(self.pictures)
-        return self.text, pictures, self.adapters and self.adapters.key
+        return self.text, pictures, self.adapters.key if self.adapters else None
 
     @torch.no_grad()
     def encode(self, encoders: Encoders) -> States:

@@ -12,17 +12,21 @@ from torch import Tensor
 
 from mm.common.memo import digest_of
 from mm.common.seeding import derive
+from mm.conditioning.given import PICTURES
 from mm.data.dataset import Dataset
-from mm.data.loader import SampleReader, held_out_draws
+from mm.data.loader import Loaded, SampleReader, held_out_draws, with_latents
 from mm.data.order import Sample, fixed_samples
 from mm.data.references import heaviest_references
 from mm.device import current
+from mm.device.cpu import HOST
+from mm.encoders.frozen import Encoders
+from mm.encoders.prompts import Prompt
 from mm.evaluation.models import Model
 from mm.evaluation.samples import version_of, versions_by_kind
 from mm.evaluation.statistics import Estimate, mean
 from mm.evaluation.workspace import Workspace
 from mm.families.base import Expert
-from mm.nn.features import Features, Tensors
+from mm.nn.features import Features, Latents, Tensors
 from mm.nn.states import Inputs
 from mm.objectives.base import Span
 from mm.recipes.guidance import keep_guidance
@@ -77,24 +81,48 @@ def validation_losses(
     return Losses(estimate(found["all"]), {level: e for level, e in by_noise.items() if e})
 
 
+def _encode(
+    model: Model, held: Dataset, samples: Sequence[Sample], space: Workspace
+) -> tuple[list[bool], dict[Sample, list[Features]]]:
+    """Which samples can be read, and the draws of this process's share, as training has them.
+
+    The clips come first and then the captions, so each encoder comes to the device once.
+    """
+    spec, encoders = model.config.spec, model.pipeline.encoders
+    assert model.config.validation
+    draws = model.config.validation.draws
+    reader = SampleReader(held, 0, None, spec)
+    clips: dict[Sample, tuple[Loaded, Latents]] = {}
+    encoded: dict[Sample, list[Features]] = {}
+
+    def encode_clip(video_encoders: Encoders, sample: Sample) -> bool:
+        if not (loaded := reader(sample)).failures:
+            video = with_latents(loaded, spec, video_encoders).video
+            assert isinstance(video, Latents)
+            video = video.each(lambda tensor: tensor.to(HOST))
+            clips[sample] = replace(loaded, video=video, files={}), video
+        return not loaded.failures
+
+    def encode_captions() -> None:
+        prompts = [Prompt(loaded.caption, video.get(PICTURES)) for loaded, video in clips.values()]
+        texts = encoders.states(prompts)
+        for (sample, (loaded, video)), text in zip(clips.items(), texts, strict=True):
+            encoded[sample] = held_out_draws(loaded, Features(video, text, loaded.seed), draws)
+
+    with encoders.video_on_device() as video_encoders:
+        readable = space.share("encode", partial(encode_clip, video_encoders), samples)
+    space.world.everywhere(encode_captions)
+    return readable, encoded
+
+
 def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Workspace) -> Tensors:
     """Each readable clip's loss: over all noise as in training, and at each level."""
     config = model.config
     spec = config.spec
     pipeline = model.pipeline
-    reader = SampleReader(held, 0, None, spec)
-    encoded: dict[Sample, list[Features]] = {}
-
-    def encode(sample: Sample) -> bool:
-        assert config.validation
-        if not (loaded := reader(sample)).failures:
-            features = pipeline.encode(loaded)
-            encoded[sample] = held_out_draws(loaded, features, config.validation.draws)
-        return not loaded.failures
-
     largest = max((sample.shape for sample in samples), key=math.prod)
     pipeline.make_room(largest, heaviest_references(spec, [held]))
-    readable = space.share("encode", encode, samples)
+    readable, encoded = _encode(model, held, samples, space)
     empty = pipeline.encode_caption("") if spec.diffusion.keeps_guidance else None
 
     def loss(predict: Callable[[Inputs], Tensors], features: Features, span: Span) -> float:

@@ -152,14 +152,16 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
         sources.append(source)
         base = _base_for_loras(source, base)
     lead = next((source for source in sources if source.run), None)
-    models = []
+    models: list[Model] = []
     for candidate, source in zip(chosen, sources, strict=True):
         run = (source if source.run or not lead else lead).run
         alike = bool(lead and _family(lead) == _family(source))
         if lead and alike and not source.run:
             source = _at_size_of(lead, source)
         with about(candidate.name):
-            pipeline = Pipeline(source, candidate.loras, None)
+            pipeline = Pipeline(
+                source, candidate.loras, None, models[0].pipeline if models else None
+            )
             config = _with_data(
                 pipeline.config,
                 run.manifest.config if run else {},

@@ -140,12 +140,14 @@ class Evaluation:
         space, each = self.space, [prompt for prompt in self.prompts for _ in prompt.seeds]
         with about(model.name):
             identity = space.world.on_main(model.identity)
+            videos = samples.Videos(model, identity, self.prompts, self.held, space)
+            videos.encode_ahead()
             losses = Losses(None, {})
             if self.has_held_out:
                 held = self.scanner.held_out(model)
                 losses = validation_losses(model, identity, held, self.trained, space)
-            paths = samples.generate(model, identity, self.prompts, self.held, space)
-            settings = samples.request_for(model, self.held, each[0].clip, 0).settings
+            videos.make()
+        paths = videos.paths
         model.pipeline.unload()
         measured = []
         for found in self.measure(
@@ -162,7 +164,7 @@ class Evaluation:
             media = self.trained_on[self.train.groups[clip]]
             closest = report.Closest(paths[video], media, float(distances.min()))
         figures |= {"val_loss": losses.overall} if losses.overall else {}
-        return report.Result(model, settings, figures, losses.by_noise, paths, closest)
+        return report.Result(model, videos.settings, figures, losses.by_noise, paths, closest)
 
     def publish(self, results: Sequence[report.Result], ledger: Ledger) -> dict[str, Any]:
         assert self.real

@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from mm.evaluation.workspace import Workspace
 from mm.media.base import Framing, Media
 from mm.media.writing import write_video
 from mm.nn.features import VIDEO
+from mm.sampling.pipeline import Job
 from mm.sampling.request import Request
 
 log = logging.getLogger(__name__)
@@ -64,23 +66,69 @@ def versions_by_kind(files: Mapping[str, Media]) -> dict[str, list[object]]:
     return {kind: version_of(media) for kind, media in files.items()}
 
 
-def generate(
-    model: Model, identity: str, prompts: Sequence[Prompt], held: Dataset, space: Workspace
-) -> list[Path]:
-    """Collective. Each prompt's videos in turn. Those that are there already stay."""
-    pipeline, request = model.pipeline, request_for(model, held, prompts[0].clip, 0)
-    jobs = [(prompt, seed) for prompt in prompts for seed in prompt.seeds]
+class Videos:
+    """A model's videos: each prompt's in turn. Those that are there already stay.
 
-    def text_of(prompt: Prompt) -> str:
-        if model.options.prompts:
+    Every public method is collective.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        identity: str,
+        prompts: Sequence[Prompt],
+        held: Dataset,
+        space: Workspace,
+    ) -> None:
+        self._model = model
+        self._identity = identity
+        self._held = held
+        self._space = space
+        self._jobs = [(prompt, seed) for prompt in prompts for seed in prompt.seeds]
+        # A prompt's seeds follow each other, and share its conditions.
+        self._request = lru_cache(maxsize=1)(partial(request_for, model, held, seed=0))
+        request = self._request(prompts[0].clip)
+        self.settings = request.settings
+        self._negative = request.negative_prompt
+        world = space.world
+        self.paths = world.on_main(lambda: [self._path(*job) for job in self._jobs])
+        self._missing = world.on_main(
+            lambda: [place for place, path in enumerate(self.paths) if not path.exists()]
+        )
+        self._mine = space.share_of(self._missing)
+
+    def encode_ahead(self) -> None:
+        """Before other work loads the predictor, which the text encoders might displace."""
+        pipeline = self._model.pipeline
+        self._space.world.everywhere(lambda: pipeline.encode_ahead(map(self._job, self._mine)))
+
+    def make(self) -> None:
+        missing = len(self._missing)
+        reused = len(self._jobs) - missing
+        log.info("%s: %d video(s) to make, %d reused.", self._model.name, missing, reused)
+        self._space.share("sample", self._make, self._missing)
+
+    def _make(self, place: int) -> None:
+        pipeline = self._model.pipeline
+        pipeline.encode_ahead(self._job(later) for later in self._mine if later >= place)
+        frames, sound = pipeline.decode_with_sound(*pipeline.latents(*self._job(place)))
+        write_video(self.paths[place], frames, pipeline.fps, sound=sound)
+
+    def _job(self, place: int) -> Job:
+        prompt, seed = self._jobs[place]
+        return self._text(prompt), self._request(prompt.clip)._replace(seed=seed)
+
+    def _text(self, prompt: Prompt) -> str:
+        if self._model.options.prompts:
             return prompt.text
-        return model.with_own_trigger(prompt.text, held.config.trigger)
+        return self._model.with_own_trigger(prompt.text, self._held.config.trigger)
 
-    def path_of(prompt: Prompt, seed: int) -> Path:
+    def _path(self, prompt: Prompt, seed: int) -> Path:
+        held = self._held
         files = held.condition_files(prompt.clip)
         given = {
             kind: version_of(files.get(kind, held[prompt.clip].media))
-            for kind in model.given_kinds(held.named_kinds(prompt.clip))
+            for kind in self._model.given_kinds(held.named_kinds(prompt.clip))
         }
         if "reference" in given:
             given |= {slot: version_of(files[slot]) for slot in REFERENCE_SLOTS if slot in files}
@@ -89,24 +137,8 @@ def generate(
                 given[kind] += key
         if "mask" in given:
             given[VIDEO] = version_of(held[prompt.clip].media)
-        settings = [request.settings, request.negative_prompt]
-        return space.video(identity, settings, text_of(prompt), seed, given)
-
-    def make(place: int) -> None:
-        prompt, seed = jobs[place]
-        latents, generator = pipeline.latents(
-            text_of(prompt), request_for(model, held, prompt.clip, seed)
-        )
-        frames, sound = pipeline.decode(latents[VIDEO], generator), pipeline.decode_sound(latents)
-        write_video(paths[place], frames, pipeline.fps, sound=sound)
-
-    paths = space.world.on_main(lambda: [path_of(*job) for job in jobs])
-    missing = space.world.on_main(lambda: [n for n, path in enumerate(paths) if not path.exists()])
-    log.info(
-        "%s: %d video(s) to make, %d reused.", model.name, len(missing), len(jobs) - len(missing)
-    )
-    space.share("sample", make, missing)
-    return paths
+        settings = [self.settings, self._negative]
+        return self._space.video(self._identity, settings, self._text(prompt), seed, given)
 
 
 def safe_name(text: str, most: int = _NAME_BYTES) -> str:

@@ -51,6 +51,10 @@ class Workspace:
             save_file(on_host, scratch)
         return on_host
 
+    def share_of(self, items: Sequence[In]) -> Sequence[In]:
+        """Those that `share` gives this process."""
+        return items[self.world.rank :: self.world.size]
+
     def share(self, task: str, work: Callable[[In], Out], items: Sequence[In]) -> list[Out]:
         """Collective. Each process takes some of the items, and all get every result."""
         world = self.world

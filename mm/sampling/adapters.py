@@ -78,6 +78,13 @@ def read_lora(
     return known[place]._replace(strength=strength, key=key)
 
 
+def reading_key(config: Config) -> Hashable:
+    """Models for which this is equal can share what is `known` to `read_lora`."""
+    spec = config.spec
+    parts = (spec.predictor, spec.diffusion, *spec.text_encoders)
+    return *(part.model_dump_json() for part in parts), "predictor.expert" in config.stated_keys()
+
+
 def _read(name: str, requested: str, model: ModelSource, key: str) -> Lora:
     spec = model.config.spec
     refuse_pruned(name, key)

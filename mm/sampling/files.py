@@ -69,11 +69,9 @@ def sample_files(
         world.on_main(lambda: _prepare(jobs[0][1], has_sound))
         # Room for the latents is made sure of before the hour that they can take.
         world.on_main(lambda: remove_files([_keep({VIDEO: torch.zeros(shape)}, jobs[0][1])]))
-        for index, (prompt, path) in enumerate(jobs):
-            seeded = request._replace(seed=request.seed + index)
-            denoised = pipeline.latents(
-                prompt, seeded, world, progress if world.is_main else silent
-            )
+        prompts, paths = zip(*jobs, strict=True)
+        each = pipeline.each_latents(prompts, request, world, progress if world.is_main else silent)
+        for path, denoised in zip(paths, each, strict=True):
             world.on_main(lambda: _finish(pipeline, *denoised, path, fps, ledger))  # noqa: B023
 
 
@@ -85,8 +83,8 @@ def decode_file(pipeline: Pipeline, kept: Path, path: Path, fps: float) -> None:
         latents = {AUDIO: file.get_tensor(AUDIO).float()} if sounds else {}
     if video.ndim != 4 or len(video) != pipeline.spec.ae.latent_channels:
         raise UserError(f"{kept} holds latents of shape {list(video.shape)}, not this model's.")
-    frames = pipeline.decode(video, Generator().manual_seed(0))
-    write_video(path, frames, fps, sound=pipeline.decode_sound(latents))
+    frames, sound = pipeline.decode_with_sound({VIDEO: video} | latents, Generator().manual_seed(0))
+    write_video(path, frames, fps, sound=sound)
     log.info("Wrote %s.", path)
 
 
@@ -113,8 +111,8 @@ def _finish(
     with suppress(UserError):  # the video is smaller, and may still fit
         kept = _keep(latents, path)
     try:
-        frames = pipeline.decode(latents[VIDEO], generator)
-        write_video(path, frames, fps, ledger, pipeline.decode_sound(latents))
+        frames, sound = pipeline.decode_with_sound(latents, generator)
+        write_video(path, frames, fps, ledger, sound)
     except Exception as error:
         said, hint = str(error), ""
         if not isinstance(error, CannotWrite):

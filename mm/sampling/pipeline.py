@@ -1,10 +1,11 @@
 """`mm.load(MODEL).generate(...)`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,11 @@ from mm.common.progress import Progress, silent
 from mm.conditioning.given import PICTURES
 from mm.config.conditions import Kinds
 from mm.config.values import Shape
-from mm.data.loader import Loaded, with_latents, with_text
 from mm.data.references import heaviest
 from mm.data.store import with_ae_dtype
 from mm.device import DTYPES, current
 from mm.distributed.world import World
-from mm.encoders.frozen import Encoders
-from mm.encoders.prompts import Prompt
+from mm.encoders.prompts import Prompt, States
 from mm.families.capabilities import require, supports
 from mm.loading.lora.reading import PREDICTOR
 from mm.loading.projection import for_adapters
@@ -31,13 +30,14 @@ from mm.loading.source import ModelSource
 from mm.media.audio import Sound
 from mm.media.inputs import Source
 from mm.media.references import ReferenceSets
-from mm.nn.features import AUDIO, VIDEO, Features, Tensors
+from mm.nn.features import AUDIO, VIDEO, Tensors
 from mm.nn.states import Inputs
 from mm.parallel.inference import SamplingMesh
 from mm.planning.sampling import Video
-from mm.sampling.adapters import LoraSource, read_lora, with_their_settings
+from mm.sampling.adapters import LoraSource, ReadLoras, read_lora, reading_key, with_their_settings
 from mm.sampling.conditions import Sources, encode_sources, require_adapter
 from mm.sampling.denoise import Forward, SampleInputs, Settings
+from mm.sampling.encoding import Encoded, SamplingEncoders
 from mm.sampling.fitting import Fitter
 from mm.sampling.predictors import Predictors
 from mm.sampling.request import Request, read_request, read_settings
@@ -45,6 +45,9 @@ from mm.sampling.sage import check_sage
 from mm.sampling.stage_loras import StageLoras
 from mm.sampling.stages import Stages
 from mm.sampling.triggers import Triggers
+
+Job = tuple[str, Request]  # a prompt, and all else that decides its video
+_JOBS_AHEAD = 64
 
 
 def load(
@@ -76,19 +79,31 @@ def load(
 
 
 class Pipeline:
-    """`generate` and `fps` are public. Weights load on first use, after the settings' checks."""
+    """`generate`, `generate_each` and `fps` are public.
+
+    Weights load on first use, after the settings' checks.
+    """
 
     def __init__(
-        self, source: ModelSource, loras: Sequence[LoraSource], offload: bool | None
+        self,
+        source: ModelSource,
+        loras: Sequence[LoraSource],
+        offload: bool | None,
+        earlier: "Pipeline | None" = None,
     ) -> None:
-        self.loras = [read_lora(lora, source) for lora in loras]
-        self.stage_loras = StageLoras(source)
+        """It shares with an `earlier` one whatever that reads or encodes, where it is the same."""
+        self._read_loras: dict[Hashable, ReadLoras] = (
+            earlier._read_loras if earlier else defaultdict(ReadLoras)
+        )
+        known = self._read_loras[reading_key(source.config)]
+        self.loras = [read_lora(lora, source, known=known) for lora in loras]
+        self.stage_loras = StageLoras(source, known)
         stated = (source.run and source.run.manifest.stated) or ()
         config = self.stage_loras.with_their_settings(source.config, stated)
         config = with_their_settings(config, self.loras)
         every_lora = [*self.loras, *self.stage_loras.loras]
         updates = (update for lora in every_lora for update in lora.updates.get(PREDICTOR, ()))
-        config = for_adapters(config, updates, source.trained and source.trained.lora)
+        config = for_adapters(config, updates, source.trained.lora if source.trained else None)
         source = replace(source, config=config)
         self._source = source
         self.spec = source.config.spec
@@ -107,6 +122,15 @@ class Pipeline:
         adapters = [self._predictors.run_adapter, *self.loras]
         self._fitter = Fitter(self.config, self.precision, offload, source.from_files, adapters)
         self._predictors.place(self._fitter.settings.offload, self._fitter.settings.stream_blocks)
+        self._encoded: Encoded = earlier._encoded if earlier else Encoded(self.config.train)
+        self.encoders = SamplingEncoders(
+            replace(source, config=self.config),
+            self.precision,
+            self.loras,
+            self._fitter,
+            self._encoded,
+            self._predictors.unload,
+        )
         self._query: tuple[int, ...] = ()
         self._meshes: dict[tuple[int, int], SamplingMesh] = {}
         self.fps = self.config.data.rate
@@ -176,15 +200,49 @@ class Pipeline:
             UserError: If a setting or a condition does not suit the model, or the video does not
                 fit the device.
         """
-        size = (frames, height, width)
         given = {"image": image, "last_image": last_image, "video": video, "extend": extend}
         given |= {"control": control, "mask": mask, "reference": reference, **inputs}
+        size = (frames, height, width)
         request = self.request(
             negative_prompt, given, size, fps, steps, guidance, seed, step_cache, strength
         )
-        latents, generator = self.latents(prompt, request)
-        pictures = self.decode(latents[VIDEO], generator)
-        return (pictures, self.decode_sound(latents)) if return_sound else pictures
+        return self._result(*self.latents(prompt, request), return_sound)
+
+    def generate_each(
+        self,
+        prompts: Iterable[str],
+        *,
+        negative_prompt: str | None = None,
+        strength: float | None = None,
+        frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        fps: float | None = None,
+        steps: int | None = None,
+        guidance: float | None = None,
+        seed: int = 0,
+        step_cache: float = 1,
+        return_sound: bool = False,
+        **given: Any,
+    ) -> Iterator[Any]:
+        """Makes a video for each prompt as it is asked for, as `mm sample --prompts` does.
+
+        It takes `generate`'s keywords, and prompt i uses the seed plus i. Where the parts take
+        turns on the device or the host, the text encoders get one turn for many prompts.
+        """
+        if isinstance(prompts, str):
+            raise UserError("generate_each takes a list of prompts. For one, use generate.")
+        size = (frames, height, width)
+        request = self.request(
+            negative_prompt, given, size, fps, steps, guidance, seed, step_cache, strength
+        )
+        denoised = self.each_latents(list(prompts), request)
+        return (self._result(latents, generator, return_sound) for latents, generator in denoised)
+
+    def _result(self, latents: Tensors, generator: torch.Generator, return_sound: bool) -> Any:
+        if return_sound:
+            return self.decode_with_sound(latents, generator)
+        return self.decode(latents[VIDEO], generator)
 
     def request(
         self,
@@ -220,10 +278,45 @@ class Pipeline:
         """
         return self.batch_latents([(prompt, request)], world, progress)[0]
 
+    def each_latents(
+        self,
+        prompts: Sequence[str],
+        request: Request,
+        world: World | None = None,
+        progress: Progress = silent,
+    ) -> Iterator[tuple[Tensors, torch.Generator]]:
+        """`latents` for one prompt after the other. Prompt i uses the request's seed plus i."""
+        jobs = [(text, request._replace(seed=request.seed + i)) for i, text in enumerate(prompts)]
+        for index, job in enumerate(jobs):
+            self.encode_ahead(jobs[index : index + _JOBS_AHEAD], world)
+            yield self.latents(*job, world, progress)
+
+    @torch.no_grad()
+    def encode_ahead(self, jobs: Iterable[Job], world: World | None = None) -> None:
+        """If the text encoders have to come for the first job, they do some of the next too."""
+        device.use(self.device)
+        prompts: list[Prompt] = []
+        room = self._encoded.media.maxsize  # for pictures
+        sources: Sources | None = None
+        pictures: list[Tensor | None] = []
+        for text, request in islice(jobs, _JOBS_AHEAD):
+            _, mine = self._fit_jobs([(text, request)], world or World())
+            if not (self._fitter.settings.offload or self._fitter.takes_turns):
+                break
+            if request.sources is not sources:
+                sources, pictures = request.sources, self._pictures(request)
+                room -= sum(shown.nbytes for shown in pictures if shown is not None)
+            by_stage = self._prompts(text, request, mine, pictures)
+            prompts += [prompt for of_stage in by_stage for prompt in of_stage]
+            if room <= 0 or all(map(self.encoders.has_states, prompts)):
+                break
+        if not all(map(self.encoders.has_states, prompts)):
+            self.encoders.encode_ahead(prompts)
+
     @torch.no_grad()
     def batch_latents(
         self,
-        jobs: Sequence[tuple[str, Request]],
+        jobs: Sequence[Job],
         world: World | None = None,
         progress: Progress = silent,
     ) -> list[tuple[Tensors, torch.Generator]]:
@@ -234,15 +327,8 @@ class Pipeline:
         if world.is_main:
             for prompt, _ in jobs:
                 self._triggers.check(prompt)
-        prompts = self.stages.prompts(settings)
-        meshes = [self._mesh(world, count, max(prompts)) for count in prompts]
-        mine = [mesh.own_prompts(range(count)) for mesh, count in zip(meshes, prompts, strict=True)]
-        kinds = Kinds().union(*(request.sources.kinds for _, request in jobs))
-        references = heaviest(self.spec, (job.sources.references(self.spec) for _, job in jobs))
-        # The last stage decides the memory and the kernels. A first one has far fewer tokens.
+        meshes, mine = self._fit_jobs(jobs, world)
         rows = len(jobs) * len(mine[-1])
-        cp = meshes[-1].cp_size
-        self._fit(Video(settings.shape, rows, cp, kinds, references, settings.step_cache), world)
         settings = settings._replace(batch_guidance=self._fitter.settings.batch_guidance)
         samples = [self._encode_request(prompt, request, mine) for prompt, request in jobs]
         last = self.stages.each(settings)[-1]
@@ -255,6 +341,22 @@ class Pipeline:
 
         latents = self.stages.sample(passes, samples, settings, progress)
         return [(done, sample[0].generator) for done, sample in zip(latents, samples, strict=True)]
+
+    def _fit_jobs(
+        self, jobs: Sequence[Job], world: World
+    ) -> tuple[list[SamplingMesh], list[range]]:
+        """For each stage, its mesh and this rank's prompts. The negative prompt is the second."""
+        settings = jobs[0][1].settings
+        prompts = self.stages.prompts(settings)
+        meshes = [self._mesh(world, count, max(prompts)) for count in prompts]
+        mine = [mesh.own_prompts(range(count)) for mesh, count in zip(meshes, prompts, strict=True)]
+        kinds = Kinds().union(*(request.sources.kinds for _, request in jobs))
+        references = heaviest(self.spec, (job.sources.references(self.spec) for _, job in jobs))
+        # The last stage decides the memory and the kernels. A first one has far fewer tokens.
+        rows = len(jobs) * len(mine[-1])
+        cp = meshes[-1].cp_size
+        self._fit(Video(settings.shape, rows, cp, kinds, references, settings.step_cache), world)
+        return meshes, mine
 
     def _mesh(self, world: World, prompts: int, most_prompts: int) -> SamplingMesh:
         """`parallel.cp` is for the stage with the most prompts. Another uses every rank too."""
@@ -274,21 +376,36 @@ class Pipeline:
     def _encode_request(
         self, prompt: str, request: Request, mine: Sequence[range]
     ) -> list[SampleInputs]:
-        """For each stage. `mine` are this rank's prompts there, and the negative one is second."""
+        """For each stage."""
         generator = torch.Generator().manual_seed(request.seed)
-        stages = zip(request.sources_by_stage, self.stages.each(request.settings), strict=True)
-        encoded = [self._conditions(sources, settings, generator) for sources, settings in stages]
-        inputs = []
-        with self._text.on_device():
-            for stage, (conditions, start) in enumerate(encoded):
-                pictures = conditions.pop(PICTURES, None)
-                prompts = [(prompt, pictures), (request.negative_prompt, None)]
-                states = [
-                    Prompt(*prompts[index], self.stage_loras.for_text()[stage]).encode(self._text)
-                    for index in mine[stage]
-                ]
-                inputs.append(SampleInputs(states, generator, conditions, start))
-        return inputs
+        encoded = self._conditions(request, generator)
+        pictures = [conditions.pop(PICTURES, None) for conditions, _ in encoded]
+        by_stage = self._prompts(prompt, request, mine, pictures)
+        states = iter(self._states([one for of_stage in by_stage for one in of_stage]))
+        return [
+            SampleInputs(list(islice(states, len(prompts))), generator, conditions, start)
+            for prompts, (conditions, start) in zip(by_stage, encoded, strict=True)
+        ]
+
+    def _prompts(
+        self, text: str, request: Request, mine: Sequence[range], pictures: Sequence[Tensor | None]
+    ) -> list[list[Prompt]]:
+        """This rank's, for each stage."""
+        by_stage = []
+        for wanted, shown, loras in zip(mine, pictures, self.stage_loras.for_text(), strict=True):
+            both = Prompt(text, shown, loras), Prompt(request.negative_prompt, None, loras)
+            by_stage.append([both[index] for index in wanted])
+        return by_stage
+
+    def _pictures(self, request: Request) -> list[Tensor | None]:
+        """What the text encoders are shown in each stage, on the host."""
+        if not any(one.shows_pictures for one in self.spec.conditioning.conditioners):
+            return [None] * len(request.sources_by_stage)
+        encoded = self._conditions(request, torch.Generator().manual_seed(request.seed))
+        return [found[PICTURES].cpu() if PICTURES in found else None for found, _ in encoded]
+
+    def _states(self, prompts: Sequence[Prompt]) -> list[States]:
+        return [tuple(map(current().upload, states)) for states in self.encoders.states(prompts)]
 
     def _choose_attention(self, settings: Settings, rows: int, mesh: SamplingMesh) -> None:
         batch = rows if supports(self.spec.predictor, "batching") else 1
@@ -299,20 +416,12 @@ class Pipeline:
             self.device.choose_attention(query, self.precision, calls)
 
     def make_room(self, shape: Shape, references: ReferenceSets = ()) -> None:
-        """For `encode` and `predicting`, on clips of up to this size."""
+        """For `encoders` and `predicting`, on clips of up to this size."""
         kinds = max(self.spec.conditioning.choices(shape[0]), key=len)
         self._fit(Video(shape, 1, given=kinds | {VIDEO}, references=references), World())
 
-    def encode(self, loaded: Loaded) -> Features:
-        """A clip and its caption, as training would encode them."""
-        with self._video.on_device():
-            loaded = with_latents(loaded, self.spec, self._video)
-        with self._text.on_device():
-            return with_text(loaded, self._text)
-
-    def encode_caption(self, caption: str) -> tuple[Tensor, ...]:
-        with self._text.on_device():
-            return self._text.encode_caption(caption)
+    def encode_caption(self, caption: str) -> States:
+        return self._states([Prompt(caption)])[0]
 
     @contextmanager
     def predicting(self, index: int) -> Iterator[Callable[[Inputs], Tensors]]:
@@ -323,78 +432,61 @@ class Pipeline:
 
     def unload(self) -> None:
         """Free the weights. They load again if they are needed."""
-        for name in ("_text", "_video"):
-            vars(self).pop(name, None)
+        self.encoders.unload()
         self._predictors.unload()
 
     def _make_room_for_predictor(self) -> None:
         if self._fitter.takes_turns:
-            self._unload_text()
-
-    def _unload_text(self) -> None:
-        if vars(self).pop("_text", None):
-            device.free_unused()
+            self.encoders.unload_text()
 
     def _fit(self, video: Video, world: World) -> None:
         before = self._fitter.settings
         self._fitter.fit(video, world)
         settings = self._fitter.settings
         if settings.stream_text_encoders != before.stream_text_encoders:
-            self._unload_text()  # They load again, to be placed anew.
+            self.encoders.unload_text()  # They load again, to be placed anew.
         self._predictors.place(settings.offload, settings.stream_blocks)
         if settings.offload and not before.offload:  # smaller videos left them on the device
-            for name in {"_text", "_video"} & set(vars(self)):
-                getattr(self, name).offload()
+            self.encoders.offload()
 
     def _conditions(
-        self, sources: Sources, settings: Settings, generator: torch.Generator
-    ) -> tuple[dict[str, Tensor], Tensors]:
-        if not (sources.kinds or self.spec.conditioning.always):
-            return {}, {}
-        shape, fps, *_ = settings
-        with self._video.on_device():
-            return encode_sources(self.spec, sources, shape, fps, self._video, generator)
+        self, request: Request, generator: torch.Generator
+    ) -> list[tuple[dict[str, Tensor], Tensors]]:
+        """For each stage, the conditions and any latents that it starts from."""
+        stages = list(
+            zip(request.sources_by_stage, self.stages.each(request.settings), strict=True)
+        )
+        always = self.spec.conditioning.always
+        if not (always or request.sources.kinds):
+            return [({}, {}) for _ in stages]
+        with self.encoders.video_on_device() as encoders:
+            return [
+                encode_sources(self.spec, sources, stage.shape, stage.fps, encoders, generator)
+                if always or sources.kinds
+                else ({}, {})
+                for sources, stage in stages
+            ]
 
-    @torch.no_grad()
-    def decode_sound(self, latents: Tensors) -> Sound | None:
-        if AUDIO not in latents:
-            return None
-        device.use(self.device)
-        with self._video.on_device():
-            return self._video.decode_audio(latents[AUDIO])
-
-    @torch.no_grad()
     def decode(self, latents: Tensor, generator: torch.Generator) -> np.ndarray:
+        return self.decode_with_sound({VIDEO: latents}, generator)[0]
+
+    @torch.no_grad()
+    def decode_with_sound(
+        self, latents: Tensors, generator: torch.Generator
+    ) -> tuple[np.ndarray, Sound | None]:
         device.use(self.device)
+        video = latents[VIDEO]
         if not self._fitter.video:  # latents from a file
-            self._fit(Video(self.spec.ae.clip_shape(latents.shape[1:]), prompts=0), World())
-        assert self._video.ae is not None
+            self._fit(Video(self.spec.ae.clip_shape(video.shape[1:]), prompts=0), World())
         tiled = self._fitter.settings.tiled_decoding
-        with self._video.on_device():
-            clip = self._video.ae.decode(
-                current().upload(latents), tiled, self.spec.decode_noise(generator)
-            )
-        if not clip.isfinite().all():
-            raise UserError("The video has values that are not finite. Try train.precision=fp32.")
-        return (clip / 2 + 0.5).clamp(0, 1).permute(1, 2, 3, 0).contiguous().numpy(force=True)
+        with self.encoders.video_on_device() as encoders:
+            assert encoders.ae is not None
+            noise = self.spec.decode_noise(generator)
+            frames = _as_frames(encoders.ae.decode(current().upload(video), tiled, noise))
+            return frames, encoders.decode_audio(latents[AUDIO]) if AUDIO in latents else None
 
-    @cached_property
-    def _text(self) -> Encoders:
-        if self._fitter.takes_turns:
-            self._predictors.unload()
-        return self._encoders(video=False)
 
-    @cached_property
-    def _video(self) -> Encoders:
-        return self._encoders(video=True)
-
-    def _encoders(self, video: bool) -> Encoders:
-        text = {key for key in self.spec.parts if key.startswith("text_encoder")}
-        self._source.check_parts(self.spec.parts.keys() - text if video else text)
-        spec = replace(self.spec, stream_text_encoders=self._fitter.settings.stream_text_encoders)
-        encoders = spec.build_encoders(self.precision, video=video, text=not video)
-        for lora in self.loras:
-            lora.merge_into_text(encoders.text)
-        if self._fitter.settings.offload:
-            encoders.offload()
-        return encoders
+def _as_frames(clip: Tensor) -> np.ndarray:
+    if not clip.isfinite().all():
+        raise UserError("The video has values that are not finite. Try train.precision=fp32.")
+    return (clip / 2 + 0.5).clamp(0, 1).permute(1, 2, 3, 0).contiguous().numpy(force=True)

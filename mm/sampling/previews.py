@@ -76,7 +76,7 @@ class _Row(NamedTuple):
 
 
 class _Sampled(NamedTuple):
-    """A row before it is decoded, on the host."""
+    """A row before it is decoded."""
 
     place: int  # in its panel
     caption: str
@@ -242,8 +242,9 @@ class Previewer:
         panels = []
         for name, mine in decoded.items():
             shown = sorted(self.job.world.collect(mine), key=lambda entry: entry[0])
-            pictures, captions, sounds = ([entry[n] for entry in shown] for n in (1, 2, 3))
-            panels.append(Panel(name, pictures, captions, sounds=sounds))
+            pictures = [entry[1] for entry in shown]
+            captions = [entry[2] for entry in shown]
+            panels.append(Panel(name, pictures, captions, sounds=[entry[3] for entry in shown]))
         return panels
 
     def _sample_rows(
