@@ -14,6 +14,7 @@ from PIL import Image
 
 import mm
 from mm.cli import main
+from mm.planning.live_bytes import LiveBytes
 from tests.support import models, pipelines, runs
 from tests.support.models.ltx2 import save_upscaler
 from tests.support.subsets import in_ci
@@ -266,3 +267,20 @@ def test_other_numbers_are_refused(wan, job, value):
 def test_a_unet_refuses_it_before_it_trains(job, saved):
     with pytest.raises(mm.UserError, match="preview.step_cache=0.1 does not work with .*unet"):
         mm.train(job, f"from_pretrained={saved('sd')}", "data.frames=1", "preview.step_cache=0.1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step_cache", [2, 0.99])
+def test_the_plan_counts_what_it_keeps(wan, step_cache):
+    pipeline = mm.load(wan, "train.device=cpu")
+    pipeline.generate("a cat", frames=1, height=16, width=16, steps=1)  # The weights load.
+    peaks, estimates = [], []
+    for setting in (1, step_cache):
+        asked = pipeline.request("blur", {}, (5, 128, 128), 8, 6, 3.0, 0, setting)
+        fitter = pipeline._fitter
+        pipeline.latents("a cat", asked)  # The plan's own traces are not to be counted.
+        with LiveBytes() as live:
+            pipeline.latents("a cat", asked)
+        peaks.append(live.peak)
+        estimates.append(fitter._memory._denoising(fitter.video, fitter.settings))
+    assert estimates[1] - estimates[0] == pytest.approx(peaks[1] - peaks[0], rel=0.1)
