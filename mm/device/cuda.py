@@ -78,23 +78,22 @@ class Cuda(Accelerator):
         tf32 = train.precision != "fp32" if train.tf32 is None else train.tf32
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = tf32
+        if train.compile:
+            cuda_attention.compile_for_any_length()
         return train
 
     def recorder(self) -> Recorder:
         return _GraphRecorder(self.torch_device)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The kernels want rows of the log-sum-exp and of the mask to start at multiples of 8, and
-        torch compiles one graph for lengths that give that and one for the others. So here there
-        is always some padding, which fuses into the operators around it."""
-        if not torch.compiler.is_compiling() or (self._uses_sage and sage.suits(q, k, v, mask)):
-            return super().attention(q, k, v, mask)
-        if mask is not None:
+        """The kernel wants the mask's rows to start at multiples of 8, and torch compiles one
+        graph for lengths that give that and one for the others. So they always get some padding."""
+        is_for_sage = self._uses_sage and sage.suits(q, k, v, mask)
+        if mask is not None and torch.compiler.is_compiling() and not is_for_sage:
             bias = mask.to(v.dtype) if mask.is_floating_point() else as_bias(mask, v.dtype)
             assert bias is not None
             mask = F.pad(bias, (0, _spare(k.shape[1])))[..., : k.shape[1]]
-        padded = F.pad(q, (0, 0, 0, 0, 0, _spare(q.shape[1])))
-        return super().attention(padded, k, v, mask)[:, : q.shape[1]]
+        return super().attention(q, k, v, mask)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The kernel adds up in fp32 by itself. CUDA's autocast would also return fp32, which

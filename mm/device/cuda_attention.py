@@ -61,6 +61,18 @@ def backward(
     return heads_first(*(x[..., :width] for x in grads[:3]))
 
 
+def compile_for_any_length() -> None:
+    """Inductor asks whether the log-sum-exp's rows start at multiples of 8, and compiles a graph
+    for each answer. These two kernels take either, so they get their inputs as they do eagerly."""
+    from torch._inductor.lowering import add_layout_constraint, constrain_to_fx_strides
+
+    for kernel in (
+        aten._scaled_dot_product_flash_attention_backward,
+        aten._scaled_dot_product_cudnn_attention_backward,
+    ):
+        add_layout_constraint(kernel.default, constrain_to_fx_strides)
+
+
 def _suits_flash(q: Tensor, visible: Tensor | None) -> bool:
     return visible is None and q.dtype != torch.float32 and q.shape[3] <= _WIDEST_FLASH
 
