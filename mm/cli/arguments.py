@@ -166,6 +166,7 @@ def _sample(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep each part on the host except while it works (default: if it does not fit)",
     )
+    add("--sage-attention", action="store_true", help="use SageAttention, which is approximate")
 
 
 def _eval(parser: argparse.ArgumentParser) -> None:

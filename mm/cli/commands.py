@@ -41,7 +41,8 @@ def sample(arguments: Namespace, progress: Progress) -> None:
         prompts = files.read_prompts(a.prompts, a.overrides)
         paths, ledger = files.numbered_outputs(a.output, len(prompts))
         jobs = list(zip(prompts, paths, strict=True))
-    pipeline = load(a.model, *a.overrides, lora=a.lora, ema=a.ema, offload=a.offload)
+    overrides = [*a.overrides, "sampling.sage_attention=true"] if a.sage_attention else a.overrides
+    pipeline = load(a.model, *overrides, lora=a.lora, ema=a.ema, offload=a.offload)
     if a.latents:
         files.decode_file(pipeline, a.latents, a.output, a.fps or pipeline.fps)
         return
