@@ -1,14 +1,19 @@
 """MiniMax H3's predictor against diffusers' model, on the sequence that its pipeline lays out."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import diffusers
 import pytest
 import torch
 from diffusers.modular_pipelines.minimax_h3 import before_denoise as steps
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from mm.families.minimax_h3.kernels import by_token, rotate, whole_head_tables
 from mm.nn.features import Text, by_name
 from mm.nn.states import Inputs, Stream
+from mm.transforms.compile import compile_block
 from tests.support.oracles import assert_same_outputs_and_gradients, predictor_like
 
 PATCH = (1, 2, 2)
@@ -107,3 +112,43 @@ def test_the_modulations_gradients_add_up_over_many_tokens_in_bf16(saved):
     name = "transformer_blocks.1.adaln_proj.linear.weight"
     got, expected = ours.get_parameter(name).grad, theirs.get_parameter(name).grad
     assert (got - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.slow
+def test_one_compiled_graph_serves_clips_with_and_without_sound_and_pictures(saved, monkeypatch):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    ours, theirs = models(saved)
+    for block in ours.row_blocks().values():
+        compile_block(block)
+    for kinds, sounds in [((), 9), ((), 0), (("first_frame",), 4), (("reference",), 0)]:
+        inputs = random_inputs(kinds, sounds)
+        expected = list(their_rows(theirs, inputs, 0))
+        assert_same_outputs_and_gradients(ours, our_rows(ours(inputs)), theirs, expected)
+        assert counter.frame_count == 1
+
+
+class LargeOutputs(TorchDispatchMode):
+    """The names of the operators that return a tensor of this many values or more."""
+
+    def __init__(self, least):
+        super().__init__()
+        self.least, self.names = least, set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        output = operator(*args, **(kwargs or {}))
+        if not operator.is_view and output.numel() >= self.least:
+            self.names.add(operator.overloadpacket.__name__)
+        return output
+
+
+def test_rotary_and_modulation_have_only_operators_that_the_compiler_fuses():
+    """Those are lookups and arithmetic. A join, a scatter or a product is a kernel by itself."""
+    heads, table = torch.randn(1, 50, 4, 16, requires_grad=True), torch.randn(9, 64)
+    tables = whole_head_tables(*torch.randn(2, 50, 1, 6), 16)
+    rows, grad = torch.randint(9, (1, 50)), torch.randn(1, 50, 64)
+    with LargeOutputs(heads.numel() // 2) as seen:
+        output = rotate(heads, tables, 6).flatten(2) * by_token(table.requires_grad_(), rows)
+        torch.autograd.grad(output, (heads, table), grad)
+    assert seen.names == {"mul", "addcmul", "index_select", "embedding"}

@@ -81,8 +81,15 @@ class MiniMaxH3Block(DiffusersBlock):
     def modulations(self, time: Tensor) -> Tensor:
         return self.all_modulations(self.adaln_proj.linear(time))
 
-    def forward(
+    def __call__(
         self, video: Tensor, text: Tensor, time: Tensor, context: Context, audio: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`forward` gets text and sound as one, so a silent clip needs no graph of its own."""
+        video, others = super().__call__(video, torch.cat([text, audio], dim=1), time, context)
+        return video, *others.split([text.shape[1], audio.shape[1]], dim=1)
+
+    def forward(
+        self, video: Tensor, others: Tensor, time: Tensor, context: Context
     ) -> tuple[Tensor, ...]:
         assert context.time_rows is not None and context.rotary is not None
         batch, tokens = video.shape[:2]
@@ -96,13 +103,13 @@ class MiniMaxH3Block(DiffusersBlock):
         tables = modulations.view(-1, 6, video.shape[2]).unbind(1)
         shift, scale, gate, ff_shift, ff_scale, ff_gate = tables
 
-        states = torch.cat([video, text, audio], dim=1)
+        states = torch.cat([video, others], dim=1)
         normed = self.norm1(states) * by_token(1 + scale, rows) + by_token(shift, rows)
         states = states + self.attn(normed, Rotary(cos, sin), context) * by_token(gate, rows)
         normed = self.norm2(states) * by_token(1 + ff_scale, rows) + by_token(ff_shift, rows)
         update = self.ff(normed) * by_token(ff_gate, rows)
         # Each sum is a tensor of its own. Views of one would have strides that the compiler guards.
-        lengths = [tokens, text.shape[1], audio.shape[1]]
+        lengths = [tokens, others.shape[1]]
         return tuple(map(torch.add, states.split(lengths, 1), update.split(lengths, 1)))
 
 
