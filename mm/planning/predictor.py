@@ -1,5 +1,6 @@
 """What a predictor's passes take on one device, traced with one block of each kind."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -241,6 +242,8 @@ class PredictorMemory:
         peak = self._peak_without_gradients(model, shape, batch, kinds)
         examples = (model.get_submodule(self._examples[kind]) for kind in self._kinds.values())
         all_keys = sum(text_keys[block] for block in examples)
+        if self.spec.diffusion.perturbed_passes:  # Such a pass starts from the prompts' states.
+            peak += math.ceil(batch / 2) * max(states) // batch
         return ForwardBytes(peak, all_keys / batch, max(states) / batch)
 
     def _trace_handoff(self) -> Handoff:

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mm.nn.block import Block, BlockRunner, TextKeys, run_block
+from mm.nn.block import Block, BlockRunner, TextKeys
 from mm.nn.features import VIDEO, Tensors
 from mm.nn.states import Context, Hidden
 from mm.nn.token_split import TokenSplit
 from mm.nn.transformer import Transformer
+from mm.sampling.shared_blocks import SharedBlocks, run_row
 
 
 class Peers(NamedTuple):
@@ -66,6 +67,7 @@ class StepCache:
         self._skips: bool | None = None  # until this step's first pass has run a block
         self._residuals: list[Tensor] = []  # of the first block, in the last whole step
         self._kept: dict[Hashable, _Kept] = {}
+        self._shared = SharedBlocks()
 
     def start_step(self, step: int, timestep: float, expert: int) -> None:
         """Steps count from 0. What one expert computed says nothing about the next."""
@@ -76,6 +78,7 @@ class StepCache:
         self._timestep = timestep
         self._expert = expert
         self._skips = None
+        self._shared.start_step()
 
     def runner(
         self, name: Hashable, stage: Transformer, peers: Peers, keep_keys: bool
@@ -85,12 +88,12 @@ class StepCache:
         With `keep_keys`, cross-attention's keys and values are computed once, which changes
         nothing. That needs every block's weights at once.
         """
-        return partial(self._run, (name, stage), stage.split, peers, keep_keys)
+        return partial(self._run, (name, stage), stage, peers, keep_keys)
 
     def _run(
         self,
         key: Hashable,
-        split: TokenSplit,
+        stage: Transformer,
         peers: Peers,
         keep_keys: bool,
         blocks: Sequence[Block],
@@ -103,14 +106,14 @@ class StepCache:
         kept = self._kept[key]
         row = list(zip(blocks, kept.keys, strict=True))
         if self._setting == 1:
-            return _run_row(row, hidden, context)
+            return self._shared.run(stage, row, hidden, context)
 
         if hidden.skipping is None:  # Otherwise an earlier pipeline stage has the first block.
             before = hidden
-            hidden = _run_row(row[:1], before, context)
+            hidden = run_row(row[:1], before, context)
             row = row[1:]
             if self._skips is None:
-                self._skips = self._decide(blocks[0], before, hidden, split, peers)
+                self._skips = self._decide(blocks[0], before, hidden, stage.split, peers)
                 if self._skips:
                     self.skipped += 1
             hidden = hidden._replace(skipping=self._skips)
@@ -118,7 +121,7 @@ class StepCache:
         skips = bool(hidden.skipping and kept.last)
         if peers.all_skip(skips):
             return self._estimate(kept, hidden)
-        output = _run_row(row, hidden, context)
+        output = self._shared.run(stage, row, hidden, context)
         if skips:  # The blocks ran only because another rank needs this one's shards.
             return self._estimate(kept, hidden)
         self._remember(kept, hidden, output)
@@ -174,14 +177,6 @@ def _extrapolate(older: _Added, newer: _Added, timestep: float) -> Tensors:
     apart = abs(newer.timestep - older.timestep)
     reach = ahead / apart if ahead < apart else 1.0
     return {name: older.streams[name].lerp(x, 1 + reach) for name, x in newer.streams.items()}
-
-
-def _run_row(
-    row: Sequence[tuple[Block, TextKeys | None]], hidden: Hidden, context: Context
-) -> Hidden:
-    for block, keys in row:
-        hidden = run_block(block, hidden, context, keys)
-    return hidden
 
 
 def _residuals(block: Block, before: Hidden, after: Hidden, split: TokenSplit) -> list[Tensor]:

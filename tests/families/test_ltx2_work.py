@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import mm
-from tests.families.test_ltx2 import SHORT, pipeline_of
+from mm.families.ltx2.block import Ltx2Block
+from tests.families.test_ltx2 import SHORT, assert_matches, ours, pipeline_of, theirs
 from tests.support.models import ltx2
 
 
@@ -27,3 +28,29 @@ def test_padding_is_not_projected_where_registers_replace_it(tmp_path, version, 
             layer.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[1]))
     torch.testing.assert_close(encoder.encode("a cat"), expected)
     assert rows == {len("a cat") + 1 if registers else 16}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "unperturbed_rows"),
+    [("sampling.batch_guidance=true", [2]), ("sampling.batch_guidance=false", [1, 1])],
+)
+def test_the_perturbed_pass_starts_at_its_block(tmp_path, monkeypatch, words, unperturbed_rows):
+    ltx2.save(folder := tmp_path / "model", "2.3", num_layers=4)
+    calls, forward = [], Ltx2Block.forward
+
+    def counted(block, video, text, time, context, audio):
+        if not context.isolated:
+            calls.append((block.index, len(video)))
+        return forward(block, video, text, time, context, audio)
+
+    monkeypatch.setattr(Ltx2Block, "forward", counted)
+    got = ours(folder, tmp_path, [], "diffusion.stg_blocks=[3,2]", words, SHORT)
+    pipeline = pipeline_of(folder)
+    expected, other = (
+        theirs(pipeline, spatio_temporal_guidance_blocks=blocks) for blocks in ([2, 3], [3])
+    )
+    assert_matches(got, expected, other)
+    last_step = [(block, rows) for rows in unperturbed_rows for block in range(4)]
+    last_step += [(2, 1), (3, 1)]
+    assert calls[-len(last_step) :] == last_step

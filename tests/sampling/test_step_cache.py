@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mm
+from mm.sampling.shared_blocks import SharedBlocks
 from tests.support import models, runs
 
 STEPS = 8
@@ -52,13 +53,16 @@ class Definition:
 
 
 @pytest.mark.parametrize("name", ["cogvideox-2b", *models.OVER_DIFFUSERS])
-def test_skipped_steps_reuse_what_the_later_blocks_added_to_every_stream(saved, tmp_path, name):
+def test_skipped_steps_reuse_what_the_later_blocks_added_to_every_stream(
+    saved, tmp_path, monkeypatch, name
+):
     """The negative prompt has passes of its own here, as LTX-2's perturbations always have."""
     settings = ["train.device=cpu", "sampling.batch_guidance=false"]
     settings += ["diffusion.stg_blocks=[1]"] if name == "ltx2" else []
     pipeline = mm.load(saved(name), *settings)
     cached = sample(pipeline, name, tmp_path, 2)
 
+    monkeypatch.setattr(SharedBlocks, "_leading", lambda *_: 0)  # Every pass runs every block.
     definition = Definition(pipeline._predictors[0])
     whole = sample(pipeline, name, tmp_path, 1)
     assert set(definition.passes.values()) == {4 if name == "ltx2" else 2}
