@@ -1,7 +1,7 @@
 """What one training step asks of a card, for mm and for diffusers with peft, on the null driver.
 
 These are counts, and none is a time. The contenders are those of step.py, in bf16, by default at
-the preset's full size. Their weights are never written. FLOPs include recompute. Products are
+the preset's full size. No file of weights is needed. FLOPs include recompute. Products are
 matrix products, convolutions and attention, and traffic.py says how bytes are counted. The peak is
 that of all tensors, weights included.
 
@@ -11,6 +11,7 @@ that of all tensors, weights included.
 """
 
 import argparse
+import ctypes
 import gc
 import json
 import os
@@ -25,11 +26,13 @@ from tests.cuda import null_driver
 
 if not null_driver.is_active():  # The card is large enough for any peer.
     card = null_driver.environment(sm=89, mib=1 << 20)
+    card["TORCHINDUCTOR_CACHE_DIR"] += "-unbuilt"  # See `main`.
     os.execve(sys.executable, sys.orig_argv, os.environ | card)
 
 import torch
 from contenders import ours, with_diffusers
 from contenders.common import Work, read_trial
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from traffic import Traffic
 from trials import CASES, FAMILIES, SIZES, Trial
 
@@ -135,12 +138,16 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     given, report = parse(), {}
+    driver = ctypes.CDLL(null_driver.LIBRARY)
     card = type(device.select("cuda"))
     with (
         tempfile.TemporaryDirectory() as scratch,
         # mm makes these choices by timing, which means nothing here. Both sides get flash.
         patch.object(card, "choose_attention", return_value="flash"),
         patch.object(card, "bias_is_faster", return_value=True),
+        # Building the compiler's kernels would take most of the time, and none of them runs.
+        patch.object(CachingAutotuner, "precompile", lambda *_, **__: None),
+        patch.object(CachingAutotuner, "run", lambda *_, **__: driver.null_launch()),
     ):
         for family in given.families:
             trial, folder = Trial(family, given.size, given.case), Path(scratch, family)

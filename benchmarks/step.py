@@ -106,7 +106,7 @@ def match_memory(ours: Contender, folder: Path, limit: float) -> dict[str, Any]:
 
 
 def race(
-    field: list[Contender], folder: Path, rounds: int, dtype: torch.dtype, memory: bool
+    field: list[Contender], folder: Path, dtype: torch.dtype, given: argparse.Namespace
 ) -> tuple[dict[str, dict[str, Any]], float]:
     """The ratio is each round's time over the first contender's, so drift cancels out.
 
@@ -120,16 +120,16 @@ def race(
         answer = contender.ask("time")
         first = torch.tensor(answer["values"])
         firsts.append(answer["seconds"])
-        if contender.name not in SKIPPING:
+        if not (given.hollow or contender.name in SKIPPING):
             expected = first if expected is None else expected
             if not (error := _error(first, expected)) <= slack:
                 sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
-        results[contender.name] = contender.ask("memory") if memory else {}
+        results[contender.name] = contender.ask("memory") if given.memory else {}
     for contender in (contender for contender in field if "matched" in contender.name):
         limit = results[PEER]["added_mib"]
         results[contender.name] = match_memory(contender, folder, limit)
-    times, rate = [] if rounds else [firsts], matmul_rate(dtype)
-    for _ in range(rounds):
+    times, rate = [] if given.rounds else [firsts], matmul_rate(dtype)
+    for _ in range(given.rounds):
         times.append([contender.ask("time")["seconds"] for contender in field])
         rate = max(rate, matmul_rate(dtype))
     for index, result in enumerate(results.values()):
@@ -150,6 +150,7 @@ def parse() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     add("--diffsynth", metavar="PYTHON", default=sys.executable, help="the one that has DiffSynth")
     add("--blocks", type=int, help="in place of the size's own number")
+    add("--hollow", action="store_true", help="no file of weights, and so no results to compare")
     add("--rounds", type=int, default=9, help="0 times the first step, so do not compile")
     add("--no-memory", dest="memory", action="store_false", help="spares each contender two steps")
     add("--profile", action="store_true", help="also the time in each kind of kernel")
@@ -178,10 +179,10 @@ def main() -> None:
         for trial in map(Trial._make, product(a.families, a.sizes, a.cases)):
             if trial.family != "wan" and trial.case == "denoise":
                 continue
-            trial.write(folder := root / f"{trial.family}-{trial.size}", a.set, a.blocks)
+            trial.write(folder := root / f"{trial.family}-{trial.size}", a.set, a.blocks, a.hollow)
             here.release_memory()
             field = [contender for contender in everyone if contender.enters(trial)]
-            results, rate = race(field, folder, a.rounds, device.DTYPES[precision], a.memory)
+            results, rate = race(field, folder, device.DTYPES[precision], a)
             print(
                 f"\n{' '.join(trial):24} median s   min s   max s  ratio   MFU  added MiB  peak MiB"
             )

@@ -148,7 +148,7 @@ class Trial(NamedTuple):
     def write(
         self, folder: Path, overrides: list[str], blocks: int | None = None, hollow: bool = False
     ) -> None:
-        """A `hollow` trial has no file of weights, and its contenders leave theirs unset."""
+        """A `hollow` trial has no file of weights, and each contender draws its own."""
         sources = [
             *FAMILIES[self.family],
             {"predictor": self.architecture(blocks)},

@@ -7,7 +7,7 @@
 # The dry run takes the same path on the CPU, at a tiny size and without compiling.
 # PYTHON names an interpreter that has torch. What else it lacks comes from WHEELS, a folder that
 # ci/wheels.py fills, by default ci/wheels. Nothing is installed into that interpreter.
-# PARTS picks from "tests one-card benchmark more-tests", to give one of them all of the time.
+# PARTS picks from "tests one-card benchmark ltx2 more-tests", to give one of them all of the time.
 # CASES does the same within one-card, as in CASES="14b-lora-capped 14b-lora".
 set -uo pipefail
 dry=false
@@ -15,9 +15,10 @@ if [[ ${1:-} == --dry-run ]]; then dry=true && shift; fi
 mkdir -p "${1:-runs/gpu}" && out=$(cd "${1:-runs/gpu}" && pwd) || exit 2
 cd "$(dirname "$0")/.." || exit 2
 python=${PYTHON:-.venv/bin/python}
-parts=${PARTS:-tests one-card benchmark more-tests}
+parts=${PARTS:-tests one-card benchmark ltx2 more-tests}
 export HF_HUB_OFFLINE=1 PYTHONPATH
-rm -f "$out"/{tests.xml,more_tests.xml,one_card.json,eager.json,fast.json,compiled.json,report.json}
+rm -f "$out"/{tests,more_tests}.xml
+rm -f "$out"/{one_card,eager,fast,denoise,compiled,ltx2,ltx2_peer,report}.json
 # A part that is stopped cannot remove its own files, which are tens of GB.
 TMPDIR=$(mktemp -d) && export TMPDIR || exit 2
 trap 'rm -rf "$TMPDIR"' EXIT
@@ -51,7 +52,8 @@ if $dry; then
     pytest=(-m pytest --quiet tests/device/test_tuned_path.py --junitxml)
     first="not cuda and not slow"
     card=(--dry-run)
-    race=(benchmarks/step.py --sizes tiny --rounds 1 --set train.device=cpu --contenders)
+    step=(benchmarks/step.py --rounds 1 --set train.device=cpu)
+    wan=tiny ltx2=tiny
     ours=mm-eager
 else
     # The tests' models are tiny, so many can share the card.
@@ -59,7 +61,8 @@ else
     pytest+=(--tb short --show-capture no --junitxml)
     first="cuda and not exhaustive"
     card=()
-    race=(benchmarks/step.py --sizes 1.3b --rounds 2 --set train.device=cuda --contenders)
+    step=(benchmarks/step.py --rounds 3 --set train.device=cuda)
+    wan=1.3b ltx2=real-6160
     ours=mm
 fi
 if has tests; then
@@ -79,9 +82,18 @@ if has one-card; then
 fi
 if has benchmark; then
     # One peer at a time: three copies of the model and its optimizer would not fit the card.
-    run "${race[@]}" $ours diffusers-eager --cases recompute denoise --profile --json "$out/eager.json" || status=1
+    # The two runs that have targets come first.
+    race=("${step[@]}" --sizes $wan --contenders)
+    run "${race[@]}" $ours diffusers-eager --cases recompute --profile --json "$out/eager.json" || status=1
     run "${race[@]}" ${ours/mm/mm-fast} diffusers-eager --cases recompute --no-memory --profile --json "$out/fast.json" || status=1
+    run "${race[@]}" $ours diffusers-eager --cases denoise --profile --json "$out/denoise.json" || status=1
     $dry || run "${race[@]}" $ours diffusers-compiled --cases recompute --json "$out/compiled.json" || status=1
+fi
+if has ltx2; then
+    # Its weights fill half of the card, so each side runs alone, and draws them there.
+    alone=("${step[@]}" --families ltx2 --sizes $ltx2 --cases lora --hollow --profile --contenders)
+    run "${alone[@]}" $ours --json "$out/ltx2.json" || status=1
+    run "${alone[@]}" diffusers-eager --json "$out/ltx2_peer.json" || status=1
 fi
 if has more-tests && ! $dry; then
     run "${pytest[@]}" "$out/more_tests.xml" -m "cuda and exhaustive" || status=1

@@ -44,6 +44,14 @@ def adamw_step(trial: Trial, weights: Iterable[nn.Parameter], predict: Predict) 
     return step
 
 
+@torch.no_grad()
+def draw_weights(model: nn.Module) -> None:
+    """For a hollow trial. A card runs faster on zeros than it does on real values."""
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.normal_(std=0.02)
+
+
 def autocast(trial: Trial) -> torch.autocast:
     return torch.autocast(trial.device, torch.bfloat16, enabled=trial.precision == "bf16")
 

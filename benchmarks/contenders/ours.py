@@ -5,7 +5,7 @@ from torch import Tensor
 from trials import SKIPPING, features
 
 import mm
-from contenders.common import Trial, Work, serve
+from contenders.common import Trial, Work, draw_weights, serve
 from mm import device
 from mm.common.progress import silent
 from mm.distributed.layout import Layout
@@ -46,6 +46,7 @@ def _training(trial: Trial, config: Config, selective: int | None) -> Work:
 
     def fill(predictor: Predictor) -> None:
         if trial.hollow:
+            draw_weights(predictor)
             return
         weights.fill_base(predictor, expert, 0)
         if config.lora:

@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from diffusers.training_utils import cast_training_params
 from torch import nn
 
-from contenders.common import Trial, Work, adamw_step, serve
+from contenders.common import Trial, Work, adamw_step, draw_weights, serve
 from contenders.diffusers_calls import CALLS, padded
 from mm import device
 from mm.config.schema import TrainConfig
@@ -53,6 +53,7 @@ def _load(trial: Trial, dtype: torch.dtype) -> nn.Module:
         for name, weight in model.named_parameters()
     }
     model.load_state_dict(weights, strict=False, assign=True)
+    draw_weights(model)
     return model.to(trial.device)
 
 

@@ -63,7 +63,8 @@ def test_the_gpu_script_has_a_dry_run(tmp_path):
     assert report["tests"]["tests"] > 0 == report["tests"]["failures"]
     ratios = [c["ratio"] for t in report["benchmark"]["trials"] for c in t["contenders"].values()]
     assert len(ratios) == 6 and min(ratios) > 0
-    assert [target["measured"] > 0 for target in report["targets"].values()] == [True] * 3
+    assert [target["measured"] > 0 for target in report["targets"].values()] == [True] * 5
+    assert list(report["ltx2"]) == ["mm-eager", "diffusers-eager"]
     cases = report["one_card"]["cases"].values()
     assert len(cases) == 6 and all(case["peak_gb"] > 0 < case["planned_gb"] for case in cases)
     assert report["one_card"]["14b_slowdown"] > 0
