@@ -105,6 +105,8 @@ class Activations:
             kept *= share(cut)
             work = max(0, work - traced_copies) * share(rebuilt_cut) + copies
         kept += _KEPT_BY_SPARSE_RING[mode] * from_ring
+        if block < model.weights.forward_only:
+            kept = 0.0
         return _Share(kept, kept, work + 8 * from_ring)
 
     def _sparse_ring_bytes(self) -> float:

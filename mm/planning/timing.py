@@ -1,7 +1,5 @@
 """The time of a training step. docs/parallel.md states the model."""
 
-from statistics import fmean
-
 from mm.distributed.layout import Layout, ulysses_and_ring
 from mm.planning.cluster import Cluster
 from mm.planning.memory import TrainingMemory
@@ -39,8 +37,12 @@ class _Rank:
         self.modes = self.activations.modes(settings)
         self.size = job.spec.predictor.dimensions
         self.trained, self.plain = job.passes  # passes with gradients, and without
-        recomputed = fmean(mode != "none" for mode in self.modes)
+        # The backward pass ends at the first block that trains.
+        pairs = zip(self.activations.blocks, self.modes, strict=True)
+        self.reached = [mode for block, mode in pairs if block >= job.weights.forward_only]
+        recomputed = (len(self.reached) - self.reached.count("none")) / len(self.modes)
         self.forwards = self.trained * (1 + recomputed) + self.plain
+        self.backwards = self.trained * len(self.reached) / len(self.modes)
 
         # From here on, it is this rank's share of one block's forward pass.
         clips = self.activations.clips_per_pass / layout.cp_size
@@ -75,10 +77,11 @@ class _Rank:
         cluster, settings = self.cluster, self.settings
         forward = self.linear + self.attention
         again = {"none": 0, "selective": self.linear, "full": forward}
-        flops = sum(self._passes * forward + self.trained * again[mode] for mode in self.modes)
+        flops = sum(self._passes * forward + self.trained * again[mode] for mode in self.reached)
+        flops += (len(self.modes) - len(self.reached)) * (self.trained + self.plain) * forward
         if settings.feed_forward_chunks > 1:  # The backward pass repeats the widening layer.
             widening = 2 * self.tokens * self.size.width * self.size.ffn_width / self.layout.tp_size
-            flops += self.trained * len(self.modes) * widening
+            flops += self.trained * len(self.reached) * widening
         copies = 0.0
         if settings.offload_activations:
             copies = cluster.round_trip(self.trained * sum(self.activations.offloaded(self.modes)))
@@ -87,24 +90,24 @@ class _Rank:
             return cluster.computing(flops) + copies
         # A streamed block comes in once for each pass, while other blocks compute.
         moving = self.job.frozen(self.layout, self.rank, settings.stream_blocks)[1].moving
-        copies += cluster.round_trip(moving * (self.trained + self.plain / 2))
+        copies += cluster.round_trip(moving * (self.trained + self.backwards + self.plain) / 2)
         return max(cluster.computing(flops), copies)
 
     def _tensor_parallel(self) -> float:
         """A block all-reduces three times forward and five times backward, in two rings each."""
-        rings = 2 * (3 * self.forwards + 5 * self.trained)
+        rings = 2 * (3 * self.forwards + 5 * self.backwards)
         return rings * self.cluster.seconds(self.states, self.layout.tp_size, 1)
 
     def _context_parallel(self) -> float:
         layout, cluster, spec = self.layout, self.cluster, self.job.spec
         ulysses, ring = ulysses_and_ring(self.size.heads // layout.tp_size, layout.cp_size)
         states = self.states / layout.tp_size
-        trades = 4 * (self.forwards + self.trained)
+        trades = 4 * (self.forwards + self.backwards)
         if spec.predictor.sparse.for_clip(spec.tokens(self.job.workload.largest)).share:
             # Every group of a ring gets all tokens.
             return trades * cluster.seconds(states * ring, layout.cp_size, layout.tp_size)
         # Keys and values go round while attention runs. Backward, so do their fp32 gradients.
-        turns = self.forwards + self.trained * (1 + 4 / self.job.precision.itemsize)
+        turns = self.forwards + self.backwards * (1 + 4 / self.job.precision.itemsize)
         going_round = turns * cluster.seconds(2 * states * ring, ring, ulysses * layout.tp_size)
         exposed = max(0.0, going_round - cluster.computing(self._passes * self.attention))
         return trades * cluster.seconds(states, ulysses, layout.tp_size) + exposed
@@ -115,7 +118,7 @@ class _Rank:
 
         gathering = ring(self.job.precision.itemsize * self.block.total)
         reducing = ring(self.job.trained_bytes(self.block))
-        return (2 * self.trained + self.plain) * gathering + self.trained * reducing
+        return (self.trained + self.backwards + self.plain) * gathering + self.backwards * reducing
 
     def _handoffs(self) -> float:
         layout = self.layout

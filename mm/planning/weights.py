@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,20 @@ class PredictorWeights:
     def lora_layers(self) -> list[str]:
         lora = self._config.lora
         return targets(self.model, lora.target_modules) if lora else []
+
+    def adapters_in(self, block: str) -> int:
+        return sum(layer.startswith(f"{block}.") for layer in self.lora_layers)
+
+    @cached_property
+    def forward_only(self) -> int:
+        """How many blocks come before the first layer that trains. No backward pass enters them."""
+        if not self._config.lora:
+            return 0
+        later = (*self._block_prefixes, *(f"{name}." for name in self.transformer.head_names))
+        if not all(f"{layer}.".startswith(later) for layer in self.lora_layers):
+            return 0
+        blocks = self.model.named_blocks()
+        return len(list(takewhile(lambda block: not self.adapters_in(block), blocks)))
 
     def _frozen_model(self) -> Predictor:
         return build_model(deepcopy(self.model), replace(self.build, frozen=True))

@@ -63,6 +63,23 @@ def test_the_readmes_jobs_fit_with_defaults_alone(planned, job, devices, gib, bi
     assert resting == pytest.approx(billions * 1e9 * each / GIB, rel=0.1)
 
 
+@pytest.mark.slow
+def test_blocks_before_the_first_that_trains_keep_nothing_and_run_once():
+    """Beside a model that has only the three blocks which train."""
+
+    def estimate(blocks):
+        trained = ",".join(f"blocks.{index}.ffn.net.2" for index in range(blocks - 3, blocks))
+        settings = [f"predictor.num_layers={blocks}", f"lora.target_modules={trained}"]
+        settings += ["from_pretrained=null", "train.recompute=none", "encode_once=false"]
+        return fit(model_of(SMALL, *settings), Layout(), Cluster(1, 80))
+
+    deep, shallow = estimate(9), estimate(3)
+    kept = (found.memory.phases["step"]["activations"] for found in (deep, shallow))
+    assert next(kept) == pytest.approx(next(kept), rel=0.01)
+    # Nine forward and three backward passes of a block, against three of each.
+    assert deep.seconds / shallow.seconds == pytest.approx(2, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("job", "gib", "host"),
     [
