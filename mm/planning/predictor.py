@@ -132,11 +132,11 @@ class PredictorMemory:
 
     @cached_property
     def _examples(self) -> dict[Hashable, str]:
-        """The name of the first block of each kind."""
-        examples: dict[Hashable, str] = {}
+        """The name of a block of each kind: the first of those that have the most adapters."""
+        names: dict[Hashable, list[str]] = {}
         for name, kind in self._kinds.items():
-            examples.setdefault(kind, name)
-        return examples
+            names.setdefault(kind, []).append(name)
+        return {kind: max(alike, key=self.weights.adapters_in) for kind, alike in names.items()}
 
     def _build(
         self,
