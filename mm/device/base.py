@@ -218,8 +218,9 @@ class Device(ABC):
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Turn each adjacent channel pair of x [B, L, heads, D] by the [L, 1 or heads, D / 2]."""
         first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack((first * cos - second * sin, first * sin + second * cos), dim=-1)
-        return turned.flatten(-2).to(x.dtype)
+        turned = (first * cos - second * sin, first * sin + second * cos)
+        # The compiler stores what is stacked, so it is rounded before that.
+        return torch.stack([half.to(x.dtype) for half in turned], dim=-1).flatten(-2)
 
     def adamw_kernel(self) -> Callable[..., Any] | None:
         """An update of one weight, to use in place of torch's fused one."""

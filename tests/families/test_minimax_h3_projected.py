@@ -219,3 +219,14 @@ def on_whole_matrices(job, tmp_path_factory):
 def test_two_ranks_give_the_gradients_of_whole_matrices(job, on_whole_matrices, tmp_path, layout):
     runs.succeed_on_ranks(2, ["gradients", tmp_path, *job, *LORA, *LAYOUTS[layout]])
     gradients.assert_same(tmp_path, on_whole_matrices)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_two_shards_train_and_preview_in_bf16_as_one_process(job, folder, tmp_path):
+    lora = adapter(tmp_path / "a.safetensors", their_model(folder), "lora")
+    settings = [*job, *LORA, "train.precision=bf16", "train.steps=2", f"sampling.loras={lora}"]
+    settings += ["preview.prompts=a", "preview.steps=2", "preview.every=1"]
+    runs.succeed_on_ranks(2, ["train", *settings, f"train.output_dir={tmp_path}/two"])
+    one = mm.train(settings, WHOLE, f"train.output_dir={tmp_path}/one")
+    runs.assert_same_curve(tmp_path / "two", one, 0.02)

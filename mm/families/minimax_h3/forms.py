@@ -100,7 +100,7 @@ def _read(probe: Probe, name: str, dimensions: int) -> Tensor:
 
 
 def _read_embedder(probe: Probe) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     _, inputs = probe.shape(f"{_EMBEDDER[0]}.weight")
     for layer in _EMBEDDER:
         weight, bias = _read(probe, f"{layer}.weight", 2), _read(probe, f"{layer}.bias", 1)
