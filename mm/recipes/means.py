@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mm.common.errors import UserError
 from mm.device import current
-from mm.device.cpu import HOST
+from mm.device.transfer import Transfer
 
 
 class Means:
@@ -31,7 +31,9 @@ class Means:
         The caller must wait for the device before it asks for that result.
         """
         if self._names:
-            self._on_host = sum_over_ranks(self._sums).to(HOST, non_blocking=True)
+            self._on_host = current().pinned_like(self._sums)
+            # This holds up only the device's later work, and not the host.
+            Transfer([self._on_host], [sum_over_ranks(self._sums)]).wait()
 
     def result(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, float]:
         """Each metric's mean over the samples that have it."""
