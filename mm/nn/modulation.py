@@ -39,12 +39,12 @@ def add_gated(x: Tensor, update: Tensor, gate: Tensor, rows: Tensor | None = Non
 def _scale_and_shift(normed: Tensor, shift: Tensor, scale: Tensor, rows: Tensor | None) -> Tensor:
     if rows is None:
         return torch.addcmul(shift, normed, 1 + scale)
-    return _scaled(normed, 1 + scale.float(), rows).add_(gather_rows(shift, rows))
+    return _add_scaled(gather_rows(shift, rows), normed, 1 + scale.float(), rows)
 
 
 def _add_gated(x: Tensor, update: Tensor, gate: Tensor, rows: Tensor | None) -> Tensor:
     if rows is not None:
-        return _scaled(update, gate, rows).add_(x).to(x.dtype)
+        return _add_scaled(x, update, gate, rows).to(x.dtype)
     if x.dtype == torch.float32:
         return torch.addcmul(x, update.float(), gate)
     return (update * gate.float()).add_(x).to(x.dtype)  # in fp32, with no copy of either state
@@ -69,11 +69,14 @@ def _among_all_samples(rows: Tensor, shape: Sequence[int]) -> Tensor:
     return (starts + rows).flatten()
 
 
-def _scaled(x: Tensor, factor: Tensor, rows: Tensor) -> Tensor:
-    """In fp32. The compiler looks a row up inside the kernel that uses it."""
+def _add_scaled(base: Tensor, x: Tensor, factor: Tensor, rows: Tensor) -> Tensor:
+    """In fp32. The compiler looks a row up inside the kernel that uses it.
+
+    It gets no addition in place, since it then fails to recompute chunks of the result.
+    """
     if torch.compiler.is_compiling():
-        return x * gather_rows(factor, rows)
-    return _ScaledByRow.apply(x, factor, rows)
+        return base + x * gather_rows(factor, rows)
+    return _ScaledByRow.apply(x, factor, rows).add_(base)
 
 
 class _ScaledByRow(torch.autograd.Function):

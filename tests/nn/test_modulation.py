@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mm.nn import modulation
+from mm.nn.layers import FeedForward
 
 SAMPLES, TOKENS, ROWS, WIDTH = 2, 12, 3, 8
 
@@ -54,3 +55,19 @@ def test_a_row_in_bf16_gets_the_gradients_of_all_its_tokens(rows):
     states = torch.ones(1, 3072, 4, dtype=torch.bfloat16)
     modulated(states, states, *parts, rows).sum().backward()
     assert parts.grad[:, 0, 0, 0].tolist() == [1536, 1536, 3 * 1536]
+
+
+@pytest.mark.slow
+def test_it_compiles_before_a_feed_forward_in_chunks():
+    layer, (rows, by_token) = FeedForward(WIDTH, WIDTH), rows_of("each sample's")
+    x = torch.randn(SAMPLES, TOKENS, WIDTH, requires_grad=True)
+    parts = torch.randn(2, SAMPLES, ROWS, WIDTH)
+    shift, scale = parts[:, torch.arange(SAMPLES)[:, None], by_token]
+    expected = torch.autograd.grad(layer(x * (1 + scale) + shift).sum(), x)
+    layer.chunks = 2
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def compiled(x):
+        return layer(modulation.scale_and_shift(x, *parts, rows))
+
+    torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x), expected)

@@ -74,7 +74,8 @@ def close_all():
 
 def serve(perform):
     """Answer each request with `perform(**request)`, until the test process closes the pipe."""
-    with os.fdopen(os.dup(1), "w") as answers:
+    # The pipe stays open until the process ends, so that a traceback is in the log by then.
+    with os.fdopen(os.dup(1), "w", closefd=False) as answers:
         os.dup2(2, 1)  # what a command prints goes to the log
         for line in sys.stdin:
             print(json.dumps(perform(**json.loads(line))), file=answers, flush=True)
