@@ -15,9 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mm.config.values import Shape
 from mm.device import current
-from mm.nn.modulation import add_gated as add_gated
-from mm.nn.modulation import gather_rows as gather_rows
-from mm.nn.modulation import scale_and_shift
+from mm.nn.modulation import gather_rows, scale_and_shift
 
 
 class Rotary(NamedTuple):

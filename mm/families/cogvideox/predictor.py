@@ -19,6 +19,7 @@ from mm.families.base import TransformerConfig
 from mm.families.cogvideox.conditioners import FRAME
 from mm.nn import attention, layers
 from mm.nn.block import Block
+from mm.nn.modulation import add_gated
 from mm.nn.states import Context, Hidden, Inputs
 from mm.nn.transformer import Transformer
 
@@ -144,15 +145,15 @@ class CogVideoXBlock(Block):
         update, text_update = self.attn1(
             self.norm1(video, shift, scale), self.norm1(text, text_shift, text_scale), context
         )
-        video = layers.add_gated(video, update, gate)
-        text = layers.add_gated(text, text_update, text_gate)
+        video = add_gated(video, update, gate)
+        text = add_gated(text, text_update, text_gate)
 
         shift, scale, gate, text_shift, text_scale, text_gate = self.norm2.modulations(
             time, context
         )
-        video = layers.add_gated(video, self.ff(self.norm2(video, shift, scale)), gate)
+        video = add_gated(video, self.ff(self.norm2(video, shift, scale)), gate)
         text_update = self.ff(self.norm2(text, text_shift, text_scale))
-        return video, layers.add_gated(text, text_update, text_gate)
+        return video, add_gated(text, text_update, text_gate)
 
 
 class _Embedders(nn.Module):

@@ -22,6 +22,7 @@ from mm.families.hunyuan.conditioners import FRAME
 from mm.nn import attention, layers
 from mm.nn.block import Block
 from mm.nn.features import Text
+from mm.nn.modulation import add_gated, gather_rows
 from mm.nn.states import Context, Hidden, Inputs
 from mm.nn.transformer import Transformer
 
@@ -108,7 +109,7 @@ def _by_frame(
     sizes = [len(rows), states[0].shape[1] - len(rows)]
     first, rest = zip(*(x.split(sizes, dim=1) for x in states), strict=True)
     pieces = [
-        function(*first, *(layers.gather_rows(part, rows) for part in modulations)),
+        function(*first, *(gather_rows(part, rows) for part in modulations)),
         function(*rest, *(part[:, 1:] for part in modulations)),
     ]
     return torch.cat(pieces, dim=1)
@@ -153,14 +154,14 @@ class TwoStreamBlock(Block):
         text_shift, text_scale, text_gate, *text_ff = context.for_text(self.norm1_context(time))
         normed = _by_frame(_modulate, [video], [shift, scale], context)
         update, text_update = self.attn(normed, _modulate(text, text_shift, text_scale), context)
-        video = _by_frame(layers.add_gated, [video, update], [gate], context)
-        text = layers.add_gated(text, text_update, text_gate)
+        video = _by_frame(add_gated, [video, update], [gate], context)
+        text = add_gated(text, text_update, text_gate)
 
         update = self.ff(_by_frame(_modulate, [video], [ff_shift, ff_scale], context))
-        video = _by_frame(layers.add_gated, [video, update], [ff_gate], context)
+        video = _by_frame(add_gated, [video, update], [ff_gate], context)
         text_shift, text_scale, text_gate = text_ff
         text_update = self.ff_context(_modulate(text, text_shift, text_scale))
-        return video, layers.add_gated(text, text_update, text_gate)
+        return video, add_gated(text, text_update, text_gate)
 
 
 class OneStreamBlock(Block, layers.TokenWise):
@@ -193,7 +194,7 @@ class OneStreamBlock(Block, layers.TokenWise):
         normed = _by_frame(_modulate, [both], [shift, scale], wider)
         attended = torch.cat(self.attn(*normed.split(lengths, dim=1), context), dim=1)
         update = self.in_chunks(self._update, normed, attended)
-        both = _by_frame(layers.add_gated, [both, update], [gate], wider)
+        both = _by_frame(add_gated, [both, update], [gate], wider)
         video, text = both.split(lengths, dim=1)
         return video, text
 
@@ -247,8 +248,8 @@ class _RefinerBlock(nn.Module):
 
     def forward(self, x: Tensor, time: Tensor, visible: Tensor | None) -> Tensor:
         gate, ff_gate = self.norm_out(time)
-        x = layers.add_gated(x, self.attn(self.norm1(x), visible), gate)
-        return layers.add_gated(x, self.ff(self.norm2(x)), ff_gate)
+        x = add_gated(x, self.attn(self.norm1(x), visible), gate)
+        return add_gated(x, self.ff(self.norm2(x)), ff_gate)
 
 
 class _Refiner(nn.Module):
