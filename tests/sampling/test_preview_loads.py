@@ -67,3 +67,13 @@ def test_an_adapted_text_encoder_serves_later_previews_too(
         shown, caption = panels[step, "batch"]
         expected = frames(wan, prompt=caption, lora=path)
         np.testing.assert_allclose(shown, as_bytes(expected), atol=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stored", ["true", "false"])
+def test_distillation_encodes_its_negative_prompt_once(job, counts, stored):
+    settings = ["recipe=distill", "distill.steps=1", "distill.teacher_steps=2", "train.steps=2"]
+    negative = "diffusion.sample_negative_prompt=blur"
+    mm.train(job, PREVIEW, settings, negative, "data.trigger=sks", f"encode_once={stored}")
+    assert counts["text"] == counts["caption", "blur"] == 1
+    assert set(loads.captions(counts).values()) == {1}
