@@ -14,7 +14,7 @@ from mm.parallel.layouts import can_stream, refusal, valid_layouts
 from mm.planning.cluster import Cluster
 from mm.planning.fit import MOST_CHUNKS, Estimate, fit_each, fits, leanest
 from mm.planning.memory import TrainingMemory
-from mm.planning.search import Change, Values, quantizing, smaller_shapes, smallest_sets
+from mm.planning.search import Change, Values, quantizing, remedies, smaller_shapes, smallest_sets
 from mm.planning.settings import FLAGS, KEYS, as_overrides
 from mm.planning.variants import SIZES, Variants
 
@@ -56,7 +56,7 @@ def advice(
     job: TrainingMemory, closest: Estimate, cluster: Cluster, others: Sequence[Estimate] = ()
 ) -> str:
     """`others` are for the further layouts that the command may take, which do not fit either."""
-    lines = [" ".join(words) for words in _Adviser(job, [closest, *others], cluster).remedies()]
+    lines = [" ".join(words) for words in _Adviser(job, [closest, *others], cluster).lines()]
     if enough := _enough_memory_gb(job, closest, cluster):
         lines.append(f"train.memory_gb={enough:g}, on a device that has as much")
     return "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
@@ -72,7 +72,7 @@ class _Adviser:
         self._layouts = list(dict.fromkeys([self._failed[0], *streaming]))
         self._variants = Variants(job)
 
-    def remedies(self) -> Iterator[list[str]]:
+    def lines(self) -> Iterator[list[str]]:
         """First those that keep the result. The others open only the keys that they have to."""
         job, cluster = self._job, self._cluster
         opened = _openings(job)
@@ -85,35 +85,13 @@ class _Adviser:
         if others and (other := fit_each(job, others, cluster)[0]).fits:
             yield [other.layout.overrides()]
 
-        def opening_least(values: Values) -> list[str]:
-            changed = {key: value for key, value in values.items() if key not in opened}
-            return as_overrides(next(self._smallest(openings, changed), values))
-
         changes = _changes(job, whole_rows=any(layout.tp_size == 1 for layout in self._layouts))
-        found = list(self._smallest(changes, opened))
-        yield from map(opening_least, found)
-        # A smaller clip is a last resort, so it must not hide the sets above by being shorter.
-        if smaller := _smaller_clips(job):
-            values = next(self._smallest(changes, opened, last_resort=smaller), None)
-            if values and not any(each.items() <= values.items() for each in found):
-                yield opening_least(values)
+        for values in remedies(changes, _smaller_clips(job), self._fits, self._may_fit, opened):
+            changed = {key: value for key, value in values.items() if key not in opened}
+            yield as_overrides(next(self._smallest(openings, changed), values))
 
-    def _smallest(
-        self, changes: Sequence[Change], base: Values, last_resort: Change = ()
-    ) -> Iterator[Values]:
-        """With a `last_resort`, every set has it, in the mildest degree that is enough."""
-        if not last_resort:
-            return smallest_sets(changes, self._fits, self._may_fit, base)
-        sets = smallest_sets(
-            changes,
-            lambda values: self._completed(values, last_resort) is not None,
-            lambda values: self._may_fit(values | last_resort[-1]),
-            base,
-        )
-        return filter(None, (self._completed(values, last_resort) for values in sets))
-
-    def _completed(self, values: Values, change: Change) -> Values | None:
-        return next(filter(self._fits, (values | degree for degree in change)), None)
+    def _smallest(self, changes: Sequence[Change], base: Values) -> Iterator[Values]:
+        return smallest_sets(changes, self._fits, self._may_fit, base)
 
     def _may_fit(self, values: Values, trace: bool = False) -> bool:
         job, cluster = self._variants.at_least(values, trace), self._cluster

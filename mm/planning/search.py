@@ -48,6 +48,34 @@ def smallest_sets(
             return
 
 
+def remedies(
+    changes: Sequence[Change],
+    last_resort: Change,
+    fits: Callable[[Values], bool],
+    may_fit: Callable[[Values], bool],
+    base: Values,
+) -> Iterator[Values]:
+    """The smallest sets of `changes`, and then one with the last resort, if that needs others.
+
+    The last resort is searched apart, so that it cannot hide those sets by being shorter.
+    """
+    found = list(smallest_sets(changes, fits, may_fit, base))
+    yield from found
+    if not last_resort:
+        return
+
+    def completed(values: Values) -> Values | None:
+        return next(filter(fits, (values | degree for degree in last_resort)), None)
+
+    def may_complete(values: Values) -> bool:
+        return may_fit(values | last_resort[-1])
+
+    sets = smallest_sets(changes, lambda values: bool(completed(values)), may_complete, base)
+    values = next(map(completed, sets), None)
+    if values and not any(each.items() <= values.items() for each in found):
+        yield values
+
+
 def quantizing(spec: ModelSpec) -> Change:
     """The formats that are smaller than the one that the predictor is given."""
     formats = {None: ["int8", "nf4"], "nf4": []}.get(spec.predictor.quantize, ["nf4"])
