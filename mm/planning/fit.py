@@ -88,6 +88,8 @@ def _first_or_closest(job: TrainingMemory, layout: Layout, cluster: Cluster) -> 
     """Any settings that fit, or else the closest. Only the fewest and most chunks are traced."""
     every = [settings for group in _groups(job, layout, cluster) for settings in group]
     counts = sorted({settings.feed_forward_chunks for settings in every})
+    if sum(job.trained_state(layout, 0)) > cluster.usable:  # Then only the closest is of interest.
+        counts = counts[-1:]
     tried = {}
     for count in dict.fromkeys((counts[0], counts[-1])):
         for base in (settings for settings in every if settings.feed_forward_chunks == count):

@@ -160,7 +160,7 @@ class TrainingMemory:
         offloaded = settings.encoder_offload_interval > 1 and not self.on_host
         features, loaded, held_out = self._data(layout, rank, settings, encodes)
         # A checkpoint that is saved in the background is copied to the host whole.
-        saved = sum(self._trained_state(layout, rank))
+        saved = sum(self.trained_state(layout, rank))
         copies = 0 < config.checkpoint.every < config.train.steps and settings.background_save
         # A preview from stored latents brings an autoencoder of its own, which waits on the host.
         brings_decoder = self._decodes(rank) and not (video and encodes)
@@ -261,7 +261,7 @@ class TrainingMemory:
         mine = Weights.sum(weights for weights, holder in ends if holder == rank)
         return [blocks[index] for index in layout.blocks_on(rank, len(blocks))], mine
 
-    def _trained_state(self, layout: Layout, rank: int) -> tuple[float, float]:
+    def trained_state(self, layout: Layout, rank: int) -> tuple[float, float]:
         """A rank's shard of the weights that train, and of the optimizer's state with the EMA."""
         blocks, ends = self._held(layout, rank)
         held = Weights.sum([*blocks, ends])
@@ -273,7 +273,7 @@ class TrainingMemory:
 
     def _state(self, layout: Layout, rank: int, settings: Settings) -> Bytes:
         """What stays between steps."""
-        trained, optimizer = self._trained_state(layout, rank)
+        trained, optimizer = self.trained_state(layout, rank)
         frozen, placed = self.frozen(layout, rank, settings.stream_blocks)
         if self.on_host:
             frozen += self.frozen_models * placed.host

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mm.common.errors import UserError
 from mm.common.files import GIB
+from mm.common.progress import working
 from mm.config.conditions import NO_KINDS, Kinds
 from mm.config.values import Shape
 from mm.device.memory import USABLE
@@ -43,6 +43,16 @@ class SamplingSettings(NamedTuple):
     stream_text_encoders: bool = False
 
 
+class Limits(NamedTuple):
+    memory_gb: float  # of the device
+    usable_host: float = math.inf  # bytes
+
+    @property
+    def usable(self) -> float:
+        """Bytes of the device."""
+        return USABLE * self.memory_gb * GIB
+
+
 class SamplingMemory:
     def __init__(
         self,
@@ -57,6 +67,7 @@ class SamplingMemory:
         self.config = config
         self.precision = precision
         self.on_host = on_host
+        self._arguments = (precision, on_host, from_files, updates, references)
         shape = config.data.shapes[0]
         self._predictor = PredictorMemory(config, precision, shape, from_files, None, references)
         self.spec = self._predictor.spec
@@ -150,24 +161,33 @@ class SamplingMemory:
         states = forward.peak + forward.step_cache(video.step_cache, rows, batch)
         return states / video.cp + self._decoded_change + self._sampling_adapters + text_keys
 
-    def fit(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
-        """The fastest settings that fit, keeping any that the user set."""
-        usable = USABLE * memory_gb * GIB
-        closest = math.inf
-        stated = given(self.config) | {"offload": offload}
-        for settings in self._candidates(stated):
-            if (peak := self.peak(video, settings)) <= usable:
-                return self._streaming_least(video, settings, stated, usable)
-            closest = min(closest, peak)
-        free = (s for s in self._candidates({}) if self.peak(video, s) <= usable)
-        remedy = "Lower --frames, --height or --width"
-        if other := next(free, None):
-            remedy = f"It would fit with {' '.join(as_arguments(other))}"
-        raise UserError(
-            f"A video of {'x'.join(map(str, video.shape))} needs about {closest / GIB:.3g} GiB, "
-            f"and can use {USABLE:.0%} of {memory_gb:.3g}. {remedy}; or, if the device has that "
-            f"much, set train.memory_gb={math.ceil(100 * closest / USABLE / GIB) / 100:g}."
-        )
+    def pinned(self, video: Video, settings: SamplingSettings) -> float:
+        """What the host has to hold even if the parts take turns: the streamed predictor."""
+        if self.on_host or not (video.prompts and settings.stream_blocks):
+            return 0
+        return self._experts * self._placed(settings.stream_blocks).host
+
+    def with_values(self, values: Mapping[str, Any]) -> "SamplingMemory":
+        """For other formats of the weights, which change no trace."""
+        changed = SamplingMemory(self.config.with_values(values), *self._arguments)
+        changed._predictor.weights.model = self._predictor.weights.model
+        changed._predictor.traces = self._predictor.traces
+        return changed
+
+    def stated(self, offload: bool | None) -> dict[str, Any]:
+        """The settings that the user has chosen, by field."""
+        values = given(self.config) | {"offload": offload}
+        return {key: values[key] for key in SamplingSettings._fields if values.get(key) is not None}
+
+    @working("Estimating the memory")
+    def fit(self, video: Video, stated: dict[str, Any], limits: Limits) -> SamplingSettings | None:
+        """The fastest settings that fit, keeping those that are stated."""
+        for settings in self.candidates(stated):
+            if self.peak(video, settings) > limits.usable:
+                continue
+            if self.pinned(video, settings) <= limits.usable_host:
+                return self._streaming_least(video, settings, stated, limits.usable)
+        return None
 
     def _streaming_least(
         self, video: Video, settings: SamplingSettings, stated: dict[str, Any], usable: float
@@ -184,7 +204,7 @@ class SamplingMemory:
         )
         return next((s for s in batched if self.peak(video, s) <= usable), settings)
 
-    def _candidates(self, stated: dict[str, Any]) -> Iterator[SamplingSettings]:
+    def candidates(self, stated: dict[str, Any]) -> Iterator[SamplingSettings]:
         """Two passes for guidance cost little, offloading and streaming more, and tiles change
         the picture."""
         counts = range(self.spec.predictor.dimensions.blocks + 1)

@@ -55,7 +55,7 @@ def remedies(
     may_fit: Callable[[Values], bool],
     base: Values,
 ) -> Iterator[Values]:
-    """The smallest sets of `changes`, and then one with the last resort, if that needs others.
+    """The smallest sets of `changes`, and then one with the last resort, if that saves any.
 
     The last resort is searched apart, so that it cannot hide those sets by being shorter.
     """
@@ -70,10 +70,12 @@ def remedies(
     def may_complete(values: Values) -> bool:
         return may_fit(values | last_resort[-1])
 
-    sets = smallest_sets(changes, lambda values: bool(completed(values)), may_complete, base)
-    values = next(map(completed, sets), None)
-    if values and not any(each.items() <= values.items() for each in found):
-        yield values
+    def is_enough(values: Values) -> bool:
+        return values in found or bool(completed(values))
+
+    values = next(smallest_sets(changes, is_enough, may_complete, base), None)
+    if values is not None and values not in found and (whole := completed(values)):
+        yield whole
 
 
 def quantizing(spec: ModelSpec) -> Change:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from mm.common.errors import UserError
 from mm.common.files import GIB
 from mm.device import current
 from mm.device.launch import local_size
@@ -15,7 +16,8 @@ from mm.distributed.world import World
 from mm.loading.config import Config
 from mm.loading.lora.updates import Update
 from mm.media.references import ReferenceSets
-from mm.planning.sampling import SamplingMemory, SamplingSettings, Video, as_arguments
+from mm.planning.sampling import Limits, SamplingMemory, SamplingSettings, Video, as_arguments
+from mm.planning.sampling_advice import refusal
 from mm.planning.settings import TILED
 from mm.sampling.adapters import Lora
 
@@ -103,7 +105,10 @@ class Fitter:
         return self._memory.peak(video, now) <= USABLE * memory_gb * GIB
 
     def _choose(self, video: Video, offload: bool | None, memory_gb: float) -> SamplingSettings:
-        settings = self._memory.fit(video, offload, memory_gb)
+        stated = self._memory.stated(offload)
+        limits = Limits(memory_gb, self._usable_host)
+        if not (settings := self._memory.fit(video, stated, limits)):
+            raise UserError(refusal(self._memory, video, stated, limits))
         if self._can_stay(video, settings, memory_gb):
             settings = self.settings
         log.info(

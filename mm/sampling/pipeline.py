@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mm import device
 from mm.common.errors import UserError
-from mm.common.progress import Progress, silent
+from mm.common.progress import Progress, silent, working
 from mm.conditioning.given import PICTURES
 from mm.config.conditions import Kinds
 from mm.config.values import Shape
@@ -471,6 +471,7 @@ class Pipeline:
         return self.decode_with_sound({VIDEO: latents}, generator)[0]
 
     @torch.no_grad()
+    @working("Decoding the video")
     def decode_with_sound(
         self, latents: Tensors, generator: torch.Generator
     ) -> tuple[np.ndarray, Sound | None]:

@@ -140,4 +140,7 @@ def test_the_long_parts_of_a_job_have_names(job, held_out, tmp_path, monkeypatch
     }
     assert "Writing the model" in names_in("export", tmp_path / "run", "--output", tmp_path / "out")
     video = ["--prompt", "a", "--steps", 1, "--output", tmp_path / "a.mp4"]
-    assert names_in("sample", tmp_path / "run", *video) >= {"Loading weights", "Writing the video"}
+    assert names_in("sample", tmp_path / "run", *video) >= {
+        "Decoding the video",
+        "Writing the video",
+    }

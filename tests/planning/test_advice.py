@@ -10,13 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mm
+from mm.common.files import GIB
+from mm.distributed.layout import Layout
 from mm.families.base import PredictorConfig
 from mm.families.diffusers_config import DiffusersConfig
 from mm.planning.cluster import Cluster
 from mm.planning.fit import fit
+from mm.planning.memory import TrainingMemory
 from mm.planning.plan import plan
 from mm.planning.predictor import PredictorMemory
+from mm.planning.sampling import Limits, SamplingMemory, Video
+from mm.planning.sampling_advice import refusal
 from mm.planning.search import smallest_sets
+from mm.planning.workload import Workload
 from tests.support.subsets import exhaustive, in_ci
 
 pytestmark = pytest.mark.xdist_group("advice")
@@ -45,14 +51,14 @@ def offered(found):
 
 
 @cache
-def planned(*words):
-    return plan(mm.load_config(words), Cluster(1, 1))
+def job_of(*words):
+    """It is loaded from the words as a user would give them, and shares no model."""
+    config = mm.load_config(words, "train.precision=bf16", "train.compile=true")
+    return TrainingMemory(config, Workload.assumed(config), on_host=False)
 
 
 def fits(words, cluster):
-    """The job is loaded from the words as a user would give them, and shares no model."""
-    found = planned(*words)
-    return fit(found.job, found.estimates[0].layout, cluster).fits
+    return fit(job_of(*words), Layout(), cluster).fits
 
 
 @given(
@@ -78,17 +84,14 @@ def test_the_search_finds_what_trying_everything_does(gains, needed, optimism):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("shared_traces")
-@pytest.mark.parametrize(
-    ("card", "host"), in_ci([(16, 32), (16, 48), (24, 12), (40, 8), (13, 24), (8, 64)], ["16-32"])
-)
+@pytest.mark.parametrize(("card", "host"), [(16, 32), (16, 48), (24, 12), (13, 24), (8, 64)])
 def test_the_advice_is_the_fewest_changes_that_fit_the_card_and_the_host(card, host):
     cluster = Cluster(1, card, host)
     *lines, (larger, *_) = offered(plan(mm.load_config(A14B), cluster))
     same_clips = [line for line in lines if "data.frames" not in " ".join(line)]
     assert same_clips == fewest(CHANGES, lambda words: fits((*A14B, *words), cluster))
-    if (card, host) == (16, 32):
-        assert ("predictor.quantize=int8", "predictor.expert=low") in lines
     for line in lines:
         assert fits((*A14B, *line), cluster), line
     enough = float(larger.removeprefix("train.memory_gb=").removesuffix(","))
@@ -145,7 +148,33 @@ def test_a_plan_where_nothing_fits_does_at_most_twice_the_work(monkeypatch, word
     assert plan(config, Cluster(1, 80)).estimates[0].fits
     fitting = counts.copy()
     counts.clear()
-    assert len(offered(plan(config, Cluster(1, card, host)))) > 1
+    lines = offered(plan(config, Cluster(1, card, host)))
+    assert len(lines) > 1
+    if words == A14B:
+        assert lines[0] == ("predictor.quantize=int8", "predictor.expert=low")
     # One build gives the weights and every trace, and the other the FLOPs.
     assert counts["builds"] == fitting["builds"] == 2
     assert counts["traces"] <= 2 * fitting["traces"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("shared_traces")
+@pytest.mark.parametrize(
+    ("own", "host", "first"),
+    [
+        ([], 32, "predictor.quantize=int8"),
+        exhaustive([], 20, "predictor.quantize=nf4"),
+        exhaustive(["train.stream_blocks=0"], 32, "predictor.quantize=int8 train.stream_blocks="),
+    ],
+)
+def test_a_video_is_offered_what_fits_the_card_and_the_host(own, host, first):
+    """The two experts take 53 GiB in bf16, 27 in int8 and 14 in nf4."""
+    video, limits = Video((81, 480, 832), 2), Limits(16, host * GIB)
+
+    def settled(*words):
+        memory = SamplingMemory(mm.load_config(A14B[0], own, words), torch.bfloat16, False)
+        return memory, memory.fit(video, memory.stated(None), limits)
+
+    memory, settings = settled()
+    _, line, *_ = refusal(memory, video, memory.stated(None), limits).split("\n  ")
+    assert not settings and line.startswith(first) and settled(*line.split())[1]

@@ -18,7 +18,7 @@ from mm.planning.cluster import Cluster
 from mm.planning.encoders import EncoderMemory
 from mm.planning.fit import fit
 from mm.planning.plan import plan
-from mm.planning.sampling import SamplingMemory, Video, as_arguments
+from mm.planning.sampling import Limits, SamplingMemory, Video, as_arguments
 from tests.support.subsets import exhaustive
 
 pytestmark = [pytest.mark.usefixtures("shared_traces"), pytest.mark.xdist_group("plan")]
@@ -152,7 +152,8 @@ def test_a_video_gives_up_the_least_that_it_can(gib, arguments):
     """At 720p, with tiles asked for, the denoising passes are what needs most."""
     config = mm.load_config(SMALL, "ae.tiling=true")
     memory, video = SamplingMemory(config, torch.bfloat16, False), Video((161, 720, 1280), 2)
-    assert as_arguments(memory.fit(video, None, gib)._replace(tiled_decoding=False)) == arguments
+    settings = memory.fit(video, memory.stated(None), Limits(gib))
+    assert as_arguments(settings._replace(tiled_decoding=False)) == arguments
 
 
 @pytest.mark.slow

@@ -23,7 +23,9 @@ def test_weights_that_visit_the_device_are_not_copied_back():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("shared_traces")
-def test_streamed_blocks_make_few_trips_and_stay_loaded():
+def test_streamed_blocks_make_few_trips_and_stay_loaded(monkeypatch):
+    monkeypatch.setattr("mm.sampling.fitting.free_host_memory", lambda: 64 * 2**30)
+
     def fitter(*more):
         settings = ["from_pretrained=null", "ae.tiling=true", "train.memory_gb=24", *more]
         config = mm.load_config("wan2.1-t2v-14b", *settings)
