@@ -83,7 +83,9 @@ class DataConfig(DatasetOptions):
         None,
         "A list of `[frames, height, width]`. `null` is one size. Left out, they follow the data.",
     )
-    stages: Stages = fixed([], "Smaller sizes to train at first, each up to its `until`.")
+    stages: Stages = fixed(
+        [], "Smaller sizes to train at first, each up to its `until`, or `auto`."
+    )
     stages_total: Positive | None = fixed(
         None, "The steps of which an `until` is a share. Left out, those that the run began with."
     )

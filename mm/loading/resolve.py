@@ -11,6 +11,7 @@ from mm.common.runs import is_run
 from mm.config.origins import flatten
 from mm.config.sources import ConfigSource, Tree, merge_sources
 from mm.loading import defaults, parent
+from mm.loading.auto import choose_sparsity, choose_stages, without_auto
 from mm.loading.checks import check_parts_fit, check_stages, check_top_level
 from mm.loading.config import Config
 from mm.loading.data_defaults import complete_buckets, complete_data
@@ -21,7 +22,6 @@ from mm.loading.recipe import import_parts, schema_of
 from mm.loading.sampling import complete_sampling
 from mm.loading.sections import PartReader
 from mm.loading.single_files import check_files
-from mm.loading.skipping import choose_sparsity, without_auto_sparsity
 from mm.weights.location import Location
 
 
@@ -63,7 +63,8 @@ def resolve(tree: Tree, stated: frozenset[str] | None = None) -> Config:
     """Complete a merged tree. `stated` are the user's keys, if others came from a preset."""
     stated = frozenset(flatten(tree)) if stated is None else stated
     recipe = schema_of(tree, stored=False)
-    tree, auto_sparsity = without_auto_sparsity(tree)
+    tree, auto_sparsity = without_auto(tree, "predictor", "sparsity")
+    tree, auto_stages = without_auto(tree, "data", "stages")
     tree = parent.inherit(recipe.with_defaults(tree), stated)
     tree = defaults.without_nulls(tree)
     config = check_top_level(tree, recipe)
@@ -72,6 +73,8 @@ def resolve(tree: Tree, stated: frozenset[str] | None = None) -> Config:
     recipe.complete(config, read_published=True)
     if auto_sparsity:
         choose_sparsity(config)
+    if auto_stages:
+        choose_stages(config)
     return config
 
 

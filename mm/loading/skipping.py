@@ -3,39 +3,14 @@
 from collections.abc import Iterable
 
 from mm.common.errors import UserError
-from mm.config.sources import Tree
 from mm.families.base import PredictorConfig
-from mm.families.capabilities import CAPABILITIES, require, supports
+from mm.families.capabilities import CAPABILITIES, require
 from mm.loading.config import Config
 from mm.loading.recipe import Roles, recipe_of
 from mm.nn.attention import VideoAttention
 from mm.nn.routing import routed_blocks
 
 _OFF = {"predictor.sparsity": "0", "train.pack_tokens": "null", "train.token_routing": "0"}
-_AUTO_SPARSITY = 0.875
-
-
-def without_auto_sparsity(tree: Tree) -> tuple[Tree, bool]:
-    """Also returns whether the tree had it. Without the key, weights bring their own sparsity."""
-    section = tree.get("predictor")
-    if not isinstance(section, dict) or section.get("sparsity") != "auto":
-        return tree, False
-    others = {key: value for key, value in section.items() if key != "sparsity"}
-    return tree | {"predictor": others}, True
-
-
-def choose_sparsity(config: Config) -> None:
-    """`auto` is sparse only from scratch, and only if some clips are long enough."""
-    if not (config.is_diffusion and config.predictor):
-        return
-    spec = config.spec
-    predictor = config.spec.predictor
-    from_scratch = not (predictor.from_pretrained or config.distill)
-    longest = max(map(spec.tokens, config.data.shapes))
-    wanted = from_scratch and longest >= predictor.sparse_min_tokens
-    if wanted and supports(predictor, "sparsity") and _has_video_attention(predictor):
-        predictor.sparsity = _AUTO_SPARSITY
-        check_model(config)
 
 
 def check_model(config: Config) -> None:
@@ -46,7 +21,7 @@ def check_model(config: Config) -> None:
             require(predictor, capability, f"{key}={value}")
     if config.preview and (step_cache := config.preview.step_cache) != 1:
         require(predictor, "step_cache", f"preview.step_cache={step_cache:g}")
-    if predictor.sparsity and not _has_video_attention(predictor):
+    if predictor.sparsity and not has_video_attention(predictor):
         _refuse(config, "A model whose blocks have no SelfAttention", ["predictor.sparsity"])
     if train.cuda_graph:
         _refuse(config, "train.cuda_graph", _OFF)
@@ -56,7 +31,7 @@ def check_model(config: Config) -> None:
         _refuse(config, "A model of one block", ["train.token_routing"])
 
 
-def _has_video_attention(predictor: PredictorConfig) -> bool:
+def has_video_attention(predictor: PredictorConfig) -> bool:
     """A plug-in that calls an attention kernel itself would stay dense."""
     return any(isinstance(layer, VideoAttention) for layer in predictor.build().modules())
 

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 # One sample at a time: no batch size can be at odds with the layout. Nor is any run under way.
 _ONE_SAMPLE = {"train": {"global_batch_size": 1, "micro_batch_size": 1, "output_dir": os.devnull}}
-_NOT_TRAINING = {
+_NOT_TRAINING: Tree = {
     **dict.fromkeys(("lora", "ema", "validation", "preview")),
     "checkpoint": {"keep_best": 0},
     "data": {"stages": []},

@@ -5,13 +5,13 @@ from pathlib import Path
 from mm.common.migrations import reading_config_of, with_implied_settings
 from mm.config.sources import Tree
 from mm.loading import defaults
+from mm.loading.auto import choose_sparsity, without_auto
 from mm.loading.checks import check_parts_fit, check_top_level
 from mm.loading.config import Config
 from mm.loading.data_defaults import complete_data
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import schema_of
 from mm.loading.sections import PartReader
-from mm.loading.skipping import choose_sparsity, without_auto_sparsity
 
 
 def config_of(checkpoint: Path, tree: Tree) -> Config:
@@ -28,7 +28,7 @@ def config_as_trained(checkpoint: Path, tree: Tree) -> Config:
 def load_stored(tree: Tree) -> Config:
     """The steps of `resolve` that read no files. The tree may hold the user's overrides too."""
     recipe = schema_of(tree, stored=True)
-    tree, auto_sparsity = without_auto_sparsity(tree)
+    tree, auto_sparsity = without_auto(tree, "predictor", "sparsity")
     tree = defaults.without_nulls(tree)
     config = check_top_level(tree, recipe)
     if "predictor" in recipe.sections:

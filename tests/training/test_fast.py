@@ -1,10 +1,11 @@
-"""`fast` is sparse only from scratch or when asked, and never on short clips."""
+"""`fast` is sparse and has a coarse stage only from scratch, and never on short clips."""
 
 import numpy as np
 import pytest
 from safetensors.torch import save_file
 
 import mm
+from mm.checkpoint.settings import load_job
 from mm.families.flops import Flops
 from tests.support import runs
 from tests.support import single_files as files
@@ -26,12 +27,38 @@ def test_the_stored_config_has_the_sparsity_that_was_chosen(settings, sparsity):
     assert mm.load_config(WAN, "fast", settings).as_tree()["predictor"]["sparsity"] == sparsity
 
 
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [
+        ([WAN], []),
+        ([WAN, "lora.rank=2"], []),
+        ([WAN, SCRATCH], [(81, 240, 416)]),
+        ([WAN, SCRATCH, "data.stages=null"], []),
+        ([WAN, SCRATCH, "data.stages=[{until: 9, frames: 17}]"], [(17, 480, 832)]),
+        (["demo"], []),
+        (["cogvideox-5b-i2v", SCRATCH], []),
+    ],
+)
+def test_only_a_run_from_scratch_gets_a_coarse_stage(settings, sizes):
+    model, *overrides = settings
+    assert mm.load_config(model, "fast", overrides).data.stage_shapes == sizes
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_routing_and_no_stage_keeps_both_under_fast(job):
+    job += [SCRATCH, "data.frames=5", "data.height=512", "data.width=512", "train.steps=1"]
+    assert mm.load_config(job, "fast").data.stages
+    mm.train(job, "train.optimizer=muon", "train.token_routing=0.5")
+    resumed = load_job(job, "fast", "train.steps=2")
+    assert (resumed.data.stages, resumed.train.token_routing) == ([], 0.5)
+
+
 def test_a_short_clip_trains_and_is_counted_as_a_dense_one(job, unbroken):
     job += ["fast", "predictor.sparse_tile=[1,1,1]", "train.steps=1"]
     dense = runs.curve(unbroken())
     short = mm.train(job, "predictor.sparsity=0.5")
     np.testing.assert_array_equal(runs.curve(short), dense)
-    # The clips have 12 tokens, of which routing leaves 6 in some blocks.
+    # The clips have 12 tokens.
     enough = ["predictor.sparsity=0.5", "predictor.sparse_min_tokens=12"]
     long = mm.train(job, enough, f"train.output_dir={short}-long")
     assert runs.curve(long)[0, 1] != dense[0, 1]
