@@ -15,12 +15,9 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
 from quality_data import write_footage, write_generated
 from quality_runs import Run
-
-import mm
+from quality_samples import describe, draw, sampled_latents, stored_latents
 
 SEEDS = range(3)
 
@@ -28,7 +25,7 @@ SEEDS = range(3)
 class Study(NamedTuple):
     defaults: Run
     other_rates: tuple[float, ...]  # at which the defaults did worse
-    best: Run
+    best: Run  # of those whose samples show no seams
     others: list[Run]
 
 
@@ -64,8 +61,10 @@ def lora(data: Path, base: Path) -> Study:
         run("muon stratified", 200),
         run("muon routing", 285),
         run("muon stages", 590),
+        run("muon stages-half", 340, 0.016),
+        run("muon", 200, 0.048),
     ]
-    return Study(run("", 400, 0.016), (0.002, 0.008), run("muon", 200, 0.024), others)
+    return Study(run("", 400, 0.016), (0.002, 0.008, 0.032), run("muon", 200, 0.024), others)
 
 
 def compare(study: Study) -> None:
@@ -88,17 +87,13 @@ def step_seconds(runs: list[Run]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in by_name}
 
 
-def draw_samples(study: Study, prompt: str) -> None:
-    """A row for each sample: two of the defaults', and then two of the best candidate's."""
-    rows = []
-    for run in (study.defaults, study.best):
-        model = mm.load(run.folder)
-        for seed in range(2):
-            video = model.generate(prompt, seed=seed)
-            print(f"{run.name}: a pixel changes by {np.abs(np.diff(video, axis=0)).mean():.3f}")
-            rows.append(np.hstack(list(video)))
-    sheet = (np.vstack(rows) * 255).round().astype(np.uint8)
-    Image.fromarray(sheet).save(study.defaults.data / "samples.png")
+def look_at_samples(study: Study, prompt: str) -> None:
+    data = study.defaults.data
+    runs = [study.defaults, study.best, *(run for run in study.others if "sparsity" in run.methods)]
+    print("The clips |", describe(stored_latents(data / "features")))
+    for run in runs:
+        print(run.name, "|", describe(sampled_latents(run.folder, prompt)), flush=True)
+    draw([run.folder for run in runs], prompt, data / "samples.png")
 
 
 def main() -> None:
@@ -114,7 +109,7 @@ def main() -> None:
     for study, prompt in ((scratch, "a video"), (lora(footage, scratch.best.folder), "bikes")):
         print(study.defaults.data.name)
         compare(study)
-        draw_samples(study, prompt)
+        look_at_samples(study, prompt)
 
 
 if __name__ == "__main__":
