@@ -182,8 +182,10 @@ def preset_frames(preset, folder, tmp_path, *flags):
 )
 def test_each_expert_samples_with_its_own_guidance(saved, tmp_path, monkeypatch, flags, guidance):
     """On latents: the tiny VAE magnifies their rounding a hundredfold in a few pixels."""
-    decoded, decode = [], Pipeline.decode
-    monkeypatch.setattr(Pipeline, "decode", lambda *a: decoded.append(a[1]) or decode(*a))
+    decoded, decode = [], Pipeline.decode_with_sound
+    monkeypatch.setattr(
+        Pipeline, "decode_with_sound", lambda *a: decoded.append(a[1]["video"]) or decode(*a)
+    )
     folder = families.edited(saved("a14b"), tmp_path / "base", boundary_ratio=0.875)
     pipeline = families.open_pipeline(folder, "t2v")
     pipeline.scheduler = pipeline.scheduler.from_config(pipeline.scheduler.config, flow_shift=12.0)

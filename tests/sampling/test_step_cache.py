@@ -22,6 +22,12 @@ def sample(pipeline, name, folder, step_cache):
     return pipeline.latents("a cat", request)[0]
 
 
+def by_stream(block, output):
+    if block.streams and len(output) == 2:  # MiniMax H3's hooks see text and sound as one.
+        return dict(zip(("video", "others"), output, strict=True))
+    return dict(zip(("video", "text", *block.streams), output, strict=True))
+
+
 class Definition:
     """Every block runs at every step. On the steps that would be skipped, the last block's output
     becomes the first one's, plus the difference between the two in the same pass of the last step
@@ -40,10 +46,10 @@ class Definition:
         self.step, self.place = len(self.passes) - 1, self.passes[time]
 
     def keep(self, block, arguments, output):
-        self.first = dict(zip(("video", "text", *block.streams), output, strict=True))
+        self.first = by_stream(block, output)
 
     def replace(self, block, arguments, output):
-        states = dict(zip(("video", "text", *block.streams), output, strict=True))
+        states = by_stream(block, output)
         for name in [name for name in states if name != "text" and states[name] is not None]:
             if self.step in self.skipped:
                 states[name] = self.first[name] + self.added[self.place, name]

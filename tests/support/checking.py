@@ -26,7 +26,7 @@ def check(path, *more, status=0):
         words = [f"data.path={path}", *SIZE, f"train.output_dir={scratch}", *more]
         ended, printed, said = run("check", *words, "--json")
     assert ended == status, said
-    return json.loads(printed or "{}") | {"said": said}
+    return json.loads(printed or "{}") | {"said": said.removeprefix("Checking the data.\n")}
 
 
 def listed(report, *keys, part="clips"):

@@ -88,13 +88,15 @@ def test_the_backward_pass_ends_at_the_first_block_that_trains(wan, monkeypatch)
     monkeypatch.setattr(offload, "_SMALLEST", 1024)
     stashed = count_calls(monkeypatch, offload._Stashed, "__init__")
     arrivals = count_calls(monkeypatch, streaming._Unit, "fetch")
-    calls = count_calls(monkeypatch, WanBlock, "forward")
     settings = [f"from_pretrained={wan}", "lora.target_modules=blocks.2.attn1.to_q"]
     settings += ["train.recompute=full", "train.offload_activations=true", "train.stream_blocks=4"]
     job = jobs.alone(mm.load_config(settings))
     config = job.config
     network = Network(job, config.predictor.build, lambda _: None, weights=config.spec.predictor)
     blocks = network.stages[0].own_blocks()
+    calls = []
+    for index, block in enumerate(blocks):
+        block.attn1.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
     stashed_before = []
     blocks[2].register_forward_pre_hook(lambda *_: stashed_before.append(len(stashed)))
 
@@ -105,7 +107,7 @@ def test_the_backward_pass_ends_at_the_first_block_that_trains(wan, monkeypatch)
 
     network.forward_backward([noised(config, (3, 4, 4), 5)], loss)
     assert stashed_before == [0] and stashed
-    assert [blocks.index(call[0]) for call in calls] == [2]
+    assert calls == [2]
     fetched = {layer for (unit,) in arrivals for layer, _ in unit._weights}
     assert [block.attn1.to_k in fetched for block in blocks] == [False, False, True, True]
 
