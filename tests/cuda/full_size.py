@@ -132,10 +132,10 @@ def _sharing_traces(job):
     """A job's blocks take the same memory on every card, and tracing them takes many seconds."""
     trace, known = PredictorMemory._blocks, _TRACES.setdefault(job, {})
 
-    def blocks(memory, chunks):
-        if chunks not in known:
-            known[chunks] = trace(memory, chunks)
-        return known[chunks]
+    def blocks(memory, *settings):
+        if settings not in known:
+            known[settings] = trace(memory, *settings)
+        return known[settings]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PredictorMemory, "_blocks", blocks)
