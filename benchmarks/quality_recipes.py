@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -21,15 +20,13 @@ _ALIGNMENT_WEIGHT = 0.5  # as in the paper
 
 
 class Timed(SoraRecipe):
-    """Keeps each step's CPU time, which another program on the machine changes little."""
-
-    seconds: ClassVar[list[float]] = []
+    """Logs each step's CPU time, which another program on the machine changes little."""
 
     def train_step(self, step: int, lr: float) -> StepResult:
         start = time.process_time()
         result = super().train_step(step, lr)
-        self.seconds.append(time.process_time() - start)
-        return result
+        seconds = time.process_time() - start
+        return result._replace(metrics={**result.metrics, "cpu_seconds": seconds})
 
 
 class Repa(Timed):

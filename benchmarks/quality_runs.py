@@ -1,13 +1,10 @@
 """The small model of time_to_quality.py, and one training run of it."""
 
-import statistics
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import harness
 from quality_data import FPS, FRAMES, SIDE
-from quality_recipes import Timed
 
 import mm
 
@@ -32,7 +29,11 @@ METHODS = {
     "stages": ("data.stages=[{until: 0.8, scale: 0.5}]",),
     "stages-half": ("data.stages=[{until: 0.5, scale: 0.5}]",),
 }
-_TIMED_STEPS = 10
+
+
+class Result(NamedTuple):
+    loss: float  # on the held-out clips, at the run's end
+    seconds: float  # of CPU time in its steps
 
 
 class Run(NamedTuple):
@@ -66,17 +67,9 @@ class Run(NamedTuple):
             *(setting for method in self.methods for setting in METHODS[method]),
         ]
 
-    def loss(self) -> float:
-        """The held-out loss at its end. A run that has ended already is only read."""
+    def train(self) -> Result:
+        """A run that has ended already is only read."""
         lines = harness.metrics(self.folder) if (self.folder / "metrics.jsonl").exists() else []
         if not lines or "val_loss" not in lines[-1]:
             lines = harness.metrics(mm.train(self.sources(), f"train.output_dir={self.folder}"))
-        return lines[-1]["val_loss"]
-
-    def time_steps(self) -> float:
-        """The mean CPU seconds of a step, in a short run with the same shares for its stages."""
-        Timed.seconds.clear()
-        with tempfile.TemporaryDirectory() as scratch:
-            short = self._replace(steps=_TIMED_STEPS)
-            mm.train(short.sources(), "validation=null", f"train.output_dir={scratch}")
-        return statistics.mean(Timed.seconds)
+        return Result(lines[-1]["val_loss"], sum(line["cpu_seconds"] for line in lines))

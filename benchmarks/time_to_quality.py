@@ -6,8 +6,8 @@ wheels.py says how to fill that folder. It takes about two hours of one core, an
 the output folder already are not repeated.
 
 The defaults run at their best learning rate. Each other candidate gets as many steps as fit a share
-of their time, on one seed. The defaults and the best candidate then get three. A run's time is its
-steps times the CPU time of a step with its settings. Each study also writes samples.png.
+of their time, on one seed. The defaults and the best candidate then get three. A run's time is
+the CPU time of its steps. Each study also writes samples.png.
 """
 
 import argparse
@@ -63,6 +63,8 @@ def lora(data: Path, base: Path) -> Study:
         run("muon stages", 590),
         run("muon stages-half", 340, 0.016),
         run("muon", 200, 0.048),
+        run("muon sparsity", 340, 0.024),
+        run("muon repa", 175, 0.024),
     ]
     return Study(run("", 400, 0.016), (0.002, 0.008, 0.032), run("muon", 200, 0.024), others)
 
@@ -71,20 +73,12 @@ def compare(study: Study) -> None:
     rows = [[run._replace(seed=seed) for seed in SEEDS] for run in (study.defaults, study.best)]
     rows += [[study.defaults._replace(lr=lr)] for lr in study.other_rates]
     rows += [[run] for run in study.others]
-    losses = [[run.loss() for run in row] for row in rows]
-    seconds = step_seconds([row[0] for row in rows])
-    whole = study.defaults.steps * seconds[study.defaults.name]
-    for (run, *_), row in zip(rows, losses, strict=True):
-        share = run.steps * seconds[run.name] / whole
-        figures = ", ".join(f"{loss:.4f}" for loss in row)
-        print(f"{run.name} | lr {run.lr} | {run.steps} steps | {share:.0%} | {figures}", flush=True)
-
-
-def step_seconds(runs: list[Run]) -> dict[str, float]:
-    """By the runs' names. They take turns, since a shared machine drifts."""
-    by_name = {run.name: run for run in runs}
-    rounds = [{name: run.time_steps() for name, run in by_name.items()} for _ in range(3)]
-    return {name: statistics.median(times[name] for times in rounds) for name in by_name}
+    whole = statistics.mean(run.train().seconds for run in rows[0])
+    for row in rows:
+        run, results = row[0], [run.train() for run in row]
+        share = statistics.mean(result.seconds for result in results) / whole
+        losses = ", ".join(f"{result.loss:.4f}" for result in results)
+        print(f"{run.name} | lr {run.lr} | {run.steps} steps | {share:.0%} | {losses}", flush=True)
 
 
 def look_at_samples(study: Study, prompt: str) -> None:
