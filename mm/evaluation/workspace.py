@@ -61,7 +61,7 @@ class Workspace:
 
         def mine() -> list[Out]:
             results = []
-            for place in range(world.rank, len(items), world.size):
+            for place in self.share_of(range(len(items))):
                 self.progress(task, place, len(items))
                 results.append(work(items[place]))
             return results

@@ -16,6 +16,7 @@ from mm.parallel.experts import build_predictor
 from mm.planning.weights import PredictorWeights, Weights
 from mm.transforms.lora_overlay import on_predictor
 from tests.families.test_minimax_h3_predictor import our_rows, random_inputs, their_rows
+from tests.families.test_minimax_h3_pruned import LAYOUTS
 from tests.support import gradients, models, runs
 from tests.support import minimax_h3_files as h3
 from tests.support import single_files as files
@@ -197,15 +198,6 @@ def test_a_run_has_the_curve_the_samples_and_the_export_of_one_on_whole_matrices
     models.run("export", run, "--merge", "--output", tmp_path / "merged")
     assert their_model(tmp_path / "merged").get_submodule(ADALN).weight.shape == (432, 160)
     np.testing.assert_allclose(frames(tmp_path, tmp_path / "merged", WHOLE), expected, atol=1e-4)
-
-
-LAYOUTS = {
-    "shard": [],
-    "tp": ["parallel.tp=2"],
-    "cp": ["parallel.cp=2"],
-    "pp": ["parallel.pp=2"],
-    "streamed": ["train.stream_blocks=2", "train.recompute=full"],
-}
 
 
 @pytest.fixture(scope="module")
