@@ -1,7 +1,8 @@
 """mm beside its peers: training steps and denoising, on the same weights, shapes and precision.
 
-Each contender has its own process with the same threads. They take turns, so a noisy machine
-slows all of them. Their first losses and gradient norms must agree, unless they skip work. A
+Each contender has its own process with the same threads. On a CPU they take turns, so a noisy
+machine slows all of them. On a card each does its steps in a row, and so keeps its memory.
+Their first losses and gradient norms must agree, unless they skip work. A
 training step is forward, backward, clipping and the optimizer. MFU counts the published model's
 FLOPs less those that are skipped, without recompute, against the device's measured matmul rate.
 Added memory is a step's tensors above those at rest. Peak memory is all that the process holds
@@ -125,13 +126,18 @@ def race(
             if not (error := _error(first, expected)) <= slack:
                 sys.exit(f"{contender.name} computes something else: it is off by {error:.1e}.")
         results[contender.name] = contender.ask("memory") if given.memory else {}
+        results[contender.name]["first_step"] = answer["seconds"]
     for contender in (contender for contender in field if "matched" in contender.name):
         limit = results[PEER]["added_mib"]
         results[contender.name] = match_memory(contender, folder, limit)
     times, rate = [] if given.rounds else [firsts], matmul_rate(dtype)
-    for _ in range(given.rounds):
-        times.append([contender.ask("time")["seconds"] for contender in field])
-        rate = max(rate, matmul_rate(dtype))
+    if device.current().accelerator and given.rounds:
+        series = [contender.ask("series", given.rounds) for contender in field]
+        times = [list(row) for row in zip(*series, strict=True)]
+    else:
+        for _ in range(given.rounds):
+            times.append([contender.ask("time")["seconds"] for contender in field])
+            rate = max(rate, matmul_rate(dtype))
     for index, result in enumerate(results.values()):
         own = [row[index] for row in times]
         result |= {"median": statistics.median(own), "min": min(own), "max": max(own)}

@@ -57,8 +57,8 @@ if $dry; then
     ours=mm-eager
 else
     # The tests' models are tiny, so many can share the card.
-    pytest=(-m pytest --quiet tests/device --numprocesses auto --maxprocesses 10)
-    pytest+=(--tb short --show-capture no --junitxml)
+    pytest=(-m pytest --quiet tests/device --numprocesses auto --maxprocesses 16)
+    pytest+=(--dist worksteal --tb short --show-capture no --junitxml)
     first="cuda and not exhaustive"
     card=()
     step=(benchmarks/step.py --rounds 3 --set train.device=cuda)

@@ -20,7 +20,9 @@ from torch import Tensor, nn
 Trial = SimpleNamespace  # see `Trial.write` in trials.py
 Work = Callable[[], Tensor]  # one step; gives the loss and gradient norm, or denoised latents
 Predict = Callable[[], Sequence[Tensor]]  # a forward pass; gives the video, and any sound
-_KINDS = {"attention": "flash|fmha|sdpa|attention", "matmuls": "gemm|nvjet|mm_?$", "other": ""}
+_KINDS = {"attention": "flash|fmha|sdpa|attention", "matmuls": "gemm|nvjet|mm_?$"}
+# The compiler names these kernels after their neighbours, which may be attention or a product.
+_FUSED = ("triton_poi", "triton_red", "triton_per")
 
 
 def adamw_step(trial: Trial, weights: Iterable[nn.Parameter], predict: Predict) -> Work:
@@ -86,6 +88,12 @@ def _memory(work: Work, device: str) -> dict[str, float]:
     return {"added_mib": added / 2**20, "peak_mib": resident / 2**10}
 
 
+def _kind(kernel: str) -> str:
+    if kernel.startswith(_FUSED):
+        return "other"
+    return next((kind for kind, names in _KINDS.items() if re.search(names, kernel)), "other")
+
+
 def _profile(work: Work, device: str) -> dict[str, object]:
     """Seconds in each kind of kernel, and in the costliest kernels."""
     with torch.profiler.profile() as profiler:
@@ -95,10 +103,9 @@ def _profile(work: Work, device: str) -> dict[str, object]:
     for event in profiler.events():
         if on_host or (event.device_type.name != "CPU" and not event.is_user_annotation):
             spent = event.self_cpu_time_total if on_host else event.self_device_time_total
-            kind = next(k for k, names in _KINDS.items() if re.search(names, event.name))
-            kernels[event.name[:100]] += spent / 1e6
-            kinds[kind] += spent / 1e6
-    return {"kinds": kinds, "kernels": dict(kernels.most_common(20))}
+            kernels[event.name[:160]] += spent / 1e6
+            kinds[_kind(event.name)] += spent / 1e6
+    return {"kinds": kinds, "kernels": dict(kernels.most_common(40))}
 
 
 def read_trial(folder: Path) -> Trial:
@@ -127,6 +134,9 @@ def serve(build: Callable[..., Work]) -> None:
             work = build(trial, *arguments[1:])
         elif command == "time":
             answer = _timed(work, device)
+        elif command == "series":
+            work()  # This step takes back the memory that was freed for the other contenders.
+            answer = [_timed(work, device)["seconds"] for _ in range(arguments[0])]
         elif command == "profile":
             answer = _profile(work, device)
         else:

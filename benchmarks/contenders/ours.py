@@ -1,5 +1,7 @@
 """mm, through the network, optimizer and denoising loop that `mm train` and `mm sample` use."""
 
+import math
+
 import torch
 from torch import Tensor
 from trials import SKIPPING, features
@@ -34,7 +36,7 @@ def build(trial: Trial, variant: str, selective: int | None = None) -> Work:
     config, here = mm.load_config(trial.config, settings), device.select(trial.device)
     config = config.for_device(here)
     query = config.spec.attention_shape(config.data.shapes[0], 1)
-    here.choose_attention(query, device.DTYPES[trial.precision])
+    here.choose_attention(query, device.DTYPES[trial.precision], calls=math.inf)
     if trial.case == "denoise":
         return _denoising(trial, config)
     return _training(trial, config, selective)

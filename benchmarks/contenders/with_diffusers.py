@@ -3,6 +3,8 @@
 It also gets the TF32 setting and the attention kernel that mm chooses for itself.
 """
 
+import math
+
 import diffusers
 import peft
 import torch
@@ -21,7 +23,7 @@ from mm.weights.shards import Shard
 def build(trial: Trial, variant: str) -> Work:
     here, dtype = device.select(trial.device), device.DTYPES[trial.precision]
     here.configure(TrainConfig(precision=trial.precision))
-    here.choose_attention(trial.query, dtype)
+    here.choose_attention(trial.query, dtype, calls=math.inf)
     stored = dtype if trial.lora or trial.case == "denoise" else torch.float32
     model = _load(trial, stored).train(trial.case != "denoise")
     if trial.lora:

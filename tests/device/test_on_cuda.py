@@ -9,7 +9,7 @@ from mm import device
 from mm.cli import main
 from mm.config.schema import TrainConfig
 from mm.transforms.graphs import Graphs
-from tests.support import models, runs
+from tests.support import models, pipelines, runs
 from tests.support.jobs import MODELS, OTHERS, Jobs
 from tests.support.sparse import assert_matches_dense
 from tests.support.subsets import in_ci
@@ -54,6 +54,16 @@ def test_a_video_from_the_card_is_the_hosts(jobs, name):
         videos[place] = np.load(jobs.root / place / f"{name}.npy")
     np.testing.assert_allclose(videos["plain"], videos["host"], atol=2e-3, rtol=0)
     assert np.abs(videos["usual"] - videos["host"]).mean() < 0.05 * videos["host"].std()
+
+
+@pytest.mark.exhaustive
+def test_sage_attention_gives_nearly_the_same_video(tmp_path):
+    pytest.importorskip("sageattention")
+    wan = pipelines.save_wan(tmp_path / "wan", attention_head_dim=64)
+    size = {"frames": 9, "height": 64, "width": 64, "steps": 2}
+    exact = mm.load(wan, CUDA).generate("a cat", **size)
+    approximate = mm.load(wan, CUDA, "sampling.sage_attention=true").generate("a cat", **size)
+    assert 0 < np.abs(exact - approximate).mean() < 0.02
 
 
 @pytest.mark.exhaustive
