@@ -58,7 +58,7 @@ if $dry; then
 else
     # The tests' models are tiny, so many can share the card.
     pytest=(-m pytest --quiet tests/device --numprocesses auto --maxprocesses 16)
-    pytest+=(--dist worksteal --tb short --show-capture no --junitxml)
+    pytest+=(--maxschedchunk 1 --tb short --show-capture no --junitxml)
     first="cuda and not exhaustive"
     card=()
     step=(benchmarks/step.py --rounds 3 --set train.device=cuda)

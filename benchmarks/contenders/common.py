@@ -25,18 +25,23 @@ _KINDS = {"attention": "flash|fmha|sdpa|attention", "matmuls": "gemm|nvjet|mm_?$
 _FUSED = ("triton_poi", "triton_red", "triton_per")
 
 
+def peer_loss(trial: Trial, predict: Predict) -> Tensor:
+    first = 1 if "clean_frames" in trial.stored else 0  # A given frame has no loss.
+    with autocast(trial):
+        video, *sound = predict()
+    loss = F.mse_loss(video[:, :, first:].float(), trial.target[:, :, first:])
+    if sound:
+        loss = loss + trial.audio_weight * F.mse_loss(sound[0].float(), trial.audio_target)
+    return loss
+
+
 def adamw_step(trial: Trial, weights: Iterable[nn.Parameter], predict: Predict) -> Work:
     """A peer's training step. Unlike ours, it gets its noise ready-made."""
     trained = [weight for weight in weights if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, trial.lr, fused=True)
-    first = 1 if "clean_frames" in trial.stored else 0  # A given frame has no loss.
 
     def step() -> Tensor:
-        with autocast(trial):
-            video, *sound = predict()
-        loss = F.mse_loss(video[:, :, first:].float(), trial.target[:, :, first:])
-        if sound:
-            loss = loss + trial.audio_weight * F.mse_loss(sound[0].float(), trial.audio_target)
+        loss = peer_loss(trial, predict)
         loss.backward()
         norm = nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()

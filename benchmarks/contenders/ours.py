@@ -1,6 +1,9 @@
 """mm, through the network, optimizer and denoising loop that `mm train` and `mm sample` use."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +33,33 @@ from mm.sampling.predictors import Predictors
 
 def build(trial: Trial, variant: str, selective: int | None = None) -> Work:
     """With `selective`, so many blocks recompute selectively, and those before them in full."""
+    config = _configured(trial, variant)
+    if trial.case == "denoise":
+        return _denoising(trial, config)
+    modes = []
+    if selective is not None:
+        full = trial.recomputed_blocks - selective
+        modes = ["full"] * full + ["selective"] * selective + ["none"]
+    network = _network(trial, config, modes)
+    optimizer = AdamW([network], config.train)
+    forward_backward = _pass(trial, config, network)
+
+    def step() -> Tensor:
+        update = optimizer.step(trial.lr, forward_backward(scale=optimizer.scale))
+        return torch.tensor([update.loss, update.grad_norm])
+
+    return step
+
+
+def gradients(trial: Trial, variant: str) -> dict[str, Tensor]:
+    """Of one pass, in which every block recomputes selectively."""
+    config = _configured(trial, variant)
+    network = _network(trial, config, ["selective"] * (trial.recomputed_blocks + 1))
+    _pass(trial, config, network)()
+    return {name: w.grad for name, w in network.parameters.items() if w.grad is not None}
+
+
+def _configured(trial: Trial, variant: str) -> Config:
     settings = [f"train.compile={'eager' not in variant}", *SKIPPING.get(variant, [])]
     if "unfolded" in variant:
         settings.append("predictor.fold_text_padding=false")
@@ -37,14 +67,11 @@ def build(trial: Trial, variant: str, selective: int | None = None) -> Work:
     config = config.for_device(here)
     query = config.spec.attention_shape(config.data.shapes[0], 1)
     here.choose_attention(query, device.DTYPES[trial.precision], calls=math.inf)
-    if trial.case == "denoise":
-        return _denoising(trial, config)
-    return _training(trial, config, selective)
+    return config
 
 
-def _training(trial: Trial, config: Config, selective: int | None) -> Work:
-    spec = config.spec
-    (expert,) = spec.predictor.experts()
+def _network(trial: Trial, config: Config, modes: list[str]) -> Network:
+    (expert,) = config.spec.predictor.experts()
 
     def fill(predictor: Predictor) -> None:
         if trial.hollow:
@@ -54,29 +81,24 @@ def _training(trial: Trial, config: Config, selective: int | None) -> Work:
         if config.lora:
             weights.fill_adapters(predictor, expert, config)
 
-    modes = []
-    if selective is not None:
-        full = trial.recomputed_blocks - selective
-        modes = ["full"] * full + ["selective"] * selective + ["none"]
     job = Job(config, World(), Mesh(Layout(), 60), silent, {}, 0, modes)
-    network = Network(job, expert.config.build, fill, weights=expert.config)
-    optimizer = AdamW([network], config.train)
-    sample = features(vars(trial), trial.stored)
+    return Network(job, expert.config.build, fill, weights=expert.config)
+
+
+def _pass(trial: Trial, config: Config, network: Network) -> Callable[..., Any]:
+    """The forward and backward pass of the trial's sample."""
+    spec = config.spec
+    (expert,) = spec.predictor.experts()
 
     def loss(prediction: Tensor | Tensors, batch: NoisedBatch) -> Tensor:
         return total_loss(stream_losses(by_name(prediction), batch.targets), spec.diffusion)
 
-    def step() -> Tensor:
-        totals = network.forward_backward(
-            [[sample]],
-            loss,
-            prepare=lambda samples: add_noise(samples, config, spec, expert.noise),
-            scale=optimizer.scale,
-        )
-        update = optimizer.step(trial.lr, totals)
-        return torch.tensor([update.loss, update.grad_norm])
-
-    return step
+    return partial(
+        network.forward_backward,
+        [[features(vars(trial), trial.stored)]],
+        loss,
+        prepare=lambda samples: add_noise(samples, config, spec, expert.noise),
+    )
 
 
 def _denoising(trial: Trial, config: Config) -> Work:

@@ -10,9 +10,10 @@ import peft
 import torch
 from accelerate import init_empty_weights
 from diffusers.training_utils import cast_training_params
-from torch import nn
+from torch import Tensor, nn
+from torch._inductor import config as inductor
 
-from contenders.common import Trial, Work, adamw_step, draw_weights, serve
+from contenders.common import Predict, Trial, Work, adamw_step, draw_weights, peer_loss, serve
 from contenders.diffusers_calls import CALLS, padded
 from mm import device
 from mm.config.schema import TrainConfig
@@ -21,6 +22,25 @@ from mm.weights.shards import Shard
 
 
 def build(trial: Trial, variant: str) -> Work:
+    model = _prepared(trial, variant)
+    if trial.case == "denoise":
+        return _denoising(trial, model)
+    return adamw_step(trial, model.parameters(), _call(trial, model))
+
+
+def gradients(trial: Trial, variant: str) -> dict[str, Tensor]:
+    """Of one pass, under mm's names."""
+    model = _prepared(trial, variant)
+    peer_loss(trial, _call(trial, model)).backward()
+    named = model.named_parameters()
+    return {name.replace(".default", ""): w.grad for name, w in named if w.grad is not None}
+
+
+def _call(trial: Trial, model: nn.Module) -> Predict:
+    return CALLS[trial.family](trial, model, device.DTYPES[trial.precision])
+
+
+def _prepared(trial: Trial, variant: str) -> nn.Module:
     here, dtype = device.select(trial.device), device.DTYPES[trial.precision]
     here.configure(TrainConfig(precision=trial.precision))
     here.choose_attention(trial.query, dtype, calls=math.inf)
@@ -33,12 +53,11 @@ def build(trial: Trial, variant: str) -> Work:
     if trial.case == "denoise":
         model.fuse_qkv_projections()
     if "compiled" in variant:
+        inductor.triton.mix_order_reduction = False  # It gives wrong gradients here too.
         for blocks in (m for m in model.children() if isinstance(m, nn.ModuleList)):
             for block in blocks:  # what compile_repeated_blocks does, where a model has it
                 block.compile(fullgraph=True)
-    if trial.case == "denoise":
-        return _denoising(trial, model)
-    return adamw_step(trial, model.parameters(), CALLS[trial.family](trial, model, dtype))
+    return model
 
 
 def _load(trial: Trial, dtype: torch.dtype) -> nn.Module:

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs. This has run on a driver that computes nothing, and never on a card."""
+"""NVIDIA GPUs."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mm.config.schema import TrainConfig
-from mm.device import compilers, cuda_attention, newer_flash, sage, tiled
+from mm.device import compilers, cuda_attention, cudnn, newer_flash, sage, tiled
 from mm.device.accelerator import EXPANDABLE_SEGMENTS, Accelerator
 from mm.device.base import Recorder, as_bias
 from mm.device.packages import NOT_INSTALLED, failure
@@ -51,6 +51,7 @@ class Cuda(Accelerator):
         # In recent versions of torch, some eager operators are Triton kernels too.
         if not self._compiles and (native := getattr(torch.backends, "python_native", None)):
             native.triton.enabled = False
+        self._uses_cudnn = False
         self._bias_wins: dict[tuple[int, ...], bool] = {}
 
     @staticmethod
@@ -88,12 +89,16 @@ class Cuda(Accelerator):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """The kernel wants the mask's rows to start at multiples of 8, and torch compiles one
         graph for lengths that give that and one for the others. So they always get some padding."""
+        trains_with_cudnn = self._uses_cudnn and torch.is_grad_enabled()
+        if trains_with_cudnn:
+            k, v, mask = cudnn.with_safe_length(k, v, mask)
         is_for_sage = self._uses_sage and sage.suits(q, k, v, mask)
         if mask is not None and torch.compiler.is_compiling() and not is_for_sage:
             bias = mask.to(v.dtype) if mask.is_floating_point() else as_bias(mask, v.dtype)
             assert bias is not None
             mask = F.pad(bias, (0, _spare(k.shape[1])))[..., : k.shape[1]]
-        return super().attention(q, k, v, mask)
+        out = super().attention(q, k, v, mask)
+        return cudnn.with_contiguous_gradient(out) if trains_with_cudnn else out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The kernel adds up in fp32 by itself. CUDA's autocast would also return fp32, which
@@ -137,6 +142,7 @@ class Cuda(Accelerator):
         seconds = {}
         _kernel_order.close()
         newer_flash.use("")
+        self._uses_cudnn = False
         for name, kernel in _KERNELS.items():
             # A kernel that cannot take this card, shape or dtype warns, and then raises.
             with (
@@ -149,6 +155,7 @@ class Cuda(Accelerator):
             seconds |= self._newer_flash_seconds(query, dtype, calls)
         best = min(seconds, key=seconds.__getitem__, default="flash")
         newer_flash.use(best)
+        self._uses_cudnn = best == "cuDNN"
         first = _KERNELS.get(best, SDPBackend.FLASH_ATTENTION)
         order = [first, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         kernels = list(dict.fromkeys([*order, SDPBackend.MATH]))

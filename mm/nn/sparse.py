@@ -6,6 +6,7 @@ skipped, as a query or as a key.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,18 +28,18 @@ def sparse_attention(
     (count, size), tokens = tiles.order.shape, len(tiles.places)
     text = q.shape[1] - tokens
     first, last = (count * index // part[1] for index in (part[0], part[0] + 1))
-    queries, keys, values = (_in_tiles(x, tiles.order) for x in (q, k, v))
+    queries, keys, values = (_in_tiles(x[:, :tokens] if text else x, tiles) for x in (q, k, v))
     real = (torch.arange(count * size, device=q.device) < tokens).view(count, size)
     chosen = choose(queries, keys, real, len(tiles.slots))[:, :, first:last]
     seen = real.expand(len(q), -1, -1)
     if text:  # as further tiles, which all choose
         more = -(-text // size)
         rows = torch.arange(more * size, device=q.device).view(more, size)
-        order = tokens + rows.clamp(max=text - 1)
-        keys = torch.cat([keys, _in_tiles(k, order)], dim=2)
-        values = torch.cat([values, _in_tiles(v, order)], dim=2)
+        order = rows.clamp(max=text - 1)
+        keys = torch.cat([keys, _text_in_tiles(k[:, tokens:], order)], dim=2)
+        values = torch.cat([values, _text_in_tiles(v[:, tokens:], order)], dim=2)
         shown = (rows < text).expand(len(q), -1, -1)
-        shown = shown if visible is None else shown & visible[:, 0, 0, order]
+        shown = shown if visible is None else shown & visible[:, 0, 0, tokens + order]
         seen = torch.cat([seen, shown], dim=1)
         always = torch.arange(count, count + more, device=q.device)
         chosen = torch.cat([chosen, always.expand(*chosen.shape[:3], -1)], dim=3)
@@ -49,7 +50,8 @@ def sparse_attention(
     )
     if part[1] > 1:
         attended = F.pad(attended, (0, 0, 0, 0, first, count - last))
-    video = attended.flatten(2, 3).transpose(1, 2).index_select(1, tiles.places)
+    in_order = attended.flatten(2, 3).transpose(1, 2)
+    video = _Reorder.apply(in_order, 1, tiles.places, tiles.order.flatten(), real.view(-1, 1, 1))
     if not text:
         return video
     answered = current().attention(q[:, tokens:], k, v, visible)
@@ -65,6 +67,34 @@ def choose(queries: Tensor, keys: Tensor, real: Tensor, kept: int) -> Tensor:
         return (q @ k.mT).masked_fill(itself, torch.inf).topk(kept).indices
 
 
-def _in_tiles(x: Tensor, order: Tensor) -> Tensor:
-    """From [B, L, heads, D] to [B, heads, tiles, size, D]."""
+def _in_tiles(x: Tensor, tiles: Tiles) -> Tensor:
+    """From [B, L, heads, D] to [B, heads, tiles, size, D].
+
+    The repeats that fill the last tile are hidden as keys and dropped as queries, so they have no
+    gradient to add to their token's.
+    """
+    ordered = _Reorder.apply(x.transpose(1, 2), 2, tiles.order.flatten(), tiles.places, None)
+    return ordered.unflatten(2, tiles.order.shape)
+
+
+def _text_in_tiles(x: Tensor, order: Tensor) -> Tensor:
     return x.transpose(1, 2).index_select(2, order.flatten()).unflatten(2, order.shape)
+
+
+class _Reorder(torch.autograd.Function):
+    """`index_select`, whose gradient is selected by the inverse order. Autograd would use atomic
+    additions, which the compiler cannot fuse. `taken` marks the inputs that reach the output."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dim: int, order: Tensor, inverse: Tensor, taken: Tensor | None
+    ) -> Tensor:
+        ctx.dim = dim
+        ctx.save_for_backward(inverse, taken)
+        return x.index_select(dim, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inverse, taken = ctx.saved_tensors
+        grad = grad.index_select(ctx.dim, inverse)
+        return grad if taken is None else grad * taken, None, None, None, None

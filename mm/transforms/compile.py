@@ -20,7 +20,11 @@ _uncompiled = ContextVar("uncompiled", default=False)
 
 def compile_block(block: nn.Module, any_length: bool = True) -> None:
     """With `any_length`, one graph serves all sizes of clip and caption."""
+    from torch._inductor import config as inductor
+
     torch._dynamo.config.recompile_limit = _VARIANTS
+    # At real sizes on a GPU, that fusion leaves the gradients of a norm's scale and shift unwritten.
+    inductor.triton.mix_order_reduction = False
     wrap_forward(block, _compiled, torch.compile)
     if any_length and isinstance(block, Block):
         wrap_forward(block, _with_dynamic_lengths)

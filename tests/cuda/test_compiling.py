@@ -1,13 +1,18 @@
 """Compiled blocks on CUDA, through Inductor and Triton: how many graphs a job needs."""
 
+import re
+
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 
 import mm
 from mm import device
+from mm.nn import layers
 from mm.nn.features import Features, Latents
 from mm.parallel.network import Network
 from mm.recipes.noising import add_noise
+from mm.transforms.compile import compile_block
 from tests.cuda import probe
 from tests.support import jobs
 from tests.support.subsets import in_ci
@@ -62,3 +67,23 @@ def test_one_sparse_graph_serves_every_bucket(saved, name):
     ]
     batches = [(shape, (20, 5)) for shape in shapes]
     assert graphs_after_each(batches, f"from_pretrained={saved(name)}", *settings) == [1, 1, 1]
+
+
+def test_the_compiler_writes_every_row_of_a_modulation_tables_gradient():
+    """Its mix-order reductions put some rows' sums into tensors of their own, and then drop them.
+    Only large inputs get them. tests/device/test_real_width.py checks the values on a card."""
+
+    class Modulated(torch.nn.Module):
+        def forward(self, x, table):
+            shift, scale, gate = table.unbind(2)
+            return layers.modulate(x, shift, scale, 1e-6, None) * gate
+
+    probe.start_afresh()
+    compile_block(block := Modulated())
+    x = torch.zeros(1, 8192, 1536, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    table = torch.zeros(1, 1, 3, 1536, device="cuda", requires_grad=True)
+    _, sources = run_and_get_code(lambda: block(x, table).backward(torch.zeros_like(x)))
+    _, backward = sources
+    rows = re.findall(r"(buf\d+) = reinterpret_tensor\(.*# alias", backward)
+    given_to_kernels = [row for row in rows if re.search(rf"\.run\(.*\b{row}\b", backward)]
+    assert len(given_to_kernels) == 3

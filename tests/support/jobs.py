@@ -33,6 +33,9 @@ MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
 OTHERS += ["projected", "ltx2-files", "stages"]
+# A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
+# loss as small as bf16's rounding.
+LOUD_TEXT = "text_encoder.scale=8"
 # Every way to do less work, for the families that are written over diffusers' modules.
 LESS_WORK = [
     *("predictor.sparsity=0.6", "predictor.sparse_tile=[1,2,2]", "train.token_routing=0.4"),
@@ -144,8 +147,14 @@ class Jobs:
                 *("train.token_routing=0.4", "train.pack_tokens=64", "predictor.num_layers=3"),
                 *("predictor.from_pretrained=null", "data.buckets=[[5,48,48],[9,32,48]]"),
             ],
-            "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
-            "dmd2": [*DMD2, "lora.rank=2", "train.stream_blocks=2", "train.recompute=full"],
+            "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2", LOUD_TEXT],
+            "dmd2": [
+                *DMD2,
+                LOUD_TEXT,
+                "lora.rank=2",
+                "train.stream_blocks=2",
+                "train.recompute=full",
+            ],
             "dpo": [
                 *DPO,
                 f"data.path={self.pairs}",
