@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import runpy
 import sys
 import tempfile
@@ -63,7 +64,8 @@ def _settled_heap():
 def _on_the_host(request):
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    if "hunyuan" in request.node.name and Version(version("transformers")).release < (5, 22):
+    is_hunyuan_1 = re.search("hunyuan(?!15)", request.node.name)
+    if is_hunyuan_1 and Version(version("transformers")).release < (5, 22):
         pytest.skip("HunyuanVideo is refused on this version of transformers")
     device.select("cpu")
 

@@ -1,6 +1,6 @@
 """SageAttention, which rounds queries and keys to 8 bits and has no backward pass.
 
-It has run only as a stand-in, and never on a card. Tensors are [B, L, heads, D].
+Version 1 has run on a card, and version 2 only as a stand-in. Tensors are [B, L, heads, D].
 """
 
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 from mm.device.packages import failure
 
 _WIDEST_HEAD = 128
+# Version 1 also attends to the up to 63 empty keys that fill its last block. From this many keys
+# on, they take at most 1.5% of the weight.
+_FEWEST_KEYS = 4096
 _TOLERANCE = 0.15  # of the expected result's norm. Rounding to 8 bits costs a few hundredths.
 
 
@@ -30,10 +33,11 @@ def obstacle(device: torch.device, width: int, dtype: torch.dtype) -> str | None
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Attention to fewer keys than queries, as to a caption, is cheap and so stays exact."""
+    """Attention to few keys, or to fewer than there are queries, is cheap and so stays exact."""
     if mask is not None and mask.is_floating_point():
         return False
-    return v.dtype != torch.float32 and q.shape[3] <= _WIDEST_HEAD and k.shape[1] >= q.shape[1]
+    has_many_keys = k.shape[1] >= _FEWEST_KEYS and k.shape[1] >= q.shape[1]
+    return v.dtype != torch.float32 and q.shape[3] <= _WIDEST_HEAD and has_many_keys
 
 
 @torch.library.custom_op("mm::sage_attention", mutates_args=())

@@ -60,7 +60,7 @@ def test_a_video_from_the_card_is_the_hosts(jobs, name):
 def test_sage_attention_gives_nearly_the_same_video(tmp_path):
     pytest.importorskip("sageattention")
     wan = pipelines.save_wan(tmp_path / "wan", attention_head_dim=64)
-    size = {"frames": 9, "height": 64, "width": 64, "steps": 2, "guidance": 1}
+    size = {"frames": 33, "height": 352, "width": 352, "steps": 2, "guidance": 1}  # 4,356 tokens
     exact = mm.load(wan, CUDA).generate("a cat", **size)
     approximate = mm.load(wan, CUDA, "sampling.sage_attention=true").generate("a cat", **size)
     assert 0 < np.abs(exact - approximate).mean() < 0.02

@@ -34,7 +34,9 @@ def errors(code, folder, family, case, size, place, variant):
     settings = [f"train.device={place}", "train.precision=bf16"]
     code.trials.Trial(family, size, case).write(folder, settings, blocks)
     trial = code.common.read_trial(folder)
-    peer = code.with_diffusers.gradients(trial, "diffusers-eager")
+    # In bf16, diffusers' H3 adds up the tokens' modulation gradients one at a time, and loses some.
+    exact = SimpleNamespace(**vars(trial) | {"precision": "fp32"}) if family == "h3" else trial
+    peer = code.with_diffusers.gradients(exact, "diffusers-eager")
     expected = {name: grad.cpu() for name, grad in peer.items()}
     del peer
     device.free_unused()

@@ -37,6 +37,14 @@ def test_it_gives_plain_attention_to_the_visible_keys_and_changes_no_input(calls
     torch.testing.assert_close(out.float(), expected, atol=3e-3, rtol=0)
 
 
+def test_short_sequences_such_as_sound_stay_exact(monkeypatch):
+    calls, host = kernels.install_sage(monkeypatch, any_length=False), Cpu()
+    with torch.no_grad(), host.sage_attention(True):
+        for queries, keys in ((126, 126), (126, 1024), (126, 4096)):
+            host.attention(*(torch.ones(1, n, 1, 8).half() for n in (queries, keys, keys)))
+    assert len(calls) == 1
+
+
 @pytest.mark.slow
 def test_the_flag_gives_it_each_blocks_video_attention_and_nothing_else(wan, calls, tmp_path):
     words = ["sample", str(wan), "train.precision=bf16", "--prompt", "a cat", "--steps", "2"]

@@ -150,9 +150,11 @@ def flash_installed(version, fault=None, on_the_host=False):
             library._destroy()
 
 
-def install_sage(patch, fault=None):
+def install_sage(patch, fault=None, any_length=True):
     """Returns the list of its calls' queries. As in version 1, it changes the keys in place."""
     calls = []
+    if any_length:
+        patch.setattr("mm.device.sage._FEWEST_KEYS", 1)
 
     def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **kwargs):
         assert q.dtype == k.dtype == v.dtype != torch.float32
