@@ -51,7 +51,6 @@ class Cuda(Accelerator):
         # In recent versions of torch, some eager operators are Triton kernels too.
         if not self._compiles and (native := getattr(torch.backends, "python_native", None)):
             native.triton.enabled = False
-        self._uses_cudnn = False
         self._bias_wins: dict[tuple[int, ...], bool] = {}
 
     @staticmethod
@@ -89,7 +88,7 @@ class Cuda(Accelerator):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """The kernel wants the mask's rows to start at multiples of 8, and torch compiles one
         graph for lengths that give that and one for the others. So they always get some padding."""
-        trains_with_cudnn = self._uses_cudnn and torch.is_grad_enabled()
+        trains_with_cudnn = cudnn.may_compute_gradients(v.dtype)
         if trains_with_cudnn:
             k, v, mask = cudnn.with_safe_length(k, v, mask)
         is_for_sage = self._uses_sage and sage.suits(q, k, v, mask)
@@ -142,7 +141,7 @@ class Cuda(Accelerator):
         seconds = {}
         _kernel_order.close()
         newer_flash.use("")
-        self._uses_cudnn = False
+        cudnn.in_use = False
         for name, kernel in _KERNELS.items():
             # A kernel that cannot take this card, shape or dtype warns, and then raises.
             with (
@@ -155,7 +154,7 @@ class Cuda(Accelerator):
             seconds |= self._newer_flash_seconds(query, dtype, calls)
         best = min(seconds, key=seconds.__getitem__, default="flash")
         newer_flash.use(best)
-        self._uses_cudnn = best == "cuDNN"
+        cudnn.in_use = best == "cuDNN"
         first = _KERNELS.get(best, SDPBackend.FLASH_ATTENTION)
         order = [first, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         kernels = list(dict.fromkeys([*order, SDPBackend.MATH]))

@@ -12,6 +12,13 @@ from torch import Tensor
 _KEY_TILE = 128
 _HIDDEN_KEYS = 8
 
+# For the whole process, as torch's setting is. Until a kernel is chosen, torch may pick this one.
+in_use = True
+
+
+def may_compute_gradients(dtype: torch.dtype) -> bool:
+    return in_use and torch.is_grad_enabled() and dtype != torch.float32
+
 
 def with_safe_length(
     k: Tensor, v: Tensor, mask: Tensor | None

@@ -23,7 +23,7 @@ def compile_block(block: nn.Module, any_length: bool = True) -> None:
     from torch._inductor import config as inductor
 
     torch._dynamo.config.recompile_limit = _VARIANTS
-    # At real sizes on a GPU, that fusion leaves the gradients of a norm's scale and shift unwritten.
+    # At real sizes on a GPU, this fusion leaves a modulation table's gradient partly unwritten.
     inductor.triton.mix_order_reduction = False
     wrap_forward(block, _compiled, torch.compile)
     if any_length and isinstance(block, Block):

@@ -27,7 +27,8 @@ MODELS = {
     "ltx": [],
 }
 # Latent shapes, whose first has a token count that 8 divides, each with two captions' lengths.
-BATCHES = [((4, 8, 8), (8, 3)), ((3, 6, 10), (21, 5)), ((5, 6, 6), (9, 43)), ((2, 8, 12), (2, 40))]
+# None leaves half a tile of keys, for which cuDNN needs a graph of its own.
+BATCHES = [((4, 8, 12), (8, 3)), ((3, 6, 10), (21, 5)), ((5, 6, 6), (9, 43)), ((2, 8, 10), (2, 40))]
 
 
 def graphs_after_each(batches, *settings):

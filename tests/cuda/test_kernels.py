@@ -10,6 +10,7 @@ from torch.nn.attention import _fa3, _fa4
 
 from mm import device
 from mm.cli import main
+from mm.device import cuda
 from mm.nn.quantized import quantized_linear
 from mm.nn.sparse import sparse_attention
 from mm.nn.tiles import Sparsity
@@ -132,6 +133,25 @@ def test_cudnn_is_chosen_only_where_its_plans_pay(card, calls, expected, monkeyp
     before, x = null_driver.count("plans"), empty(1, 77 + calls, 2, 64)
     attend(x, x, x)
     assert (null_driver.count("plans") > before) == (expected == "cuDNN")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_cudnn_never_trains_on_half_a_tile_of_keys(card, compiled, monkeypatch):
+    """tests/device/test_cudnn.py checks the gradients on a card."""
+    monkeypatch.delitem(cuda._KERNELS, "flash")
+    assert card.choose_attention((1, 256, 2, 64), torch.bfloat16) == "cuDNN"
+    attend = torch.compile(card.attention, fullgraph=True) if compiled else card.attention
+    q, k = (empty(1, length, 2, 64, requires_grad=True) for length in (100, 192))
+    lengths = set()
+
+    def note_length(saved):
+        if saved.ndim == 4 and saved.shape[3] == 64:
+            lengths.add(saved.shape[2])
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(note_length, lambda saved: saved):
+        attend(q, k, k)
+    assert lengths == {100, 200}
 
 
 def race(card, monkeypatch, flash, ticks):

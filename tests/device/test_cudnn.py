@@ -19,8 +19,7 @@ def card(monkeypatch):
     card.configure(TrainConfig(precision="bf16", compile=True))
     if card.choose_attention((1, 256, 2, WIDTH), torch.bfloat16) != "cuDNN":
         pytest.skip("cuDNN's attention does not run on this card")
-    yield card
-    cuda._kernel_order.close()
+    return card
 
 
 def drawn(*lengths):
