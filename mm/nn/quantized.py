@@ -1,7 +1,7 @@
 """Frozen layers that stay quantised, and are decoded for each product or lookup."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,30 +59,42 @@ def _by_columns(values: Tensor, format: Format, column_scales: Tensor | None) ->
     return values
 
 
+def operands(
+    x: Tensor, packed: Tensor, format: str, column_scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The input and the decoded matrix of the layer's product. Only an operator may call this."""
+    kind = format_named(format)
+    matrix = _decoded(packed, kind, x.shape[-1], x.dtype)
+    if x.numel() < matrix.numel():
+        return _by_columns(x, kind, column_scales), matrix
+    return x, _by_columns(matrix, kind, column_scales)
+
+
 # Operators, so that neither autograd nor the compiler can see a decoded matrix and keep it.
 @torch.library.custom_op("mm::quantized_linear", mutates_args=())
 def quantized_linear(
     x: Tensor, packed: Tensor, bias: Tensor | None, format: str, column_scales: Tensor | None = None
 ) -> Tensor:
-    kind = format_named(format)
-    matrix = _decoded(packed, kind, x.shape[-1], x.dtype)
-    if x.numel() < matrix.numel():
-        x = _by_columns(x, kind, column_scales)
-    else:
-        matrix = _by_columns(matrix, kind, column_scales)
-    return F.linear(x, matrix, bias)
+    return F.linear(*operands(x, packed, format, column_scales), bias)
 
 
 @torch.library.custom_op("mm::quantized_linear_backward", mutates_args=())
-def _input_gradient(
-    grad: Tensor, packed: Tensor, column_scales: Tensor | None, columns: int, format: str
+def input_gradient(
+    grad: Tensor,
+    packed: Tensor,
+    column_scales: Tensor | None,
+    columns: int,
+    format: str,
+    factors: Sequence[Tensor],
 ) -> Tensor:
+    """`factors` is empty, or two matrices whose product is added."""
     kind = format_named(format)
     matrix = _decoded(packed, kind, columns, grad.dtype)
     if grad.shape[:-1].numel() < len(matrix):
-        return _by_columns(grad @ matrix, kind, column_scales)
+        result = _by_columns(grad @ matrix, kind, column_scales)
+        return result.addmm_(*factors) if factors else result
     matrix = _by_columns(matrix, kind, column_scales)
-    return grad @ matrix
+    return torch.mm(*factors).addmm_(grad, matrix) if factors else grad @ matrix
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -93,13 +105,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     others = [None] * (len(ctx.needs_input_grad) - 1)
-    return _input_gradient(grad, *ctx.saved_tensors, ctx.columns, ctx.format), *others
+    return input_gradient(grad, *ctx.saved_tensors, ctx.columns, ctx.format, []), *others
 
 
 quantized_linear.register_autograd(_backward, setup_context=_save)
 quantized_linear.register_fake(lambda x, packed, *_: x.new_empty(*x.shape[:-1], len(packed)))
-_input_gradient.register_fake(
-    lambda grad, packed, scales, columns, _: grad.new_empty(*grad.shape[:-1], columns)
+input_gradient.register_fake(
+    lambda grad, packed, scales, columns, *_: grad.new_empty(*grad.shape[:-1], columns)
 )
 OPERATOR = torch.ops.mm.quantized_linear.default  # as a dispatch mode sees it
 
@@ -165,7 +177,7 @@ class QuantizedLinear(FrozenLinear):
 
     def __init__(self, layer: nn.Linear, format: Format) -> None:
         super().__init__(layer, _unfilled(layer, format), layer.bias, torch.float32)
-        self.format, self._format_name = format, format.name
+        self.format, self.format_name = format, format.name
         self.register_parameter("column_scales", None)
         if format.has_column_scales:
             scales = torch.empty(layer.in_features, device="meta")
@@ -175,7 +187,7 @@ class QuantizedLinear(FrozenLinear):
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if self.bias is None else self.bias.to(x.dtype)
-        output = quantized_linear(x, self.weight, bias, self._format_name, self.column_scales)
+        output = quantized_linear(x, self.weight, bias, self.format_name, self.column_scales)
         if self.change is not None:
             output = output + quantized_linear(x, self.change, None, INT8.name)
         if self.down is not None and self.up is not None:

@@ -7,8 +7,9 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from mm.nn.lora import Factors
-from mm.nn.lora_linear import lora_linear
+from mm.nn.lora_linear import lora_linear, quantized_lora_linear
 from mm.nn.model import OWN_ADAPTER
+from mm.nn.quantized import QuantizedLinear
 
 
 class LoraLinear(lora.Linear):
@@ -33,7 +34,7 @@ class LoraLinear(lora.Linear):
             return self.base_layer(x)
         base, down, up = self.base_layer, self.lora_A[self.adapter], self.lora_B[self.adapter]
         scale = self.scaling[OWN_ADAPTER]
-        if type(base) is nn.Linear and not any(w.requires_grad for w in base.parameters()):
+        if _is_one_frozen_product(base):
             return _as_one_operator(x, base, down.weight, up.weight, scale)
         # The compiler fuses this sum into the next kernel. Tensor parallelism needs these calls.
         if torch.compiler.is_compiling() or not isinstance(base, nn.Linear):
@@ -49,13 +50,22 @@ class LoraLinear(lora.Linear):
         return output.unflatten(0, x.shape[:-1])
 
 
+def _is_one_frozen_product(base: nn.Module) -> bool:
+    if type(base) is QuantizedLinear:
+        return base.change is None and base.down is None
+    return type(base) is nn.Linear and not any(w.requires_grad for w in base.parameters())
+
+
 def _as_one_operator(x: Tensor, base: nn.Linear, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    dtype = base.weight.dtype
+    dtype = x.dtype if isinstance(base, QuantizedLinear) else base.weight.dtype
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
     if scale != 1:
         down = down * scale
     rows = x.flatten(0, -2).to(dtype)
     bias = None if base.bias is None else base.bias.to(dtype)
-    output = lora_linear(rows, base.weight.to(dtype), bias, down.to(dtype), up.to(dtype))
+    if isinstance(base, QuantizedLinear):
+        output = quantized_lora_linear(rows, base, bias, down.to(dtype), up.to(dtype))
+    else:
+        output = lora_linear(rows, base.weight.to(dtype), bias, down.to(dtype), up.to(dtype))
     return output.unflatten(0, x.shape[:-1])

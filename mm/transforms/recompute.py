@@ -84,7 +84,7 @@ def _save_expensive_outputs(
     if operator in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default):
         inputs, outputs = _sizes(args[-1])
         narrows = inputs > 2 * outputs
-    elif operator in (quantized.OPERATOR, lora_linear.OPERATOR):
+    elif operator in (quantized.OPERATOR, *lora_linear.OPERATORS):
         narrows = args[0].shape[-1] > 2 * args[1].shape[0]
     attends = current().is_attention(operator)
     if narrows or (attends and (all_attention or _has_many_keys(*args[:2]))):

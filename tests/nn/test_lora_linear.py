@@ -7,9 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from mm.nn.quantized import QuantizedLinear
 from mm.transforms.lora_layer import LoraLinear
 from mm.transforms.recompute import recompute_block
+from mm.weights.quantization import format_named, pack_column_scales
 
 
 def both_layers(inputs, outputs, bias, alpha):
@@ -77,3 +80,22 @@ def test_selective_recompute_keeps_the_low_rank_product():
     with Products():
         ours(torch.randn(5, 8)).sum().backward()
     assert products.count((5, 2)) == 2  # that product, and its gradient
+
+
+@pytest.mark.parametrize("rows", [3, 300])  # A rotation or scale goes on the side with fewer.
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+@pytest.mark.parametrize("name", ["int8", "int8_convrot16", "nvfp4_awq"])
+def test_over_a_quantised_base_it_is_peft_over_the_decoded_one(name, recompute, rows):
+    ours, theirs = both_layers(64, 32, True, 3)
+    base = ours[0].base_layer = QuantizedLinear(ours[0].base_layer, format_named(name))
+    # Any bytes in this range are finite values and scales.
+    packed = torch.randint(50, 60, base.weight.shape, dtype=torch.int8)
+    base.weight = nn.Parameter(packed, requires_grad=False)
+    if base.column_scales is not None:
+        base.column_scales = nn.Parameter(pack_column_scales(torch.rand(64) + 0.5), False)
+    theirs[0].base_layer.weight.data = base.dense()
+    recompute_block(ours, recompute)
+    x = torch.randn(1, rows, 64, requires_grad=True)
+    found, expected = (tree_leaves(output_and_gradients(model, x)) for model in (ours, theirs))
+    for tensor, right in zip(found, expected, strict=True):
+        assert (tensor - right).norm() < 1e-5 * right.norm()

@@ -50,6 +50,17 @@ def request(pipeline, name, folder, step_cache, seed=0):
     return pipeline.request("blur", given, size, 8, STEPS, 3.0, seed, step_cache, as_baseline=True)
 
 
+def after_each_call(block, hook):
+    """As a forward hook, but that would see H3's text and sound joined."""
+
+    class Hooked(type(block)):
+        def __call__(self, *arguments):
+            output = super().__call__(*arguments)
+            return hook(self, arguments, output) or output
+
+    block.__class__ = Hooked
+
+
 class Definition:
     """Every block runs at every step, and hooks replace the last one's output in skipped steps."""
 
@@ -59,8 +70,8 @@ class Definition:
             first, *_, last = predictor.row_blocks().values()
             predictor.register_forward_pre_hook(self.start_pass)
             predictor.register_forward_hook(self.end_pass)
-            first.register_forward_hook(self.decide)
-            last.register_forward_hook(self.replace)
+            after_each_call(first, self.decide)
+            after_each_call(last, self.replace)
             embed = predictor.embed
             predictor.embed = lambda inputs, embed=embed: self.note_grid(embed(inputs))
 
