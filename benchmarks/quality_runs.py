@@ -19,6 +19,7 @@ MODEL = (
 METHODS = {
     "stratified": ("diffusion.stratified=true",),
     "muon": ("train.optimizer=muon", "train.muon_momentum=0.85"),
+    "low-momentum": ("train.muon_momentum=0.7",),
     "routing": ("train.token_routing=0.5",),
     # As in `fast`, the coarse stage's clips are too short to be sparse.
     "sparsity": (
@@ -28,6 +29,7 @@ METHODS = {
     "repa": ("recipe=quality_recipes:Repa",),
     "stages": ("data.stages=[{until: 0.8, scale: 0.5}]",),
     "stages-half": ("data.stages=[{until: 0.5, scale: 0.5}]",),
+    "stages-quarter": ("data.stages=[{until: 0.25, scale: 0.5}]",),
 }
 
 

@@ -26,6 +26,7 @@ class Study(NamedTuple):
     defaults: Run
     other_rates: tuple[float, ...]  # at which the defaults did worse
     best: Run  # of those whose samples show no seams
+    longer: list[Run]  # the best one with the steps that it needs to equal the defaults
     others: list[Run]
 
 
@@ -47,7 +48,7 @@ def from_scratch(data: Path) -> Study:
         run("muon stratified stages routing", 1150),
         run("muon stages sparsity", 1100),
     ]
-    return Study(run("", 900, 0.004), (0.002,), run("muon stages", 860), others)
+    return Study(run("", 900, 0.004), (0.002,), run("muon stages", 860), [], others)
 
 
 def lora(data: Path, base: Path) -> Study:
@@ -65,12 +66,17 @@ def lora(data: Path, base: Path) -> Study:
         run("muon", 200, 0.048),
         run("muon sparsity", 340, 0.024),
         run("muon repa", 175, 0.024),
+        run("muon stratified", 200, 0.032),
+        run("muon low-momentum", 200, 0.032),
+        run("muon stages-quarter", 245, 0.032),
     ]
-    return Study(run("", 400, 0.016), (0.002, 0.008, 0.032), run("muon", 200, 0.024), others)
+    best, longer = (run("muon", steps, 0.024) for steps in (200, 260))
+    return Study(run("", 400, 0.016), (0.002, 0.008, 0.032), best, [longer], others)
 
 
 def compare(study: Study) -> None:
-    rows = [[run._replace(seed=seed) for seed in SEEDS] for run in (study.defaults, study.best)]
+    repeated = study.defaults, study.best, *study.longer
+    rows = [[run._replace(seed=seed) for seed in SEEDS] for run in repeated]
     rows += [[study.defaults._replace(lr=lr)] for lr in study.other_rates]
     rows += [[run] for run in study.others]
     whole = statistics.mean(run.train().seconds for run in rows[0])
