@@ -81,7 +81,7 @@ class Traces(NamedTuple):
 
 
 class PredictorMemory:
-    """Blocks are traced without compiling, which could only save memory."""
+    """Blocks are traced without compiling. Compiled, they take about as much or less."""
 
     def __init__(
         self,
