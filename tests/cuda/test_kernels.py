@@ -138,7 +138,7 @@ def test_cudnn_is_chosen_only_where_its_plans_pay(card, calls, expected, monkeyp
 @pytest.mark.parametrize("compiled", [False, True])
 def test_cudnn_never_trains_on_half_a_tile_of_keys(card, compiled, monkeypatch):
     """tests/device/test_cudnn.py checks the gradients on a card."""
-    monkeypatch.delitem(cuda._KERNELS, "flash")
+    monkeypatch.setattr(cuda, "_KERNELS", {"cuDNN": cuda._KERNELS["cuDNN"]})
     assert card.choose_attention((1, 256, 2, 64), torch.bfloat16) == "cuDNN"
     attend = torch.compile(card.attention, fullgraph=True) if compiled else card.attention
     q, k = (empty(1, length, 2, 64, requires_grad=True) for length in (100, 192))

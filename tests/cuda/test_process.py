@@ -15,11 +15,14 @@ from tests.support.jobs import Jobs
 SANITIZED = """
 import sys
 from torch.cuda import _sanitizer
+from torch.utils.checkpoint import set_checkpoint_early_stop
 from mm.cli import main
 from mm.device.cuda import Cuda
 from mm.transforms import offload
 
 _sanitizer.enable_cuda_sanitizer()
+# A recompute stops early by an exception, which the sanitizer loses if a tensor is freed meanwhile.
+(whole_recompute := set_checkpoint_early_stop(False)).__enter__()
 offload._SMALLEST = 0
 Cuda.total_memory = lambda self: None
 if sys.argv[1] == "forget-to-wait":

@@ -14,7 +14,7 @@ WIDTH = 128
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.delitem(cuda._KERNELS, "flash")
+    monkeypatch.setattr(cuda, "_KERNELS", {"cuDNN": cuda._KERNELS["cuDNN"]})
     card = device.select("cuda")
     card.configure(TrainConfig(precision="bf16", compile=True))
     if card.choose_attention((1, 256, 2, WIDTH), torch.bfloat16) != "cuDNN":
