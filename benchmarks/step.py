@@ -115,12 +115,10 @@ def race(
     """
     results: dict[str, dict[str, Any]] = {}
     slack, expected = 1e-4 if dtype == torch.float32 else 5e-2, None
-    firsts = []
     for contender in field:
         contender.ask("load", str(folder), contender.name)
         answer = contender.ask("time")
         first = torch.tensor(answer["values"])
-        firsts.append(answer["seconds"])
         if not (given.hollow or contender.name in SKIPPING):
             expected = first if expected is None else expected
             if not (error := _error(first, expected)) <= slack:
@@ -129,9 +127,11 @@ def race(
         results[contender.name]["first_step"] = answer["seconds"]
     for contender in (contender for contender in field if "matched" in contender.name):
         limit = results[PEER]["added_mib"]
-        results[contender.name] = match_memory(contender, folder, limit)
-    times, rate = [] if given.rounds else [firsts], matmul_rate(dtype)
-    if device.current().accelerator and given.rounds:
+        results[contender.name] |= match_memory(contender, folder, limit)
+    times, rate = [], matmul_rate(dtype)
+    if not given.rounds:
+        times = [[result["first_step"] for result in results.values()]]
+    elif device.current().accelerator:
         series = [contender.ask("series", given.rounds) for contender in field]
         times = [list(row) for row in zip(*series, strict=True)]
     else:
