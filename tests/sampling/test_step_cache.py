@@ -9,6 +9,7 @@ import torch
 import mm
 from mm.sampling.shared_blocks import SharedBlocks
 from tests.support import models, runs
+from tests.support.hooks import after_each_call
 
 STEPS = 8
 
@@ -22,12 +23,6 @@ def sample(pipeline, name, folder, step_cache):
     return pipeline.latents("a cat", request)[0]
 
 
-def by_stream(block, output):
-    if block.streams and len(output) == 2:  # MiniMax H3's hooks see text and sound as one.
-        return dict(zip(("video", "others"), output, strict=True))
-    return dict(zip(("video", "text", *block.streams), output, strict=True))
-
-
 class Definition:
     """Every block runs at every step. On the steps that would be skipped, the last block's output
     becomes the first one's, plus the difference between the two in the same pass of the last step
@@ -37,8 +32,8 @@ class Definition:
         first, *_, last = predictor.row_blocks().values()
         self.passes, self.added, self.skipped = Counter(), {}, ()
         predictor.register_forward_pre_hook(self.count)
-        first.register_forward_hook(self.keep)
-        last.register_forward_hook(self.replace)
+        after_each_call(first, self.keep)
+        after_each_call(last, self.replace)
 
     def count(self, predictor, arguments):
         time = arguments[0].timesteps.max().item()
@@ -46,10 +41,10 @@ class Definition:
         self.step, self.place = len(self.passes) - 1, self.passes[time]
 
     def keep(self, block, arguments, output):
-        self.first = by_stream(block, output)
+        self.first = dict(zip(("video", "text", *block.streams), output, strict=True))
 
     def replace(self, block, arguments, output):
-        states = by_stream(block, output)
+        states = dict(zip(("video", "text", *block.streams), output, strict=True))
         for name in [name for name in states if name != "text" and states[name] is not None]:
             if self.step in self.skipped:
                 states[name] = self.first[name] + self.added[self.place, name]

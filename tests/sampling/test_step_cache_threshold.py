@@ -16,6 +16,7 @@ import mm
 from mm.cli import main
 from mm.planning.live_bytes import LiveBytes
 from tests.support import models, pipelines, runs
+from tests.support.hooks import after_each_call
 from tests.support.models.ltx2 import save_upscaler
 from tests.support.subsets import in_ci
 
@@ -48,17 +49,6 @@ def request(pipeline, name, folder, step_cache, seed=0):
         files, size = models.given(folder, model.shape), model.shape
         given = {flag[2:].replace("-", "_"): files[flag] for flag in model.flags}
     return pipeline.request("blur", given, size, 8, STEPS, 3.0, seed, step_cache, as_baseline=True)
-
-
-def after_each_call(block, hook):
-    """As a forward hook, but that would see H3's text and sound joined."""
-
-    class Hooked(type(block)):
-        def __call__(self, *arguments):
-            output = super().__call__(*arguments)
-            return hook(self, arguments, output) or output
-
-    block.__class__ = Hooked
 
 
 class Definition:
