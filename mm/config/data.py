@@ -8,15 +8,20 @@ from pydantic import (
     Discriminator,
     Field,
     PrivateAttr,
+    SerializerFunctionWrapHandler,
     Tag,
+    field_validator,
+    model_serializer,
     model_validator,
 )
 
 from mm.common.errors import UserError
 from mm.common.text import system_encoding
+from mm.config import keys
 from mm.config.keys import fixed, free, per_job, tunable
 from mm.config.stages import StageConfig, Stages
 from mm.config.values import (
+    Amount,
     Caption,
     CodePage,
     Fps,
@@ -30,6 +35,23 @@ from mm.config.values import (
     Share,
     Side,
 )
+
+Automatic = Literal["auto", "auto_size", "auto_length"]
+Buckets = Annotated[
+    Annotated[Automatic, Tag("<auto>")]
+    | Annotated[list[tuple[Frames, Side, Side]], Field(max_length=1024), Tag("<listed>")],
+    Discriminator(lambda value: "<auto>" if isinstance(value, str) else "<listed>"),
+]
+Window = Literal["start", "random", "all"]
+Repeats = Annotated[int, Field(gt=0, le=10_000), Number]
+SIZE_KEYS = ("frames", "height", "width", "buckets")
+
+
+def automatic_buckets(*, size: bool, length: bool) -> Automatic | None:
+    """The value of `buckets` with which sizes, lengths, both or neither come from the data."""
+    if size:
+        return "auto" if length else "auto_size"
+    return "auto_length" if length else None
 
 
 class DatasetOptions(Section):
@@ -49,11 +71,42 @@ class DatasetOptions(Section):
 class DatasetConfig(DatasetOptions):
     path: LocalPath = Field(description="A folder, a manifest or tar shards.")
     weight: Rate | None = tunable(None, "This dataset's share of the samples.")
+    repeats: Repeats | None = keys.encoding(
+        None, "How many times an epoch each of its clips comes."
+    )
+    loss_weight: Amount | None = tunable(None, "A factor on the loss of each of its samples.")
+    frames: Frames | None = keys.encoding(None, "In place of `data.frames`, for this dataset.")
+    height: Side | None = keys.encoding(None, "In place of `data.height`, for this dataset.")
+    width: Side | None = keys.encoding(None, "In place of `data.width`, for this dataset.")
+    buckets: Buckets | None = keys.encoding(None, "In place of `data.buckets`, for this dataset.")
+    window: Window | None = tunable(None, "In place of `data.window`, for this dataset.")
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
         return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("buckets")
+    @classmethod
+    def _null_is_one_size(cls, buckets: Any) -> Any:
+        return [] if buckets is None else buckets
+
+    @model_serializer(mode="wrap")
+    def _without_open_buckets(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Buckets that are left out must not be stored as null, which means one size."""
+        values: dict[str, Any] = dump(self)
+        if self.buckets is None:
+            values.pop("buckets", None)
+        return values
+
+    @property
+    def has_sizes(self) -> bool:
+        return any(getattr(self, key) is not None for key in SIZE_KEYS)
+
+    @property
+    def reading_options(self) -> dict[str, Any]:
+        """All that decides which clips and captions it lists."""
+        return self.model_dump(include={"path", *DatasetOptions.model_fields})
 
 
 # The tags keep pydantic from reporting a mistake once for each form.
@@ -61,13 +114,6 @@ DataPath = Annotated[
     Annotated[LocalPath, Tag("<one>")]
     | Annotated[list[DatasetConfig], Field(min_length=1), Tag("<several>")],
     Discriminator(lambda value: "<several>" if isinstance(value, list | tuple) else "<one>"),
-]
-
-Automatic = Literal["auto", "auto_size", "auto_length"]
-Buckets = Annotated[
-    Annotated[Automatic, Tag("<auto>")]
-    | Annotated[list[tuple[Frames, Side, Side]], Field(max_length=1024), Tag("<listed>")],
-    Discriminator(lambda value: "<auto>" if isinstance(value, str) else "<listed>"),
 ]
 
 
@@ -89,7 +135,7 @@ class DataConfig(DatasetOptions):
     stages_total: Positive | None = fixed(
         None, "The steps of which an `until` is a share. Left out, those that the run began with."
     )
-    window: Literal["start", "random", "all"] | None = tunable(
+    window: Window | None = tunable(
         None, "Where a clip's frames come from. Left out, `start`, but uncut footage is refused."
     )
     crop: Literal["center", "random"] = tunable("center", "Along the side that overhangs.")
@@ -117,10 +163,17 @@ class DataConfig(DatasetOptions):
     def _weights(self) -> Self:
         if len({dataset.weight is None for dataset in self.datasets}) > 1:
             raise ValueError("data.path: give a weight to every dataset, or to none")
+        if any(dataset.weight and (dataset.repeats or 1) > 1 for dataset in self.datasets):
+            raise ValueError(
+                "data.path: give weights or repeats, not both. A weight is a dataset's share of "
+                "the samples, and repeats say how many times an epoch each of its clips comes"
+            )
+        if self.datasets and all(dataset.loss_weight == 0 for dataset in self.datasets):
+            raise ValueError("data.path: every loss_weight is 0, so nothing would be learned")
         if any(bool(dataset.pairs) != bool(self.pairs) for dataset in self.datasets):
             raise ValueError("data.pairs is for all datasets together")
-        if self.pairs and self.window == "all":
-            raise ValueError("data.window=all does not work with pairs. Use start or random")
+        if self.pairs and (key := self.key_with_window("all")):
+            raise ValueError(f"{key}=all does not work with pairs. Use start or random")
         return self
 
     @property
@@ -129,6 +182,64 @@ class DataConfig(DatasetOptions):
         listed = [DatasetConfig(path=self.path)] if isinstance(self.path, str) else self.path or []
         shared = self.model_dump(include=set(DatasetOptions.model_fields))
         return [DatasetConfig(**shared | item.model_dump(exclude_none=True)) for item in listed]
+
+    @property
+    def windows(self) -> list[Window | None]:
+        """Each dataset's own, or else this section's."""
+        return [dataset.window or self.window for dataset in self.datasets]
+
+    def key_with_window(self, window: Window) -> str | None:
+        """The first key that gives any clips this window."""
+        for index, dataset in enumerate(self.datasets):
+            if dataset.window == window:
+                return f"data.path.{index}.window"
+        is_used = window in self.windows or not self.datasets
+        return "data.window" if self.window == window and is_used else None
+
+    def sized_for(self, dataset: DatasetConfig) -> Self:
+        """This section with a dataset's own sizes. What it states no longer follows the data."""
+        if not dataset.has_sizes:
+            return self
+        sized = self.model_copy(update={"path": [dataset]})
+        sized.frames = dataset.frames or self.frames
+        sized.height = dataset.height or self.height
+        sized.width = dataset.width or self.width
+        states_size = bool(dataset.height or dataset.width)
+        if dataset.buckets is not None:
+            sized.buckets = dataset.buckets
+        elif self.listed_buckets:
+            _, height, width = sized.model_copy(update={"buckets": None}).shapes[0]
+            has_videos = any(frames > 1 for frames, _, _ in self.listed_buckets)
+            sized.buckets = []
+            for frames, *size in self.listed_buckets:
+                if dataset.frames and (frames > 1 or not has_videos):
+                    frames = dataset.frames
+                rows, columns = (height, width) if states_size else size
+                sized.buckets.append((frames, rows, columns))
+        else:
+            sized.buckets = automatic_buckets(
+                size=self.auto_size and not states_size,
+                length=self.auto_length and not dataset.frames,
+            )
+        return sized
+
+    @property
+    def sizings(self) -> dict[str, Self]:
+        """Each set of sizes that some clips train at, by the prefix of its keys."""
+        datasets = self.datasets
+        found = {}
+        if not (datasets and all(dataset.has_sizes for dataset in datasets)):
+            found["data"] = self
+        for index, dataset in enumerate(datasets):
+            if dataset.has_sizes:
+                found[f"data.path.{index}"] = self.sized_for(dataset)
+        return found
+
+    @property
+    def all_shapes(self) -> list[Shape]:
+        """The `shapes` of all datasets together."""
+        shapes = (shape for sizing in self.sizings.values() for shape in sizing.shapes)
+        return list(dict.fromkeys(shapes))
 
     def require_path(self) -> None:
         if not self.path:
@@ -179,8 +290,8 @@ class DataConfig(DatasetOptions):
 
     @property
     def stage_shapes(self) -> list[Shape]:
-        """What the stages make of `shapes`."""
-        return [self.shape_in(stage, shape) for stage in self.stages for shape in self.shapes]
+        """What the stages make of `all_shapes`."""
+        return [self.shape_in(stage, shape) for stage in self.stages for shape in self.all_shapes]
 
     @property
     def has_stage_shares(self) -> bool:
