@@ -19,13 +19,18 @@ MEDIA_KINDS = (*FRAME_KINDS, *FILE_KINDS)
 # A sample's files each have a slot: their kind, with a number for any reference after the first.
 MAX_REFERENCES = 12
 REFERENCE_SLOTS = ("reference", *(f"reference.{place}" for place in range(1, MAX_REFERENCES)))
-FILE_SLOTS = (*FILE_KINDS, *REFERENCE_SLOTS[1:])
+CONDITION_SLOTS = (*FILE_KINDS, *REFERENCE_SLOTS[1:])
+# A row may also name files that are no condition: where its loss counts, and its sound.
+LOSS_MASK = "loss_mask"
+AUDIO_FILE = "audio"
+# A run's fingerprint depends on each slot's place, so a new one goes at the end.
+FILE_SLOTS = (*CONDITION_SLOTS, LOSS_MASK, AUDIO_FILE)
 SOUND_SUFFIX = ".sound"  # after a reference's slot, for its sound
 # This section's other keys, and the other arguments of `generate` and `SoRAModel.encode`.
 RESERVED_NAMES = (
     *("first_and_last", "extend_frames", "prompt", "negative_prompt", "image", "last_image"),
     *("video", "audio", "strength", "frames", "height", "width", "fps", "steps", "guidance"),
-    *("seed", "step_cache", "return_sound", "clip", "caption", "sound", "start"),
+    *("seed", "step_cache", "return_sound", "clip", "caption", "sound", "start", LOSS_MASK),
 )
 _ROUNDING = 1e-6
 

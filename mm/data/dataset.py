@@ -18,7 +18,7 @@ import numpy as np
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress, silent
-from mm.config.conditions import FILE_KINDS, FILE_SLOTS, Kinds, kind_of
+from mm.config.conditions import CONDITION_SLOTS, FILE_KINDS, FILE_SLOTS, LOSS_MASK, Kinds, kind_of
 from mm.config.data import DataConfig
 from mm.config.stages import StageConfig
 from mm.config.values import Shape
@@ -170,10 +170,15 @@ class Dataset:
             )
         return self.contents
 
-    def condition_files(self, clip: int) -> dict[str, Media]:
-        """Its control, mask and reference files in use, by slot and lined up with the clip."""
+    def named_files(self, clip: int) -> dict[str, Media]:
+        """The files in use that its row names, by slot and lined up with the clip."""
         pairing, row = self.listing.pairing, int(self.rows[clip])
         return pairing.aligned(row, self[clip].media) if pairing.bits[row] else {}
+
+    def condition_files(self, clip: int) -> dict[str, Media]:
+        """Of those, its control, mask and reference files."""
+        files = self.named_files(clip)
+        return {slot: media for slot, media in files.items() if slot in CONDITION_SLOTS}
 
     def _columns(self, clip: int) -> list[NamedFile]:
         named = self.listing.pairing.files(int(self.rows[clip]))
@@ -207,7 +212,8 @@ class Dataset:
         """Collective. Like `hash_contents`, for the condition files in use."""
         pairing = self.listing.pairing
         rows, slots = np.divmod(pairing.items, SLOTS)
-        items = pairing.items[(slots > 0) & np.isin(rows, self.rows)]
+        is_encoded = (slots > 0) & (slots != item_of(0, LOSS_MASK))
+        items = pairing.items[is_encoded & np.isin(rows, self.rows)]
         if self.condition_contents or not len(items):
             return
 
@@ -228,7 +234,9 @@ class Dataset:
         """All that decides its row and its files' pixels, bar the framing. Hash them first."""
         row = int(self.rows[clip])
         key = self.row_key(clip)
-        for kind, media in self.condition_files(clip).items():
+        for kind, media in self.named_files(clip).items():
+            if kind == LOSS_MASK:  # A store does not hold it: it is read anew for each sample.
+                continue
             assert self._condition_digests, "hash_condition_files comes first"
             items, table = self._condition_digests
             place = int(np.searchsorted(items, item_of(row, kind)))
@@ -304,8 +312,9 @@ def scan(
     Only the conditions of `condition_kinds` are opened, and only they can skip a clip. A kind
     that is not in `FILE_SLOTS` is a column, and is spelled `KIND_path` here if it names files.
     A row may have several references only if their slots are among the kinds.
+    Loss masks are in use with any model.
     """
-    kinds = tuple(kind for kind in FILE_SLOTS if kind in condition_kinds)
+    kinds = tuple(kind for kind in FILE_SLOTS if kind in (*condition_kinds, LOSS_MASK))
     kinds += tuple(sorted(set(condition_kinds) - set(FILE_SLOTS)))
     config.require_path()
     world, listings = world or World(), list[Listing]()

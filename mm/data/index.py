@@ -35,7 +35,7 @@ from mm.data.workers import Workers, chunks
 from mm.media.base import ABSENT, ClipError, Facts, Media
 from mm.media.span import WHOLE, Crop, Span
 
-VERSION = 4  # raise it when the same files start to give other entries or probes
+VERSION = 5  # raise it when the same files start to give other entries or probes
 # Up to this many clips, every file is probed. Above it, sizes that a manifest states are used,
 # except for spans: only the file can tell which frames a span means.
 PROBE_ALL_UP_TO = 10_000
@@ -52,7 +52,7 @@ _TABLES = re.compile(
 _BYTES = pa.large_binary()
 _LOOKS = [("mark", pa.uint32()), *((n, pa.float64()) for n in FACTS), ("problem", _BYTES)]
 _FILE = [("file_mark", pa.uint32()), ("file_id", pa.uint64())]
-_NAMED = [("named", pa.binary()), ("named_bits", pa.uint16()), ("named_mark", pa.uint32())]
+_NAMED = [("named", pa.binary()), ("named_bits", pa.uint32()), ("named_mark", pa.uint32())]
 _FLAGS = [("held_out", pa.bool_()), ("is_timed", pa.bool_())]
 _NONE_NAMED = None, 0, 0
 _ENTRIES = pa.schema([("record", _BYTES), ("name", _BYTES), *_FILE, *_FLAGS, *_LOOKS, *_NAMED])
@@ -244,10 +244,10 @@ class Indexer:
 
     def _measure(self, entries: Path) -> Path | None:
         """Opens the named files that are in use, and the files of their clips."""
-        if not self.condition_kinds:
-            return None
         listed = arrow.mapped(entries).read_all()
         bits = listed["named_bits"].to_numpy() * listed["problem"].is_null().to_numpy()
+        if not bits.any():
+            return None
         used = [bits & (bit_of(k) if k in self.condition_kinds else 0) for k in FILE_SLOTS]
         items = np.flatnonzero(np.stack([np.any(used, axis=0), *used], axis=1))
         clip_of, named = clips_in(listed["record"]), listed["named"]

@@ -1,4 +1,4 @@
-"""How each row's control, mask and reference files line up with its clip."""
+"""How each row's control, mask, reference and loss mask files line up with its clip."""
 
 import math
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ class Pairing:
         with np.errstate(divide="ignore", invalid="ignore"):
             stretch = np.abs(sides[:, 0] * clips[:, 1] / (sides[:, 1] * clips[:, 0]) - 1)
             askew = stretch > _ROUNDING / np.minimum(sides, clips[:, :2]).min(axis=1)
-        is_reference = slots >= item_of(0, "reference")
+        is_reference = _is_reference(slots)
         is_sound = (self.sizes[:, 2] > 0) & (sides[:, 0] == 0)
         for place in np.flatnonzero(is_sound & ~(is_reference & self.takes_several)).tolist():
             found[place] = "it has no video stream"
@@ -104,7 +104,7 @@ class Pairing:
         short = (seconds > 0) & (needed > seconds - TIME_SLACK)
         short &= seconds < clips[:, 2] - TIME_SLACK  # a manifest may overstate the clip's length
         if self.takes_several:
-            short &= slots < item_of(0, "reference")
+            short &= ~_is_reference(slots)
         reasons = {
             place: f"too short: it ends at {seconds[place]:.2f} s, and the clip needs a frame at "
             f"{needed[place]:.2f} s"
@@ -127,6 +127,10 @@ class Pairing:
 
 def item_of(row: int, kind: str | None) -> int:
     return row * SLOTS + (1 + FILE_SLOTS.index(kind) if kind else 0)
+
+
+def _is_reference(slots: np.ndarray) -> np.ndarray:
+    return np.isin(slots, [item_of(0, slot) for slot in REFERENCE_SLOTS])
 
 
 def _beside(media: Media, size: Sequence[float], clip: Media, clip_size: Sequence[float]) -> Media:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mm.common.errors import UserError, did_you_mean
+from mm.config.conditions import LOSS_MASK
 from mm.config.data import DatasetConfig
 from mm.data.sources.spans import SpanColumns, is_blank
 from mm.media.base import Facts
@@ -25,6 +26,7 @@ CONDITION_COLUMNS = {
         *("reference_path", "reference_video", "reference_image", "ref_media_path"),
         "vace_reference_image",
     ),
+    LOSS_MASK: ("loss_mask_path",),
 }
 _SIZES = {
     "height": ("height",),
