@@ -45,6 +45,7 @@ Buckets = Annotated[
 Window = Literal["start", "random", "all"]
 Repeats = Annotated[int, Field(gt=0, le=10_000), Number]
 SIZE_KEYS = ("frames", "height", "width", "buckets")
+FOLDER_KEYS = ("control_dir", "reference_dir", "loss_mask_dir")
 
 
 def automatic_buckets(*, size: bool, length: bool) -> Automatic | None:
@@ -66,6 +67,16 @@ class DatasetOptions(Section):
     default_caption: Caption | None = tunable(None, "The caption of clips that have none.")
     trigger: Caption | None = tunable(None, "A word that is put at the start of every caption.")
     pairs: bool | None = tunable(None, "Whether each row names a chosen clip and a rejected one.")
+    control_dir: LocalPath | None = free(None, "A folder of control files, named as the clips are.")
+    reference_dir: LocalPath | None = free(None, "The same for references.")
+    loss_mask_dir: LocalPath | None = free(None, "The same for loss masks.")
+    masklabel: bool | None = tunable(None, "Whether `a-masklabel.png` is the loss mask of `a`.")
+
+    @property
+    def file_folders(self) -> dict[str, str]:
+        """The folders that are set, by the kind of file that they hold."""
+        folders = {key.removesuffix("_dir"): getattr(self, key) for key in FOLDER_KEYS}
+        return {kind: folder for kind, folder in folders.items() if folder}
 
 
 class DatasetConfig(DatasetOptions):
@@ -141,6 +152,7 @@ class DataConfig(DatasetOptions):
     crop: Literal["center", "random"] = tunable("center", "Along the side that overhangs.")
     cache_dir: LocalPath | None = free(None, "The feature store, which `mm encode` fills.")
     caption_dropout: Share = tunable(0.1, "The share of samples that get the empty caption.")
+    use_loss_masks: bool = tunable(True, "`false` trains as if no clip had a loss mask.")
     skip_stills: bool | None = tunable(None, "Skip images, as image-to-video does by default.")
     on_error: Literal["skip", "fail"] = tunable("skip", "What to do with a bad clip.")
     max_skipped: Share = free(0.5, "The share of bad clips above which the job stops.")

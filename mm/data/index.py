@@ -31,6 +31,7 @@ from mm.data.arrow import decoded, encoded
 from mm.data.sources import expand, read_entries
 from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import PRESENT, Files
+from mm.data.sources.namesakes import with_namesakes
 from mm.data.workers import Workers, chunks
 from mm.media.base import ABSENT, ClipError, Facts, Media
 from mm.media.span import WHOLE, Crop, Span
@@ -187,7 +188,7 @@ class Indexer:
         return Tables(arrow.write_table(self.folder, f"sources-{key}", schema, batches), entries)
 
     def _rows(self, dataset: DatasetConfig, files: Files) -> Iterator[tuple[Any, ...]]:
-        entries = read_entries(dataset, files)
+        entries = with_namesakes(read_entries(dataset, files), dataset, files)
         if any(column.endswith("_path") for column in files.columns):
             entries = _with_digests(entries, files)
         for entry in entries:

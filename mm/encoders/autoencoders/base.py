@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 from torch import Generator, Tensor, nn
 
 from mm.config.values import Shape, Size
@@ -67,6 +68,18 @@ class AutoencoderConfig(WeightedConfig, ABC):
         first, later = self.groups
         count = first.latents + (frames - first.frames) // later.frames * later.latents
         return max(1, count), height // self.spatial_factor, width // self.spatial_factor
+
+    def frames_of_latents(self, frames: int) -> list[int]:
+        """How many of a clip's frames each of its latent frames stands for, in order."""
+        first, later = self.groups
+        if frames == 1:
+            return [1]
+        groups = [first, *[later] * ((frames - first.frames) // later.frames)]
+        return [
+            len(part)
+            for group in groups
+            for part in np.array_split(range(group.frames), group.latents)
+        ]
 
     def fitting_frames(self, most: int) -> int:
         """The longest clip that it takes, of no more frames than that."""

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import cycle, islice
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -54,6 +55,11 @@ class MiniMaxH3VaeConfig(PublishedVaeConfig):
     @property
     def groups(self) -> tuple[Group, Group]:
         return _FIRST, _CHUNK
+
+    def frames_of_latents(self, frames: int) -> list[int]:
+        """Chunks are cut from the clip's start, so the short one comes last."""
+        count = self.latent_shape((frames, 0, 0))[0]
+        return list(islice(cycle(FRAMES_OF_LATENTS), count))
 
     def statistics(self, vae: Any) -> tuple[Any, Any]:
         return vae.config.latents_mean, vae.config.latents_std
