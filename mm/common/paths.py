@@ -1,8 +1,12 @@
-"""Paths as users type them."""
+"""Paths as users type them, and as text that means the same on every system.
+
+A path that is kept as text has forward slashes, also on Windows: `C:/clips/a.mp4`.
+"""
 
 import os
 import re
-from pathlib import Path
+import sys
+from pathlib import Path, PureWindowsPath
 
 from platformdirs import user_cache_path
 
@@ -11,6 +15,17 @@ from mm.common.errors import UserError
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 3500  # the system's 4096, less the names that go beneath it
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_FORBIDDEN_ON_WINDOWS = re.compile(r'[<>"|\x01-\x1f]')
+
+
+def is_rooted(path: str | Path) -> bool:
+    """Whether it is a full path on any system, such as /data, C:/data or \\\\server\\data."""
+    return bool(PureWindowsPath(path).root)
+
+
+def is_url(text: str) -> bool:
+    """A drive's letter is no scheme, even where its slash is doubled."""
+    return "://" in text[2:]
 
 
 def expanded(text: str) -> Path:
@@ -19,6 +34,11 @@ def expanded(text: str) -> Path:
         raise ValueError("should be a path")
     if _URL.match(text):
         raise ValueError("is a URL, and should be a path on this machine")
+    if sys.platform == "win32" and (found := _FORBIDDEN_ON_WINDOWS.search(text)):
+        raise ValueError(
+            f"has {found[0]!r}, which Windows allows in no name. A backslash may have changed the "
+            "character after it: write the path with / instead"
+        )
     try:
         path = Path(text).expanduser()
     except RuntimeError:
@@ -28,6 +48,12 @@ def expanded(text: str) -> Path:
     if len(os.fsencode(path)) > MAX_PATH_BYTES:
         raise ValueError(f"is above the limit of {MAX_PATH_BYTES} bytes for a path")
     return path
+
+
+def full_path(text: str) -> str:
+    """As a config stores it. The full path of another system stays what it is."""
+    path = expanded(text)
+    return (path if is_rooted(path) else path.absolute()).as_posix()
 
 
 def user_path(text: str, key: str) -> Path:

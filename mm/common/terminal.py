@@ -2,6 +2,10 @@
 
 import logging
 import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 # Control characters other than tab and newline, those that reorder a line, and the surrogates that
@@ -12,6 +16,11 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 def printable(text: object) -> str:
     """The text with each unsafe character spelled out, as in a Python string."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def command_line(words: Sequence[str]) -> str:
+    """The words as they are typed in this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def escape_log_records() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -67,4 +68,6 @@ def find_table(folder: Path, stem: str) -> Path | None:
 
 def mapped(path: Path) -> Any:
     """A reader. Its data is paged in as it is used, and shared by the ranks of a machine."""
+    if sys.platform == "win32":  # There a mapped file cannot be deleted, and a job has one rank.
+        return pa.ipc.open_file(pa.OSFile(str(path)))
     return pa.ipc.open_file(pa.memory_map(os.fsencode(path)))

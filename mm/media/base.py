@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import stat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -46,7 +45,7 @@ class ClipError(UserError):
 class Media(NamedTuple):
     """A span of a file, of one member of a tar file, or of a folder of frames."""
 
-    path: str  # a folder's ends in a slash
+    path: str  # In a dataset it has forward slashes on every system. A folder's ends in one.
     member: str = ""
     offset: int = 0
     size: int = 0
@@ -92,10 +91,10 @@ class Media(NamedTuple):
 class _Bytes(io.RawIOBase):
     """A read-only window on a file."""
 
-    _descriptor = -1
+    _file: io.FileIO | None = None
 
     def __init__(self, path: str, offset: int, size: int) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._file = io.FileIO(path)
         self._offset, self._size, self._position = offset, size, 0
 
     def readable(self) -> bool:
@@ -110,14 +109,17 @@ class _Bytes(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._size - self._position))
-        data = os.pread(self._descriptor, count, self._offset + self._position) if count else b""
+        if not (count and self._file):
+            return 0
+        self._file.seek(self._offset + self._position)
+        data = self._file.read(count)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def close(self) -> None:
-        if not self.closed and self._descriptor >= 0:
-            os.close(self._descriptor)
+        if self._file:
+            self._file.close()
         super().close()
 
 

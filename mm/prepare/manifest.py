@@ -13,6 +13,7 @@ from mm.common import migrations
 from mm.common.errors import UserError
 from mm.common.files import GIB, replacing, write_json
 from mm.common.outputs import not_ours
+from mm.common.paths import is_rooted
 from mm.common.runs import PREPARED
 from mm.common.text import read_json
 from mm.config.data import DatasetConfig
@@ -89,7 +90,8 @@ class Manifest:
             more = {places[i]: value for i, value in enumerate(values) if i not in taken}
             self._columns = list(more)
             if any(value.strip() for value in values):
-                path = listed.name if listed.name[:1] in "./" else f"./{listed.name}"
+                is_anchored = listed.name[:1] in "./" or is_rooted(listed.name)
+                path = listed.name if is_anchored else f"./{listed.name}"
                 path = self._moves.get(listed.name, path)
                 captions = [text for caption in listed.captions if (text := caption.strip())]
                 rows.append(Row(path, listed.span, captions, listed.held_out, more=more))

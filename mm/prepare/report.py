@@ -1,7 +1,6 @@
 """What `mm prepare` says at its end, on the page and in the terminal."""
 
 import logging
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from mm.common.errors import UserError, some
 from mm.common.memo import digest_of
 from mm.common.outputs import Ledger
 from mm.common.runs import PREPARED
+from mm.common.terminal import command_line
 from mm.config.data import DataConfig
 from mm.data.coverage import clock
 from mm.data.sources.manifests import tidy_path
@@ -118,4 +118,5 @@ def report(
         )
     else:
         unset = [f"data.{key}=null" for key in _SOURCE_KEYS if getattr(data, key) is not None]
-        log.info("Train with the same config, and %s.", shlex.join([f"data.path={output}", *unset]))
+        words = command_line([f"data.path={output}", *unset])
+        log.info("Train with the same config, and %s.", words)

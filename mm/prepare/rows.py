@@ -42,7 +42,7 @@ def span_from_json(values: Sequence[Any]) -> Span:
 
 def media_at(folder: Path, path: str, span: Span, rate: float) -> Media:
     """The file or folder of frames that a path in the manifest leads to."""
-    path = os.path.normpath(folder.resolve() / path)
+    path = Path(os.path.normpath(folder.resolve() / path)).as_posix()
     if Path(path).is_dir():
         return Media(f"{path}/", span=span, rate=rate)
     return Media(path, span=span)

@@ -128,7 +128,10 @@ def earlier_sources(manifest: Manifest, current: Collection[str], rate: float) -
 
 def _path_from(output: Path, media: Media) -> str:
     folder, name = os.path.split(media.file)
-    path = os.path.relpath(Path(folder).resolve() / name, output.resolve())
+    file, output = Path(folder).resolve() / name, output.resolve()
+    if file.drive.lower() != output.drive.lower():  # No relative path leads to another drive.
+        return file.as_posix()
+    path = Path(os.path.relpath(file, output)).as_posix()
     return path if path.startswith("../") else f"./{path}"  # so no name starts a formula
 
 

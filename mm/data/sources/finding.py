@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from mm.common.errors import UserError
+from mm.common.paths import is_rooted
 from mm.config.data import DatasetConfig
 from mm.data.sources.files import Files
 from mm.data.sources.sidecars import is_litter
@@ -49,7 +50,7 @@ class Finder:
         self._manifest, self._dataset, self._files, self._asked = manifest, dataset, files, 0
         self._in_shards = False  # whether rows name members of tar files
         self._listing = lru_cache(maxsize=1024)(self._list)
-        self.root = str(dataset.media_root or self._find_root(first, names))
+        self.root = Path(dataset.media_root or self._find_root(first, names)).as_posix()
 
     def twin(self) -> "Finder":
         """For another column: the same root, and no effect on how this one's names are found."""
@@ -59,9 +60,9 @@ class Finder:
 
     def find(self, name: str, rate: float | None) -> Media:
         """A name that leads nowhere stays as it is, to be reported as missing."""
-        path = name if name[0] == "/" else f"{self.root}/{name}"
+        path = name if is_rooted(name) else f"{self.root}/{name}"
         if name.startswith("../"):
-            path = os.path.normpath(f"{self._real_root}/{name}")
+            path = Path(os.path.normpath(self._real_root / name)).as_posix()
         self._asked += 1
         if self._asked > _LOOKED_UP_ROWS and not self._in_shards and _is_ordinary(name):
             return Media(path)
@@ -91,6 +92,8 @@ class Finder:
 
     def _list(self, folder: str) -> dict[str, list[str]]:
         """The folder's names by their folded form, and the clips' also without their suffix."""
+        if folder == Path(folder).drive:  # Alone, C: stands for the working folder on that drive.
+            folder += "/"
         self._files.depend_on(folder)
         try:
             names = sorted(os.listdir(folder))  # noqa: PTH208
@@ -107,7 +110,7 @@ class Finder:
         folder, _, name = path.rstrip("/").rpartition("/")
         if folder and not self._listing(folder):
             folder = self._respelled(folder) or folder if folder.count("/") < 64 else folder
-        alike = self._listing(folder or "/").get(_folded(name), [])
+        alike = self._listing(folder).get(_folded(name), [])
         exact = [other for other in alike if other == name]
         videos = [other for other in alike if suffix_of(other) in VIDEO_SUFFIXES]
         best = exact or videos or alike  # a video, and not its thumbnail
@@ -117,10 +120,10 @@ class Finder:
         """The base of relative paths: the manifest's folder, or a nearby one that has the files."""
 
         def found(folder: Path, some: Sequence[str], look: Callable[[str], object]) -> int:
-            return sum(bool(look(str(folder / name))) for name in some)
+            return sum(bool(look((folder / name).as_posix())) for name in some)
 
         home = self._manifest.parent
-        first = [name for name in first if not name.startswith("/")]
+        first = [name for name in first if not is_rooted(name)]
         if not first or 2 * found(home, first, self._files.exists) > len(first):
             return home
         with os.scandir(home) as entries:
@@ -150,9 +153,9 @@ class Finder:
     def _present(self, names: Iterable[str], folders: Sequence[Path]) -> Iterable[str]:
         homes: dict[str, list[Path]] = {}
         for folder in folders:
-            for name in self._listing(str(folder)):
+            for name in self._listing(folder.as_posix()):
                 homes.setdefault(name, []).append(folder)
         for name in names:
             likely = homes.get(_folded(name.partition("/")[0]), ())
-            if any(self._respelled(str(folder / name)) for folder in likely):
+            if any(self._respelled((folder / name).as_posix()) for folder in likely):
                 yield name

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mm.common.errors import UserError
+from mm.common.paths import is_url
 from mm.config.conditions import MAX_REFERENCES, REFERENCE_SLOTS
 from mm.config.data import DatasetConfig
 from mm.data.sources import cells
@@ -127,7 +128,7 @@ def _named_files(
     slots = REFERENCE_SLOTS if kind == "reference" else (kind,)
     files = []
     for slot, (name, column) in zip(slots, column_of.items(), strict=False):
-        problem = _EMBEDDED if name is None else _URL if "://" in name else None
+        problem = _EMBEDDED if name is None else _URL if is_url(name) else None
         files.append(NamedFile(slot, column, name or "its data", problem))
     if beyond := list(column_of)[len(slots) :]:
         most = f"at most {MAX_REFERENCES} reference files" if len(slots) > 1 else f"one {kind} file"
@@ -223,7 +224,7 @@ def locate(
         if named and takes_one_reference:
             named = _with_one_reference(named)
         named = named and tuple(map(found, named))
-        if "://" in name:
+        if is_url(name):
             media, problem = Media(name), f"not a file: {_URL}"
         else:
             media = finder.find(name, rate)

@@ -23,6 +23,13 @@ from mm.media.base import Media, is_media
 log = logging.getLogger(__name__)
 
 OTHER_SIDECARS = (".caption", ".json")  # where there is no .txt
+_SYSTEM_FOLDERS = (
+    "__MACOSX",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "$Recycle.Bin",
+    "System Volume Information",
+)
 # Beside a caption, these are no attempt at a clip.
 _NOT_CLIPS = re.compile(
     r"\.(txt|caption|jsonl?|csv|tsv|parquet|ya?ml|toml|md|rst|html?|xml|pdf|srt|vtt|py|sh|log|bak|"
@@ -32,8 +39,8 @@ _NOT_CLIPS = re.compile(
 
 
 def is_litter(name: str) -> bool:
-    """Hidden files, and what macOS and network drives leave behind."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    """Hidden files, and what macOS, Windows and network drives leave behind."""
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def contents(folder: Path) -> tuple[list[str], list[str], bool]:
@@ -124,10 +131,11 @@ def read_sidecars(
             "Passing over %d mask or control file(s), such as %s.", len(passed), root / min(passed)
         )
     kind = f"captions-3-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
-    paths = [f"{root}/{sidecar}" for sidecar in clips.values() if sidecar]
+    home = root.as_posix()
+    paths = [f"{home}/{sidecar}" for sidecar in clips.values() if sidecar]
     found = files.each(kind, partial(_read, dataset=dataset), paths)
     for name, sidecar in clips.items():
-        media = Media(f"{root}/{name}")
+        media = Media(f"{home}/{name}")
         if sidecar is None:
             if name not in passed:
                 yield Entry(

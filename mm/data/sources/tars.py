@@ -39,7 +39,7 @@ def read_tars(
             on_damage(members)
             continue
         for name, offset, size, captions, problem in members:
-            media = Media(str(path), name, offset, size)
+            media = Media(path.as_posix(), name, offset, size)
             yield Entry(media, f"{path.name}/{name}", captions, problem=problem)
 
 
