@@ -79,7 +79,7 @@ def import_(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
     from mm.importing.run import import_files
 
-    imported = import_files(arguments.files, arguments.output, arguments.models)
+    imported = import_files(arguments.files, arguments.output, arguments.models, progress)
     show(reports.imported(imported, arguments.output))
 
 

@@ -31,7 +31,8 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def imported(result: "Imported", output: Path) -> str:
-    lines = [f"Wrote {output}, which starts from the preset {result.preset}."]
+    start = f"starts from the preset {result.preset}" if result.preset else "names no model"
+    lines = [f"Wrote {output}, which {start}."]
     for heading, items in (("Not found:", result.missing), ("Not carried over:", result.left_out)):
         if items:
             lines += [heading, *_capped([f"  {item}" for item in items])]

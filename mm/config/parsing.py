@@ -31,8 +31,12 @@ def parse_json(text: str, name: object) -> Any:
         raise UserError(f"{name}: not valid JSON ({first_line(error)}).") from None
     except RecursionError:
         raise _too_deep(name) from None
-    _Budget(name).check(value)
+    check_limits(value, name)
     return value
+
+
+def check_limits(value: Any, name: object) -> None:
+    _Budget(name).check(value)
 
 
 def parse_yaml(text: str, name: object) -> Any:

@@ -14,6 +14,7 @@ from mm.common.paths import user_path
 from mm.common.runs import names_checkpoint, names_run
 from mm.common.text import read_text
 from mm.config import mindspeed
+from mm.config.foreign import refuse_foreign
 from mm.config.moved import in_its_folder
 from mm.config.origins import flatten
 from mm.config.parsing import MAX_DEPTH, parse_json, parse_yaml
@@ -203,6 +204,7 @@ def _read(path: Path) -> Tree:
     if path.suffix.lower() in (".safetensors", ".gguf"):
         raise UserError(f"{path} is not a config. Give it as predictor.from_pretrained={path}.")
     text = read_text(path, MAX_BYTES)
+    refuse_foreign(text, path)
     tree = (parse_json if path.suffix.lower() == ".json" else parse_yaml)(text, path)
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold config keys and their values.")

@@ -38,7 +38,7 @@ def _comment(text: str) -> str:
     return "".join(f"# {line}\n" for line in safe.splitlines())
 
 
-def as_yaml(imported: Imported, origin: str) -> str:
+def as_tree(imported: Imported) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in imported.settings.items():
         section, _, name = key.partition(".")
@@ -46,8 +46,12 @@ def as_yaml(imported: Imported, origin: str) -> str:
             tree.setdefault(section, {})[name] = value
         else:
             tree[key] = value
-    ordered = {name: tree[name] for name in _SECTIONS if name in tree} | tree
-    blocks = [_comment(f"Imported from {origin}.") + _dump({"preset": imported.preset} | ordered)]
+    return {name: tree[name] for name in _SECTIONS if name in tree} | tree
+
+
+def as_yaml(imported: Imported, origin: str) -> str:
+    preset = {"preset": imported.preset} if imported.preset else {}
+    blocks = [_comment(f"Imported from {origin}.") + _dump(preset | as_tree(imported))]
     if imported.awaited:
         heading = (
             "Each of these files is used once it is there. Remove its line to use the preset's."
