@@ -1,7 +1,10 @@
 """The `data` section."""
 
+import json
+import math
 import os
 from bisect import bisect_left
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -34,6 +37,7 @@ from mm.config.values import (
     Shape,
     Share,
     Side,
+    UpTo1000,
 )
 
 Automatic = Literal["auto", "auto_size", "auto_length"]
@@ -53,6 +57,10 @@ def automatic_buckets(*, size: bool, length: bool) -> Automatic | None:
     if size:
         return "auto" if length else "auto_size"
     return "auto_length" if length else None
+
+
+def _without_chance(window: Window | None) -> Window | None:
+    return "start" if window == "random" else window
 
 
 class DatasetOptions(Section):
@@ -91,11 +99,23 @@ class DatasetConfig(DatasetOptions):
     width: Side | None = keys.encoding(None, "In place of `data.width`, for this dataset.")
     buckets: Buckets | None = keys.encoding(None, "In place of `data.buckets`, for this dataset.")
     window: Window | None = tunable(None, "In place of `data.window`, for this dataset.")
+    window_stride: Frames | None = keys.encoding(None, "A window starts every so many frames.")
+    window_count: UpTo1000 | None = keys.encoding(None, "So many windows, spread over each clip.")
 
     @model_validator(mode="before")
     @classmethod
     def _from_path(cls, value: Any) -> Any:
         return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _spaced_windows(self) -> Self:
+        if self.window_stride and self.window_count:
+            raise ValueError("data.path: give a dataset window_stride or window_count, not both")
+        if self.window_stride or self.window_count:
+            if self.window not in (None, "all"):
+                raise ValueError("data.path: window_stride and window_count need window=all")
+            self.window = "all"
+        return self
 
     @field_validator("buckets")
     @classmethod
@@ -165,6 +185,15 @@ class DataConfig(DatasetOptions):
     _multiples: Shape = PrivateAttr(default=(4, 16, 16))  # Wan's, where there is no model
     _first_frames: int = PrivateAttr(default=1)
 
+    @field_validator("path", mode="before")
+    @classmethod
+    def _as_list(cls, path: Any) -> Any:
+        """One dataset may stand alone, and overrides may number them."""
+        if not isinstance(path, dict):
+            return path
+        numbers = [str(index) for index in range(len(path))]
+        return [path[number] for number in numbers] if set(path) == set(numbers) else [path]
+
     @model_validator(mode="after")
     def _resolve_encoding(self) -> Self:
         """A run stores it, and so reads its captions the same on any system."""
@@ -208,6 +237,11 @@ class DataConfig(DatasetOptions):
         is_used = window in self.windows or not self.datasets
         return "data.window" if self.window == window and is_used else None
 
+    @property
+    def random_framing_key(self) -> str | None:
+        """The first key with which a clip gives other pixels each time that it comes."""
+        return self.key_with_window("random") or ("data.crop" if self.crop == "random" else None)
+
     def sized_for(self, dataset: DatasetConfig) -> Self:
         """This section with a dataset's own sizes. What it states no longer follows the data."""
         if not dataset.has_sizes:
@@ -220,13 +254,13 @@ class DataConfig(DatasetOptions):
         if dataset.buckets is not None:
             sized.buckets = dataset.buckets
         elif self.listed_buckets:
-            _, height, width = sized.model_copy(update={"buckets": None}).shapes[0]
+            assert sized.height and sized.width, "load_config fills these in"
             has_videos = any(frames > 1 for frames, _, _ in self.listed_buckets)
             sized.buckets = []
             for frames, *size in self.listed_buckets:
                 if dataset.frames and (frames > 1 or not has_videos):
                     frames = dataset.frames
-                rows, columns = (height, width) if states_size else size
+                rows, columns = (sized.height, sized.width) if states_size else size
                 sized.buckets.append((frames, rows, columns))
         else:
             sized.buckets = automatic_buckets(
@@ -247,11 +281,42 @@ class DataConfig(DatasetOptions):
                 found[f"data.path.{index}"] = self.sized_for(dataset)
         return found
 
+    def sized_at(self, path: Path) -> Self | None:
+        """With the sizes of the dataset that is at or in this path; the largest, if several are."""
+        inside = (item for item in self.datasets if Path(item.path).is_relative_to(path))
+        sizings = map(self.sized_for, inside)
+        return max(sizings, key=lambda sized: max(map(math.prod, sized.shapes)), default=None)
+
+    @property
+    def epoch_settings(self) -> dict[str, str]:
+        """The datasets' own keys that decide what an epoch holds, with their values as text."""
+        names = ("repeats", *SIZE_KEYS, "window_stride", "window_count")
+        return {
+            f"data.path.{index}.{name}": json.dumps(value)
+            for index, dataset in enumerate(self.datasets)
+            for name in names
+            if (value := getattr(dataset, name)) is not None and (name, value) != ("repeats", 1)
+        }
+
     @property
     def all_shapes(self) -> list[Shape]:
         """The `shapes` of all datasets together."""
         shapes = (shape for sizing in self.sizings.values() for shape in sizing.shapes)
         return list(dict.fromkeys(shapes))
+
+    def for_validation(self, path: str | None) -> Self:
+        """The clips at this path, or else its own. Each counts once, and nothing is random."""
+        plain = {"repeats": None, "loss_weight": None}
+        listed: str | list[DatasetConfig] | None = path or self.path
+        if isinstance(listed, list):
+            listed = [
+                item.model_copy(update=plain | {"window": _without_chance(item.window)})
+                for item in listed
+            ]
+        window = _without_chance(self.window)
+        return self.model_copy(
+            update={"path": listed, "window": window, "crop": "center", "caption_dropout": 0.0}
+        )
 
     def require_path(self) -> None:
         if not self.path:

@@ -288,13 +288,7 @@ class RawConfig(Section):
     @property
     def held_out(self) -> DataConfig | None:
         """The validation clips, read with nothing left to chance."""
-        if not self.validation:
-            return None
-        window = "start" if self.data.window == "random" else self.data.window
-        path = self.validation.path or self.data.path
-        return self.data.model_copy(
-            update={"path": path, "window": window, "crop": "center", "caption_dropout": 0.0}
-        )
+        return self.data.for_validation(self.validation.path) if self.validation else None
 
     def require_files(self) -> None:
         """Until they are there, the preset's parts stand in, and those may be other weights."""
@@ -342,13 +336,12 @@ class RawConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("window", "crop"):
-            if self.load_video_features and getattr(self.data, key) == "random":
-                raise ValueError(
-                    f"data.{key}=random cannot work with stored latents, which hold one fixed "
-                    f"{key} a clip. Leave it out, or store only text: load_text_features=true "
-                    "load_video_features=false"
-                )
+        if self.load_video_features and (key := self.data.random_framing_key):
+            raise ValueError(
+                f"{key}=random cannot work with stored latents, which hold one fixed "
+                f"{key.rpartition('.')[2]} a clip. Leave it out, or store only text: "
+                "load_text_features=true load_video_features=false"
+            )
         for name, section in (("validation", self.validation), ("preview", self.preview)):
             if section and section.ema and not self.ema:
                 raise ValueError(f"{name}.ema=true needs ema.decay")

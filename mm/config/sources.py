@@ -162,8 +162,22 @@ def merge(base: Any, update: Any) -> Any:
         head, _, rest = str(key).partition(".")
         if rest.count(".") >= MAX_DEPTH:
             raise UserError(f"The key {key[:60]}... is nested deeper than {MAX_DEPTH} levels.")
-        merged[head] = merge(merged.get(head), {rest: value} if rest else value)
+        previous = merged.get(head)
+        if head == "path" and (rest or (isinstance(value, dict) and "path" not in value)):
+            previous = _as_datasets(previous)
+        elif head == "path":
+            previous = None  # Another path, or a whole dataset, takes its place.
+        merged[head] = merge(previous, {rest: value} if rest else value)
     return merged
+
+
+def _as_datasets(path: Any) -> Any:
+    """A plain path is short for a list of one dataset, so `data.path.0.repeats` can reach it."""
+    if isinstance(path, str | os.PathLike) or (isinstance(path, dict) and "path" in path):
+        path = [path]
+    if not isinstance(path, list):
+        return path
+    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in path]
 
 
 def _merge_items(items: list[Any], update: Tree) -> list[Any]:

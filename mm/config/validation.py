@@ -14,6 +14,7 @@ from mm.config.values import Section
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
+_DATASET = "data.path."
 # What other trainers call our keys.
 _SYNONYMS = {
     "learning_rate": "train.lr",
@@ -26,6 +27,8 @@ _SYNONYMS = {
     "max_train_epochs": "train.epochs",
     "trigger_word": "data.trigger",
     "num_frames": "data.frames",
+    "num_repeats": "data.path.repeats",
+    "dataset_repeats": "data.path.repeats",
     "num_workers": "data.workers",
     "gradient_checkpointing": "train.recompute",
     "mixed_precision": "train.precision",
@@ -96,11 +99,13 @@ def _explain(error: Mapping[str, Any], prefix: str, known: list[str]) -> str:
 
 
 def _suggest(key: str, value: Any, known: list[str]) -> str:
+    number = next(filter(str.isdecimal, key.split(".")), "0")
     key = ".".join(piece for piece in key.split(".") if not piece.isdecimal())
     section, _, name = key.rpartition(".")
     name = name.lower().replace("-", "_")
     known = [other for other in dict.fromkeys(known) if other != key]
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == section}
+    known.sort(key=lambda other: other.startswith(_DATASET))
     anywhere = {other.rpartition(".")[2]: other for other in reversed(known)}
     inner = next(iter(value)) if isinstance(value, dict) and value else None
     guesses = (
@@ -112,5 +117,9 @@ def _suggest(key: str, value: Any, known: list[str]) -> str:
         [anywhere[close] for close in get_close_matches(name, anywhere, 1, 0.7)],
     )
     if guess := next((guess for guess in guesses if guess), None):
-        return f" Did you mean {' or '.join(guess[:3])}?"
+        # A dataset's own key is offered only where no section has one of that name.
+        if plain := [other for other in guess if not other.startswith(_DATASET)]:
+            return f" Did you mean {' or '.join(plain[:3])}?"
+        name = guess[0].removeprefix(_DATASET)
+        return f" Did you mean {_DATASET}{number}.{name}? Each dataset has its {_DATASET}N.{name}."
     return f" The keys here are {', '.join(siblings)}."

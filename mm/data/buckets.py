@@ -53,12 +53,6 @@ def assign(
     return choice
 
 
-def window_counts(seconds: np.ndarray, frames: np.ndarray, fps: float) -> np.ndarray:
-    """How many consecutive samples of so many frames each clip gives. At least one."""
-    spare = seconds - 2 * TIME_SLACK - (frames - 1) / fps
-    return 1 + np.floor(spare * fps / frames).clip(min=0).astype(np.int64)
-
-
 def automatic(
     config: DataConfig, height: np.ndarray, width: np.ndarray, seconds: np.ndarray
 ) -> list[Shape]:

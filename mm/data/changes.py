@@ -68,7 +68,8 @@ def keep_clip_list(folder: Path, dataset: Dataset) -> None:
         if contents.any():
             columns[name] = contents
     left_out = [(*place, int(listing.marks[place[0]])) for place in sorted(dataset.left_out)]
-    table = pa.table(columns, metadata={"left_out": json.dumps(left_out)})
+    notes = {"left_out": left_out, "settings": dataset.config.epoch_settings}
+    table = pa.table(columns, metadata={name: json.dumps(value) for name, value in notes.items()})
     arrow.write_table(folder, _stem(dataset.fingerprint), table.schema, table.to_batches())
 
 
@@ -109,6 +110,8 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
         rows_named[listing.names[row].as_py()].append(row)
 
     names, lost = defaultdict[str, list[str]](list), {}
+    if settings := _changed_settings(table, dataset):
+        names["changed setting(s)"] = settings
     for old in table.filter(~np.isin(before, now)).to_pylist():
         name, rows = arrow.decoded(old["name"]), rows_named[old["name"]]
         # The rows of one clip differ in their files, so take the one that has the same.
@@ -143,6 +146,16 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
             if kind == _OTHER_FILES or count >= _DECODED or not _failure(dataset, clip):
                 names[kind].append(arrow.decoded(listing.names[int(dataset.rows[clip])].as_py()))
     return Changes(dict(names), lost)
+
+
+def _changed_settings(clip_list: pa.Table, dataset: Dataset) -> list[str]:
+    before = json.loads((clip_list.schema.metadata or {}).get(b"settings", "{}"))
+    now = dataset.config.epoch_settings
+    return [
+        f"{key} was {before.get(key, 'left out')} and is now {now.get(key, 'left out')}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
 
 
 def _joined(text_marks: np.ndarray, marks: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.loader import SampleReader, prefetch, read_sample
 from mm.data.order import clips_of, order_of
+from mm.data.shares import SourceShare, numbered_folders, shares_of
 from mm.data.sources.entry import paths_by_kind
 from mm.data.splits import Clips
 from mm.data.stages import Stage, stages_of
@@ -60,6 +61,14 @@ class Report:
         return {kind: count - int(pairing.names(kind)[failed].sum()) for kind, count in counts}
 
     @property
+    def sources(self) -> list[SourceShare]:
+        return shares_of(self.dataset, self.failed)
+
+    @property
+    def numbered_folders(self) -> list[Path]:
+        return numbered_folders(self.dataset)
+
+    @property
     def skipped(self) -> list[tuple[Media, str]]:
         held = {} if self.held_out is None else self.held_out.errors
         rows = sorted((self.dataset.errors | held).items())
@@ -87,6 +96,8 @@ class Report:
             "held_out": [
                 _row(held, c) for held in filter(None, [self.held_out]) for c in range(len(held))
             ],
+            "sources": [source._asdict() for source in self.sources],
+            "numbered_folders": [folder.as_posix() for folder in self.numbered_folders],
             "footage": {f"{k}_seconds": v for k, v in self.dataset.coverage()._asdict().items()},
             **({"stages": [stage.as_json() for stage in self.stages]} if self.stages else {}),
         }
@@ -99,6 +110,8 @@ def _row(dataset: Dataset, clip: int) -> dict[str, object]:
         "captions": captions,
         "bucket": dataset.shape(clip),
     }
+    if len(dataset.sources) > 1:
+        row["source"] = int(dataset.source[clip])
     row |= {"start": round(start, 6), "end": round(end, 6)}
     named = dataset.listing.pairing.files(int(dataset.rows[clip]))
     paths = paths_by_kind({slot: file.media.file for slot, file in named.items()})
@@ -136,7 +149,7 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     spread = np.linspace(0, len(dataset), decoded, endpoint=False).astype(int).tolist()
     failures = _decode(config, dataset, spread, progress)
     drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet, ledger)
-    steps = math.ceil(dataset.samples / config.train.global_batch_size)
+    steps = math.ceil(dataset.epoch_samples / config.train.global_batch_size)
     listing = dataset.listing
     held = bucketed(config.data, listing, listing.held_out) if listing.held_out.any() else None
     return Report(

@@ -19,10 +19,10 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress, silent
 from mm.config.conditions import CONDITION_SLOTS, FILE_KINDS, FILE_SLOTS, LOSS_MASK, Kinds, kind_of
-from mm.config.data import DataConfig
+from mm.config.data import DataConfig, DatasetConfig, Window
 from mm.config.stages import StageConfig
 from mm.config.values import Shape
-from mm.data import arrow, buckets, preferences
+from mm.data import arrow, buckets, cutting, preferences
 from mm.data.coverage import Coverage, coverage
 from mm.data.fingerprint import Fingerprint
 from mm.data.index import SLOTS, Indexer, Record, clips_in, unshared
@@ -31,13 +31,14 @@ from mm.data.pairing import item_of
 from mm.data.sources.entry import NamedFile
 from mm.data.workers import Workers
 from mm.distributed.world import World
-from mm.media.base import ABSENT, ClipError, Media, too_short
+from mm.media.base import ABSENT, ClipError, Media
 from mm.media.span import Span
 
 log = logging.getLogger(__name__)
 
 Place = tuple[int, int]  # a row of the listing, and which of its windows
 _NAMED_SKIPS = 20
+_MOST_REPEATED = 10**8  # samples that repeats add to an epoch, whose order is held in memory
 _A_STILL = "a still: this model is given the first frame, so it has nothing to learn from one"
 _HINTS = {
     "too short": "Lower data.frames, add a shorter bucket, or set data.buckets=auto.",
@@ -75,15 +76,44 @@ class Dataset:
 
     @property
     def samples(self) -> int:
-        """How many an epoch has. A pair is one: clip 2i is chosen, and the next one rejected."""
+        """How many different ones. A pair is one: clip 2i is chosen, and the next one rejected."""
         return len(self) // self.config.clips_per_sample
+
+    @property
+    def epoch_samples(self) -> int:
+        """How many an epoch has, with their repeats."""
+        return int(self.repeats.sum()) // self.config.clips_per_sample
+
+    @cached_property
+    def sources(self) -> list[DatasetConfig]:
+        return self.config.datasets
+
+    @cached_property
+    def windows(self) -> list[Window | None]:
+        """Of each source."""
+        return self.config.windows
+
+    @property
+    def repeats(self) -> np.ndarray:
+        return np.array([source.repeats or 1 for source in self.sources])[self.source]
+
+    def window(self, clip: int) -> Window | None:
+        return self.windows[self.source[clip]]
+
+    def with_window(self, *windows: Window | None) -> np.ndarray:
+        """A mask of the clips that have one of these."""
+        return np.array([window in windows for window in self.windows])[self.source]
+
+    def loss_weight(self, clip: int) -> float:
+        weight = self.sources[self.source[clip]].loss_weight
+        return 1.0 if weight is None else weight
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the usable clips and their captions, wherever they are kept."""
-        is_automatic = isinstance(self.config.buckets, str)
+        is_automatic = any(isinstance(sized.buckets, str) for sized in self.config.sizings.values())
         shapes = np.array(self.shapes)[self.bucket] if is_automatic else None
-        return str(Fingerprint.of(self.listing, self.rows, shapes))
+        return str(Fingerprint.of(self.listing, self.rows, shapes, self.config.epoch_settings))
 
     def place(self, clip: int) -> Place:
         row = int(self.rows[clip])
@@ -108,7 +138,7 @@ class Dataset:
 
     def __getitem__(self, clip: int) -> Record:
         media, captions = self.listing[int(self.rows[clip])]
-        if self.config.window == "all" and self.seconds[clip]:
+        if self.window(clip) == "all" and self.seconds[clip]:
             media = media._replace(span=Span(*self.times(clip), media.span.crop))
         return Record(media, captions)
 
@@ -117,10 +147,10 @@ class Dataset:
         return float(self.starts[clip]), float(self.starts[clip] + self.seconds[clip])
 
     def coverage(self) -> Coverage:
-        listing, seconds = self.listing, self.seconds
-        if self.config.window != "random":
-            frames = np.array([shape[0] for shape in self.shapes])[self.bucket]
-            seconds = np.minimum(seconds, frames / self.config.rate)
+        listing = self.listing
+        frames = np.array([shape[0] for shape in self.shapes])[self.bucket]
+        shown = np.minimum(self.seconds, frames / self.config.rate)
+        seconds = np.where(self.with_window("random"), self.seconds, shown)
         ends = listing.column("start") + listing.column("seconds")
         lengths = np.maximum(listing.column("file_seconds"), ends) * self.included
         ids = listing.file_ids.to_numpy()
@@ -130,29 +160,37 @@ class Dataset:
         """A sentence or two, or nothing if there are only stills."""
         if not (found := self.coverage()).total:
             return ""
-        unused = self.config.window in (None, "start") and 2 * found.used < self.seconds.sum()
-        if unused:
+        only_starts = self.with_window(None, "start").all()
+        if only_starts and 2 * found.used < min(self.seconds.sum(), found.total):
             return f"{found}. Only each clip's start trains: see data.window=all and mm prepare."
         return f"{found}."
 
     def shape(self, clip: int) -> Shape:
         return self.shapes[self.bucket[clip]]
 
-    def counts(self) -> dict[Shape, int]:
+    def counts(self, source: int | None = None) -> dict[Shape, int]:
+        """The clips of each shape, in one source or in all."""
+        bucket = self.bucket if source is None else self.bucket[self.source == source]
+        return self._by_shape(np.bincount(bucket))
+
+    def _by_shape(self, by_bucket: np.ndarray) -> dict[Shape, int]:
         counts = Counter[Shape]()
-        for shape, count in zip(self.shapes, np.bincount(self.bucket).tolist(), strict=False):
-            counts[shape] += count
+        for shape, count in zip(self.shapes, by_bucket.tolist(), strict=False):
+            counts[shape] += int(count)
         return {shape: count for shape, count in counts.items() if count}
 
     def usual_shape(self) -> Shape:
-        """The fullest bucket, of the videos if there are any.
+        """The fullest bucket, with repeats, and of the videos if there are any.
 
         Automatic lengths divide a size's clips among them, and the shortest may get the most.
         There it is the commonest size, at the length in which most of its frames train.
         """
-        counts = self.counts()
+        counts = self._by_shape(np.bincount(self.bucket, self.repeats))
         counts = {shape: count for shape, count in counts.items() if shape[0] > 1} or counts
-        if not self.config.auto_length:
+        if any(source.has_sizes for source in self.sources):
+            # Of a folder that is listed at several sizes, the largest wins the tie.
+            counts = dict(sorted(counts.items(), key=lambda item: -math.prod(item[0])))
+        elif not self.config.auto_length:
             return max(counts, key=counts.__getitem__)
         sizes = Counter[tuple[int, int]]()
         for shape, count in counts.items():
@@ -253,7 +291,10 @@ class Dataset:
     def summary(self) -> str:
         sizes = ", ".join(f"{n} at {t}x{h}x{w}" for (t, h, w), n in self.counts().items())
         pairs = f" in {self.samples} pairs" if self.config.pairs else ""
-        return f"{len(self)} usable clips{pairs} ({sizes or 'none'}), {len(self.skipped)} skipped"
+        usable = f"{len(self)} usable clips{pairs} ({sizes or 'none'})"
+        if self.epoch_samples > self.samples:
+            usable += f", {self.epoch_samples} samples an epoch"
+        return f"{usable}, {len(self.skipped)} skipped"
 
     def require_usable(self, later: Mapping[str, str]) -> None:
         """Raise if too little is usable. `later` has the clips that failed only when decoded."""
@@ -266,11 +307,12 @@ class Dataset:
             raise _mostly_unusable(skipped, total)
         if self.left_out:  # the sources were checked before, and one may validate as a whole
             return
-        for index, dataset in enumerate(self.config.datasets):
+        in_use = {self.sources[index].path for index in np.unique(self.source).tolist()}
+        for index, dataset in enumerate(self.sources):
             has_rows = self.included[self.listing.source == index].any()
             if not (has_rows or self.listing.held_out[self.included].any()):
                 raise UserError(f"data.path: every row of {dataset.path} is held out.")
-            if has_rows and not (self.source == index).any():
+            if has_rows and dataset.path not in in_use:
                 raise UserError(f"data.path: none of the clips in {dataset.path} is usable.")
 
     def announce(self, title: str = "Data") -> None:
@@ -334,7 +376,13 @@ def scan(
             raise UserError(
                 "data.path: the ranks see different files. They need one shared folder."
             )
-    return bucketed(config, listings[0], ~listings[0].held_out | validating)
+    dataset = bucketed(config, listings[0], ~listings[0].held_out | validating)
+    if dataset.epoch_samples - dataset.samples > _MOST_REPEATED:
+        raise UserError(
+            f"data.path: repeats add over {_MOST_REPEATED:,} samples to an epoch, which is the "
+            "limit. Lower them all in proportion, or use weights."
+        )
+    return dataset
 
 
 def bucketed(config: DataConfig, listing: Listing, included: np.ndarray) -> Dataset:
@@ -342,38 +390,22 @@ def bucketed(config: DataConfig, listing: Listing, included: np.ndarray) -> Data
     errors = {row: why for row, why in listing.errors.items() if included[row]}
     fine = np.ones(len(listing), bool)
     fine[list(listing.errors)] = False
-    shapes = config.shapes
-    if isinstance(config.buckets, str):  # from the held-out rows too, so both sides have the same
-        shapes = buckets.automatic(config, *listing.facts[fine, :3].T)
-    rows, shapes = np.flatnonzero(fine & included), buckets.with_stills(shapes)
-    height, width, seconds, starts = listing.facts[rows, :4].T
-    bucket = buckets.assign(shapes, height, width, seconds, config.rate)
-    shortest = min((frames for frames, _, _ in shapes if frames > 1), default=1)
-    if config.pairs:
-        bucket, seconds, unlike = preferences.aligned(
-            rows, bucket, listing.facts, shapes, config.rate
-        )
-        errors |= unlike
+    rows = np.flatnonzero(fine & included)
+    shapes, bucket, seconds, unassigned = cutting.assign_rows(config, listing, fine, rows)
+    errors |= unassigned
     usable = bucket != buckets.NONE
-    for row in rows[~usable].tolist():
-        errors.setdefault(row, too_short(listing.facts[row, 2], shortest, config.rate))
+    too_short = rows[~usable]
+    rows, bucket, seconds = rows[usable], bucket[usable], seconds[usable]
+    frames = np.array([shape[0] for shape in shapes])[bucket]
     if config.skip_stills:
-        stills = usable & (np.array([shape[0] for shape in shapes])[bucket] == 1)
-        errors = dict.fromkeys(rows[stills].tolist(), _A_STILL) | errors
-    places = np.flatnonzero(usable)
-    if config.window == "all":
-        frames = np.array([shape[0] for shape in shapes])[bucket]
-        counts = buckets.window_counts(seconds, frames, config.rate) * usable
-        places = np.repeat(np.arange(len(rows)), counts)
-        lengths = frames[places] / config.rate
-        offsets = (np.arange(len(places)) - (np.cumsum(counts) - counts)[places]) * lengths
-        starts, seconds = starts[places] + offsets, np.minimum(lengths, seconds[places] - offsets)
-    else:
-        starts, seconds = starts[places], seconds[places]
+        errors = dict.fromkeys(rows[frames == 1].tolist(), _A_STILL) | errors
+    places, offsets, seconds = cutting.cut_windows(config, listing.source[rows], seconds, frames)
     rows, bucket = rows[places], bucket[places]
+    starts = listing.column("start")[rows] + offsets
     if len(listing.pairing.items):
-        lengths = np.array([shape[0] for shape in shapes])[bucket] / config.rate
-        lengths = np.maximum(lengths, seconds) if config.window == "random" else lengths
+        lengths = frames[places] / config.rate
+        is_random = np.array([window == "random" for window in config.windows])
+        lengths = np.where(is_random[listing.source[rows]], np.maximum(lengths, seconds), lengths)
         last_shown = np.zeros(len(listing))
         np.maximum.at(last_shown, rows, starts + lengths - 1 / config.rate)
         errors |= listing.pairing.too_short(last_shown)
@@ -382,6 +414,8 @@ def bucketed(config: DataConfig, listing: Listing, included: np.ndarray) -> Data
     if errors:
         kept = ~np.isin(rows, list(errors))
         rows, bucket, starts, seconds = rows[kept], bucket[kept], starts[kept], seconds[kept]
+    for row in cutting.used_elsewhere(listing, too_short, rows):
+        del errors[row]  # A folder may be listed once for each of several lengths.
     return Dataset(
         config,
         shapes,

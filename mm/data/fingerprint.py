@@ -1,6 +1,7 @@
 """What a checkpoint records of its clips, so that a resume can tell whether they are the same."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,21 @@ from mm.data.listing import Listing
 class Fingerprint(NamedTuple):
     """Checkpoints record it, so the rule for each part cannot change."""
 
-    listed: str  # of the clips' `Listing.marks`, in order
+    listed: str  # of the clips' `Listing.marks` in order, and of any `DataConfig.epoch_settings`
     contents: str = ""  # of their `Listing.contents`
     buckets: str = ""  # of their shapes, if those come from the data
 
     @classmethod
-    def of(cls, listing: Listing, rows: np.ndarray, shapes: np.ndarray | None) -> "Fingerprint":
+    def of(
+        cls,
+        listing: Listing,
+        rows: np.ndarray,
+        shapes: np.ndarray | None,
+        settings: Mapping[str, str],
+    ) -> "Fingerprint":
         listed = digest_of(_sha256(listing.marks[rows]))
+        if settings:
+            listed = digest_of(listed, dict(settings))
         contents = listing.contents[rows]
         if listing.spans_as_stated or (shapes is None and not contents.any()):
             return cls(listed)

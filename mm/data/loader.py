@@ -48,6 +48,7 @@ class Loaded:
     files: Tensors = field(default_factory=dict)  # their pixels, and its audio, unless stored
     row: Row = field(default_factory=dict)
     start: float = 0.0  # the time of its first frame in its file
+    loss_weight: float = 1.0  # its dataset's
 
     def on_device(self) -> "Loaded":
         upload = current().upload
@@ -97,7 +98,8 @@ class SampleReader:
         caption = self._caption(captions, key)
         text = self._text(caption, clip, kinds)
         loaded = Loaded(media.name, video, caption, text, key, 1.0, failures, kinds, files)
-        return replace(loaded, row=dataset.row(clip), start=media.span.start + framing.start)
+        start, loss_weight = media.span.start + framing.start, dataset.loss_weight(clip)
+        return replace(loaded, row=dataset.row(clip), start=start, loss_weight=loss_weight)
 
     def _text(
         self, caption: str, clip: int | None = None, kinds: Kinds = NO_KINDS
@@ -117,7 +119,7 @@ class SampleReader:
 
     def _framing(self, clip: int, key: int) -> Framing:
         framing = Framing(*self.dataset.shape(clip), self.config.rate)
-        if self.config.window == "random":
+        if self.dataset.window(clip) == "random":
             spare = self.dataset.seconds[clip] - framing.frames / framing.fps
             framing = framing._replace(start=max(0.0, spare) * uniform(key, "window"))
         if self.config.crop == "random":
@@ -158,7 +160,7 @@ def with_text(loaded: Loaded, encoders: Encoders) -> Features:
     video = loaded.video
     assert isinstance(video, Latents)
     text = loaded.text or encoders.encode_caption(loaded.caption, video.get(PICTURES))
-    return Features(video, text, loaded.seed, loaded.weight)
+    return Features(video, text, loaded.seed, loaded.weight, loss_weight=loaded.loss_weight)
 
 
 def held_out_draws(loaded: Loaded, features: Features, draws: int) -> list[Features]:

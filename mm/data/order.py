@@ -40,12 +40,14 @@ class Order:
         seed: int,
         mix: Sequence[tuple[np.ndarray, float]] = (),
         stride: int = 1,
+        repeats: np.ndarray | int = 1,
     ) -> None:
-        """`mix` holds each dataset's samples and weight. Without it, an epoch has every sample.
-        Sample i starts at clip i * `stride`."""
+        """`mix` holds each dataset's samples and weight. Without it, an epoch has every sample,
+        as many times as `repeats` says. Sample i starts at clip i * `stride`."""
         self.shapes, self.bucket, self.mix, self.stride = shapes, bucket, mix, stride
         self.batch_size, self.seed = batch_size, seed
-        self.steps_per_epoch = math.ceil(len(bucket) / batch_size)
+        self.repeats = np.broadcast_to(repeats, len(bucket))
+        self.steps_per_epoch = math.ceil(int(self.repeats.sum()) / batch_size)
         self._epochs: dict[int, np.ndarray] = {}
 
     def samples(self, step: int) -> list[Sample]:
@@ -58,7 +60,7 @@ class Order:
 
     def _batches(self, epoch: int) -> np.ndarray:
         """[steps, batch size]. Batches hold one shape; what the buckets leave over is pooled."""
-        draws = self._mixed(epoch) if self.mix else np.arange(len(self.bucket))
+        draws = self._mixed(epoch) if self.mix else np.arange(len(self.bucket)).repeat(self.repeats)
         draws = draws[shuffled(len(draws), self.seed, "clips", epoch)]
         whole, rest = [], []
         buckets = self.bucket[draws]
@@ -67,8 +69,8 @@ class Order:
             cut = len(clips) - len(clips) % self.batch_size
             whole.append(clips[:cut])
             rest.append(clips[cut:])
-        repeats = np.resize(draws, -len(draws) % self.batch_size)
-        batches = np.concatenate([*whole, *rest, repeats]).reshape(-1, self.batch_size)
+        fillers = np.resize(draws, -len(draws) % self.batch_size)
+        batches = np.concatenate([*whole, *rest, fillers]).reshape(-1, self.batch_size)
         return batches[shuffled(len(batches), self.seed, "batches", epoch)]
 
     def _mixed(self, epoch: int) -> np.ndarray:
@@ -120,7 +122,8 @@ def order_of(dataset: Dataset, batch_size: int, seed: int) -> Order:
     stride = dataset.config.clips_per_sample
     mix = [(np.flatnonzero(dataset.source[::stride] == i), w) for i, w in enumerate(weights) if w]
     mix = [(samples, weight) for samples, weight in mix if len(samples)]  # it may all validate
-    return Order(dataset.shapes, dataset.bucket[::stride], batch_size, seed, mix, stride)
+    repeats = dataset.repeats[::stride]
+    return Order(dataset.shapes, dataset.bucket[::stride], batch_size, seed, mix, stride, repeats)
 
 
 def fixed_samples(dataset: Dataset, most: int) -> list[Sample]:

@@ -1,7 +1,7 @@
 """The clips of a job: those that train, those held out, and those that turn out unreadable."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from mm.common.runs import INDEX
 from mm.config.conditions import FILE_KINDS
 from mm.config.data import DataConfig
 from mm.config.schema import ValidationConfig
+from mm.config.values import Shape
 from mm.data import changes
 from mm.data.base import Data
 from mm.data.changes import Changes
@@ -51,7 +52,7 @@ def marked_rows(data: DataConfig, listing: Listing) -> Dataset:
 def held_out_of(config: Config, train: Dataset, read: Callable[..., Dataset] = scan) -> Dataset:
     data = config.held_out
     assert config.validation and data
-    if data.path == config.data.path and train.listing.held_out.any():
+    if config.validation.path in (None, config.data.path) and train.listing.held_out.any():
         return marked_rows(data, train.listing)
     if not config.validation.path:
         raise UserError("validation.path is missing, and data.path has no held-out rows.")
@@ -61,11 +62,9 @@ def held_out_of(config: Config, train: Dataset, read: Callable[..., Dataset] = s
 
 def _require_cut(train: Dataset) -> None:
     """Refuse to train on nothing but the first seconds of long files, unless the user asks to."""
-    if train.config.window:
-        return
     file_seconds = train.listing.column("file_seconds")[train.rows]
     is_whole = (train.starts == 0) & (train.seconds >= file_seconds - TIME_SLACK)
-    uncut = np.flatnonzero(is_whole & (train.seconds > LONG_SECONDS))
+    uncut = np.flatnonzero(is_whole & train.with_window(None) & (train.seconds > LONG_SECONDS))
     if not len(uncut):
         return
     _, firsts = np.unique(train.listing.file_ids.to_numpy()[train.rows[uncut]], return_index=True)
@@ -80,10 +79,10 @@ def _require_cut(train: Dataset) -> None:
         )
 
 
-def _check_buckets(config: Config, train: Dataset, key: str) -> None:
+def _check_buckets(config: Config, counts: Mapping[Shape, int], key: str) -> None:
     """Automatic ones and those of stills, which loading the config could not know."""
     spec, sharers = config.spec, config.parallel.cp
-    for (frames, *size), count in train.counts().items():
+    for (frames, *size), count in counts.items():
         check = partial(spec.predictor.check_shape, spatial_factor=spec.ae.spatial_factor)
         names = [f"{key} {[frames, *size]}: {name}" for name in ("frames", "height", "width")]
         check((max(frames, 2), size[0], size[1]), names=names)
@@ -179,13 +178,15 @@ class Clips(Data):
         return [sample.clip for sample in clips_of(self.held_out_samples, size)]
 
     def __len__(self) -> int:
-        return self.train.samples
+        return self.train.epoch_samples
 
     def completed(self, config: Config) -> Config:
         if config.is_diffusion and config.predictor:
-            _check_buckets(config, self.train, "data.buckets")
+            for index, source in enumerate(config.data.datasets):
+                key = f"data.path.{index}.buckets" if source.has_sizes else "data.buckets"
+                _check_buckets(config, self.train.counts(index), key)
             for index, dataset in enumerate(self.by_stage[:-1]):
-                _check_buckets(config, dataset, f"data.stages.{index}")
+                _check_buckets(config, dataset.counts(), f"data.stages.{index}")
         config = with_named_files(config, counts := self.train.condition_counts())
         for kind in config.file_kinds:
             if count := counts.get(kind := kind.removesuffix("_path")):

@@ -200,7 +200,7 @@ class Store:
             requested = [
                 dataset.fingerprint,
                 dataset.shapes,
-                dataset.config.window == "all",
+                [window == "all" for window in dataset.windows],
                 contents,
                 sorted(self._unreadable),
                 *filter(None, [self.video and dataset.condition_stamp]),

@@ -29,7 +29,7 @@ def choose_sparsity(config: Config) -> None:
         return
     spec = config.spec
     predictor = spec.predictor
-    is_long = max(map(spec.tokens, config.data.shapes)) >= predictor.sparse_min_tokens
+    is_long = max(map(spec.tokens, config.data.all_shapes)) >= predictor.sparse_min_tokens
     if is_long and supports(predictor, "sparsity") and has_video_attention(predictor):
         predictor.sparsity = _SPARSITY
         check_model(config)
@@ -40,7 +40,7 @@ def choose_stages(config: Config) -> None:
     if not _is_from_scratch(config):
         return
     spec = config.spec
-    shapes = [config.data.shape_in(_STAGE, shape) for shape in config.data.shapes]
+    shapes = [config.data.shape_in(_STAGE, shape) for shape in config.data.all_shapes]
     try:
         for shape in shapes:
             spec.check_shape(shape, ("frames", "height", "width"))

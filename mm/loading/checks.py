@@ -4,7 +4,7 @@ from mm.common.errors import UserError
 from mm.config.sources import Tree
 from mm.config.validation import validate
 from mm.loading.config import Config
-from mm.loading.data_defaults import shape_keys
+from mm.loading.data_defaults import named_shapes
 from mm.loading.recipe import RecipeSchema, refuse_unused
 from mm.loading.sections import KINDS, PART_KEYS
 
@@ -29,14 +29,14 @@ def check_parts_fit(config: Config) -> None:
             f"{spec.predictor.image_width}."
         )
     config.data.set_multiples(spec.multiples, spec.ae.groups[0].frames)
-    for shape in config.data.shapes:
-        spec.check_shape(shape, shape_keys(config, shape))
+    for shape, keys in named_shapes(config):
+        spec.check_shape(shape, keys)
 
 
 def check_stages(config: Config) -> None:
     """Each stage must be a size that the model takes, and no larger than the run's own."""
     data = config.data
-    largest = [max(values) for values in zip(*data.shapes, strict=True)]
+    largest = [max(values) for values in zip(*data.all_shapes, strict=True)]
     for index, stage in enumerate(data.stages):
         names = [f"data.stages.{index}.{name}" for name in ("frames", "height", "width")]
         given = stage.frames, stage.height, stage.width
@@ -53,5 +53,5 @@ def check_stages(config: Config) -> None:
             )
         if not config.predictor:
             continue
-        for shape in data.shapes:
+        for shape in data.all_shapes:
             config.spec.check_shape(data.shape_in(stage, shape), names)

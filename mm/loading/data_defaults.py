@@ -1,18 +1,34 @@
 """The clip size, rate and buckets that a config leaves out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from mm.common.errors import UserError
+from mm.config.data import automatic_buckets
 from mm.config.registry import PREDICTORS
 from mm.config.shapes import check_model_size
 from mm.config.values import Shape
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 
+_SIDES = ("frames", "height", "width")
+
 
 def shape_keys(config: Config, shape: Shape) -> list[str]:
     prefix = f"data.buckets {list(shape)}: " if config.data.listed_buckets else "data."
-    return [prefix + name for name in ("frames", "height", "width")]
+    return [prefix + name for name in _SIDES]
+
+
+def named_shapes(config: Config) -> Iterator[tuple[Shape, list[str]]]:
+    """The shapes of `data` and then of each dataset with its own, with the keys of their sides."""
+    data = config.data
+    for shape in data.shapes:
+        yield shape, shape_keys(config, shape)
+    for index, dataset in enumerate(data.datasets):
+        for shape in data.sized_for(dataset).shapes if dataset.has_sizes else ():
+            prefix = f"data.path.{index}."
+            if dataset.buckets and isinstance(dataset.buckets, list):
+                prefix += f"buckets {list(shape)}: "
+            yield shape, [prefix + name for name in _SIDES]
 
 
 def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
@@ -25,8 +41,8 @@ def complete_data(config: Config, predictor: PredictorConfig | None) -> None:
     data.height = data.height or height
     data.width = data.width or width
     data.fps = data.fps or fps
-    for shape in data.shapes:
-        check_model_size(shape, shape_keys(config, shape))
+    for shape, keys in named_shapes(config):
+        check_model_size(shape, keys)
 
 
 def complete_buckets(config: Config, stated: Collection[str]) -> None:
@@ -44,10 +60,7 @@ def complete_buckets(config: Config, stated: Collection[str]) -> None:
         data.buckets = "auto"
     size = data.auto_size and not ("data.height" in stated or "data.width" in stated)
     length = data.auto_length and "data.frames" not in stated
-    if size:
-        data.buckets = "auto" if length else "auto_size"
-    else:
-        data.buckets = "auto_length" if length else None
+    data.buckets = automatic_buckets(size=size, length=length)
 
 
 def _takes_one_size(config: Config) -> bool:

@@ -70,6 +70,7 @@ class Features:
     index: int | None = None  # among all samples of the run; None outside a training step
     # In a stage, its shares of the latent frames and of the area that it has at the final size.
     shrunk: tuple[float, float] | None = None
+    loss_weight: float = 1.0  # a factor on its loss. It still counts as `weight` samples
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Features":
         return replace(self, video=self.video.each(change), text=tuple(map(change, self.text)))

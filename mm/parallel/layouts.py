@@ -91,7 +91,7 @@ def refusal(layout: Layout, config: Config) -> str | None:
         )
     if stages > 1 and (reason := _first_stage_refusal(layout, spec.predictor)):
         return reason
-    shapes = [*config.data.shapes, *config.data.stage_shapes]
+    shapes = [*config.data.all_shapes, *config.data.stage_shapes]
     stills: list[Shape] = [(1, height, width) for _, height, width in shapes]
     tokens = kept_tokens(min(spec.tokens(shape) for shape in stills), train.token_routing)
     if layout.cp_size > tokens:

@@ -80,10 +80,13 @@ class DpoRecipe(SoraRecipe):
             # A clip that could not be read has no weight, and stands for its partner too.
             unread = min(pair, key=lambda clip: clip.weight)
             clips += self._with_shared_streams(pair) if unread.weight else [unread, unread]
-        batch = super().add_noise(clips)
+        # A dataset's factor is for the pair's loss. On the errors, it would act as another beta.
+        batch = super().add_noise([replace(clip, loss_weight=1.0) for clip in clips])
         reference = self._errors(by_name(self.networks["reference"](batch.inputs)), batch)
         weights = current().upload(torch.tensor([clip.weight for clip in clips]))
-        return batch._replace(extras={"reference": reference, "weights": weights})
+        factors = current().upload(torch.tensor([clip.loss_weight for clip in clips]))
+        extras = {"reference": reference, "weights": weights, "loss_weights": weights * factors}
+        return batch._replace(extras=extras)
 
     def loss(self, prediction: Tensor, batch: NoisedBatch) -> Tensors:
         """Each pair's loss, for both of its clips. All of it is returned as the video's."""
@@ -95,7 +98,7 @@ class DpoRecipe(SoraRecipe):
         metrics = ((margins > 0).float(), margins, errors[::2], errors[1::2])
         for name, values in zip(self.figures, metrics, strict=True):
             self.record(name, (values * weights[::2]).sum(), batch.weight / 2)
-        losses = F.softplus(-margins).repeat_interleave(2) * weights
+        losses = F.softplus(-margins).repeat_interleave(2) * batch.extras["loss_weights"]
         return {name: torch.zeros_like(losses) for name in batch.targets} | {VIDEO: losses}
 
     def _errors(self, predictions: Tensors, batch: NoisedBatch) -> Tensor:

@@ -27,7 +27,8 @@ class Target(NamedTuple):
     Attributes:
         values: The objective's target, shaped like the stream's latents, in fp32. For the video
             that is [B, C, T, H, W].
-        weight: Each sample's loss weight, [B]. It is zero for a sample that only fills a batch.
+        weight: Each sample's loss weight, [B], with its dataset's `loss_weight` in it. It is zero
+            for a sample that only fills a batch.
         mask: A loss weight for each of the values, or None if they all count equally.
     """
 
@@ -120,7 +121,10 @@ def add_noise(
         streams=streams,
     )
     videos = [sample.video for sample in noised]
-    weights = [sample.weight * video.weight for sample, video in zip(samples, videos, strict=True)]
+    weights = [
+        sample.weight * sample.loss_weight * video.weight
+        for sample, video in zip(samples, videos, strict=True)
+    ]
     target = Target(
         torch.stack([video.target for video in videos]),
         upload(torch.tensor(weights)),

@@ -23,7 +23,7 @@ from mm.encoders.frozen import as_floats
 from mm.export.vae import check_run_vae, write_run_vae
 from mm.job import Job
 from mm.loading.config import Config
-from mm.loading.data_defaults import complete_data, shape_keys
+from mm.loading.data_defaults import complete_data, named_shapes
 from mm.loading.recipe_sections import VaeConfig
 from mm.media.sheets import as_picture
 from mm.optim.adamw import AdamW
@@ -47,6 +47,7 @@ class _Clips(NamedTuple):
     inputs: tuple[Tensor, list[int]]  # pixels and seeds
     weights: Tensor
     weight: float
+    loss_weights: Tensor
 
 
 def _pixels(batch: list[Loaded]) -> Tensor:
@@ -57,7 +58,9 @@ def _pixels(batch: list[Loaded]) -> Tensor:
 def _batched(batch: list[Loaded]) -> _Clips:
     weights = [clip.weight for clip in batch]
     seeds = [clip.seed for clip in batch]
-    return _Clips((_pixels(batch), seeds), current().upload(torch.tensor(weights)), sum(weights))
+    loss_weights = [clip.weight * clip.loss_weight for clip in batch]
+    on_device = current().upload(torch.tensor([weights, loss_weights]))
+    return _Clips((_pixels(batch), seeds), on_device[0], sum(weights), on_device[1])
 
 
 class VaeRecipe(Recipe):
@@ -76,8 +79,8 @@ class VaeRecipe(Recipe):
         complete_data(config, None)
         _, temporal, spatial = outline.geometry(vae.architecture)
         data.set_multiples((temporal, spatial, spatial))
-        for shape in data.shapes:
-            check_multiples(shape, shape_keys(config, shape), data.multiples)
+        for shape, keys in named_shapes(config):
+            check_multiples(shape, keys, data.multiples)
             if str(vae.perceptual).lower() == "lpips" and min(shape[1:]) < lpips.SMALLEST_SIDE:
                 raise UserError(
                     f"vae.perceptual=lpips needs a data.height and data.width of at least "
@@ -146,8 +149,9 @@ class VaeRecipe(Recipe):
         def loss(outputs: tuple[Tensor, Tensor, Tensor], batch: _Clips) -> Tensor:
             objective, terms = self._objective(*outputs, batch.inputs[0], adversarial)
             for name, values in terms.items():
-                sums[name] = sums.get(name, 0) + (values.detach() * batch.weights).sum()
-            return objective * batch.weights
+                weights = batch.loss_weights if name == "loss" else batch.weights
+                sums[name] = sums.get(name, 0) + (values.detach() * weights).sum()
+            return objective * batch.loss_weights
 
         work = partial(
             self.network.forward_backward, batches, loss, prepare=_batched, scale=optimizer.scale

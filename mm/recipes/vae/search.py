@@ -33,7 +33,7 @@ def search(config: Config, compression: float, parameters: float, memory: float)
     architecture = TRAINABLE_VAES[model_id or "wan_vae"]()
     for settings in architecture.candidates():
         channels, temporal, spatial = geometry = architecture.geometry(settings)
-        if any(side % spatial for shape in config.data.shapes for side in shape[1:]):
+        if any(side % spatial for shape in config.data.all_shapes for side in shape[1:]):
             continue
         ratios.add(ratio := 3 * temporal * spatial**2 / channels)
         if math.isclose(ratio, compression, rel_tol=0.01):
@@ -44,7 +44,7 @@ def search(config: Config, compression: float, parameters: float, memory: float)
         near = sorted(sorted(ratios, key=lambda ratio: abs(math.log(ratio / compression)))[:4])
         listed = ", ".join(f"{ratio:g}" for ratio in near) or "another size"
         raise UserError(f"No architecture has --compression {compression:g}. Try {listed}.")
-    shape = max(config.data.shapes, key=math.prod)
+    shape = max(config.data.all_shapes, key=math.prod)
     found = list[Candidate]()
     each = 4 if config.train.precision in (None, "fp32") else 2
     for count, settings, geometry, model in sorted(small, key=lambda entry: -entry[0]):
