@@ -27,7 +27,7 @@ The last column says what happens when a run [resumes](training.md#resuming) wit
 | Resume | Another value |
 |---|---|
 | fixed | Is refused |
-| encoding | Is refused unless `data.on_change=continue`, since the features would differ |
+| encoding | Is refused unless `data.on_change=continue`, since the samples would differ |
 | tunable | Is used, and a warning lists it |
 | free | Is used. Other weights or other clips are still refused |
 | per job | Is used. These keys alone do not keep the run's value when they are left out |

@@ -116,6 +116,10 @@ def _values_by_rule(config: Config, recipe: type[RecipeSchema]) -> dict[Resume, 
     found[Resume.FIXED] |= recipe.resume_identity(config) | _clip_shapes(config.data)
     weights = [dataset.weight for dataset in config.data.datasets]
     found[Resume.TUNABLE]["the weights in data.path"] = weights
+    # Their repeats and sizes are compared with the clips, as a change of the data.
+    for index, dataset in enumerate(config.data.datasets):
+        for name in ("loss_weight", "window"):
+            found[Resume.TUNABLE][f"data.path.{index}.{name}"] = getattr(dataset, name)
     return found
 
 

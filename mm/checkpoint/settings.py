@@ -76,7 +76,7 @@ def _beneath(stored: Tree, tree: Tree, keeps_pipeline: bool) -> Tree:
         beneath = {key: stored[key] for key in _MODEL if stored[key]}
     if beneath.get("predictor", {}).get("boundary_ratio", 0) is None:
         del beneath["predictor"]["boundary_ratio"]  # so that a second expert is still noticed
-    if isinstance(stored["data"]["path"], list):  # for a key such as data.path.1.weight
+    if stored["data"]["path"]:  # for a key such as data.path.1.weight
         beneath["data"] = {"path": stored["data"]["path"]}
     return beneath
 

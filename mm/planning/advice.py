@@ -8,6 +8,7 @@ from itertools import islice
 
 from mm.common.files import GIB
 from mm.common.progress import working
+from mm.data.stages import describe_shapes
 from mm.device.memory import USABLE
 from mm.parallel.experts import census
 from mm.parallel.layouts import can_stream, refusal, valid_layouts
@@ -59,7 +60,11 @@ def advice(
     lines = [" ".join(words) for words in _Adviser(job, [closest, *others], cluster).lines()]
     if enough := _enough_memory_gb(job, closest, cluster):
         lines.append(f"train.memory_gb={enough:g}, on a device that has as much")
-    return "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
+    text = "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
+    if any(dataset.has_sizes for dataset in job.config.data.datasets):
+        largest = describe_shapes([job.workload.largest])
+        text += f"\nThe largest samples are {largest}. Smaller sizes in data.path need less."
+    return text
 
 
 class _Adviser:
@@ -142,6 +147,8 @@ def _changes(job: TrainingMemory, whole_rows: bool) -> list[Change]:
 
 def _smaller_clips(job: TrainingMemory) -> Change:
     data = job.config.data
+    if any(dataset.has_sizes for dataset in data.datasets):
+        return []  # The keys of `data` would not reach them.
     buckets: Values = {}
     if data.buckets:  # Automatic ones stay, which stated sizes would switch off.
         buckets["data.buckets"] = None if data.listed_buckets else data.buckets

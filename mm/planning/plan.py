@@ -63,7 +63,7 @@ def _with_data(config: Config) -> tuple[Config, Workload]:
             train = read(config.data)
             train.require_usable({})
             config = with_named_files(config, train.condition_counts())
-            config = with_validation(with_steps(config, train.samples), train)
+            config = with_validation(with_steps(config, train.epoch_samples), train)
             held_out = [held_out_of(config, train, read)] if config.validation else []
             return config, Workload.of(config, [train, *held_out])
         except UserError as error:

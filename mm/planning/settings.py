@@ -61,7 +61,7 @@ def given(config: Config) -> dict[str, Any]:
 
 def storable(config: Config) -> dict[str, bool]:
     """The flags that `encode_once` sets, for the features that are the same in every epoch."""
-    fixed = config.data.window != "random" and config.data.crop == "center"
+    fixed = not config.data.random_framing_key
     flags = FLAGS if fixed else (TEXT_FLAG,)
     if config.spec.conditioning.shown and not (fixed and config.given(VIDEO_FLAG) is None):
         return {}  # A caption's states then depend on the clip's pictures.

@@ -45,6 +45,7 @@ class Workload:
     references: ReferenceSets = ()  # as `ModelSpec` has them
     stages: Sequence[Stage] = ()
     in_stages: Mapping[Shape, int] = field(default_factory=dict)  # `clips`, at the smaller sizes
+    tokens: Mapping[Shape, int] = field(default_factory=dict)  # of those shapes
 
     @classmethod
     def of(cls, config: Config, datasets: Sequence[Dataset], done: int = 0) -> "Workload":
@@ -59,15 +60,19 @@ class Workload:
         references = heaviest_references(config.spec, datasets)
         stages = stages_of(config, datasets[0].counts())
         in_stages = _counts(by_stage(datasets[0])[:-1])
-        return cls(_counts(datasets), held_out, repeats, disk, references, stages, in_stages)
+        clips = _counts(datasets)
+        tokens = {shape: config.spec.tokens(shape) for shape in (*clips, *in_stages)}
+        return cls(clips, held_out, repeats, disk, references, stages, in_stages, tokens)
 
     @classmethod
     def assumed(cls, config: Config) -> "Workload":
         """Without the data: every bucket is used, and the clips repeat."""
-        stages = stages_of(config, config.data.shapes)
-        clips = dict.fromkeys(config.data.shapes, 0)
+        stages = stages_of(config, config.data.all_shapes)
+        clips = dict.fromkeys(config.data.all_shapes, 0)
         in_stages = dict.fromkeys(config.data.stage_shapes, 0)
-        return cls(clips, _most_held_out(config), stages=stages, in_stages=in_stages)
+        tokens = {shape: config.spec.tokens(shape) for shape in (*clips, *in_stages)}
+        held_out = _most_held_out(config)
+        return cls(clips, held_out, stages=stages, in_stages=in_stages, tokens=tokens)
 
     @property
     def at_all_sizes(self) -> Mapping[Shape, int]:
@@ -77,13 +82,22 @@ class Workload:
 
     @property
     def largest(self) -> Shape:
-        return max(self.clips, key=math.prod)
+        return max(self.clips, key=self._size)
 
     @property
     def smallest(self) -> Shape:
-        return min(self.at_all_sizes, key=math.prod)
+        return min(self.at_all_sizes, key=self._size)
 
     @property
     def extremes(self) -> set[Shape]:
         """An autoencoder that takes a few frames at a time peaks on the largest frames."""
-        return {self.largest, max(self.clips, key=lambda s: (s[0] > 1, s[1] * s[2], s[0]))}
+        return {
+            self.largest,
+            max(self.clips, key=math.prod),
+            max(self.clips, key=lambda s: (s[0] > 1, s[1] * s[2], s[0])),
+            max(self.clips, key=lambda s: (s[1] * s[2], s[0])),
+        }
+
+    def _size(self, shape: Shape) -> tuple[int, int]:
+        """A large still can have more tokens than a small clip, and yet fewer pixels."""
+        return self.tokens.get(shape, 0), math.prod(shape)

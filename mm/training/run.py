@@ -283,7 +283,9 @@ def _attempt(
         fitted = replace(fitter.prepare(job) if fitter else job, progress=progress)
         with closing((recipe := kind(fitted, data)).feed):
             ema = Ema(recipe.weights(), config.ema.decay) if config.ema else None
-            limit = LossLimit(config.train.max_loss_growth)
+            # The first loss may come from a dataset with a smaller factor than later ones.
+            factor = max(1.0, *(dataset.loss_weight or 0 for dataset in config.data.datasets))
+            limit = LossLimit(config.train.max_loss_growth * factor)
             if folder:
                 job.world.everywhere(lambda: _restore(folder, recipe, ema, limit))
                 log.info("Resuming from %s.", folder)
