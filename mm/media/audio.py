@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import av
@@ -11,16 +12,18 @@ import numpy as np
 from av.container import InputContainer
 
 from mm.common.errors import UserError, first_line
+from mm.common.memo import settled_stamp
 from mm.media.base import ClipError, Framing, Media
 from mm.media.mixing import LAYOUTS, in_range, mixing_matrix, resampled
+from mm.media.timestamps import LEAST_GAP, RESTART, Timeline, are_exact, corrected
+from mm.media.tracks import SILENCE, Speakers, choose_tracks, default_track
 from mm.media.video import open_container, open_video
 
 LEAST_COVERED = 0.8  # of a sample's time, for its track to be used
-_SILENCE = 2**-14  # above the dither that an editor adds to an empty 16-bit track
+REVISION = 1  # Raise it when the same file starts to give other sound.
 _WARM_UP = 0.5  # seconds that a decoder needs after a seek to give the right samples
 _MARGIN = 0.05  # seconds beyond both ends, for the resampler's filter
-_JITTER = 0.01  # timestamps are rounded, so a smaller step in them is not a gap
-_RESTART = 0.5  # a larger step back is a clock that starts again, as in joined files
+_MOST_WOBBLE = 2.0  # seconds
 
 
 class Sound(NamedTuple):
@@ -28,15 +31,26 @@ class Sound(NamedTuple):
     rate: int
 
 
-class _Track(NamedTuple):
-    stream: int
-    origin: float
-    seconds: float
+class _Source(NamedTuple):
+    """Where a file's sound is."""
+
+    origin: float  # the time of its first picture, or of its first sound if it has no pictures
+    leader: int  # the stream to seek by. Containers index the video
+    speakers: Speakers
+    is_default: bool  # whether that is the default track alone
+
+
+class _Piece(NamedTuple):
+    """A decoded frame. Times are on the file's own clock."""
+
+    frame: av.AudioFrame
+    start: float
+    end: float
 
 
 @dataclass
 class _Run:
-    """Decoded frames with no gap between them. Times are on the file's own clock."""
+    """Decoded frames with no gap between them."""
 
     start: float
     end: float
@@ -47,28 +61,33 @@ class _Run:
 def read_audio(media: Media, framing: Framing, rate: int, channels: int) -> np.ndarray | None:
     """Float32 [channels, N]: what plays during the frames that `read_frames` gives.
 
-    None if there is no sound to learn from: no track, one that misses much of that time, or one
-    that is digital silence.
+    None if there is no sound to learn from, for a cause that `why_no_sound` gives.
     """
+    found = _sound_or_cause(media, framing, rate, channels)
+    return None if isinstance(found, str) else found
+
+
+def why_no_sound(media: Media, framing: Framing, rate: int, channels: int) -> str | None:
+    found = _sound_or_cause(media, framing, rate, channels)
+    return found if isinstance(found, str) else None
+
+
+def _sound_or_cause(media: Media, framing: Framing, rate: int, channels: int) -> np.ndarray | str:
     if channels not in LAYOUTS or rate < 1:
         raise UserError(f"Cannot read {media.name} as {channels} channel(s) at {rate} Hz.")
-    if media.is_folder or media.is_image:
-        return None
-    with open_video(media, threads=1, exact=False) as video:
-        if not video.container.streams.audio:
-            return None
-        origin, leader = video.start_time, video.stream.index
-    start = origin + media.span.start + framing.start
+    if not (source := _source(media)):
+        return "it is a folder of frames" if media.is_folder else "it has no sound track"
+    start = media.span.start + framing.start
     samples = np.zeros((channels, round(framing.frames / framing.fps * rate)), np.float32)
     # The last frame may outlast the span. What follows that is often another shot.
-    seconds = min(samples.shape[1] / rate, origin + media.span.end - start)
-    covered = np.zeros(max(0, round(seconds * rate)), bool)
-    with _decoding(media):
-        runs = _find_runs(media, leader, origin, start, start + seconds, channels)
-        _place(runs, start, rate, samples, covered)
-    if covered.sum() < LEAST_COVERED * len(covered) or not (np.abs(samples) > _SILENCE).any():
-        return None
-    return in_range(samples)
+    seconds = min(samples.shape[1] / rate, media.span.end - start)
+    covered = _read_into(samples, media, source, start, max(0, round(seconds * rate)), rate)
+    if covered.sum() < LEAST_COVERED * len(covered):
+        return (
+            f"its track covers {covered.sum() / rate:.2f} s of the sample's {seconds:.2f} s, which "
+            f"is under {LEAST_COVERED:.0%}"
+        )
+    return in_range(samples) if (np.abs(samples) > SILENCE).any() else "its track is silent"
 
 
 def read_track(media: Media, start: float, seconds: float, rate: int) -> np.ndarray | None:
@@ -76,20 +95,10 @@ def read_track(media: Media, start: float, seconds: float, rate: int) -> np.ndar
 
     Unlike `read_audio`, it returns silence too. None if nothing plays in that time.
     """
-    if media.is_folder or media.is_image:
+    if not (source := _source(media)):
         return None
-    if lone := _lone_track(media):
-        origin, leader = lone.origin, lone.stream
-    else:
-        with open_video(media, threads=1, exact=False) as video:
-            if not video.container.streams.audio:
-                return None
-            origin, leader = video.start_time, video.stream.index
     samples = np.zeros((2, sample_count(seconds, rate)), np.float32)
-    covered = np.zeros(samples.shape[1], bool)
-    with _decoding(media):
-        runs = _find_runs(media, leader, origin, origin + start, origin + start + seconds, 2)
-        _place(runs, origin + start, rate, samples, covered)
+    covered = _read_into(samples, media, source, start, samples.shape[1], rate)
     return in_range(samples[:, : np.flatnonzero(covered)[-1] + 1]) if covered.any() else None
 
 
@@ -100,32 +109,105 @@ def sample_count(seconds: float, rate: int) -> int:
 
 def sound_seconds(media: Media) -> float | None:
     """The length of a file of sound alone. None for any other file."""
-    track = None if media.is_folder or media.is_image else _lone_track(media)
-    return track.seconds if track else None
-
-
-def _lone_track(media: Media) -> _Track | None:
-    """None too if the file cannot be opened, which `open_video` explains."""
-    cover_art = av.stream.Disposition.attached_pic
+    if media.is_folder or media.is_image:
+        return None
+    # `open_video` explains why a file cannot be opened.
     with media.open() as file, suppress(av.FFmpegError, OSError), open_container(file) as container:
-        streams = container.streams
-        if not streams.audio or any(not s.disposition & cover_art for s in streams.video):
-            return None
-        track = _default_track(container, media)
-        origin = end = float((track.start_time or 0) * (track.time_base or 0))
-        with _decoding(media):
-            for packet in container.demux(track):
-                end = max(end, _time(packet, end) + _length(packet))
-        return _Track(track.index, origin, end - origin)
+        if _is_sound_alone(container):
+            track = _decodable_default(container, media)
+            origin = end = _first_time(track)
+            with _decoding(media):
+                for packet in container.demux(track):
+                    end = max(end, _time(packet, end) + _length(packet))
+            return end - origin
     return None
+
+
+def sound_revision(media: Media) -> int:
+    """Above 0 for a file whose sound earlier releases misread, so that its latents are made again.
+
+    They read the default track alone, and trusted every timestamp.
+    """
+    if not (source := _source(media)):
+        return 0
+    with _decoding(media):
+        is_plain = source.is_default and not _timeline(media, *source.speakers)
+    return 0 if is_plain else REVISION
+
+
+def _source(media: Media) -> _Source | None:
+    if media.is_folder or media.is_image:
+        return None
+    with _decoding(media):
+        return _find_source(media.whole, settled_stamp(media.path))
+
+
+@lru_cache(maxsize=4096)
+def _find_source(media: Media, stamp: int) -> _Source | None:
+    def found(container: InputContainer, origin: float, leader: int) -> _Source:
+        default = _decodable_default(container, media)
+        speakers = choose_tracks(container)
+        return _Source(origin, leader, speakers, speakers == {default.index: None})
+
+    with media.open() as file, suppress(av.FFmpegError, OSError), open_container(file) as container:
+        if not container.streams.audio:
+            return None
+        if _is_sound_alone(container):
+            track = default_track(container)
+            with _decoding(media):
+                return found(container, _first_time(track), track.index)
+    with open_video(media, threads=1, exact=False) as video:
+        if len(video.container.streams.audio) == 1:
+            return found(video.container, video.start_time, video.stream.index)
+        origin, leader = video.start_time, video.stream.index
+    with media.open() as file, open_container(file) as container:  # from its first packet again
+        return found(container, origin, leader)
+
+
+def _is_sound_alone(container: InputContainer) -> bool:
+    cover_art = av.stream.Disposition.attached_pic
+    streams = container.streams
+    return bool(streams.audio) and all(video.disposition & cover_art for video in streams.video)
+
+
+def _decodable_default(container: InputContainer, media: Media) -> av.AudioStream:
+    track = default_track(container)
+    if track.codec_context is None:
+        raise ClipError(media.name, "there is no decoder for its audio codec")
+    return track
 
 
 @contextmanager
 def _decoding(media: Media) -> Iterator[None]:
     try:
         yield
+    except ClipError as error:  # It may name the whole file, and not this span.
+        raise ClipError(media.name, error.reason) from None
     except (av.FFmpegError, OSError) as error:
         raise ClipError(media.name, f"its sound cannot be decoded ({first_line(error)})") from None
+
+
+def _read_into(
+    samples: np.ndarray, media: Media, source: _Source, start: float, count: int, rate: int
+) -> np.ndarray:
+    """Fill the first `count` samples from `start` seconds on, and mark those that a track has."""
+    covered = np.zeros(count, bool)
+    start += source.origin
+
+    def read(stream: int, into: np.ndarray) -> None:
+        with _decoding(media):
+            pieces = _pieces(media, source, stream, start, start + count / rate)
+            _place(_runs(pieces, len(into)), start, rate, into, covered)
+
+    if len(source.speakers) == 1:
+        read(next(iter(source.speakers)), samples)
+        return covered
+    tracks = np.zeros((len(source.speakers), 1, samples.shape[1]), np.float32)
+    for stream, track in zip(source.speakers, tracks, strict=True):
+        read(stream, track)
+    speakers = list(filter(None, source.speakers.values()))
+    samples[:] = mixing_matrix(speakers, len(samples)) @ tracks[:, 0]
+    return covered
 
 
 def _place(
@@ -133,7 +215,9 @@ def _place(
 ) -> None:
     """Write the runs into `samples`, which begin at `start`, as far as `covered` reaches."""
     for run in runs:
-        piece = resampled(np.concatenate(run.pieces, axis=1), run.rate, rate)
+        joined = np.concatenate(run.pieces, axis=1)
+        true_rate = round(joined.shape[1] / (run.end - run.start))  # Its clock may drift.
+        piece = resampled(joined, true_rate, rate)
         at = round((run.start - start) * rate)
         first, stop = max(0, at), min(len(covered), at + piece.shape[1])
         if first < stop:
@@ -141,38 +225,96 @@ def _place(
             covered[first:stop] = True
 
 
-def _find_runs(
-    media: Media, leader: int, origin: float, start: float, end: float, channels: int
-) -> list[_Run]:
-    """Seeks by the video stream `leader`, which is the one that containers index."""
-    lead = 2 * _WARM_UP
+def _pieces(media: Media, source: _Source, stream: int, start: float, end: float) -> list[_Piece]:
+    """The frames that play in that time. Only inexact timestamps make it read the whole track."""
+    pieces = _as_stamped(media, source, stream, start, end)
+    stamps, lengths = np.array([_stamp_and_length(p.frame) for p in pieces]).reshape(-1, 2).T
+    if not are_exact(stamps, lengths) and (timeline := _timeline(media, stream)):
+        wobble = min(_MOST_WOBBLE, np.nanmax(np.abs(timeline.starts - timeline.stamps)))
+        pieces = _retimed(_as_stamped(media, source, stream, start, end, wobble), timeline)
+    return [p for p in pieces if p.end > start - _MARGIN and p.start < end + _MARGIN]
+
+
+def _as_stamped(
+    media: Media, source: _Source, stream: int, start: float, end: float, slack: float = 0.0
+) -> list[_Piece]:
+    """The frames stamped in that time or within `slack` of it, and a few more on both sides."""
+    lead = 2 * _WARM_UP + slack
     while True:  # a seek can land late, so back off until it does not
         with media.open() as file, open_container(file) as container:
-            track = _default_track(container, media)
-            if sought := start - lead > origin:
-                stream = container.streams[leader]
-                container.seek(int((start - lead) / (stream.time_base or 1)), stream=stream)
-            packets = container.demux(track)
-            if not sought or _time(next(packets), math.inf) <= start - _WARM_UP:
-                frames = _decoded(packets, start)
-                return _runs(frames, origin, start - _MARGIN, end + _MARGIN, channels)
+            if sought := start - lead > source.origin:
+                leader = container.streams[source.leader]
+                container.seek(int((start - lead) / (leader.time_base or 1)), stream=leader)
+            packets = container.demux(container.streams[stream])
+            if not sought or _time(next(packets), math.inf) <= start - slack - _WARM_UP:
+                frames = _decoded(packets, start - slack)
+                return list(_timed(frames, source.origin, end + slack + _MARGIN))
         lead *= 4
 
 
-def _default_track(container: InputContainer, media: Media) -> av.AudioStream:
-    tracks = container.streams.audio
-    track = next((t for t in tracks if t.disposition & av.stream.Disposition.default), tracks[0])
-    if track.codec_context is None:
-        raise ClipError(media.name, "there is no decoder for its audio codec")
-    return track
+def _timed(frames: Iterator[av.AudioFrame], origin: float, end: float) -> Iterator[_Piece]:
+    """Up to and with the first frame that starts after `end`."""
+    due = None
+    for frame in frames:
+        time = _time(frame, origin if due is None else due)
+        if due is not None and (abs(time - due) < LEAST_GAP or time < due - RESTART):
+            time = due
+        due = time + frame.samples / frame.sample_rate
+        yield _Piece(frame, time, due)
+        if time >= end:
+            return
+
+
+def _timeline(media: Media, stream: int) -> Timeline | None:
+    return _find_timeline(media.whole, stream, settled_stamp(media.path))
+
+
+@lru_cache(maxsize=128)
+def _find_timeline(media: Media, stream: int, stamp: int) -> Timeline | None:
+    """It decodes the track, since a container takes a packet's length from the same timestamps."""
+    found: list[tuple[float, float]] = []
+    with media.open() as file, open_container(file) as container:
+        for packet in container.demux(container.streams[stream]):
+            with suppress(av.FFmpegError):  # Damage matters only where it is read.
+                frames = (frame for frame in packet.decode() if isinstance(frame, av.AudioFrame))
+                found += map(_stamp_and_length, frames)
+    stamps, lengths = np.array(found).reshape(-1, 2).T
+    return corrected(stamps, lengths)
+
+
+def _retimed(pieces: list[_Piece], timeline: Timeline) -> list[_Piece]:
+    """Timestamps can repeat, so the pieces are put where most of theirs match the timeline's."""
+    stamps = np.array([_time(piece.frame, math.nan) for piece in pieces])
+    stamped = np.flatnonzero(~np.isnan(stamps))
+    if not len(stamped):
+        return pieces
+    middle = stamped[len(stamped) // 2]
+    numbers = np.flatnonzero(timeline.stamps == stamps[middle])[:, None]
+    numbers = numbers + np.arange(len(pieces)) - middle
+    if not len(numbers):
+        return pieces
+    best = (timeline.stamps.take(numbers, mode="clip") == stamps).sum(axis=1).argmax()
+    return [
+        _Piece(piece.frame, timeline.starts[number], timeline.ends[number])
+        for piece, number in zip(pieces, numbers[best], strict=True)
+        if 0 <= number < len(timeline.starts)
+    ]
 
 
 def _time(item: av.Packet | av.AudioFrame, default: float) -> float:
     return default if item.pts is None or not item.time_base else float(item.pts * item.time_base)
 
 
+def _first_time(track: av.AudioStream) -> float:
+    return float((track.start_time or 0) * (track.time_base or 0))
+
+
 def _length(packet: av.Packet) -> float:
     return float((packet.duration or 0) * (packet.time_base or 0))
+
+
+def _stamp_and_length(frame: av.AudioFrame) -> tuple[float, float]:
+    return _time(frame, math.nan), frame.samples / frame.sample_rate
 
 
 def _decoded(packets: Iterator[av.Packet], start: float) -> Iterator[av.AudioFrame]:
@@ -189,26 +331,16 @@ def _decoded(packets: Iterator[av.Packet], start: float) -> Iterator[av.AudioFra
                     raise
 
 
-def _runs(
-    frames: Iterator[av.AudioFrame], origin: float, start: float, end: float, channels: int
-) -> list[_Run]:
+def _runs(pieces: list[_Piece], channels: int) -> list[_Run]:
     runs: list[_Run] = []
-    due, kind = None, None
-    for frame in frames:
-        time = _time(frame, origin if due is None else due)
-        if due is not None and (abs(time - due) < _JITTER or time < due - _RESTART):
-            time = due
-        if time >= end:
-            break
-        due = time + frame.samples / frame.sample_rate
-        if due <= start:
-            continue
+    kind = None
+    for frame, start, end in pieces:
         if kind != (kind := (frame.format.name, frame.layout.name, frame.sample_rate)):
             to_floats = av.AudioResampler("flt")  # broadcasts change their layout midway
             matrix = mixing_matrix([channel.name for channel in frame.layout.channels], channels)
-        if not (runs and runs[-1].end == time and runs[-1].rate == frame.sample_rate):
-            runs.append(_Run(time, time, frame.sample_rate, []))
-        runs[-1].end, frame.pts = due, None
+        if not (runs and runs[-1].end == start and runs[-1].rate == frame.sample_rate):
+            runs.append(_Run(start, start, frame.sample_rate, []))
+        runs[-1].end, frame.pts = end, None
         for floats in to_floats.resample(frame):
             # Before any filter, which would spread one bad value over its neighbours.
             interleaved = in_range(floats.to_ndarray()).reshape(floats.samples, -1)

@@ -19,7 +19,7 @@ from mm.media.frames import Footage, Timed
 # Playlists and scripts are left out: they make FFmpeg open other files and addresses.
 _FORMATS = (
     "mov,matroska,avi,gif,apng,mpeg,mpegts,mpegvideo,flv,asf,ogg,mxf,ivf,nut,dv,rm,yuv4mpegpipe,"
-    "wav,mp3,flac"
+    "wav,mp3,flac,aac,ac3,eac3,aiff,caf,w64,au,wv,ape,tta,amr,dts"
 )
 _SEEK_FROM_SECONDS = 1.0  # closer to the start, decoding on is as quick
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop the alpha channel
