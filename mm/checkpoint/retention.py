@@ -1,17 +1,18 @@
 """Which checkpoints stay: the latest, the best, and the last that a finite step followed."""
 
 import logging
+import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from mm.common.errors import UserError, first_line
-from mm.common.files import scratch_in
+from mm.common.errors import CannotWrite, UserError, first_line
+from mm.common.files import replacing, scratch_in
 from mm.common.migrations import UNFINISHED_SAVES, NewerRelease
 from mm.common.outputs import remove_files, remove_folder, remove_scratch
-from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, list_checkpoints, step_of
+from mm.common.runs import BEST, CHECKPOINT_FILES, CHECKPOINTS, followed, list_checkpoints, step_of
 from mm.config.schema import CheckpointConfig
 from mm.distributed.world import World
 from mm.weights.checkpoint import Damaged, Manifest, read_manifest, verify, verify_once
@@ -124,13 +125,28 @@ def _prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int 
 
 
 def _link_best(run: Path, ranking: Ranking, held_out: str) -> None:
-    link = run / CHECKPOINTS / "best"
-    made_by_mm = link.is_symlink() and step_of(link.readlink()) and len(link.readlink().parts) == 1
+    link = run / CHECKPOINTS / BEST
+    if link.is_symlink():
+        made_by_mm = bool(step_of(link.readlink())) and len(link.readlink().parts) == 1
+    else:
+        made_by_mm = followed(link) != link
     if not made_by_mm and (link.exists() or link.is_symlink()):
         log.warning("%s is not a link that mm made, so it does not follow the best step.", link)
     elif held_out in ranking:
-        with suppress(OSError):  # not every file system has links
-            (scratch := scratch_in(link.parent)).symlink_to(ranking[held_out][0][1].name)
-            scratch.replace(link)
-    elif not link.exists():
+        with suppress(CannotWrite):  # the next save tries again
+            _point(link, ranking[held_out][0][1].name)
+    elif not followed(link).exists():
         remove_files([link])
+
+
+def _point(link: Path, name: str) -> None:
+    """Windows keeps links for administrators, and some file systems have none."""
+    if sys.platform == "win32":
+        remove_files(filter(Path.is_symlink, [link]))  # no file can replace a link to a folder
+    else:
+        with suppress(OSError):
+            (scratch := scratch_in(link.parent)).symlink_to(name)
+            scratch.replace(link)
+            return
+    with replacing(link) as scratch:
+        scratch.write_text(name, encoding="utf-8")

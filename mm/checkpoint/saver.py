@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mm.checkpoint.retention import prune
 from mm.common.errors import CannotWrite, UserError, first_line
-from mm.common.files import checksum, scratch_in, sync
+from mm.common.files import checksum, rename, scratch_in, sync
 from mm.common.outputs import Ledger, remove_folder
 from mm.common.runs import CHECKPOINT_FILES, CHECKPOINTS, MANIFEST, folder_name, list_checkpoints
 from mm.config.schema import CheckpointConfig
@@ -89,7 +89,7 @@ class Saver:
         def publish(files: dict[str, tuple[int, int]]) -> None:
             write_manifest(scratch, manifest.model_copy(update={"files": files}))
             sync(scratch)
-            scratch.rename(folder)
+            rename(scratch, folder)
             sync(self.root)
             trust(folder)
             Ledger(self.run).adopt(folder / MANIFEST)  # so that a mirror of it is known as ours

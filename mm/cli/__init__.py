@@ -1,5 +1,6 @@
 """The `mm` command. Heavy imports wait until the arguments are known to be good."""
 
+import io
 import logging
 import sys
 import traceback
@@ -20,6 +21,9 @@ def _print_traceback(kind: object, error: BaseException, frames: object) -> None
 
 def main(argv: Sequence[str] | None = None) -> int:
     sys.excepthook = _print_traceback
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe or a file has the system's code page, which may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         from mm.cli import commands, display

@@ -32,7 +32,7 @@ def _ignoring_write_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.EPIPE, errno.EIO):
+        if error.errno in (errno.EPIPE, errno.EIO, errno.EINVAL):  # The last is Windows' EPIPE.
             # These never pass, and would also fail the libraries' writes and the flush at exit.
             with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())

@@ -1,9 +1,12 @@
 """Mistakes that a user can fix, and helpers to word them."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 from mm.common.terminal import printable
+
+_SHORT_PATH = 247  # the characters that Windows allows a folder, unless long paths are on
 
 
 class UserError(ValueError):
@@ -63,4 +66,9 @@ def nearest(value: int, step: int, offset: int = 0) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of our messages."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    return text.splitlines()[0][:300]
+    line = text.splitlines()[0][:300]
+    if sys.platform == "win32" and isinstance(error, FileNotFoundError):
+        longest = max(len(str(name)) for name in (error.filename, error.filename2))
+        if longest > _SHORT_PATH:
+            return f"{line}, or its {longest} characters are too many. Turn on Windows' long paths"
+    return line

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import sys
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from mm.common.errors import CannotWrite, UserError, first_line
 MIB, GIB = 1 << 20, 1 << 30
 SCRATCH = re.compile(r"\.[0-9a-f]{32}\.partial")  # a file or folder that is being written
 WRITE_ERRORS = (OSError, SafetensorError)
+_RENAME_PAUSES = (0.05, 0.2, 0.5, 1, 3)  # in seconds
 
 
 def make_folder(path: Path, key: str) -> None:
@@ -30,11 +33,31 @@ def make_folder(path: Path, key: str) -> None:
 
 def sync(path: Path) -> None:
     """Push a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    on_windows = sys.platform == "win32"
+    if on_windows and path.is_dir():
+        return  # Windows cannot open one, and NTFS journals its names.
+    descriptor = os.open(path, os.O_RDWR if on_windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    """In place of any file or empty folder that has the name.
+
+    Windows refuses while a file is open, and virus scanners open each new one for a moment.
+    """
+    if sys.platform == "win32":
+        if source.is_dir():
+            with suppress(OSError):
+                target.rmdir()
+        for pause in _RENAME_PAUSES:
+            with suppress(PermissionError):
+                source.replace(target)
+                return
+            time.sleep(pause)
+    source.replace(target)
 
 
 def checksum(path: Path) -> tuple[int, int]:
@@ -72,7 +95,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with suppress(PermissionError):  # not every file system has modes
             scratch.chmod(mode)  # safetensors makes its files private, whatever the umask
         sync(scratch)
-        scratch.replace(path)
+        rename(scratch, path)
     except WRITE_ERRORS as error:
         raise CannotWrite(path, first_line(error)) from None
     finally:
@@ -84,4 +107,4 @@ def write_json(
     path: Path, value: object, opening: Callable[[Path], AbstractContextManager[Path]] = replacing
 ) -> None:
     with opening(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8", newline="\n")

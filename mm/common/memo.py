@@ -6,12 +6,14 @@ import logging
 import os
 import re
 import sqlite3
+import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any
 
 from mm.common.errors import UserError
@@ -37,9 +39,15 @@ def stamp(path: str | bytes) -> int:
             with os.scandir(os.fsencode(path)) as entries:
                 inside = sorted(stamp(entry.path) for entry in entries)
             return UNSETTLED if UNSETTLED in inside else hash((stat.st_mtime_ns, *inside))
+        if sys.platform == "win32" and S_ISDIR(stat.st_mode):
+            # On exFAT, as on many external disks, a new file leaves its folder's time alone.
+            names = b"/".join(sorted(os.listdir(os.fsencode(path))))  # noqa: PTH208
+            return hash((zlib.crc32(names), stat.st_mtime_ns))
     except (OSError, ValueError):
         return MISSING
-    if 0 <= time.time_ns() - stat.st_ctime_ns < _SETTLED_NS:
+    # On Windows, ctime is when the file was made.
+    changed = stat.st_mtime_ns if sys.platform == "win32" else stat.st_ctime_ns
+    if 0 <= time.time_ns() - changed < _SETTLED_NS:
         return UNSETTLED
     return hash((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
 

@@ -19,7 +19,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from mm.common.errors import CannotWrite, UserError, first_line
-from mm.common.files import SCRATCH, WRITE_ERRORS, make_folder, replacing, scratch_in, usual_mode
+from mm.common.files import (
+    SCRATCH,
+    WRITE_ERRORS,
+    make_folder,
+    rename,
+    replacing,
+    scratch_in,
+    usual_mode,
+)
 from mm.common.memo import digest_of, sha256
 from mm.common.paths import cache_folder
 
@@ -129,7 +137,8 @@ def remove_folder(folder: Path, written: re.Pattern[str]) -> None:
         return
     names = [path.name for path in folder.iterdir()]
     if all(map(written.fullmatch, names)):  # a kill must not leave half of it under its real name
-        folder = folder.rename(scratch_in(folder.parent))
+        rename(folder, scratch := scratch_in(folder.parent))
+        folder = scratch
     remove_files(folder / name for name in names if written.fullmatch(name))
     with suppress(OSError):
         folder.rmdir()
@@ -158,8 +167,9 @@ def scratch_folder(parent: Path, key: str) -> Iterator[Path]:
 
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind the stack as Ctrl-C does, unless something else handles them."""
-    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    """These signals unwind the stack as Ctrl-C does, unless something else handles them."""
+    names = ("SIGTERM", "SIGHUP", "SIGBREAK")
+    numbers = [number for number in signal.Signals if number.name in names]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     if threading.current_thread() is not threading.main_thread():
         numbers = []  # only the main thread may handle signals
@@ -244,6 +254,6 @@ def filling(folder: Path, key: str) -> Iterator[Path]:
                 path.chmod(mode)
         check()
         if not folder.is_dir():
-            scratch.rename(folder)
+            rename(scratch, folder)
         for path in sorted(scratch.glob("*"), key=Path.is_file):  # the index goes last
-            path.rename(folder / path.name)
+            rename(path, folder / path.name)

@@ -63,5 +63,13 @@ def user_path(text: str, key: str) -> Path:
         raise UserError(f"{key}: {text[:60]!r} {error}.") from None
 
 
+def without_length_limit(path: Path) -> Path:
+    """The form in which Windows takes over 260 characters, even where long paths are off."""
+    if sys.platform == "win32" and not (full := str(path.resolve())).startswith("\\\\?\\"):
+        is_shared = full.startswith("\\\\")
+        return Path(f"\\\\?\\UNC{full[1:]}" if is_shared else f"\\\\?\\{full}")
+    return path
+
+
 def cache_folder() -> Path:
     return user_cache_path("mm", appauthor=False)

@@ -16,6 +16,7 @@ CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
 INDEX, PARENTS = "index", "parents"
 PREPARED = ".prepared"  # where mm prepare keeps its work, in its output folder
 EMA_MARK = "@ema"
+BEST = "best"  # among the checkpoints: a link to one, or else a file that holds its name
 CHECKPOINT_FILES = re.compile(
     rf"checkpoint\.json|\.metadata(\.tmp)?|__\d+_\d+\.distcp|{SCRATCH.pattern}"
 )
@@ -69,11 +70,21 @@ def is_run(folder: Path) -> bool:
     )
 
 
-def split_ema(name: object) -> tuple[Path, bool]:
+def followed(path: Path) -> Path:
+    """The checkpoint that the file `best` names. Any other path stays as it is."""
+    if path.name == BEST and os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            name = file.read(64).decode(errors="replace").strip()
+            return path.with_name(name) if _NAME.fullmatch(name) else path
+    return path
+
+
+def split_ema(name: object, follow: bool = True) -> tuple[Path, bool]:
     """Split `RUN@ema` into (RUN, True), unless a folder really has that name."""
     text = os.path.expanduser(str(name))
     ema = text.lower().endswith(EMA_MARK) and not os.path.exists(text)
-    return Path(text[: -len(EMA_MARK)] if ema else text), ema
+    path = Path(text[: -len(EMA_MARK)] if ema else text)
+    return followed(path) if follow else path, ema
 
 
 def names_checkpoint(name: object) -> bool:

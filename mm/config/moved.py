@@ -30,13 +30,13 @@ def moved_to(tree: dict[str, Any], run: Path) -> dict[str, Any]:
         if isinstance(value, list):
             return [follow(item) for item in value]
         if isinstance(value, str) and f"{value}/".startswith(f"{before}/"):
-            inside = f"{run}{value.removeprefix(before)}"
+            inside = f"{run.as_posix()}{value.removeprefix(before)}"
             return value if os.path.exists(value) and not os.path.exists(inside) else inside  # noqa: PTH110
         return value
 
     log.info("%s is the run's folder now, in place of %s.", run, before)
     tree = follow(tree)
-    tree["train"]["output_dir"] = str(run)
+    tree["train"]["output_dir"] = run.as_posix()
     if tree["logging"].get("mirror") and os.path.exists(Path(before, CONFIG)):  # noqa: PTH110
         log.warning("logging.mirror stays with %s. Set it again to mirror this copy.", before)
         tree["logging"]["mirror"] = None

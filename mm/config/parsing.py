@@ -1,6 +1,7 @@
 """JSON and YAML text to plain values, within limits. The schema decides the types."""
 
 import json
+import re
 from typing import Any
 
 import yaml
@@ -10,6 +11,13 @@ from mm.common.errors import UserError, first_line
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_QUOTED_DRIVE = re.compile(r'"[A-Za-z]:\\(?!\\)')
+
+
+def _backslash_hint(text: str) -> str:
+    if not _QUOTED_DRIVE.search(text):
+        return ""
+    return " In double quotes a backslash starts an escape, so write a path as C:/clips."
 
 
 def parse_json(text: str, name: object) -> Any:
@@ -26,7 +34,9 @@ def parse_json(text: str, name: object) -> Any:
     except UserError:
         raise
     except json.JSONDecodeError as error:
-        raise UserError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        hint = _backslash_hint(text)
+        where = f"{name}, line {error.lineno}"
+        raise UserError(f"{where}: not valid JSON ({error.msg}).{hint}") from None
     except ValueError as error:
         raise UserError(f"{name}: not valid JSON ({first_line(error)}).") from None
     except RecursionError:
@@ -58,7 +68,7 @@ def parse_yaml(text: str, name: object) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
         cause = getattr(error, "problem", None) or first_line(error)
-        raise UserError(f"{where}: not valid YAML ({cause}).") from None
+        raise UserError(f"{where}: not valid YAML ({cause}).{_backslash_hint(text)}") from None
     return None if root is None else _plain(root, _Budget(name), 0)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from mm.common.paths import expanded
+from mm.common.paths import expanded, full_path
 from mm.config.keys import Resume, free, names_with, per_job
 from mm.config.values import Amount, PathOrHubId, Section, Share
 
@@ -32,8 +32,7 @@ def _falling_to_zero(sigmas: list[float]) -> list[float]:
 
 
 def _absolute_if_local(name: str) -> str:
-    path = expanded(name)
-    return str(path.absolute()) if os.path.exists(path) else name  # noqa: PTH110
+    return full_path(name) if os.path.exists(expanded(name)) else name  # noqa: PTH110
 
 
 def _absolute_lora(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from charset_normalizer.utils import iana_name
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from mm.common.paths import expanded
+from mm.common.paths import expanded, full_path
 
 MAX_SIDE = 8192
 MAX_FRAMES = 10_000
@@ -22,10 +22,6 @@ def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
-
-
-def _absolute(path: str) -> str:
-    return str(expanded(path).absolute())
 
 
 def _possible(path: str) -> str:
@@ -69,7 +65,7 @@ Side = Annotated[int, Field(gt=0, le=MAX_SIDE), Number]
 Frames = Annotated[int, Field(gt=0, le=MAX_FRAMES), Number]
 Fps = Annotated[float, Field(ge=0.01, le=1000), Number]
 _AsText = BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
-LocalPath = Annotated[str, _AsText, AfterValidator(_absolute)]
+LocalPath = Annotated[str, _AsText, AfterValidator(full_path)]
 PathOrHubId = Annotated[str, _AsText, AfterValidator(_possible)]
 CodePage = Annotated[str, AfterValidator(_code_page)]
 Caption = Annotated[str, Field(max_length=1 << 16, pattern=r"^[^\x00]*$")]

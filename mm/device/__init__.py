@@ -1,6 +1,7 @@
 """The only code that names a kind of device. Everything else asks `current()`."""
 
 import gc
+import logging
 
 from mm.common.errors import UserError
 from mm.device.base import DTYPES, Device
@@ -10,6 +11,8 @@ from mm.device.npu import Npu
 
 __all__ = ["DTYPES", "Device", "current", "free_unused", "planned_kind", "select", "use"]
 
+log = logging.getLogger(__name__)
+
 _KINDS: dict[str, type[Device]] = {"npu": Npu, "cuda": Cuda, "cpu": Cpu}  # in order of preference
 _current: Device = Cpu()
 
@@ -18,6 +21,8 @@ def select(name: str = "auto") -> Device:
     """Make a device the one that this process computes on."""
     if name == "auto":
         name = next(name for name, kind in _KINDS.items() if kind.available())
+        if name == Cpu.type and (cause := Cpu.unused_gpu()):
+            log.warning("The device is the CPU, since %s.", cause)
     elif not _KINDS[name].available():
         raise UserError(f"train.device={name}, but {_KINDS[name].missing}. Use train.device=cpu.")
     return use(_KINDS[name]())

@@ -258,5 +258,6 @@ class _Redirected:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """By its words too, since the compiler and some backends raise errors of their own."""
-    said = "out of memory" in str(error) or "can't allocate memory" in str(error)
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    said = any(phrase in str(error) for phrase in words)
     return said or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -3,13 +3,14 @@
 import ctypes
 import math
 import re
-import resource
+import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,6 +40,15 @@ class Cpu(Device):
     def available() -> bool:
         return True
 
+    @staticmethod
+    def unused_gpu() -> str | None:
+        """Why a GPU that the machine seems to have is not the device, as a clause."""
+        if sys.platform == "darwin":
+            return "mm does not use a Mac's GPU"
+        if torch.version.cuda is None and shutil.which("nvidia-smi"):
+            return "this torch is built without CUDA. For the card, install its CUDA build"
+        return None
+
     def describe(self) -> str:
         return f"CPU, {torch.get_num_threads()} thread(s)"
 
@@ -50,8 +60,7 @@ class Cpu(Device):
         if launched_size() > 1 or train.memory_gb:
             # glibc's heap never gives back the holes between the tensors that stay, which would
             # cost more memory than sharding or recompute saves.
-            with suppress(OSError, AttributeError):
-                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+            _call_glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 20)
         return super().configure(train)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -97,16 +106,27 @@ class Cpu(Device):
         """Operators on the host finish before they return."""
 
     def peak_memory(self) -> int:
+        if sys.platform == "win32":
+            return int(psutil.Process().memory_info().peak_wset)
         with suppress(OSError):
             if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
                 return int(found[1]) * 1024
+        import resource
+
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024
 
     def reset_peak_memory(self) -> None:
-        with suppress(OSError):  # only Linux can
-            Path("/proc/self/clear_refs").write_text("5")
+        if sys.platform == "linux":
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
 
     def release_memory(self) -> None:
-        with suppress(OSError, AttributeError):  # only glibc can
-            ctypes.CDLL(None).malloc_trim(0)
+        _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
+    """Where the C library is another one, nothing happens."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            getattr(ctypes.CDLL(None), function)(*arguments)

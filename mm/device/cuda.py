@@ -2,12 +2,14 @@
 
 import logging
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,6 +28,7 @@ _FLEX_BLOCK, _FLEX_WIDTHS = 128, (16, 32, 64, 128, 256)
 _FLEX_SHARED_BYTES = 131 * 1024  # What flex_attention's three stages need. An RTX card has 101 KB.
 _FLEX_NARROW_BYTES = 256  # On such a card, two stages fit for a head of up to this size.
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+_MOST_PINNED = 0.4  # of the host's memory, on Windows, which refuses to pin more than about half
 _kernel_order = ExitStack()  # torch's setting is for the whole process
 
 
@@ -36,7 +39,8 @@ class Cuda(Accelerator):
     prefers_channels_last = True
 
     def __init__(self) -> None:
-        if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+        # torch has no expandable segments on Windows.
+        if sys.platform != "win32" and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
             torch._C._accelerator_setAllocatorSettings(EXPANDABLE_SEGMENTS)
         # NCCL then takes its buffers when a group starts, before the memory budget is read.
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
@@ -44,6 +48,8 @@ class Cuda(Accelerator):
         card = torch.cuda.get_device_properties(self.torch_device)
         self._major = card.major
         self._is_ampere_or_later = card.major >= 8
+        # Builds for Windows may lack this kernel.
+        self._has_flash = card.major >= 8 and torch.backends.cuda.is_flash_attention_available()
         self._too_old_for_triton = card.major < 7
         shared_bytes = getattr(card, "shared_memory_per_block_optin", _FLEX_SHARED_BYTES)
         self._little_shared_memory = shared_bytes < _FLEX_SHARED_BYTES
@@ -82,6 +88,14 @@ class Cuda(Accelerator):
             cuda_attention.compile_for_any_length()
         return train
 
+    def pinned_like(self, tensor: Tensor) -> Tensor:
+        """Past Windows' limit it is ordinary memory, whose copies are slower and as correct."""
+        if sys.platform == "win32":
+            pinned = torch.cuda.host_memory_stats().get("active_bytes.current", 0)
+            if pinned + tensor.nbytes > _MOST_PINNED * psutil.virtual_memory().total:
+                return torch.empty_like(tensor, device="cpu")
+        return super().pinned_like(tensor)
+
     def recorder(self) -> Recorder:
         return _GraphRecorder(self.torch_device)
 
@@ -108,7 +122,7 @@ class Cuda(Accelerator):
     def attention_forward(
         self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return cuda_attention.forward(q, k, v, visible, self._is_ampere_or_later)
+        return cuda_attention.forward(q, k, v, visible, self._has_flash)
 
     def attention_backward(
         self,
@@ -120,7 +134,7 @@ class Cuda(Accelerator):
         v: Tensor,
         visible: Tensor | None = None,
     ) -> Sequence[Tensor]:
-        return cuda_attention.backward(grad, out, lse, (q, k, v), visible, self._is_ampere_or_later)
+        return cuda_attention.backward(grad, out, lse, (q, k, v), visible, self._has_flash)
 
     def tile_attention(
         self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, visible: Tensor | None

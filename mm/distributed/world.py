@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -107,6 +108,13 @@ def lost_a_rank(error: Exception) -> bool:
 def connect(device: Device, timeout_seconds: float = 1800) -> Iterator[World]:
     """Join the processes that torchrun started, or the group that the caller already made."""
     launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+    if launched and sys.platform == "win32":
+        if int(os.environ["WORLD_SIZE"]) > 1:
+            raise UserError(
+                "On Windows a job is one process on one card, since torch has no NCCL there. Start "
+                "it without torchrun, or use several cards from Linux or WSL 2."
+            )
+        launched = False
     starts_group = launched and not dist.is_initialized()
     if starts_group:
         dist.init_process_group(device.backend, timeout=timedelta(seconds=timeout_seconds))

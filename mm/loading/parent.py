@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, some
 from mm.common.migrations import reading_config_of
-from mm.common.paths import expanded
+from mm.common.paths import expanded, is_rooted
 from mm.common.runs import (
+    BEST,
     EMA_MARK,
+    followed,
     is_checkpoint,
     names_checkpoint,
     names_run,
@@ -72,7 +74,7 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
     """None if `value` is not a run or a checkpoint. A run that is under way keeps its parent."""
     if not isinstance(value, str | os.PathLike):
         return None
-    folder, ema = split_ema(value)
+    folder, ema = split_ema(value, follow=False)
     with suppress(ValueError):
         folder = expanded(str(folder))
         run = _run_folder(tree)
@@ -83,7 +85,7 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
                 return Parent(before, last[1], under_way=True)
     if not names_run(value):
         return None
-    folder = folder.resolve()
+    folder = followed(folder).resolve()
     if names_checkpoint(folder) and not is_checkpoint(folder):
         refuse_pruned(folder, key)
         raise UserError(f"{key}: the checkpoint {folder} is gone. Give another one, or its run.")
@@ -91,14 +93,16 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
     if not (found and found[1].config.get("predictor")):
         hint = " For a VAE, set ae.from_pretrained." if found and found[1].config.get("vae") else ""
         raise UserError(f"{key}: {folder} holds no trained diffusion model.{hint}")
-    name = f"{found[0]}{EMA_MARK}" if ema else str(found[0])
+    name = found[0].as_posix() + (EMA_MARK if ema else "")
     return Parent(name, Trained.open(name).manifest)
 
 
 def _means(folder: Path, ema: bool, recorded: str) -> bool:
     checkpoint, was_ema = split_ema(recorded)
-    best = folder.name == "best" and folder.parent.resolve() == checkpoint.parent
-    return ema == was_ema and (best or folder.resolve() in (checkpoint, parents.run_of(checkpoint)))
+    best = folder.name == BEST and folder.parent.resolve() == checkpoint.parent
+    # A path of another system is compared as it is written, since it would resolve to one here.
+    same = {folder, folder.resolve()} & {checkpoint, parents.run_of(checkpoint)}
+    return ema == was_ema and (best or bool(same))
 
 
 def inherit(tree: Tree, stated: frozenset[str]) -> Tree:
@@ -176,7 +180,7 @@ def _with_model(tree: Tree, parent: Parent, stated: frozenset[str], saved: Tree)
             del given[name]
     given["predictor"] = {"from_pretrained": parent.name} | _section(given, "predictor")
     pipeline = saved["from_pretrained"]  # the user may be naming each part, since it has moved
-    gone = pipeline and Path(pipeline).is_absolute() and not Path(pipeline).exists()
+    gone = pipeline and is_rooted(pipeline) and not Path(pipeline).exists()
     return {**merge(base, given), "from_pretrained": None if gone else pipeline}
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from mm.common.errors import UserError
+from mm.common.paths import is_rooted
 from mm.common.runs import names_run
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
@@ -29,7 +30,8 @@ def split_source(text: str, key: str = "--lora") -> tuple[str, str, float]:
     """The name, the expert and the strength. The last two may come in either order."""
     text, expert = locate.split_expert(text)
     name, colon, number = text.rpartition(":")
-    if not colon or Path(text).exists():
+    is_in_path = "/" in number or "\\" in number  # as after the letter of a drive
+    if not colon or is_in_path or Path(text).exists():
         return text, expert, 1.0
     try:
         if math.isfinite(strength := float(number)):
@@ -58,7 +60,7 @@ def is_on_hub(name: str) -> bool:
     parts = name.rstrip("/").split("/")
     least = 3 if name.lower().endswith(".safetensors") else 2
     here = parts[0].startswith("~") or {"", ".", ".."} & set(parts) or Path(parts[0]).exists()
-    return len(parts) >= least and not (here or Path(name).is_absolute())
+    return len(parts) >= least and not (here or is_rooted(name))
 
 
 def may_change(config: Config, module: str, download: bool) -> bool:

@@ -276,8 +276,8 @@ class PartReader(NamedTuple):
             path = Path(location.root)
             if is_run(path):  # such as one of recipe=vae
                 return Location(location.root, subfolder)
-            if Location(str(path.parent)).file(PIPELINE_INDEX):
-                return Location(str(path.parent), path.name)
+            if Location(pipeline := path.parent.as_posix()).file(PIPELINE_INDEX):
+                return Location(pipeline, path.name)
             return location
         return Location(location.root, subfolder) if location.file(PIPELINE_INDEX) else location
 

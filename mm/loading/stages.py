@@ -142,7 +142,7 @@ def keep_vae(config: Config, saved: Manifest | None, world: World) -> Config:
         # A run that kept none may find another VAE there by now. It is about to be refused.
         if saved and "ae" in saved.weights and not is_digest_of(saved.weights["ae"], ae):
             return None
-        return str(parents.keep_vae(run, folder, ae.fetch("ae")))
+        return parents.keep_vae(run, folder, ae.fetch("ae")).as_posix()
 
     if place := world.on_main(keep):
         return config.with_values({"ae.from_pretrained": place, "ae.subfolder": None})

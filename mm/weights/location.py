@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from mm.common.errors import UserError, first_line, some
 from mm.common.memo import digest_of
-from mm.common.paths import user_path
+from mm.common.paths import is_rooted, user_path
 from mm.common.progress import working
-from mm.common.runs import refuse_pruned
+from mm.common.runs import followed, refuse_pruned
 from mm.common.text import read_json
 from mm.weights.digests import weight_hashes
 from mm.weights.headers import PICKLE
@@ -57,9 +57,9 @@ class Location:
     @classmethod
     def parse(cls, name: object, key: str, files: bool = False) -> "Location":
         """With `files`, the name may be that of one file of weights."""
-        path = user_path(str(name), key)
+        path = followed(user_path(str(name), key))
         if str(name) and path.is_dir():
-            return cls(str(path.resolve()))
+            return cls(path.resolve().as_posix())
         refuse_pruned(str(name), key)
         if file := cls._parse_file(str(name), path, key):
             if not files:
@@ -89,8 +89,8 @@ class Location:
         if suffix not in (*_FILE_SUFFIXES, *_PICKLE_SUFFIXES):
             return None
         if path.is_file():  # a link keeps its name, since the hub's cache has blobs without one
-            return cls(str(path.parent.resolve() / path.name))
-        local = path.is_absolute() or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
+            return cls((path.parent.resolve() / path.name).as_posix())
+        local = is_rooted(path) or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
         if local or len(parts) == 1:
             raise UserError(f"{key}: {path} does not exist.")
         if len(parts) == 2 or not _HUB_ID.fullmatch("/".join(parts[:2])):
@@ -107,7 +107,7 @@ class Location:
 
     @property
     def is_local(self) -> bool:
-        return Path(self.root).is_absolute()
+        return is_rooted(self.root)
 
     def __str__(self) -> str:
         return f"{self.root}/{self.subfolder}" if self.subfolder else self.root
@@ -177,14 +177,17 @@ class Location:
 
         inside = self.subfolder or ""
         with explained(self.root), disable_progress_bars():  # they are small, and usually cached
-            allowed = [str(Path(inside, pattern)) for pattern in patterns]
+            allowed = [Path(inside, pattern).as_posix() for pattern in patterns]
             return Path(str(snapshot_download(self.root, allow_patterns=allowed)), inside)
 
     def weight_files(self) -> list[Path]:
         """Safetensors or GGUF only: other weight formats can run code as they load."""
+        if self.is_file and self.is_local:
+            path = Path(self.root)
+            return [replace(self, root=path.parent.as_posix(), subfolder=None).require(path.name)]
         if self.is_file:
-            *home, name = self.root.rsplit("/", 1) if self.is_local else self.root.split("/", 2)
-            return [replace(self, root="/".join(home) or "/", subfolder=None).require(name)]
+            *repo, name = self.root.split("/", 2)
+            return [replace(self, root="/".join(repo), subfolder=None).require(name)]
         unanswered = None
         for name in self.weight_names:
             for candidate in (name, f"{name}.index.json"):

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from mm.common.errors import UserError, first_line
-from mm.common.files import make_folder, sync
+from mm.common.files import make_folder, rename, sync
 from mm.common.memo import digest_of
 from mm.common.outputs import remove_folder, remove_scratch, scratch_folder
-from mm.common.paths import expanded
+from mm.common.paths import expanded, is_rooted
 from mm.common.runs import (
     CHECKPOINT_FILES,
     CONFIG,
@@ -47,14 +47,14 @@ def read_parent(name: str) -> Manifest:
 
 
 def _place(run: Path, folder: Path) -> Path:
-    return run / PARENTS / f"kept-{digest_of(str(folder))[:12]}"
+    return run / PARENTS / f"kept-{digest_of(folder.as_posix())[:12]}"
 
 
 def kept(run: Path, name: str | None) -> str | None:
     """The run's own copy of the checkpoint with this name, or else the name."""
     folder, ema = split_ema(name)
     place = _place(run, folder)
-    return f"{place}{EMA_MARK * ema}" if name and is_checkpoint(place) else name
+    return f"{place.as_posix()}{EMA_MARK * ema}" if name and is_checkpoint(place) else name
 
 
 def run_of(checkpoint: Path) -> Path:
@@ -91,7 +91,7 @@ def keep(run: Path, config: Mapping[str, Any], fresh: bool) -> None:
 def is_trained_vae(folder: Path) -> bool:
     """Whether the folder is in a run, which may rewrite it or be deleted."""
     exported = folder.name == _VAE and is_run(folder.parent)
-    return folder.is_absolute() and (exported or _is_kept_vae(folder))
+    return is_rooted(folder) and (exported or _is_kept_vae(folder))
 
 
 def _is_kept_vae(folder: Path) -> bool:
@@ -100,7 +100,7 @@ def _is_kept_vae(folder: Path) -> bool:
 
 def _vae_place(run: Path, folder: Path) -> Path:
     """It is named after the VAE's first folder, in every run that it is handed on to."""
-    name = folder.name if _is_kept_vae(folder) else _KEPT_VAE + digest_of(str(folder))[:12]
+    name = folder.name if _is_kept_vae(folder) else _KEPT_VAE + digest_of(folder.as_posix())[:12]
     return run / PARENTS / name
 
 
@@ -111,7 +111,8 @@ def with_kept_vae(run: Path, section: Mapping[str, Any]) -> dict[str, Any]:
         for folder in (named, named.resolve()):
             for place in (_vae_place(run, folder / _VAE), _vae_place(run, folder)):
                 if (place / CONFIG).is_file():
-                    return {**section, "from_pretrained": str(place.resolve()), "subfolder": None}
+                    source = {"from_pretrained": place.resolve().as_posix(), "subfolder": None}
+                    return {**section, **source}
     return dict(section)
 
 
@@ -137,7 +138,7 @@ def _link(
                 _link_or_copy(source / name, scratch / name)
             if replaceable:
                 remove_folder(place, replaceable)
-            scratch.rename(place)
+            rename(scratch, place)
     except OSError as error:
         raise UserError(
             f"This run needs {source}, and cannot keep it in {place.parent}: {first_line(error)}. "

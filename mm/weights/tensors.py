@@ -72,6 +72,10 @@ def _chunk(shard: Shard) -> meta.ChunkStorageMetadata:
 class _Writer(dcp.FileSystemWriter):
     """torch holds a host copy of all of a file's tensors until it closes, so files stay small."""
 
+    def storage_meta(self) -> meta.StorageMeta:
+        """torch would pickle the folder's path, whose class only this system can read."""
+        return meta.StorageMeta(save_id=self.save_id)
+
     def write_data(self, plan: plans.SavePlan, planner: plans.SavePlanner) -> Any:
         groups = list[list[plans.WriteItem]]()
         size = FILE_BYTES

@@ -200,7 +200,7 @@ def _pack(root):
 
 def unpack(root, folder):
     """A copy of the release's folder as it was written, beside the earlier one that it uses."""
-    (folder / "b5a4d8d").symlink_to(root.with_name("b5a4d8d"))
+    shutil.copytree(root.with_name("b5a4d8d"), folder / "b5a4d8d")
     copy = shutil.copytree(root, folder / root.name)
     for path in list(copy.rglob("*.xz")):
         path.with_suffix("").write_bytes(lzma.decompress(path.read_bytes()))

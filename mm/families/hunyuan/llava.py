@@ -1,6 +1,7 @@
 """The text encoder of HunyuanVideo's image-to-video models, which reads the first frame too."""
 
 import math
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -60,7 +61,7 @@ class LlavaConfig(LlamaConfig):
         """A single file takes those beside its tokenizer, or else the published model's."""
         location = Location(self.from_pretrained or "", self.subfolder and _PROCESSOR_FOLDER)
         if self.is_single_file:
-            pipeline, _, name = (self.tokenizer or "").rstrip("/").rpartition("/")
+            pipeline, _, name = Path(self.tokenizer or "").as_posix().rpartition("/")
             location = Location(pipeline, _PROCESSOR_FOLDER)
             if not (pipeline and name == "tokenizer" and location.file(PROCESSOR_CONFIG)):
                 side = self.file_settings().get("vision_config", {}).get("image_size", 336)

@@ -87,7 +87,7 @@ class MiniMaxH3Config(DiffusersConfig):
     def _absolute(cls, name: str | None) -> str | None:
         """So that a run finds it from any folder."""
         if name and (path := user_path(name, "predictor.other_form")).exists():
-            return str(path.absolute())
+            return path.absolute().as_posix()
         return name
 
     @model_validator(mode="after")

@@ -58,7 +58,7 @@ class PartReader:
         imported = self.tracer.imported
         path = self._path(file)
         holder = imported.awaited if path in imported.missing else imported.settings
-        holder[key] = str(path)
+        holder[key] = path.as_posix()
 
     def _loaded(self, section: str, link: Link | None) -> None:
         if files := self.tracer.files(link, f"the part {section}", "vae"):
@@ -126,7 +126,7 @@ class PartReader:
         if loras:
             settings["sampling.loras"] = loras
         if passes.upscaler:
-            settings["sampling.upscaler"] = str(self._path(passes.upscaler))
+            settings["sampling.upscaler"] = self._path(passes.upscaler).as_posix()
             if (refining := self._loras(passes.second)) != loras:
                 settings["sampling.refine_loras"] = refining
 

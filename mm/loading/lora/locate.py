@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from mm.common.errors import UserError, some
-from mm.common.paths import user_path
+from mm.common.paths import is_rooted, user_path
 from mm.families.base import Expert, PredictorConfig
 from mm.weights.location import Location, open_safetensors
 
@@ -52,7 +52,7 @@ def _locate(source: str, key: str) -> tuple[Location, str | None]:
     path = user_path(source, key)
     parts = source.rstrip("/").split("/")
     is_file = source.lower().endswith(_SUFFIX)
-    local = path.is_absolute() or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
+    local = is_rooted(path) or Path(parts[0]).exists() or {"", ".", ".."} & set(parts)
     if not path.exists() and (is_file or len(parts) > 2) and (local or len(parts) < 3):
         raise UserError(f"{key}: {path} does not exist.")
     if path.exists() or len(parts) < 3:

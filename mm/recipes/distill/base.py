@@ -45,7 +45,7 @@ class DistillRecipe(SoraRecipe):
         section = tree.get("distill")
         if not isinstance(section, dict) or not section.get("teacher"):
             return tree
-        folder, ema = split_ema(section["teacher"])
+        folder, ema = split_ema(section["teacher"], follow=False)
         if not (found := parent.find(tree, folder, "distill.teacher", "distill.teacher")):
             location = Location.parse(section["teacher"], "distill.teacher")
             if location.is_local and not location.file(PIPELINE_INDEX):
