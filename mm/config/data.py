@@ -48,6 +48,7 @@ Buckets = Annotated[
 ]
 Window = Literal["start", "random", "all"]
 Repeats = Annotated[int, Field(gt=0, le=10_000), Number]
+_Ending = Annotated[str, Field(min_length=1, max_length=64, pattern=r"^[^/\\\x00]+$")]
 SIZE_KEYS = ("frames", "height", "width", "buckets")
 FOLDER_KEYS = ("control_dir", "reference_dir", "loss_mask_dir")
 
@@ -66,6 +67,11 @@ def _without_chance(window: Window | None) -> Window | None:
 class DatasetOptions(Section):
     """How a dataset is read. Columns and folders are found without help when left out."""
 
+    media: Literal["images", "videos"] | None = tunable(None, "Use only files of this kind.")
+    recursive: bool | None = tunable(None, "`false` leaves out a folder's sub-folders.")
+    caption_extension: _Ending | None = tunable(
+        None, "The ending of a folder's caption files, such as `.tags`. No others are then read."
+    )
     path_column: str | None = tunable(None, "A manifest's column of files. Left out, it is found.")
     caption_column: str | None = tunable(None, "A manifest's captions. Left out, they are found.")
     media_root: LocalPath | None = free(None, "Where a manifest's relative paths start.")
@@ -160,6 +166,7 @@ class DataConfig(DatasetOptions):
         None,
         "A list of `[frames, height, width]`. `null` is one size. Left out, they follow the data.",
     )
+    round_sizes: bool = free(False, "Round each dataset's own sizes to ones that the model takes.")
     stages: Stages = fixed(
         [], "Smaller sizes to train at first, each up to its `until`, or `auto`."
     )

@@ -11,12 +11,12 @@ from mm.config.sources import Tree, combine, presets
 from mm.weights.stored import open_stored
 
 
-def _tree(preset: str) -> Tree:
+def preset_tree(preset: str) -> Tree:
     return combine([presets()[preset]])
 
 
 def has_section(preset: str, section: str) -> bool:
-    return section in _tree(preset)
+    return section in preset_tree(preset)
 
 
 def closest_preset(names: Sequence[str], path: Path | None) -> tuple[str, dict[str, Any]]:
@@ -26,7 +26,7 @@ def closest_preset(names: Sequence[str], path: Path | None) -> tuple[str, dict[s
     """
     if not path:
         return names[0], {}
-    sections = {name: _tree(name)["predictor"] for name in names}
+    sections = {name: preset_tree(name)["predictor"] for name in names}
     keys = {key for section in sections.values() for key in section}
     contradictions = {}
     for name, section in sections.items():

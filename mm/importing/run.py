@@ -54,9 +54,11 @@ def import_files(
 
 def _format(path: Path) -> Format:
     """What is no trainer's goes to the reader of workflows, which also takes videos."""
+    if path.is_dir():
+        return Format.KOHYA_DATASET
     if not path.is_file():
         raise UserError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
-    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):  # The content tells.
         with suppress(UserError):
             return format_of(parse_foreign(read_text(path, MAX_BYTES), path)) or Format.COMFYUI
         return Format.COMFYUI

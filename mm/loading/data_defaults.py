@@ -56,14 +56,14 @@ def complete_buckets(config: Config, stated: Collection[str]) -> None:
         data.skip_stills = "first_frame" in config.spec.conditioning.required
     if "data.buckets" in stated or data.listed_buckets:
         return
-    if "buckets" not in data.model_fields_set and not _takes_one_size(config):
+    if "buckets" not in data.model_fields_set and not takes_one_size(config):
         data.buckets = "auto"
     size = data.auto_size and not ("data.height" in stated or "data.width" in stated)
     length = data.auto_length and "data.frames" not in stated
     data.buckets = automatic_buckets(size=size, length=length)
 
 
-def _takes_one_size(config: Config) -> bool:
+def takes_one_size(config: Config) -> bool:
     """Such a model has learned its positions, for one length too."""
     if not config.predictor:
         return False

@@ -19,6 +19,7 @@ from mm.loading.exported import apply_exported
 from mm.loading.own_encoders import check_own_encoders
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, schema_of
+from mm.loading.rounded_sizes import round_sizes
 from mm.loading.sampling import complete_sampling
 from mm.loading.sections import PartReader
 from mm.loading.single_files import check_files
@@ -92,6 +93,7 @@ def _resolve_model(config: Config, tree: Tree, stated: frozenset[str]) -> None:
     files.warn_of_unread()
     complete_data(config, predictor)
     if predictor:
+        round_sizes(config)
         # Check the parts against each other, and against the weights that they name.
         check_parts_fit(config)
         parent.check_architecture(predictor)

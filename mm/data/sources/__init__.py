@@ -35,8 +35,12 @@ def read_entries(dataset: DatasetConfig, files: Files | None = None) -> Iterator
     if dataset.pairs:
         return _read_pairs(path, dataset, files)
     if path.is_dir():
-        return _read_folder(path, dataset, files)
-    return _read_files(expand(path), dataset, files)
+        entries = _read_folder(path, dataset, files)
+    else:
+        entries = _read_files(expand(path), dataset, files)
+    if dataset.media:
+        return (entry for entry in entries if entry.media.is_image == (dataset.media == "images"))
+    return entries
 
 
 def expand(path: Path) -> list[Path]:
@@ -98,13 +102,15 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
     """A manifest at the top; else sidecars; else tar shards; else a manifest further down."""
     files.depend_on(root)
     top = contents(root)[1]
+    if dataset.caption_extension:  # It says that the captions are sidecars.
+        return read_sidecars(root, _names_in(root, dataset, files), dataset, files)
     rejected: list[UserError] = []
     if found := _manifest_among(root, top, dataset, files, rejected):
         return _noting_sidecars(_read_files(found, dataset, files), found[0])
     for error in rejected:
         if files.whole_rows and isinstance(error, NoManifest) and error.marks_clips:
             raise UserError(f"{error} If it has no captions, add an empty column named caption.")
-    names = walk(root, files)
+    names = _names_in(root, dataset, files)
     sidecars, tars = Sidecars(names), [root / name for name in names if suffix_of(name) == ".tar"]
     if any(sidecars.find(name) for name in names if is_media(name)):
         if tars:
@@ -130,6 +136,10 @@ def _read_folder(root: Path, dataset: DatasetConfig, files: Files) -> Iterator[E
         if name.lower().endswith((*COMPRESSED, ".xlsx", ".xls")):
             return _read_file(root / name, dataset, files)  # raises, with advice for the format
     return read_sidecars(root, names, dataset, files)
+
+
+def _names_in(root: Path, dataset: DatasetConfig, files: Files) -> list[str]:
+    return contents(root)[1] if dataset.recursive is False else walk(root, files)
 
 
 def _pass_over_shards(

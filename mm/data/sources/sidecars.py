@@ -121,11 +121,17 @@ def candidates(names: Sequence[str], texts: Sidecars) -> list[str]:
 def read_sidecars(
     root: Path, names: Sequence[str], dataset: DatasetConfig, files: Files
 ) -> Iterator[Entry]:
-    texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
-    clips = {
-        n: texts.find(n) or others.find(n)
-        for n in candidates(names, Sidecars(names, ".txt", ".caption"))
-    }
+    ending = dataset.caption_extension or ".txt"
+    if dataset.caption_extension:
+        ending = f".{ending}" if ending[0].isalnum() else ending
+        texts = Sidecars(names, ending.lower())
+        clips = {name: texts.find(name) for name in names if is_media(name)}
+    else:
+        texts, others = Sidecars(names), Sidecars(names, *OTHER_SIDECARS)
+        clips = {
+            n: texts.find(n) or others.find(n)
+            for n in candidates(names, Sidecars(names, ".txt", ".caption"))
+        }
     if passed := companions(clips, [name for name, sidecar in clips.items() if not sidecar]):
         log.info(
             "Passing over %d mask or control file(s), such as %s.", len(passed), root / min(passed)
@@ -139,7 +145,7 @@ def read_sidecars(
         if sidecar is None:
             if name not in passed:
                 yield Entry(
-                    media, name, (), problem=f"no caption: {Path(name).stem}.txt is missing"
+                    media, name, (), problem=f"no caption: {Path(name).stem}{ending} is missing"
                 )
         elif isinstance(read := next(found), EncodingError):
             raise read

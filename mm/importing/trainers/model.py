@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 from mm.importing.comfyui.folders import ModelFile, ModelsFolder
-from mm.importing.presets import closest_preset
+from mm.importing.presets import closest_preset, preset_tree
 from mm.importing.trainers.paths import as_written
 from mm.importing.trainers.table import Table
+from mm.importing.trainers.training import set_noise_range
 from mm.importing.trainers.translation import Translation
 
 PREDICTOR = "predictor.from_pretrained"
@@ -48,6 +49,7 @@ _COMFYUI_FOLDERS = {
 }
 _SINGLE_FILES = (".safetensors", ".gguf")
 _PICKLES = (".pt", ".pth", ".ckpt", ".bin")
+_HUB_ID = re.compile(r"\w[\w.\-]*/[\w.\-]+", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.safetensors$")
 
 
@@ -134,3 +136,54 @@ def set_expert(translation: Translation, expert: str, table: Table, key: str) ->
 def named_expert(text: str | None) -> str | None:
     found = re.findall(r"(?<![a-z])(high|low)(?:[_\- ]?noise|(?![a-z]))", short_name(text).lower())
     return found[-1] if found else None
+
+
+def set_predictor(
+    translation: Translation, table: Table, key: str, noise: tuple[float, float] = (0, 1)
+) -> None:
+    """Of two experts, one file is the one that its name says, or else its range of `noise`."""
+    set_noise_range(translation, noise)
+    text = table.get(key, str)
+    expert = named_expert(text)
+    if not expert and noise != (0, 1):
+        expert = "high" if noise[1] == 1 else "low"
+    if expert and translation.imported.preset.endswith("a14b"):
+        set_expert(translation, expert, table, key)
+        if noise == (0, 1):
+            translation.leave_out(f"Training the {expert}-noise expert outside its noise levels.")
+    else:
+        set_part(translation, PREDICTOR, table, key)
+
+
+def set_whole_model(translation: Translation, table: Table, key: str) -> None:
+    """A diffusers pipeline as a folder or a hub id, or one checkpoint with several parts."""
+    if not (text := table.get(key, str)):
+        return
+    path, found = translation.locate(table, key, text)
+    if path.suffix.lower() in _SINGLE_FILES:
+        parts = ["predictor", "ae", "audio_ae"]
+        if translation.imported.preset.startswith("stable-diffusion"):
+            parts.append("text_encoder")
+        for part in parts:
+            if part_in(translation.imported.preset, part):
+                set_part(translation, f"{part}.from_pretrained", table, key)
+    elif not found and _HUB_ID.fullmatch(text) and path.suffix.lower() not in _PICKLES:
+        translation.set("from_pretrained", text)
+    else:
+        is_pipeline = not found or (path / "model_index.json").is_file()
+        set_part(translation, "from_pretrained" if is_pipeline else PREDICTOR, table, key)
+
+
+def part_in(preset: str, part: str) -> str | None:
+    """The key of a part such as `text_encoder.1` in this preset, or None if it has no such part."""
+    section, _, index = part.partition(".")
+    held = preset_tree(preset).get(section)
+    if isinstance(held, list):
+        return f"{section}.{index or 0}" if int(index or 0) < len(held) else None
+    return section if held and index in ("", "0") else None
+
+
+def set_fp8(translation: Translation, file_name: str | None) -> None:
+    """Keep the frozen weights in fp8, unless their file is quantised already."""
+    if not re.search(r"fp8|int8|fp4|gguf", short_name(file_name, 1).lower()):
+        translation.set("predictor.quantize", "fp8")

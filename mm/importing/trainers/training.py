@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from mm.importing.trainers.paths import as_written
+from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 
 _MAX_PROMPTS = 64
@@ -95,3 +97,42 @@ def set_prompts(translation: Translation, prompts: Sequence[str]) -> None:
         translation.set("preview.batch", 0)
     if len(prompts) > _MAX_PROMPTS:
         translation.leave_out(f"The sample prompts after the first {_MAX_PROMPTS}.")
+
+
+def set_noise(translation: Translation, method: str, shift: float, spread: float = 1.0) -> None:
+    """Only for a flow model: `uniform` or `logit_normal`, and then shifted."""
+    translation.set("diffusion.timesteps", method)
+    translation.set("diffusion.shift", shift)
+    if method == "logit_normal" and spread != 1:
+        translation.set("diffusion.logit_std", spread)
+
+
+def set_noise_range(translation: Translation, span: tuple[float, float]) -> None:
+    if span != (0, 1):
+        translation.set("diffusion.noise_range", list(span))
+
+
+def set_run_name(translation: Translation, name: str | None, folder: str | None) -> None:
+    """The other trainer's folder stays its own. The run takes its name, or else the folder's."""
+    if name := re.sub(r"[^\w.\-]+", "-", name or as_written(folder or "").name)[:60].strip(".-"):
+        translation.set("train.output_dir", f"runs/{name}")
+
+
+def leave_to_device(translation: Translation, table: Table, *keys: str) -> None:
+    """Settings for memory and speed, which do not change what is learned."""
+    unused = set(table.unused())
+    if given := [key for key in keys if table.key(key) in unused]:
+        translation.leave_out(f"{', '.join(given)}: mm chooses these to fit the device.")
+    table.ignore(*keys)
+
+
+def name_dataset_file(translation: Translation, table: Table, key: str) -> None:
+    """Have the dataset config that `key` names read, unless the user gave one."""
+    if translation.has_dataset_file:
+        table.ignore(key)
+    elif (path := translation.path(table, key)) and path.is_file():
+        translation.dataset_files.append(path)
+    elif path:
+        translation.leave_out(
+            f"The data, since {path.name} was not found. Give it to mm import as a second FILE."
+        )

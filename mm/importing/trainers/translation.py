@@ -22,6 +22,8 @@ class Translation:
         self.has_dataset_file = has_dataset_file  # It replaces any data that a config names.
         self.has_workflow = bool(imported.preset)  # It replaces any model that a config names.
         self.arguments: Table | None = None  # a `--config_file`, on which datasets fall back
+        self.dataset_files: list[Path] = []  # that a training config names
+        self.accumulation = 1  # passes in a step, by which a dataset's batch size is multiplied
         self._tables: list[Table] = []
 
     def open(self, path: Path) -> Table:

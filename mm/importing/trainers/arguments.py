@@ -1,0 +1,144 @@
+"""The `--config_file` of kohya's sd-scripts and of musubi-tuner, which share most names."""
+
+import re
+from typing import Any
+
+from pydantic import PositiveInt
+
+from mm.common.text import read_text
+from mm.config.foreign import flat_arguments, parse_foreign
+from mm.config.sources import MAX_BYTES
+from mm.importing.trainers import training
+from mm.importing.trainers.table import Table
+from mm.importing.trainers.translation import Translation
+
+_DEVICE_KEYS = (
+    *("sdpa", "flash_attn", "flash3", "sage_attn", "xformers", "split_attn", "mem_eff_attn"),
+    *("gradient_checkpointing", "gradient_checkpointing_cpu_offload", "blocks_to_swap", "compile"),
+    *("max_data_loader_n_workers", "persistent_data_loader_workers", "offload_inactive_dit"),
+    *("cache_latents", "cache_latents_to_disk", "cache_text_encoder_outputs", "vae_cache_cpu"),
+    *("cache_text_encoder_outputs_to_disk", "use_pinned_memory_for_block_swap"),
+)
+_NUMBER = re.compile(r"\d*\.?\d+(?:e[-+]?\d{1,2})?", re.IGNORECASE)
+_PROMPT_OPTIONS = {"s": "sample_steps", "d": "seed", "l": "cfg_scale", "n": "negative_prompt"}
+
+
+def read_arguments(translation: Translation, file: Table) -> Table:
+    """Read what both trainers have, and return the arguments without their headings."""
+    file.ignore(*file.values)
+    table = translation.track(Table(flat_arguments(dict(file.values)), file.file))
+    translation.arguments = table
+    translation.accumulation = table.get("gradient_accumulation_steps", PositiveInt, 1)
+    training.set_batch(translation, table.get("train_batch_size", int, 1), translation.accumulation)
+    _network(translation, table)
+    _optimizer(translation, table)
+    _length(translation, table)
+    _previews(translation, table)
+    translation.set("train.seed", table.get("seed", int))
+    translation.set("train.max_grad_norm", table.get("max_grad_norm", float))
+    training.set_precision(translation, table.get("mixed_precision", str))
+    training.set_run_name(translation, table.get("output_name", str), table.get("output_dir", str))
+    training.leave_to_device(translation, table, *_DEVICE_KEYS)
+    if table.get("log_with", str) in ("wandb", "all"):
+        translation.set("logging.wandb_project", table.get("log_tracker_name", str, "mm"))
+    training.name_dataset_file(translation, table, "dataset_config")
+    return table
+
+
+def _network(translation: Translation, table: Table) -> None:
+    if not ("network_module" in table or "network_dim" in table):
+        return
+    module = table.get("network_module", str, "")
+    if re.search(r"lycoris|loha|lokr|oft|dylora", module):
+        translation.leave_out(f"The network {module}. mm trains a plain LoRA of the same rank.")
+    start = translation.path(table, "network_weights")
+    translation.set("lora.from_pretrained", start and start.as_posix())
+    if not (start and table.get("dim_from_weights", bool)):
+        # Both trainers scale by 1 / rank unless they are given an alpha. An alpha of 0 is the rank.
+        rank = table.get("network_dim", int, 4)
+        training.set_lora(translation, rank, table.get("network_alpha", float, 1.0) or None)
+
+
+def _optimizer(translation: Translation, table: Table) -> None:
+    name = table.get("optimizer_type", str) or table.get("optimizer", str)
+    if table.get("use_8bit_adam", bool):
+        name = name or "AdamW8bit"
+    items = table.get("optimizer_args", list[str] | str, [])
+    options: dict[str, Any] = {}
+    for item in items.split() if isinstance(items, str) else items:
+        key, _, text = (part.strip() for part in item.partition("="))
+        numbers = [float(number) for number in _NUMBER.findall(text[:100])]
+        if key == "betas" and len(numbers) == 2:
+            options[key] = numbers
+        elif key in ("eps", "weight_decay") and numbers:
+            options[key] = numbers[0]
+        else:
+            translation.leave_out(f"The optimizer's argument {key}.")
+    rate = table.get("learning_rate", float)
+    training.set_optimizer(translation, name, table.get("unet_lr", float) or rate, **options)
+
+
+def _length(translation: Translation, table: Table) -> None:
+    steps = table.get("max_train_steps", int)
+    epochs = table.get("max_train_epochs", int)
+    if not (steps or epochs):
+        epochs = table.get("epoch", int)  # kohya's GUI saves it under this name.
+    steps = steps or 1600
+    training.set_length(translation, steps, epochs)
+    warmup = table.get("lr_warmup_steps", float, 0.0)  # Below 1, it is a share of the run.
+    schedule = table.get("lr_scheduler", str)
+    if schedule == "cosine_with_restarts" and table.get("lr_scheduler_num_cycles", int, 1) == 1:
+        schedule = "cosine"
+    if schedule == "polynomial" and table.get("lr_scheduler_power", float, 1.0) == 1:
+        schedule = "linear"
+    training.set_schedule(translation, schedule, int(warmup if warmup >= 1 else warmup * steps))
+    if 0 < warmup < 1 and epochs:
+        translation.set("train.warmup_steps", 0)
+        training.set_interval(translation, "train.warmup_steps", None, warmup * epochs)
+    rate = translation.imported.settings.get("train.lr")
+    if rate and (ratio := table.get("lr_scheduler_min_lr_ratio", float)):
+        translation.set("train.min_lr", float(f"{rate * ratio:.6g}"))
+    every = table.get("save_every_n_steps", int), table.get("save_every_n_epochs", int)
+    training.set_interval(translation, "checkpoint.every", *every)
+
+
+def _prompt_line(line: str) -> dict[str, str]:
+    """`a cat --s 20 --n blurry` as the keys that a TOML file of prompts has."""
+    prompt, *options = line.split(" --")
+    named = (option.partition(" ") for option in options)
+    values = {_PROMPT_OPTIONS.get(flag, f"--{flag}"): text.strip() for flag, _, text in named}
+    return {"prompt": prompt.strip()} | values
+
+
+def _previews(translation: Translation, table: Table) -> None:
+    path = translation.path(table, "sample_prompts")
+    if not (path and path.is_file()):
+        return
+    text = read_text(path, MAX_BYTES)
+    shared = None
+    if path.suffix.lower() == ".toml":
+        shared = Table(parse_foreign(text, path), path).table("prompt")
+        items = shared.get("subset", list[Any], [])
+    elif path.suffix.lower() == ".json":
+        items = Table({"prompts": parse_foreign(text, path)}, path).get("prompts", list[Any], [])
+    else:
+        items = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    prompts = [
+        Table(item if isinstance(item, dict) else _prompt_line(str(item)), path, fallback=shared)
+        for item in items
+    ]
+    every = table.get("sample_every_n_steps", int), table.get("sample_every_n_epochs", int)
+    if not (prompts and any(every)):
+        return
+    training.set_prompts(translation, [prompt.get("prompt", str, "") for prompt in prompts])
+    training.set_interval(translation, "preview.every", *every)
+    first = prompts[0]
+    translation.set("preview.steps", first.get("sample_steps", int))
+    translation.set("preview.seed", first.get("seed", int))
+    translation.set("preview.guidance", first.get("cfg_scale", float))
+    translation.set("preview.negative_prompt", first.get("negative_prompt", str))
+    if shared or any(len(prompt.values) > 1 for prompt in prompts):
+        translation.leave_out(
+            "Each sample prompt's own options. Previews have the size that trains, and the first "
+            "prompt's steps, guidance, seed and negative prompt."
+        )
