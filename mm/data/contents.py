@@ -5,9 +5,12 @@ import io
 import zlib
 
 from mm.common.memo import digest_of
+from mm.media.alignment import Timing
 from mm.media.audio import sound_seconds
-from mm.media.base import Media
-from mm.media.clips import open_footage
+from mm.media.base import ClipError, Media
+from mm.media.clips import frame_times, open_footage
+from mm.media.excerpts import source_start
+from mm.media.mask_files import mask_content
 from mm.media.probing import probe, probe_whole
 from mm.media.sequences import frame_files
 
@@ -31,17 +34,27 @@ def checksum(media: Media) -> int:
 
 
 def measure(media: Media) -> tuple[float, ...]:
-    """The height, width, seconds, frame rate, revision, kind and checksum of a whole file.
+    """The index's `SIZES` of a whole file, and its checksum.
 
     A file of sound alone has no height or width.
     """
     if (seconds := sound_seconds(media)) is not None:
-        return 0, 0, seconds, 0, 0, 0, checksum(media)
+        return 0, 0, seconds, 0, 0, 0, 0, 0, *Timing(), checksum(media)
     with open_footage(media, threads=1) as footage:
         rate = footage.frame_rate() if footage else 0.0
+        start = source_start(footage)
     facts = probe_whole(media)
     sizes = facts.height, facts.width, facts.seconds, rate, facts.revision, float(media.is_folder)
-    return *sizes, checksum(media)
+    # An excerpt is of a part of its clip's file, so its number of frames says nothing.
+    timing = Timing.of(frame_times(media)) if facts.seconds and not start else Timing()
+    return *sizes, _mask_revision(media), start, *timing, checksum(media)
+
+
+def _mask_revision(media: Media) -> int:
+    try:
+        return mask_content(media).revision
+    except ClipError:  # A damaged frame is reported if a sample needs it.
+        return 0
 
 
 def content_digest(media: Media) -> str:

@@ -284,7 +284,7 @@ class Dataset:
                 continue
             start, end, crop = media.span[:3]
             span = [start, end if end < math.inf else None, crop and list(crop)]
-            revision = int(self.listing.pairing.size(row, kind)[4])
+            revision = self.listing.pairing.revision(row, kind, media)
             key.append([kind, table["digest"][place].as_py().hex(), *span, media.rate, revision])
         return key
 

@@ -33,17 +33,19 @@ from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import PRESENT, Files
 from mm.data.sources.namesakes import with_namesakes
 from mm.data.workers import Workers, chunks
+from mm.media.alignment import Timing
 from mm.media.base import ABSENT, ClipError, Facts, Media
 from mm.media.span import WHOLE, Crop, Span
 
-VERSION = 5  # raise it when the same files start to give other entries or probes
+VERSION = 6  # raise it when the same files start to give other entries or probes
 # Up to this many clips, every file is probed. Above it, sizes that a manifest states are used,
 # except for spans: only the file can tell which frames a span means.
 PROBE_ALL_UP_TO = 10_000
 _SPOT_CHECKS = 200  # of those clips are probed, to learn whether the manifest can be trusted
 _MOST_BROKEN = 0.1  # of them, for it to be
 FACTS = Facts._fields
-SIZES = ("height", "width", "seconds", "rate", "revision", "is_folder")
+SIZES: tuple[str, ...] = ("height", "width", "seconds", "rate", "revision", "is_folder")
+SIZES += ("mask_revision", "source_start", *Timing._fields)
 # An item is a file of a row: row * SLOTS for its clip's, and then one for each slot.
 SLOTS = 1 + len(FILE_SLOTS)
 
@@ -81,7 +83,7 @@ class Record(NamedTuple):
         return cls(media, captions)
 
     def packed(self) -> bytes:
-        path, member, offset, size, span, rate = self.media
+        path, member, offset, size, span, rate, *_ = self.media
         rest = json.dumps([span, rate]) if rate or span != WHOLE else ""
         return encoded("\0".join((path, member, str(offset), str(size), rest, *self.captions)))
 
@@ -172,7 +174,7 @@ class Indexer:
         return [tables._replace(sizes=self._measure(tables.entries)) for tables in probed]
 
     def _list(self, dataset: DatasetConfig) -> Tables:
-        settings = dataset.model_dump(exclude={"weight"})
+        settings = dataset.reading_options
         matches = list(map(str, expand(Path(dataset.path))))
         kinds = self.condition_kinds
         key = digest_of(VERSION, settings, matches, self.needs_captions, self.rate, kinds)[:16]

@@ -95,7 +95,7 @@ class Listing:
                 weighted = named["mark"].to_numpy() * (2 * slots + 1).astype(np.uint32)
                 np.add.at(contents[:, 1], rows[slots > 0] + first, weighted[slots > 0])
         pairing, unreadable = _pairing(table, datasets, sizes, condition_kinds)
-        errors = pairing.problems(unreadable) | errors
+        errors = pairing.problems(unreadable, facts[:, FACTS.index("start")]) | errors
         paired = np.flatnonzero(pairing.marks)
         marks[paired] = _mixed(marks[paired], pairing.marks[paired])
         source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from mm.config.conditions import FILE_SLOTS, REFERENCE_SLOTS
-from mm.data.index import SLOTS, bit_of, parse_named
+from mm.data.index import SIZES, SLOTS, bit_of, parse_named
+from mm.data.sources.columns import is_white_kept
 from mm.data.sources.entry import NamedFile
+from mm.media.alignment import Timing, is_askew, stretch_to
 from mm.media.base import TIME_SLACK, Media
 from mm.media.span import WHOLE, Crop, Span
 
-_ROUNDING = 2  # pixels that a side can lose when it is scaled and made even
+_SOURCE_START = SIZES.index("source_start")
 _SAME_LENGTH = 0.1  # seconds by which two versions of one recording may differ
 
 
@@ -55,51 +57,85 @@ class Pairing:
         """The files in use, each with the span and crop that show what `clip` shows."""
         files = self.files(row) if self.kinds else {}
         kinds = (kind for kind in FILE_SLOTS if kind in self.kinds and kind in files)
-        return {kind: self._aligned(row, kind, files[kind].media, clip) for kind in kinds}
+        return {kind: self._aligned(row, kind, files[kind], clip) for kind in kinds}
 
-    def _aligned(self, row: int, kind: str, media: Media, clip: Media) -> Media:
+    def _aligned(self, row: int, kind: str, file: NamedFile, clip: Media) -> Media:
+        media = file.media._replace(white_is_kept=is_white_kept(file.column))
         size = self.size(row, kind)
         clip_size = self.size(row)
         if media.is_folder:  # one picture for each of the clip's frames
             media = media._replace(rate=clip.rate or clip_size[3] or media.rate)
         if self.takes_several and kind in REFERENCE_SLOTS:
             return _beside(media, size, clip, clip_size)
+        timing, clip_timing = _timings(np.array(size), np.array(clip_size))
+        if timing.needs_clock_of(clip_timing, media.is_folder):
+            media = media._replace(clock=clip.whole)
+        # A reference may have any proportions, unless it is another version of the clip.
+        if kind != "reference" or timing.is_frame_for_frame(clip_timing):
+            media = media._replace(stretch=stretch_to(size, clip_size) or 1.0)
         if (crop := clip.span.crop) and size[0] and clip_size[0]:
             crop = _scaled(crop, clip_size, size)
         if size[2]:
-            return media._replace(span=clip.span._replace(crop=crop))
+            begins = 0.0 if kind == "reference" else size[_SOURCE_START]
+            start, end = (max(0.0, time - begins) for time in clip.span[:2])
+            return media._replace(span=clip.span._replace(start=start, end=end, crop=crop))
         return media._replace(span=WHOLE if kind == "reference" else Span(crop=crop))
+
+    def revision(self, row: int, kind: str, media: Media) -> int | list[object]:
+        """For the name of its stored latents. It is a number if release 0.2 read the file alike."""
+        size = self.size(row, kind)
+        timing, clip_timing = _timings(np.array(size), np.array(self.size(row)))
+        changes = {
+            "mask": kind == "mask" and size[SIZES.index("mask_revision")],
+            "retimed": media.clock and timing.drift_from(clip_timing) > TIME_SLACK,
+            "stretched": media.stretch != 1,
+            "inverted": media.white_is_kept,
+        }
+        revision = int(size[SIZES.index("revision")])
+        names = [name for name, applies in changes.items() if applies]
+        return [revision, *names] if names else revision
 
     def explain(self, row: int, kind: str, reason: str) -> str:
         file = self.files(row)[kind]
         return f"bad {file.column}: {file.media.file}: {reason}"
 
-    def problems(self, unreadable: dict[int, str]) -> dict[int, str]:
-        """Why rows are unusable, given why some places in `items` are."""
+    def problems(self, unreadable: dict[int, str], starts: np.ndarray) -> dict[int, str]:
+        """Why rows are unusable, given why some places in `items` are, and when each row starts."""
         rows, slots, clips = self._with_clips()
         sides = self.sizes[:, :2]
         found = {}
-        with np.errstate(divide="ignore", invalid="ignore"):
-            stretch = np.abs(sides[:, 0] * clips[:, 1] / (sides[:, 1] * clips[:, 0]) - 1)
-            askew = stretch > _ROUNDING / np.minimum(sides, clips[:, :2]).min(axis=1)
+        askew = is_askew(sides.T, clips.T)
         is_reference = _is_reference(slots)
         is_sound = (self.sizes[:, 2] > 0) & (sides[:, 0] == 0)
         for place in np.flatnonzero(is_sound & ~(is_reference & self.takes_several)).tolist():
             found[place] = "it has no video stream"
         for place in np.flatnonzero(askew & ~is_reference).tolist():
             height, width = sides[place]
+            if stretch_to((height, width), clips[place]):
+                continue
             found[place] = (
                 f"{width:.0f}x{height:.0f} has other proportions than the clip's "
                 f"{clips[place, 1]:.0f}x{clips[place, 0]:.0f}"
+            )
+        begins = self.sizes[:, _SOURCE_START]
+        is_late = (begins > starts[rows] + TIME_SLACK) & (slots > 0) & ~is_reference
+        for place in np.flatnonzero(is_late).tolist():
+            found[place] = (
+                f"it begins at {begins[place]:.2f} s, after the clip does. Run mm prepare again "
+                "with the flag that made it"
             )
         return self._by_row(rows, slots, found | unreadable)
 
     def too_short(self, last_shown: np.ndarray) -> dict[int, str]:
         """The rows with a file that ends before that row's value, in seconds of the file."""
         rows, slots, clips = self._with_clips()
-        _, _, seconds, rate, _, is_folder = self.sizes.T
+        _, _, seconds, rate, _, is_folder, *_ = self.sizes.T
         follows = (is_folder > 0) & (clips[:, 3] > 0)  # it plays at its clip's rate
         seconds = np.divide(seconds * rate, clips[:, 3], out=seconds.copy(), where=follows)
+        timing, clip_timing = _timings(self.sizes.T, clips.T)
+        retimed = timing.needs_clock_of(clip_timing, is_folder > 0)
+        np.divide(clips[:, 2] * timing.frames, clip_timing.frames, out=seconds, where=retimed)
+        seconds += np.where(_is_reference(slots), 0, self.sizes[:, _SOURCE_START])
         needed = last_shown[rows]
         short = (seconds > 0) & (needed > seconds - TIME_SLACK)
         short &= seconds < clips[:, 2] - TIME_SLACK  # a manifest may overstate the clip's length
@@ -127,6 +163,15 @@ class Pairing:
 
 def item_of(row: int, kind: str | None) -> int:
     return row * SLOTS + (1 + FILE_SLOTS.index(kind) if kind else 0)
+
+
+def _timings(size: np.ndarray, clip_size: np.ndarray) -> tuple[Timing, Timing]:
+    """From the fields of `SIZES`, along the first axis. A folder plays at its clip's rate."""
+    timing, clip_timing = (Timing(*s[SIZES.index("frames") :]) for s in (size, clip_size))
+    clip_rate = clip_size[SIZES.index("rate")]
+    follows = (size[SIZES.index("is_folder")] > 0) & (clip_rate > 0)
+    period = np.divide(1, clip_rate, out=np.array(timing.period), where=follows)
+    return timing._replace(period=period), clip_timing
 
 
 def _is_reference(slots: np.ndarray) -> np.ndarray:

@@ -59,7 +59,9 @@ def _as_array(pixels: Tensor) -> np.ndarray:
 
 
 def version_of(media: Media) -> list[object]:
-    return [media.name, media.rate, settled_stamp(media.path)]
+    version: list[object] = [media.name, media.rate, settled_stamp(media.path)]
+    alignment = [bool(media.clock), media.stretch != 1, media.white_is_kept]
+    return [*version, alignment] if any(alignment) else version
 
 
 def versions_by_kind(files: Mapping[str, Media]) -> dict[str, list[object]]:

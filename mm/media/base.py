@@ -51,6 +51,10 @@ class Media(NamedTuple):
     size: int = 0
     span: Span = WHOLE
     rate: float = 0.0  # frames a second, of a folder
+    # These say how a control or a mask lines up with its clip.
+    clock: "Media | None" = None  # the file at whose frames' times its own frames are shown
+    stretch: float = 1.0  # by which it is widened, since a tool rounded its size
+    white_is_kept: bool = False  # of an inpainting mask, which is otherwise white where generated
 
     @property
     def file(self) -> str:
@@ -62,7 +66,7 @@ class Media(NamedTuple):
 
     @property
     def whole(self) -> "Media":
-        return self._replace(span=WHOLE)
+        return Media(self.path, self.member, self.offset, self.size, WHOLE, self.rate)
 
     @property
     def is_folder(self) -> bool:
@@ -144,9 +148,11 @@ class Framing(NamedTuple):
     fps: float
     start: float = 0.0  # seconds after the start of its span
     crop: float = 0.5  # along the side that overhangs: 0 is top or left, 1 is bottom or right
+    stretch: float = 1.0  # by which the source is widened first
 
     def cover(self, height: float, width: float) -> tuple[int, int]:
         """The smallest size with the source's proportions that covers the sample."""
+        width *= self.stretch
         scale = max(self.height / height, self.width / width)
         return max(self.height, round(height * scale)), max(self.width, round(width * scale))
 

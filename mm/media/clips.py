@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,38 +11,55 @@ import torch
 from torch import Tensor
 
 from mm.common.errors import UserError
+from mm.common.memo import settled_stamp
 from mm.config.shapes import check_size
 from mm.media import images
+from mm.media.alignment import Retimed
 from mm.media.base import Framing, Media
 from mm.media.frames import Footage, read_footage
+from mm.media.masks import MaskStyle
 from mm.media.sequences import Animation, FrameFolder, is_animated
 from mm.media.video import open_video
 
 
 @contextmanager
 def open_footage(
-    media: Media, threads: int = 0, exact: bool = True, is_mask: bool = False
+    media: Media, threads: int = 0, exact: bool = True, mask: MaskStyle | None = None
 ) -> Iterator[Footage | None]:
     """None for a still image. With no `threads`, the decoder takes all cores.
 
     Unless `exact`, it saves time by leaving some frames slightly blocky.
     """
     if media.is_folder:
-        yield FrameFolder(media, is_mask)
+        yield FrameFolder(media, mask)
     elif media.is_image:
         with images.opened(media) as image:
-            yield Animation(image, is_mask) if is_animated(image) else None
+            yield Animation(image, mask) if is_animated(image) else None
     else:
-        with open_video(media, threads, exact, is_mask) as video:
+        with open_video(media, threads, exact, mask) as video:
             yield video
 
 
-def read_frames(media: Media, framing: Framing, is_mask: bool = False) -> np.ndarray:
-    """[T, H, W, 3] bytes. A mask's transparency and labels are read as `masks` says."""
-    with open_footage(media, is_mask=is_mask) as footage:
+def frame_times(media: Media) -> np.ndarray:
+    """When each frame of its whole file is shown. The last few files are remembered."""
+    return _frame_times(media.whole, settled_stamp(media.path))
+
+
+@lru_cache(maxsize=256)
+def _frame_times(media: Media, stamp: int) -> np.ndarray:
+    with open_footage(media, threads=1) as footage:
+        return footage.times() if footage else np.zeros(1)
+
+
+def read_frames(media: Media, framing: Framing, mask: MaskStyle | None = None) -> np.ndarray:
+    """[T, H, W, 3] bytes."""
+    framing = framing._replace(stretch=media.stretch)
+    with open_footage(media, mask=mask) as footage:
+        if footage and media.clock:
+            footage = Retimed(footage, frame_times(media), frame_times(media.clock))
         if footage:
             return read_footage(footage, media, framing)
-    return images.read_image(media, framing, is_mask)
+    return images.read_image(media, framing, mask)
 
 
 def channels_first(frames: np.ndarray) -> Tensor:

@@ -9,7 +9,7 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from PIL import Image
 
 from mm.media.base import Framing
-from mm.media.masks import flatten_mask
+from mm.media.masks import MaskStyle, pixels_of_frame
 from mm.media.span import Crop
 
 BACKGROUND = 255  # shows through transparent pixels
@@ -48,8 +48,10 @@ class Orientation(NamedTuple):
 class Converter:
     """Converts the frames of one video, reusing the scaler."""
 
-    def __init__(self, first: VideoFrame, pixel_aspect: float, is_mask: bool = False) -> None:
-        self.is_mask = is_mask
+    def __init__(
+        self, first: VideoFrame, pixel_aspect: float, mask: MaskStyle | None = None
+    ) -> None:
+        self._mask = mask
         self.orientation, self.pixel_aspect = Orientation.of(first), pixel_aspect
         self._scaler, self._grey_scaler = VideoReformatter(), VideoReformatter()
 
@@ -91,9 +93,11 @@ class Converter:
     ) -> np.ndarray:
         """These rows and columns of the displayed picture, at a height and width."""
         height, width = size[::-1] if self.orientation.transpose else size
+        if self._mask and self._mask.applies(has_alpha(frame)):
+            frame = VideoFrame.from_ndarray(self._mask.apply(pixels_of_frame(frame)), "rgb24")
         hdr = frame.color_trc in (_PQ, _HLG)
         wide = hdr or frame.color_primaries == _BT2020_PRIMARIES
-        alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
+        alpha = has_alpha(frame)
         scaled = self._scaler.reformat(
             frame,
             width,
@@ -105,12 +109,14 @@ class Converter:
             threads=1,
         )
         whole = scaled.to_ndarray() if wide or alpha else _from_planes(scaled)
-        if self.is_mask and alpha and not wide:  # the whole picture tells what its alpha means
-            return self.orientation.apply(flatten_mask(whole))[part]
         picture = self.orientation.apply(whole)[part]
         if wide:
             return _to_bt709(picture.astype(np.float32) / 65535, frame.color_trc)
         return flatten_alpha(picture) if alpha else picture
+
+
+def has_alpha(frame: VideoFrame) -> bool:
+    return frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
 
 
 def _from_planes(frame: VideoFrame) -> np.ndarray:

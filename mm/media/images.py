@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from mm.common.errors import first_line
 from mm.media.base import MAX_SOURCE_PIXELS, ClipError, Facts, Framing, Media, check_source_size
 from mm.media.colour import flatten_alpha
-from mm.media.masks import flatten_mask, without_labels
+from mm.media.masks import MaskStyle, pixels_of_image
 
 # Pillow knows more, but some of its readers start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "AVIF", "GIF")
@@ -50,26 +50,28 @@ def probe_image(media: Media) -> Facts:
         return Facts(height, width, 0.0, revision=int(image.mode == "F"))
 
 
-def read_image(media: Media, framing: Framing, is_mask: bool = False) -> np.ndarray:
+def read_image(media: Media, framing: Framing, mask: MaskStyle | None = None) -> np.ndarray:
     """[1, H, W, 3] bytes."""
     if framing.frames > 1:
         raise ClipError(media.name, f"it is a still image, not {framing.frames} frames")
-    image = open_image(media, is_mask)
+    image = open_image(media, mask)
     if crop := media.span.crop:
         image = image.crop((crop.left, crop.top, crop.right, crop.bottom))
     return fit(image, framing)
 
 
-def open_image(media: Media, is_mask: bool = False) -> Image.Image:
+def open_image(media: Media, mask: MaskStyle | None = None) -> Image.Image:
     with opened(media) as stored:
         if stored.mode == "F" and not (np.abs(np.asarray(stored) - 0.5) <= 0.55).all():
             raise ClipError(media.name, "its floating-point values are not within 0 to 1")
-        return upright(stored, is_mask)
+        return upright(stored, mask)
 
 
-def upright(image: Image.Image, is_mask: bool = False) -> Image.Image:
+def upright(image: Image.Image, mask: MaskStyle | None = None) -> Image.Image:
     turned = ImageOps.exif_transpose(image)
-    return _in_srgb(without_labels(turned, image.format != "JPEG") if is_mask else turned, is_mask)
+    if mask and mask.applies(turned.has_transparency_data):
+        return Image.fromarray(mask.apply(pixels_of_image(turned)))
+    return _in_srgb(turned)
 
 
 def fit(image: Image.Image, framing: Framing) -> np.ndarray:
@@ -79,15 +81,14 @@ def fit(image: Image.Image, framing: Framing) -> np.ndarray:
     return scaled[framing.window(height, width)][None].copy()
 
 
-def _in_srgb(image: Image.Image, is_mask: bool) -> Image.Image:
+def _in_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     if image.mode == "F":  # 0 to 1, which `convert` would turn black
         image = Image.fromarray((np.asarray(image) * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        flatten = flatten_mask if is_mask else flatten_alpha
-        image = Image.fromarray(flatten(np.asarray(image.convert("RGBA"))))
+        image = Image.fromarray(flatten_alpha(np.asarray(image.convert("RGBA"))))
     if profile and image.mode in ("RGB", "CMYK"):
         with suppress(OSError, ImageCms.PyCMSError):  # viewers, too, ignore a broken profile
             source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")

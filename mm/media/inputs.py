@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from PIL import Image
 from torch import Tensor
 
 from mm.common.errors import UserError, first_line
+from mm.media.alignment import Timing, stretch_to
 from mm.media.audio import read_audio
 from mm.media.base import TIME_SLACK, Framing, Media, check_source_size
-from mm.media.clips import channels_first, read_frames
+from mm.media.clips import channels_first, frame_times, read_frames
 from mm.media.images import fit, open_image, upright
+from mm.media.masks import MaskStyle, content_of, pixels_of_image
 from mm.media.probing import probe
 
 Source = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -23,14 +26,16 @@ Source = str | os.PathLike[str] | Image.Image | np.ndarray
 class Input:
     """An array has no frame rate, so its frames are taken one for one."""
 
-    def __init__(self, source: Source, name: str, fps: float) -> None:
-        """`name` is what the user calls it."""
+    def __init__(self, source: Source, name: str, fps: float, is_mask: bool = False) -> None:
+        """`name` is what the user calls it. A mask's file is left to `read_condition_file`."""
+        self._stretch = 1.0
         self.name, self._fps = name, fps
         self.picture: Image.Image | None = None  # if it is a still, uncropped
         self._array: np.ndarray | None = None
         self.media: Media | None = None  # unless it is an array or a PIL image
         if isinstance(source, Image.Image):
-            self.picture, self.frames = upright(source), 1
+            style = _style_of([pixels_of_image(source)]) if is_mask else None
+            self.picture, self.frames = upright(source, style), 1
             self.size = self.picture.height, self.picture.width
             return
         if not isinstance(source, np.ndarray):
@@ -40,13 +45,17 @@ class Input:
                 return
             source = self._load(Path(source))
         self._array = self._checked(source)
+        if is_mask and self._array.dtype == np.uint8 and self._array.shape[3] == 1:
+            grey = self._array[..., 0]
+            if _style_of(frame.astype(np.uint16) * 257 for frame in grey).white_above is not None:
+                self._array = self._array > 0
         self.frames, self.size = len(self._array), (self._array.shape[1], self._array.shape[2])
 
     def _open(self, path: Path) -> None:
         media = Media(f"{path}/", rate=self._fps) if path.is_dir() else Media(str(path))
         facts = probe(media)
         self.media, self.size = media, (facts.height, facts.width)
-        self.frames = max(1, math.ceil((facts.seconds - TIME_SLACK) * self._fps))
+        self.frames = self._frames_in(facts.seconds)
         if media.is_image and not facts.seconds:
             self.picture = open_image(media)
 
@@ -69,13 +78,32 @@ class Input:
         check_source_size(self.name, *array.shape[1:3])
         return array
 
+    def line_up_with(self, clip: "Input") -> None:
+        """As a control or a mask does with its clip in training, if it was made from this one."""
+        self._stretch = stretch_to(self.size, clip.size) or 1.0
+        if not self.media:
+            return
+        self.media = self.media._replace(stretch=self._stretch)
+        if not clip.media or self.picture or clip.picture:
+            return
+        times, clip_times = frame_times(self.media), frame_times(clip.media)
+        if Timing.of(times).needs_clock_of(Timing.of(clip_times)):
+            self.media = self.media._replace(clock=clip.media)
+            self.frames = clip.frames
+            if len(times) < len(clip_times):
+                self.frames = self._frames_in(clip_times[len(times)])
+
+    def _frames_in(self, seconds: float) -> int:
+        return max(1, math.ceil((seconds - TIME_SLACK) * self._fps))
+
     def framing(self, frames: int, height: int, width: int, last: bool = False) -> Framing:
         if frames > self.frames:
             raise UserError(
                 f"{self.name} has {self.frames} frame(s) at {self._fps:g} fps, and {frames} are "
                 "needed. Give a longer one, or lower --frames."
             )
-        return Framing(frames, height, width, self._fps, (self.frames - frames) * last / self._fps)
+        start = (self.frames - frames) / self._fps if last else 0.0
+        return Framing(frames, height, width, self._fps, start, stretch=self._stretch)
 
     def read(self, frames: int, height: int, width: int, last: bool = False) -> Tensor:
         """Its first frames or its `last`, centre-cropped: [3, frames, H, W] in -1..1."""
@@ -99,6 +127,10 @@ class Input:
         if not (np.abs(values - 0.5) <= 0.55).all():
             raise UserError(f"{self.name} has values that are not within 0 to 1.")
         return channels_first(values).expand(3, -1, -1, -1) * 2 - 1
+
+
+def _style_of(frames: Iterable[np.ndarray]) -> MaskStyle:
+    return content_of(frames, has_alpha=True, lossless=True).style("generate")
 
 
 def _fitted(pixels: Tensor, framing: Framing) -> Tensor:

@@ -1,28 +1,174 @@
-"""Masks as editors and segmenters save them, read so that white is what is marked."""
+"""Masks as editors and segmenters save them, read so that white is what is marked.
+
+Stored pixels are [H, W, 4] bytes with alpha, or [H, W] for grey of more than 8 bits.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
+from av import VideoFrame
+from av.video.reformatter import Interpolation
 from PIL import Image
 
+# What white means: inpainting generates it or keeps it, or the loss counts there.
+Meaning = Literal["generate", "keep", "loss"]
+# What the opaque part is: paint of one colour or of several, any picture, or a picture that
+# ComfyUI's mask editor saved.
+Opaque = Literal["paint", "paints", "picture", "edited"]
+
 _ONE_COLOUR = 16  # levels by which compression may vary it
+_PAINTS = 8  # more colours than these make a picture
+_SAMPLED_PIXELS = 1 << 16
+# Objects' numbers stay below these levels. Anything brighter in a loss mask is a weight.
+_NUMBERS_BELOW = {"generate": 128, "keep": 128, "loss": 32}
+_EXACT = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
-def flatten_mask(rgba: np.ndarray) -> np.ndarray:
-    """[H, W, 3] bytes. Transparency is black, and paint of a single colour on it is white."""
-    colour, opacity = rgba[..., :3], rgba[..., 3:].astype(np.uint16)
-    solid = colour[opacity[..., 0] == opacity.max()]
-    if opacity.min() < 128 and np.ptp(solid, axis=0).max() <= _ONE_COLOUR:
-        colour = np.full_like(colour, 255)
-    return ((colour * opacity + 127) // 255).astype(np.uint8)
+def pixels_of_image(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I"):
+        return np.asarray(image)
+    if image.mode == "F":
+        return np.asarray(image) * 65535
+    return np.asarray(image.convert("RGBA"))
 
 
-def without_labels(image: Image.Image, lossless: bool) -> Image.Image:
-    """Segmenters number their objects from 1, and may show the numbers through a palette."""
-    if image.has_transparency_data:
-        return image
-    if image.mode == "P":
-        colours = np.asarray(image.convert("RGB"))
-        if np.ptp(colours, axis=-1).max() > _ONE_COLOUR:
-            return Image.fromarray(colours.max(axis=-1) > _ONE_COLOUR)
-    elif lossless and image.mode[0] in "LI" and (values := np.asarray(image)).max() == 1:
-        return Image.fromarray(values > 0)
-    return image
+def pixels_of_frame(frame: VideoFrame) -> np.ndarray:
+    if frame.format.name == "gray":  # A conversion might take it for limited range.
+        return pixels_of_image(Image.fromarray(frame.to_ndarray()))
+    is_deep_grey = frame.format.name.startswith("gray")
+    return frame.reformat(
+        format="gray16le" if is_deep_grey else "rgba",
+        src_color_range=frame.color_range,
+        interpolation=_EXACT,
+    ).to_ndarray()
+
+
+def _over_black(rgba: np.ndarray) -> np.ndarray:
+    return ((rgba[..., :3] * rgba[..., 3:].astype(np.uint16) + 127) // 255).astype(np.uint8)
+
+
+def brightness(pixels: np.ndarray) -> np.ndarray:
+    """[H, W] from 0 to 255: the brightest channel, with transparency as black."""
+    if pixels.ndim == 2:
+        return pixels / np.float32(257)
+    red, green, blue = np.moveaxis(_over_black(pixels), -1, 0)
+    return np.maximum(np.maximum(red, green), blue)
+
+
+class MaskStyle(NamedTuple):
+    """How every frame of one file is turned into a mask."""
+
+    marked: Literal["bright", "opaque", "transparent"] = "bright"
+    white_above: int | None = None  # for objects that have numbers or colours
+    inverted: bool = False  # left to the caller, after scaling
+
+    def applies(self, has_alpha: bool) -> bool:
+        """Otherwise the frame is decoded like any other picture."""
+        return has_alpha or self.marked != "bright" or self.white_above is not None
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        """[H, W, 3] bytes."""
+        if self.white_above is not None:
+            grey = np.where(brightness(pixels) > self.white_above, 255, 0)
+        elif self.marked == "bright" or pixels.ndim == 2:
+            grey = brightness(pixels)
+        else:
+            grey = pixels[..., 3] if self.marked == "opaque" else 255 - pixels[..., 3]
+        return np.repeat(grey.astype(np.uint8)[..., None], 3, axis=-1)
+
+
+class MaskContent(NamedTuple):
+    """What a file holds, judged from several frames together."""
+
+    opaque: Opaque | None = None  # None if its transparency has no shape
+    highest_number: float | None = None  # as a brightness, if it has dark, flat objects on black
+    coloured_objects: bool = False
+
+    @property
+    def revision(self) -> int:
+        """Above 0 if release 0.2 may have read it otherwise. See `Facts`."""
+        if self.opaque in ("picture", "edited"):
+            return 1
+        return int(self.style("generate").white_above is not None)
+
+    def style(self, meaning: Meaning) -> MaskStyle:
+        """A picture's missing part is to be generated, and the part that is there is to be learnt.
+
+        In ComfyUI's editor, the missing part is the one that the user painted, whatever for.
+        """
+        if self.opaque == "picture" and meaning == "loss":
+            return MaskStyle("opaque")
+        if self.opaque in ("picture", "edited"):
+            return MaskStyle("transparent")
+        inverted = meaning == "keep"
+        if self.opaque == "paint":
+            return MaskStyle("opaque", None, inverted)
+        if self.coloured_objects:
+            return MaskStyle("bright", _ONE_COLOUR, inverted)
+        if self.highest_number is not None and self.highest_number < _NUMBERS_BELOW[meaning]:
+            return MaskStyle("bright", 0, inverted)
+        return MaskStyle("bright", None, inverted)
+
+
+def content_of(frames: Iterable[np.ndarray], has_alpha: bool, lossless: bool) -> MaskContent:
+    """From stored pixels. Most masks are decided by the first frame that marks anything."""
+    votes = Counter[Opaque]()
+    highest = 0.0
+    has_black = False
+    count = lit = flat = 0
+    coloured = False
+    for pixels in frames:
+        count += 1
+        if has_alpha and pixels.ndim == 3 and np.ptp(pixels[..., 3]) > _ONE_COLOUR:
+            votes[_what_is_opaque(pixels)] += 1
+        levels = brightness(pixels)
+        highest = max(highest, float(levels.max()))
+        has_black = has_black or not levels.all()
+        coloured = coloured or (lossless and _has_coloured_objects(pixels, levels))
+        lit += np.count_nonzero(levels)
+        flat += _flat_pixels(levels, levels > 0)
+        if not has_alpha and highest >= max(_NUMBERS_BELOW.values()):
+            break
+    # Noise on black differs from pixel to pixel, and objects do not.
+    has_objects = (has_black and 2 * flat > lit) or (count == 1 and highest <= 1)
+    numbered = lossless and has_objects and highest > 0
+    opaque = votes.most_common(1)[0][0] if votes else None
+    return MaskContent(opaque, highest if numbered else None, coloured)
+
+
+def _flat_pixels(levels: np.ndarray, among: np.ndarray) -> int:
+    """How many equal their neighbours to the right and below."""
+    inner = levels[:-1, :-1]
+    same = (inner == levels[:-1, 1:]) & (inner == levels[1:, :-1])
+    return int(np.count_nonzero(same & among[:-1, :-1]))
+
+
+def _has_coloured_objects(pixels: np.ndarray, levels: np.ndarray) -> bool:
+    """As in the palettes of DAVIS and Pascal VOC, whose first object is dark red."""
+    dim = (levels > _ONE_COLOUR) & (levels < 255 - _ONE_COLOUR)
+    if pixels.ndim == 2 or 2 * _flat_pixels(levels, dim) <= np.count_nonzero(dim):
+        return False
+    return bool(np.ptp(pixels[dim][:, :3], axis=-1).max() > _ONE_COLOUR)
+
+
+def _what_is_opaque(rgba: np.ndarray) -> Opaque:
+    opacity = rgba[..., 3]
+    is_solid = opacity >= int(opacity.max()) - 2
+    solid = rgba[is_solid][:, :3]
+    solid = solid[:: 1 + len(solid) // _SAMPLED_PIXELS].astype(np.int32)
+    if (solid.min(axis=1) >= 255 - 2 * _ONE_COLOUR).mean() > 0.99:
+        return "paint"
+    # Nobody paints all round the edge in a colour. That is a plain picture with a hole in it.
+    edge = np.concatenate([is_solid[0], is_solid[-1], is_solid[:, 0], is_solid[:, -1]])
+    if edge.mean() > 0.75:
+        return "picture"
+    usual = np.median(solid, axis=0)
+    is_usual = np.abs(solid - usual).max(axis=1) <= _ONE_COLOUR
+    if usual.max() > 192 and is_usual.mean() > 0.9:  # Compression disturbs its edges.
+        return "paint"
+    _, counts = np.unique(solid @ [1 << 16, 1 << 8, 1], return_counts=True)
+    if np.sort(counts)[-_PAINTS:].sum() < 0.9 * len(solid):
+        return "picture"
+    return "paint" if is_usual.mean() > 0.99 else "paints"

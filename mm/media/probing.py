@@ -3,11 +3,9 @@
 import math
 from functools import lru_cache
 
-import numpy as np
-
 from mm.common.memo import settled_stamp
 from mm.media.base import ClipError, Facts, Media
-from mm.media.clips import open_footage
+from mm.media.clips import frame_times, open_footage
 from mm.media.images import probe_image
 from mm.media.span import WHOLE
 
@@ -43,13 +41,6 @@ def _shared_probe(media: Media, stamp: int) -> Facts:
     return _probe_file(media)
 
 
-@lru_cache(maxsize=16)
-def _frame_times(media: Media, stamp: int) -> np.ndarray:
-    with open_footage(media, threads=1) as footage:
-        assert footage, "a still has no length, and so is never asked"
-        return footage.times()
-
-
 def _within(media: Media, file: Facts) -> Facts:
     span, facts = media.span, file
     if crop := span.crop:
@@ -81,7 +72,7 @@ def _within(media: Media, file: Facts) -> Facts:
 def _time(media: Media, file: Facts, seconds: float, frame: int | None) -> float:
     if frame is None:
         return seconds
-    times = _frame_times(media.whole, settled_stamp(media.path))
+    times = frame_times(media)
     rate = len(times) / file.seconds
     frame += math.floor(seconds) * round(rate)  # a timecode counts 30 frames a second at 29.97
     return float(times[frame]) if frame < len(times) else frame / rate

@@ -14,6 +14,7 @@ from mm.media.base import IMAGE_SUFFIXES, TIME_SLACK, ClipError, Media, suffix_o
 from mm.media.colour import Converter
 from mm.media.frames import Footage, Timed
 from mm.media.images import open_image, upright
+from mm.media.masks import MaskStyle
 
 _UNSTATED_MS = 100  # how long browsers show a frame whose delay is zero
 
@@ -28,8 +29,8 @@ def _as_frame(image: Image.Image) -> VideoFrame:
 
 
 class Animation(Footage):
-    def __init__(self, image: Image.Image, is_mask: bool = False) -> None:
-        self._image, self._is_mask = image, is_mask
+    def __init__(self, image: Image.Image, mask: MaskStyle | None = None) -> None:
+        self._image, self._mask = image, mask
         self.first = next(self.frames_from(0)).frame
         self.converter = Converter(self.first, 1)
 
@@ -44,10 +45,10 @@ class Animation(Footage):
         time, shown = 0.0, False
         for duration in self._durations():
             if shown := time + duration > start + TIME_SLACK:
-                yield Timed(time, duration, _as_frame(upright(self._image, self._is_mask)))
+                yield Timed(time, duration, _as_frame(upright(self._image, self._mask)))
             time += duration
         if not shown:
-            yield Timed(time - duration, duration, _as_frame(upright(self._image, self._is_mask)))
+            yield Timed(time - duration, duration, _as_frame(upright(self._image, self._mask)))
 
     def seconds(self) -> float:
         return sum(self._durations())
@@ -73,14 +74,14 @@ def frame_files(media: Media) -> list[Path]:
 
 
 class FrameFolder(Footage):
-    def __init__(self, media: Media, is_mask: bool = False) -> None:
-        self._media, self._files, self._is_mask = media, frame_files(media), is_mask
+    def __init__(self, media: Media, mask: MaskStyle | None = None) -> None:
+        self._media, self._files, self._mask = media, frame_files(media), mask
         self.first = self._read(self._files[0])
         self.converter = Converter(self.first, 1)
 
     def _read(self, path: Path) -> VideoFrame:
         try:
-            return _as_frame(open_image(Media(str(path)), self._is_mask))
+            return _as_frame(open_image(Media(str(path)), self._mask))
         except ClipError as error:
             raise ClipError(self._media.name, f"bad frame: {path.name}: {error.reason}") from None
 

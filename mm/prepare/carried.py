@@ -8,7 +8,8 @@ from typing import Any
 
 from mm.config.data import DatasetConfig
 from mm.data.sources import cells
-from mm.data.sources.columns import Columns, plain
+from mm.data.sources.columns import KEPT_MASK, Columns, is_white_kept, plain
+from mm.data.sources.spans import is_blank
 from mm.prepare.rows import COLUMNS, Column, numbered
 
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,10})(?:\.\d+)?", re.A)  # a spreadsheet keeps its value
@@ -43,8 +44,12 @@ class Carrier:
     ) -> dict[Column, str]:
         """`files` has a cell of paths from the dataset for each kind that the row names."""
         source, columns = self._layout(tuple(names))
-        found = {(f"{kind}_path", 0): path for kind, path in files.items()}
         replaced = {index for kind in files for index in source.conditions[kind]}
+        headings = {kind: f"{kind}_path" for kind in files}
+        masks = [i for i in source.conditions.get("mask", ()) if not is_blank(values[i])]
+        if masks and is_white_kept(names[masks[0]]):  # The heading tells what white means.
+            headings["mask"] = KEPT_MASK
+        found = {(headings[kind], 0): path for kind, path in files.items()}
         for index, column in columns.items():
             if index not in replaced and (text := _text(values[index])):
                 found[column] = text if _NUMBER.fullmatch(text) else cells.guarded(text)

@@ -17,6 +17,7 @@ from mm.device import current
 from mm.encoders.frozen import Encoders, as_bytes, as_floats, as_picture
 from mm.families.spec import ModelSpec
 from mm.loading.conditions import refusal
+from mm.media.alignment import stretch_to
 from mm.media.inputs import Input
 from mm.media.references import Extent, reference_size
 from mm.nn.features import AUDIO, NOTHING, VIDEO, Tensors
@@ -70,10 +71,15 @@ def read_sources(
     elif references:
         sources["reference"] = _only_reference(spec, references)
     inputs = {
-        KIND_OF[name]: Input(source, flags[KIND_OF[name]], fps) for name, source in sources.items()
+        KIND_OF[name]: Input(source, flags[KIND_OF[name]], fps, is_mask=name == "mask")
+        for name, source in sources.items()
     }
+    if VIDEO in inputs and "control" in inputs:
+        inputs["control"].line_up_with(inputs[VIDEO])
     if mask := inputs.get("mask"):
-        _check_aligned(mask, inputs.get(VIDEO) or inputs["control"])
+        clip = inputs.get(VIDEO) or inputs["control"]
+        _check_aligned(mask, clip)
+        mask.line_up_with(clip)
     media = {kind: _read(spec, kind, source, shape) for kind, source in inputs.items()}
     media |= several
     _check_something_is_generated(spec, media, flags, shape)
@@ -165,7 +171,8 @@ def _check_aligned(mask: Input, video: Input) -> None:
     """Each is cropped about its own middle."""
     height, width = mask.size
     rows, columns = video.size
-    if abs(width * rows - height * columns) > 2 * (width + height + rows + columns):  # rounding
+    is_near = abs(width * rows - height * columns) <= 2 * (width + height + rows + columns)
+    if not (is_near or stretch_to(mask.size, video.size)):
         raise UserError(
             f"{mask.name} is {width}x{height}, and would not line up with {video.name}, which is "
             f"{columns}x{rows}. Give it the same proportions."

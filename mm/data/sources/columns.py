@@ -18,13 +18,14 @@ PATHS = (
 )
 CHOSEN, REJECTED = ((w, f"{w}_path", f"{w}_video") for w in ("chosen", "rejected"))
 CAPTIONS = ("text", "caption", "prompt", "cap", "captions")
-# Not the bare words, which often hold text. Nor video_mask: trainers differ on what white means.
+KEPT_MASK = "video_mask"  # The LTX-2 trainer's is white where the clip is kept.
+# Not the bare words, which often hold text.
 CONDITION_COLUMNS = {
     "control": ("control_path", "control_file_path", "control_video", "vace_video"),
-    "mask": ("mask_path", "vace_video_mask"),
+    "mask": ("mask_path", "vace_video_mask", KEPT_MASK),
     "reference": (
         *("reference_path", "reference_video", "reference_image", "ref_media_path"),
-        "vace_reference_image",
+        *("vace_reference_image", "in_context_videos"),
     ),
     LOSS_MASK: ("loss_mask_path",),
 }
@@ -50,6 +51,10 @@ class NoManifest(UserError):
 def plain(name: object) -> str:
     """`Video Path`, `video-path` and `videoPath` are one name."""
     return "".join(letter for letter in str(name).casefold() if letter not in " _-\t\xa0\ufeff")
+
+
+def is_white_kept(column: str) -> bool:
+    return plain(column) == plain(KEPT_MASK)
 
 
 def as_captions(value: Any) -> list[str]:
