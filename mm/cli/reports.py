@@ -71,6 +71,9 @@ def check(report: "Report", as_json: bool) -> str:
         ),
         *_capped([f"Skipped {media.name}: {reason}." for media, reason in report.skipped]),
     ]
+    if sound := report.sound:
+        lines.append(str(sound))
+        lines += _capped([f"  No sound in {media.name}: {why}." for media, why in sound.without])
     if report.truncated is None:
         lines.append("Caption lengths are not checked: that needs the model's tokenizer.")
     else:

@@ -16,9 +16,11 @@ from mm.common.progress import Progress
 from mm.config.registry import is_plugin
 from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
+from mm.data.index import PROBE_ALL_UP_TO
 from mm.data.loader import SampleReader, prefetch, read_sample
 from mm.data.order import clips_of, order_of
 from mm.data.shares import SourceShare, numbered_folders, shares_of
+from mm.data.sound import SoundCount, count_sound
 from mm.data.sources.entry import paths_by_kind
 from mm.data.splits import Clips
 from mm.data.stages import Stage, stages_of
@@ -48,6 +50,7 @@ class Report:
     held_out: Dataset | None  # the rows that are marked so
     refusal: UserError | None  # why training would stop, apart from the clips in `failed`
     stages: list[Stage]
+    sound: SoundCount | None  # for a model with sound
 
     @property
     def failures(self) -> dict[str, str]:
@@ -100,6 +103,7 @@ class Report:
             "numbered_folders": [folder.as_posix() for folder in self.numbered_folders],
             "footage": {f"{k}_seconds": v for k, v in self.dataset.coverage()._asdict().items()},
             **({"stages": [stage.as_json() for stage in self.stages]} if self.stages else {}),
+            **({"sound": _sound_json(self.sound)} if self.sound else {}),
         }
 
 
@@ -125,6 +129,14 @@ def _skipped_row(media: Media, reason: str) -> dict[str, object]:
     return {**row, **({"start": span.start, "end": span.end} if known else {})}
 
 
+def _sound_json(sound: SoundCount) -> dict[str, object]:
+    return {
+        "checked": sound.checked,
+        "with_sound": sound.with_sound,
+        "without": [_skipped_row(media, cause) for media, cause in sound.without],
+    }
+
+
 def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progress) -> Report:
     if is_plugin(config.recipe) and not config.is_diffusion:
         raise UserError(f"mm check reads clips. recipe={config.recipe} reads its own data.")
@@ -148,6 +160,10 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
     decoded = len(dataset) if decode_all else min(len(dataset), DECODED_CLIPS)
     spread = np.linspace(0, len(dataset), decoded, endpoint=False).astype(int).tolist()
     failures = _decode(config, dataset, spread, progress)
+    sound = None
+    if config.is_diffusion and config.predictor and (ae := config.spec.audio_ae):
+        most = len(dataset) if decode_all else PROBE_ALL_UP_TO
+        sound = count_sound(dataset, ae, most, World(), progress, failures)
     drawn = len(dataset) > len(failures) and _draw(config, dataset, sheet, ledger)
     steps = math.ceil(dataset.epoch_samples / config.train.global_batch_size)
     listing = dataset.listing
@@ -162,6 +178,7 @@ def check(config: Config, sheet: Path | None, decode_all: bool, progress: Progre
         held,
         refusal,
         stages,
+        sound,
     )
 
 

@@ -19,12 +19,12 @@ from mm.data.condition_files import read_condition_file
 from mm.data.dataset import Dataset
 from mm.data.order import Sample
 from mm.data.references import read_references, reference_framing
+from mm.data.sound import read_sound
 from mm.data.store import Store
 from mm.device import current
 from mm.device.cpu import HOST
 from mm.encoders.frozen import Encoders
 from mm.families.spec import ModelSpec
-from mm.media.audio import read_audio
 from mm.media.base import ClipError, Framing, Media
 from mm.media.clips import channels_first, read_frames
 from mm.media.references import ReferenceFile, probe_reference
@@ -199,7 +199,7 @@ def read_sample(
         reason = f"it is a video, and {spec.predictor.model_id} takes a picture as reference"
         raise ClipError(named["reference"].name, reason)
     if spec and (ae := spec.audio_ae) and framing.frames > 1:
-        samples = read_audio(media, framing, ae.sample_rate, ae.channels)
+        samples = read_sound(dataset, clip, framing, ae)
         if samples is not None:
             files[AUDIO] = torch.from_numpy(samples)
     return pixels, files

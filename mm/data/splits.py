@@ -12,7 +12,7 @@ from mm.common import migrations
 from mm.common.errors import UserError, some
 from mm.common.progress import Progress
 from mm.common.runs import INDEX
-from mm.config.conditions import FILE_KINDS
+from mm.config.conditions import AUDIO_FILE, FILE_KINDS
 from mm.config.data import DataConfig
 from mm.config.schema import ValidationConfig
 from mm.config.values import Shape
@@ -26,6 +26,7 @@ from mm.data.index import drop_unused
 from mm.data.listing import Listing
 from mm.data.order import Sample, clips_of, fixed_samples
 from mm.data.overlap import shared_places
+from mm.data.sound import count_sound
 from mm.data.stages import by_stage, stages_of, warn_if_unfinished
 from mm.distributed.world import World
 from mm.loading.conditions import with_named_files
@@ -35,6 +36,8 @@ from mm.nn.routing import kept_tokens
 from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
+
+_LISTENED_CLIPS = 500  # Of a larger dataset, a sample of this many tells how many have sound.
 
 
 def with_validation(config: Config, train: Dataset) -> Config:
@@ -160,6 +163,8 @@ class Clips(Data):
             self.changes_since(last[1].data)
         self._comment_on(shared, bool(last and last[1].held_out == self.held_out_fingerprint))
         self.shape = self.train.usual_shape()
+        if not self._quiet and AUDIO_FILE in config.file_kinds and (ae := config.spec.audio_ae):
+            count_sound(self.train, ae, _LISTENED_CLIPS, world, progress).announce()
 
     def _train_on(self, train: Dataset) -> None:
         self.train = train
@@ -208,6 +213,8 @@ class Clips(Data):
             )
         what = f"a {kind} file" if kind in FILE_KINDS else kind
         others = " The others train without one." if count < total else ""
+        if kind == AUDIO_FILE:
+            what, others = "their sound in another file", ""
         log.info("%d of %d clips have %s.%s", count, total, what, others)
 
     def _comment_on(self, shared: frozenset[Place], same_validation: bool) -> None:

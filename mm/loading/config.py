@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from mm.common.errors import UserError
-from mm.config.conditions import FILE_KINDS, REFERENCE_SLOTS, ConditionsConfig
+from mm.config.conditions import AUDIO_FILE, FILE_KINDS, REFERENCE_SLOTS, ConditionsConfig
 from mm.config.keys import free
 from mm.config.registry import is_plugin
 from mm.config.schema import RawConfig
@@ -57,7 +57,7 @@ class Config(RawConfig):
 
     @property
     def file_kinds(self) -> list[str]:
-        """The kinds of condition that are read from the manifest, as `scan` takes them."""
+        """The kinds of file and condition that are read from the manifest, as `scan` takes them."""
         if not (self.is_diffusion and self.predictor):
             return []
         conditioning = self.spec.conditioning
@@ -69,6 +69,8 @@ class Config(RawConfig):
         ]
         if conditioning.several and "reference" in kinds:
             kinds += REFERENCE_SLOTS[1:]
+        if self.spec.audio_ae:
+            kinds.append(AUDIO_FILE)
         return kinds
 
     @property

@@ -1,0 +1,123 @@
+"""Where each clip's sound comes from, and which clips have any to learn from."""
+
+import json
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from mm.common.errors import UserError, some
+from mm.common.memo import Memo
+from mm.common.progress import Progress
+from mm.config.conditions import AUDIO_FILE
+from mm.data.dataset import Dataset
+from mm.data.workers import Workers, chunks
+from mm.distributed.world import World
+from mm.encoders.autoencoders.audio import AudioAutoencoderConfig
+from mm.media.audio import REVISION, read_audio, why_no_sound
+from mm.media.base import ClipError, Framing, Media
+from mm.media.span import Span
+
+log = logging.getLogger(__name__)
+
+_ALREADY_CUT = 0.25  # seconds by which a file may differ from the span that it was cut to
+
+
+class SoundCount(NamedTuple):
+    total: int  # of the usable clips
+    checked: int  # of those, spread evenly
+    without: list[tuple[Media, str]]  # of those, with the cause
+
+    @property
+    def with_sound(self) -> int:
+        return self.checked - len(self.without)
+
+    def __str__(self) -> str:
+        sampled = f", in a sample of the {self.total}" if self.checked < self.total else ""
+        return f"{self.with_sound} of {self.checked} clip(s) have sound to learn from{sampled}."
+
+    def announce(self) -> None:
+        if not self.without:
+            log.info("%s", self)
+            return
+        names = some([f"{media.name} ({cause})" for media, cause in self.without], 3)
+        level = logging.INFO if self.with_sound else logging.WARNING
+        log.log(level, "%s These train without sound: %s. mm check lists them.", self, names)
+
+
+class _Question(NamedTuple):
+    media: Media
+    framing: Framing
+    rate: int
+    channels: int
+
+
+def sound_source(dataset: Dataset, clip: int) -> Media:
+    """The clip itself, or the span of the file that its row names which plays with it."""
+    named = dataset.named_files(clip).get(AUDIO_FILE)
+    if named is None:
+        return dataset[clip].media
+    row = int(dataset.rows[clip])
+    listed = dataset.listing[row].media.span
+    seconds = dataset.listing.pairing.size(row, AUDIO_FILE)[2]
+    is_as_long = abs(listed.end - listed.start - seconds) <= _ALREADY_CUT
+    if is_as_long and listed.end > seconds + _ALREADY_CUT:  # It was cut to the row's span.
+        start, end = named.span[:2]
+        return named._replace(span=Span(start - listed.start, end - listed.start))
+    return named
+
+
+def read_sound(
+    dataset: Dataset, clip: int, framing: Framing, ae: AudioAutoencoderConfig
+) -> np.ndarray | None:
+    try:
+        return read_audio(sound_source(dataset, clip), framing, ae.sample_rate, ae.channels)
+    except ClipError as error:
+        raise ClipError(dataset[clip].media.name, _explain(dataset, clip, error.reason)) from None
+
+
+def _explain(dataset: Dataset, clip: int, reason: str) -> str:
+    if AUDIO_FILE not in dataset.named_files(clip):
+        return reason
+    return dataset.listing.pairing.explain(int(dataset.rows[clip]), AUDIO_FILE, reason)
+
+
+def count_sound(
+    dataset: Dataset,
+    ae: AudioAutoencoderConfig,
+    most: int,
+    world: World,
+    progress: Progress,
+    failed: Collection[int] = (),
+) -> SoundCount:
+    """Collective. Listens to the first sample of at most `most` clips, and remembers the result."""
+    usable = np.setdiff1d(np.arange(len(dataset)), [*failed, *dataset.unreadable])
+    places = np.linspace(0, len(usable), min(most, len(usable)), endpoint=False).astype(int)
+    clips = usable[places].tolist()
+    workers = Workers(world)
+
+    def question(clip: int) -> tuple[str, str, _Question]:
+        framing = Framing(dataset.shape(clip)[0], 1, 1, dataset.config.rate)
+        asked = _Question(sound_source(dataset, clip), framing, ae.sample_rate, ae.channels)
+        return asked.media.path, json.dumps(asked), asked
+
+    def listen() -> list[tuple[Media, str]]:
+        memo = Memo(f"sound-{REVISION}")
+        without = []
+        for chunk in chunks(len(clips), workers.chunk):
+            progress("sound", chunk.start, len(clips))
+            answers = memo.recall(_cause, list(map(question, clips[chunk])), workers.map)
+            for clip, (_, cause) in zip(clips[chunk], answers, strict=True):
+                if isinstance(cause, UserError):
+                    cause = cause.reason if isinstance(cause, ClipError) else str(cause)
+                if cause:
+                    without.append((dataset[clip].media, _explain(dataset, clip, cause)))
+            progress("sound", chunk.stop, len(clips))
+        return without
+
+    return SoundCount(len(usable), len(clips), workers.lead(listen))
+
+
+def _cause(question: _Question) -> str | None:
+    return why_no_sound(*question) if question.framing.frames > 1 else "it is a still"
