@@ -193,21 +193,25 @@ def _read_into(
     """Fill the first `count` samples from `start` seconds on, and mark those that a track has."""
     covered = np.zeros(count, bool)
     start += source.origin
-
-    def read(stream: int, into: np.ndarray) -> None:
+    for stream, matrix in _matrices(source.speakers, len(samples)).items():
+        track = np.zeros_like(samples)
         with _decoding(media):
             pieces = _pieces(media, source, stream, start, start + count / rate)
-            _place(_runs(pieces, len(into)), start, rate, into, covered)
-
-    if len(source.speakers) == 1:
-        read(next(iter(source.speakers)), samples)
-        return covered
-    tracks = np.zeros((len(source.speakers), 1, samples.shape[1]), np.float32)
-    for stream, track in zip(source.speakers, tracks, strict=True):
-        read(stream, track)
-    speakers = list(filter(None, source.speakers.values()))
-    samples[:] = mixing_matrix(speakers, len(samples)) @ tracks[:, 0]
+            _place(_runs(pieces, len(samples), matrix), start, rate, track, covered)
+        samples += track
     return covered
+
+
+def _matrices(speakers: Speakers, channels: int) -> dict[int, np.ndarray | None]:
+    """By stream, its columns of the mix. None leaves that to the layout of its frames."""
+    feeds = [(stream, name) for stream, names in speakers.items() for name in names or ()]
+    if not feeds:
+        return dict.fromkeys(speakers)
+    streams = np.array([stream for stream, _ in feeds])
+    is_used = np.array([name is not None for _, name in feeds])
+    matrix = np.zeros((channels, len(feeds)), np.float32)
+    matrix[:, is_used] = mixing_matrix([name for _, name in feeds if name], channels)
+    return {stream: matrix[:, streams == stream] for stream in speakers}
 
 
 def _place(
@@ -331,13 +335,15 @@ def _decoded(packets: Iterator[av.Packet], start: float) -> Iterator[av.AudioFra
                     raise
 
 
-def _runs(pieces: list[_Piece], channels: int) -> list[_Run]:
+def _runs(pieces: list[_Piece], channels: int, given: np.ndarray | None) -> list[_Run]:
     runs: list[_Run] = []
     kind = None
     for frame, start, end in pieces:
         if kind != (kind := (frame.format.name, frame.layout.name, frame.sample_rate)):
             to_floats = av.AudioResampler("flt")  # broadcasts change their layout midway
             matrix = mixing_matrix([channel.name for channel in frame.layout.channels], channels)
+            if given is not None and given.shape == matrix.shape:
+                matrix = given
         if not (runs and runs[-1].end == start and runs[-1].rate == frame.sample_rate):
             runs.append(_Run(start, start, frame.sample_rate, []))
         runs[-1].end, frame.pts = end, None

@@ -10,8 +10,9 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 SILENCE = 2**-14  # above the dither that an editor adds to an empty 16-bit track
-# By stream index, the speaker that a track feeds, or None for a track that is the whole sound.
-Speakers = dict[int, str | None]
+# By stream index, the speaker that each of a track's channels feeds, if any. In place of that, None
+# stands for a track that is the whole sound as it is.
+Speakers = dict[int, tuple[str | None, ...] | None]
 
 _COMMENTARY = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
 _SURROUND = ("FL", "FR", "FC", "LFE", "BL", "BR")
@@ -31,33 +32,50 @@ def default_track(container: InputContainer) -> av.AudioStream:
 
 
 def choose_tracks(container: InputContainer) -> Speakers:
-    """Reads on until those that it would choose have been heard, so an empty one takes it all."""
+    """Reads on until what it would choose has been heard, so an empty channel takes it all."""
     default = default_track(container)
     tracks = [track for track in container.streams.audio if track.codec_context is not None]
-    if len(tracks) == 1:
+    if len(tracks) == 1 and not _has_numbered_channels(default):
         return {default.index: None}
     expected = _choose(tracks, default, [track.index for track in tracks])
-    to_floats = {track.index: av.AudioResampler("flt") for track in tracks}
-    heard: set[int] = set()
+    needed = {track.index: 3 if _has_numbered_channels(track) else 1 for track in tracks}
+    heard: dict[int, set[int]] = {track.index: set() for track in tracks}
     for packet in container.demux(tracks):
         index = packet.stream.index
-        if index in heard:
-            continue
-        with suppress(av.FFmpegError, ValueError):  # Damage matters only where it is read.
-            for frame in packet.decode():
-                assert isinstance(frame, av.AudioFrame)
-                frame.pts = None
-                pieces = to_floats[index].resample(frame)
-                if any((np.abs(piece.to_ndarray()) > SILENCE).any() for piece in pieces):
-                    heard.add(index)
-        if heard.issuperset(expected):
+        if len(heard[index]) < needed[index]:
+            heard[index] |= _channels_heard(packet)
+        if all(len(heard[index]) >= needed[index] for index in expected):
             break
-    return _choose(tracks, default, heard)
+    names = _choose(tracks, default, [index for index, channels in heard.items() if channels])
+    if len(names) > 1:
+        return {index: (name,) for index, name in names.items()}
+    [lead] = (track for track in tracks if track.index in names)
+    if _has_numbered_channels(lead) and 1 <= len(heard[lead.index]) <= 2:
+        sides = dict(zip(sorted(heard[lead.index]), ("FL", "FR"), strict=False))
+        return {lead.index: tuple(map(sides.get, range(lead.layout.nb_channels)))}
+    return {lead.index: None}
+
+
+def _has_numbered_channels(track: av.AudioStream) -> bool:
+    """Some cameras put their four or eight inputs in one track, and name no speakers."""
+    names = [channel.name for channel in track.layout.channels]
+    return len(names) % 4 == 0 and set(names) == {"NONE"}
+
+
+def _channels_heard(packet: av.Packet) -> set[int]:
+    heard: set[int] = set()
+    with suppress(av.FFmpegError):  # Damage matters only where it is read.
+        for frame in packet.decode():
+            assert isinstance(frame, av.AudioFrame)
+            for floats in av.AudioResampler("flt").resample(frame):
+                is_loud = np.abs(floats.to_ndarray().reshape(floats.samples, -1)) > SILENCE
+                heard.update(np.flatnonzero(is_loud.any(axis=0)).tolist())
+    return heard
 
 
 def _choose(
     tracks: Sequence[av.AudioStream], default: av.AudioStream, heard: Collection[int]
-) -> Speakers:
+) -> dict[int, str]:
     """The default track, or the first other one if that is empty; with its other channels."""
     others = (track for track in tracks if not track.disposition & _COMMENTARY)
     lead = next((track for track in (default, *others) if track.index in heard), default)
@@ -66,7 +84,7 @@ def _choose(
         speakers = _labelled(alike, heard) or _in_order(alike, lead, heard)
         if len(speakers) > 1:
             return speakers
-    return {lead.index: None}
+    return {lead.index: "FC"}
 
 
 def _kind(track: av.AudioStream) -> tuple[object, ...]:
@@ -86,7 +104,7 @@ def _label(track: av.AudioStream) -> str:
     return next(titled, track.layout.channels[0].name)
 
 
-def _labelled(tracks: Sequence[av.AudioStream], heard: Collection[int]) -> Speakers:
+def _labelled(tracks: Sequence[av.AudioStream], heard: Collection[int]) -> dict[int, str]:
     """The first track of each speaker, if the file says which they are."""
     first = {_label(track): track.index for track in reversed(tracks)}
     if not {"FL", "FR"} <= first.keys():
@@ -94,13 +112,13 @@ def _labelled(tracks: Sequence[av.AudioStream], heard: Collection[int]) -> Speak
     # Plain mono is called the centre too, so that counts only in surround. DL and DR are a downmix.
     is_surround = bool(first.keys() & {"LFE", "BL", "SL", "BC"})
     names = first.keys() - {"DL", "DR", "NONE"} if is_surround else {"FL", "FR"}
-    speakers: Speakers = {first[name]: name for name in sorted(names)}
+    speakers = {first[name]: name for name in sorted(names)}
     return speakers if any(index in heard for index in speakers) else {}
 
 
 def _in_order(
     tracks: Sequence[av.AudioStream], lead: av.AudioStream, heard: Collection[int]
-) -> Speakers:
+) -> dict[int, str]:
     """Left and right, from a camera's or an editor's numbered tracks.
 
     Those are uncompressed, or come four or more at a time. Tracks with titles of their own, or of
@@ -112,7 +130,7 @@ def _in_order(
         return {}
     indices = [track.index for track in tracks]
     if len(indices) == len(_SURROUND):
-        surround: Speakers = dict(zip(indices, _SURROUND, strict=True))
+        surround = dict(zip(indices, _SURROUND, strict=True))
         if all(index in heard or name == "LFE" for index, name in surround.items()):
             return surround
     return dict(zip((index for index in indices if index in heard), ("FL", "FR"), strict=False))

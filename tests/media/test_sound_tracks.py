@@ -43,6 +43,8 @@ CASES = {
     "proxy.mp4": (monos(440, 1000, 0, 0, codec="aac"), LEFT_AND_RIGHT),
     "numbered.mkv": (titled(A1=440, A2=1000), LEFT_AND_RIGHT),
     "one microphone.mxf": (monos(0, 440, 0, 0), FIRST_ALONE),
+    "four inputs.mxf": ([track(440, 1000, 0, 0, layout="4.0")], LEFT_AND_RIGHT),
+    "eight inputs.mxf": ([track(0, 0, 440, 0, 0, 0, 0, 0)], FIRST_ALONE),
     "labels.mov": (labelled(FR=1000, FL=440, mono=0), LEFT_AND_RIGHT),
     "titles.mkv": (titled(Right=1000, Left=440), LEFT_AND_RIGHT),
     "surround.mov": (labelled(FL=440, FC=1500, FR=1000, SL=2000, SR=2500, LFE=60), SURROUND),
