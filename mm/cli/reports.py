@@ -60,7 +60,7 @@ def check(report: "Report", as_json: bool) -> str:
         *(f"Stage {number}: {stage}." for number, stage in enumerate(report.stages, 1)),
         *filter(None, [dataset.describe_coverage()]),
         *(
-            f"{count} clip(s) name a {kind} file"
+            f"{count} clip(s) name a {kind.replace('_', ' ')} file"
             + ("." if kind in dataset.listing.pairing.kinds else ", which this job does not use.")
             for kind, count in report.condition_counts.items()
         ),

@@ -321,9 +321,10 @@ class DataConfig(DatasetOptions):
                 for item in listed
             ]
         window = _without_chance(self.window)
-        return self.model_copy(
-            update={"path": listed, "window": window, "crop": "center", "caption_dropout": 0.0}
-        )
+        update = {"path": listed, "window": window, "crop": "center", "caption_dropout": 0.0}
+        if path not in (None, self.path):  # Other clips may have the training clips' names.
+            update |= dict.fromkeys(FOLDER_KEYS)
+        return self.model_copy(update=update)
 
     def require_path(self) -> None:
         if not self.path:

@@ -18,6 +18,7 @@ from mm.data.changes import different_dataset
 from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.index import PROBE_ALL_UP_TO
 from mm.data.loader import SampleReader, prefetch, read_sample
+from mm.data.loss_masks import read_loss_mask
 from mm.data.order import clips_of, order_of
 from mm.data.shares import SourceShare, numbered_folders, shares_of
 from mm.data.sound import SoundCount, count_sound
@@ -30,6 +31,7 @@ from mm.loading.config import Config
 from mm.media.base import ClipError, Framing, Media
 from mm.media.sheets import grid, strip
 from mm.media.writing import check_output, write_video
+from mm.nn.features import AUDIO
 from mm.weights.checkpoint import latest_readable
 
 log = logging.getLogger(__name__)
@@ -226,7 +228,8 @@ def _decode(
     def attempt(clip: int) -> ClipError | None:
         framing = Framing(*dataset.shape(clip), dataset.config.rate)
         try:
-            read_sample(dataset, clip, framing, dataset.named_kinds(clip), spec)
+            _, files = read_sample(dataset, clip, framing, dataset.named_kinds(clip), spec)
+            read_loss_mask(dataset, clip, framing, AUDIO in files)
         except ClipError as error:
             return error
         return None
@@ -240,7 +243,7 @@ def _decode(
 
 
 def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -> bool:
-    """The run's first samples, each as its first, middle and last frame."""
+    """The run's first samples, each as its first, middle and last frame, with any loss mask."""
     order = order_of(dataset, config.train.global_batch_size, config.train.seed)
     samples = (
         sample for step in count(1) for sample in clips_of(order.samples(step), order.stride)
@@ -251,7 +254,8 @@ def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -
     ):
         assert not isinstance(loaded.video, dict)
         frames = loaded.video.permute(1, 2, 3, 0).numpy()
-        strips.append(strip(frames))
+        mask = None if loaded.loss_mask is None else loaded.loss_mask.numpy()
+        strips.append(strip(frames, mask))
         caption = " ".join(loaded.caption.split()) or "(caption dropped)" * config.is_diffusion
         side = ("chosen  ", "rejected  ")[len(labels) % 2] if config.data.pairs else ""
         size = "x".join(map(str, frames.shape[:3]))

@@ -238,10 +238,10 @@ class Dataset:
         return Kinds([*map(kind_of, self.condition_files(clip)), *self.row(clip)])
 
     def condition_counts(self) -> dict[str, int]:
-        """How many clips have each kind in use, and each of `FILE_KINDS` in any case."""
+        """How many clips have each kind in use, and `FILE_KINDS` and loss masks in any case."""
         if not (pairing := self.listing.pairing).bits.any():
             return {}
-        names = (*FILE_KINDS, *pairing.kinds)
+        names = (*FILE_KINDS, LOSS_MASK, *pairing.kinds)
         kinds = dict.fromkeys(kind_of(name.removesuffix("_path")) for name in names)
         counts = {kind: int(pairing.names(kind)[self.rows].sum()) for kind in kinds}
         return {kind: count for kind, count in counts.items() if count}
@@ -354,9 +354,11 @@ def scan(
     Only the conditions of `condition_kinds` are opened, and only they can skip a clip. A kind
     that is not in `FILE_SLOTS` is a column, and is spelled `KIND_path` here if it names files.
     A row may have several references only if their slots are among the kinds.
-    Loss masks are in use with any model.
+    Loss masks are in use with any model, unless the config says otherwise.
     """
-    kinds = tuple(kind for kind in FILE_SLOTS if kind in (*condition_kinds, LOSS_MASK))
+    if config.use_loss_masks:
+        condition_kinds = (*condition_kinds, LOSS_MASK)
+    kinds = tuple(kind for kind in FILE_SLOTS if kind in condition_kinds)
     kinds += tuple(sorted(set(condition_kinds) - set(FILE_SLOTS)))
     config.require_path()
     world, listings = world or World(), list[Listing]()

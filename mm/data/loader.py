@@ -17,6 +17,7 @@ from mm.config.conditions import FRAME_KINDS, NO_KINDS, REFERENCE_SLOTS, Kinds
 from mm.config.values import Shape
 from mm.data.condition_files import read_condition_file
 from mm.data.dataset import Dataset
+from mm.data.loss_masks import latent_weights, read_loss_mask
 from mm.data.order import Sample
 from mm.data.references import read_references, reference_framing
 from mm.data.sound import read_sound
@@ -49,11 +50,15 @@ class Loaded:
     row: Row = field(default_factory=dict)
     start: float = 0.0  # the time of its first frame in its file
     loss_weight: float = 1.0  # its dataset's
+    # The latents' weights in the loss, [1, t, h, w]. Without a model, it is the mask's bytes.
+    loss_mask: Tensor | None = None
 
     def on_device(self) -> "Loaded":
         upload = current().upload
         video = self.video.each(upload) if isinstance(self.video, Latents) else upload(self.video)
-        return replace(self, video=video, text=self.text and tuple(map(upload, self.text)))
+        text = self.text and tuple(map(upload, self.text))
+        loss_mask = None if self.loss_mask is None else upload(self.loss_mask)
+        return replace(self, video=video, text=text, loss_mask=loss_mask)
 
 
 class SampleReader:
@@ -95,11 +100,16 @@ class SampleReader:
             video, files = self.store.read_video(clip, kinds), NOTHING
         else:
             video, files = read_sample(dataset, clip, framing, kinds, self.spec)
+        has_sound = AUDIO in (video if isinstance(video, Latents) else files)
+        loss_mask = read_loss_mask(dataset, clip, framing, has_sound)
+        if self.spec and loss_mask is not None:
+            loss_mask = latent_weights(loss_mask, framing.frames, self.spec.ae)
         caption = self._caption(captions, key)
         text = self._text(caption, clip, kinds)
         loaded = Loaded(media.name, video, caption, text, key, 1.0, failures, kinds, files)
         start, loss_weight = media.span.start + framing.start, dataset.loss_weight(clip)
-        return replace(loaded, row=dataset.row(clip), start=start, loss_weight=loss_weight)
+        loaded = replace(loaded, loss_weight=loss_weight, loss_mask=loss_mask)
+        return replace(loaded, row=dataset.row(clip), start=start)
 
     def _text(
         self, caption: str, clip: int | None = None, kinds: Kinds = NO_KINDS
@@ -160,7 +170,9 @@ def with_text(loaded: Loaded, encoders: Encoders) -> Features:
     video = loaded.video
     assert isinstance(video, Latents)
     text = loaded.text or encoders.encode_caption(loaded.caption, video.get(PICTURES))
-    return Features(video, text, loaded.seed, loaded.weight, loss_weight=loaded.loss_weight)
+    return Features(
+        video, text, loaded.seed, loaded.weight, loaded.loss_mask, loss_weight=loaded.loss_weight
+    )
 
 
 def held_out_draws(loaded: Loaded, features: Features, draws: int) -> list[Features]:

@@ -24,6 +24,7 @@ from mm.data.dataset import Dataset, Place, bucketed, scan
 from mm.data.fingerprint import Fingerprint
 from mm.data.index import drop_unused
 from mm.data.listing import Listing
+from mm.data.named_files import announce_loss_masks, require_matches
 from mm.data.order import Sample, clips_of, fixed_samples
 from mm.data.overlap import shared_places
 from mm.data.sound import count_sound
@@ -192,7 +193,9 @@ class Clips(Data):
                 _check_buckets(config, self.train.counts(index), key)
             for index, dataset in enumerate(self.by_stage[:-1]):
                 _check_buckets(config, dataset.counts(), f"data.stages.{index}")
+        require_matches(self._whole)
         config = with_named_files(config, counts := self.train.condition_counts())
+        announce_loss_masks(config, self.train)
         for kind in config.file_kinds:
             if count := counts.get(kind := kind.removesuffix("_path")):
                 self._report_condition(config, kind, count)

@@ -61,7 +61,7 @@ def validation_losses(
     task = space.world.on_main(
         lambda: digest_of(
             [[*version_of(held[s.clip].media), held[s.clip].captions, s] for s in samples],
-            [versions_by_kind(held.condition_files(s.clip)) for s in samples],
+            [versions_by_kind(held.named_files(s.clip)) for s in samples],
             [held.row_key(s.clip) for s in samples],
             [draws, config.data.rate, config.condition_probs.model_dump(), LEVELS],
         )
@@ -107,7 +107,8 @@ def _encode(
         prompts = [Prompt(loaded.caption, video.get(PICTURES)) for loaded, video in clips.values()]
         texts = encoders.states(prompts)
         for (sample, (loaded, video)), text in zip(clips.items(), texts, strict=True):
-            encoded[sample] = held_out_draws(loaded, Features(video, text, loaded.seed), draws)
+            features = Features(video, text, loaded.seed, mask=loaded.loss_mask)
+            encoded[sample] = held_out_draws(loaded, features, draws)
 
     with encoders.video_on_device() as video_encoders:
         readable = space.share("encode", partial(encode_clip, video_encoders), samples)

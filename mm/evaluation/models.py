@@ -11,7 +11,7 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import names_run, split_ema
 from mm.config.conditions import Kinds
-from mm.config.data import DataConfig
+from mm.config.data import FOLDER_KEYS, DataConfig
 from mm.config.schema import ValidationConfig
 from mm.config.sources import Tree
 from mm.config.validation import validate
@@ -27,6 +27,7 @@ from mm.sampling.request import Request
 
 _SIZE = ("frames", "height", "width", "fps")
 _CAPTIONS = ("trigger", "default_caption", "caption_lines", "spans", "window")
+_LOSS_MASKS = ("use_loss_masks", "masklabel")
 _OF_ITS_FILES = ("path_column", "caption_column", "media_root", "encoding")
 
 
@@ -215,7 +216,7 @@ def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Co
         validation = validate(ValidationConfig, saved.get("validation") or {}, "validation")
         resized = stated & {f"data.{key}" for key in (*_SIZE, "buckets")}
         known = any(_is_same(path, place) for place in (data.path, validation.path))
-        keys = list[str](_CAPTIONS)
+        keys = [*_CAPTIONS, *_LOSS_MASKS]
         if sized and not resized:
             keys += [*_SIZE, "buckets"]
         if known:
@@ -224,6 +225,9 @@ def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Co
         if data.datasets and not _is_same(path, validation.path):  # each may have its own trigger
             same = (dataset for dataset in data.datasets if _is_same(path, dataset.path))
             values["data.trigger"] = next(same, data.datasets[0]).trigger
+        sources = (*data.for_validation(validation.path).datasets, *data.datasets)
+        if source := next((item for item in sources if _is_same(path, item.path)), None):
+            values |= {f"data.{key}": getattr(source, key) for key in (*FOLDER_KEYS, "masklabel")}
         if sized and resized:  # a published model would choose its own, unlike the run
             values["data.buckets"] = None
         if data.pairs and known:

@@ -10,6 +10,8 @@ from torch import Tensor
 from mm.media.writing import as_bytes
 
 _GAP, _LINE, _PAPER, _INK = 6, 15, (245, 245, 245), (20, 20, 20)
+_VEIL = np.array([110.0, 0.0, 110.0])  # Purple shows on dark footage too.
+_VEIL_OPACITY = 0.7
 
 
 def grid(
@@ -45,9 +47,16 @@ def grid(
     return np.stack(frames)
 
 
-def strip(frames: np.ndarray) -> np.ndarray:
-    """A clip's first, middle and last frame, as one picture [1, H, W, 3]."""
-    shown = as_bytes(frames[sorted({0, len(frames) // 2, len(frames) - 1})])
+def strip(frames: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+    """A clip's first, middle and last frame, as one picture [1, H, W, 3].
+
+    It is veiled where the `mask` is black. That has bytes, [T, H, W] or [1, H, W].
+    """
+    chosen = sorted({0, len(frames) // 2, len(frames) - 1})
+    shown = as_bytes(frames[chosen])
+    if mask is not None:
+        outside = 1 - np.broadcast_to(mask, frames.shape[:3])[chosen, ..., None] / 255
+        shown = (shown + _VEIL_OPACITY * outside * (_VEIL - shown)).round().astype(np.uint8)
     spaced = np.pad(shown, ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=_PAPER[0])
     return np.hstack(list(spaced))[None]
 

@@ -73,7 +73,9 @@ class Features:
     loss_weight: float = 1.0  # a factor on its loss. It still counts as `weight` samples
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Features":
-        return replace(self, video=self.video.each(change), text=tuple(map(change, self.text)))
+        text = tuple(map(change, self.text))
+        mask = None if self.mask is None else change(self.mask)
+        return replace(self, video=self.video.each(change), text=text, mask=mask)
 
 
 def by_name(prediction: Tensor | Tensors) -> Tensors:

@@ -148,7 +148,8 @@ def _noise_sample(sample: Features, spec: ModelSpec, span: Span, run_seed: int) 
         mask = None if mask is None else _repeat_first(mask, lead)
     if leading := conditioning.leading(sample.video):
         clean = torch.cat([*leading, clean], dim=1)
-        mask = None if mask is None else torch.cat([*map(torch.ones_like, leading), mask], dim=1)
+        if mask is not None:  # They keep the share of the loss that they have without a mask.
+            mask = torch.cat([*(mask.mean().expand_as(frames) for frames in leading), mask], dim=1)
     patch = math.prod(spec.predictor.patch)
     objective = spec.diffusion.for_stage(*sample.shrunk) if sample.shrunk else spec.diffusion
     video = objective.noise(clean, generator, sample.noise or span, patch)

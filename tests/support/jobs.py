@@ -13,6 +13,7 @@ from mm.job import Job
 from tests.support import (
     comfy_formats,
     families,
+    loss_masks,
     ltx2_files,
     media,
     minimax_h3_files,
@@ -32,7 +33,7 @@ CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
-OTHERS += ["projected", "ltx2-files", "stages"]
+OTHERS += ["projected", "ltx2-files", "stages", "loss-mask"]
 # A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
 # loss as small as bf16's rounding.
 LOUD_TEXT = "text_encoder.scale=8"
@@ -57,6 +58,10 @@ class Jobs:
     @cached_property
     def _references(self):
         return references.write_dataset(self.root / "references")
+
+    @cached_property
+    def _masked(self):
+        return loss_masks.write_dataset(self.root / "masked")
 
     @cached_property
     def _pruned_file(self):
@@ -109,6 +114,9 @@ class Jobs:
             job = models.every()["ltx2.3"].job(self.saved("ltx2.3"), self.clips)
             job += [*self._ltx2_files, "text_encoder.max_length=16", "data.frames=5"]
             return [*job, "train.steps=2", "lora.rank=2", "preview.prompts=a", "preview.steps=1"]
+        if name == "loss-mask":
+            masked = [f"data.path={self._masked}", f"validation.path={self._masked}"]
+            return [*self.settings("wan-t2v"), *watched, *masked, "data.on_overlap=keep"]
         if name == "files-i2v":
             return [*self.settings("wan-i2v"), *self._image_to_video_files]
         if name == "two-stage":

@@ -95,7 +95,9 @@ class _Folder:
                 f"data.{self._key}: {self._root / name} could belong to {owner} or to {clip}. "
                 f"Give {self._root} the same sub-folders as the clips have."
             )
-        media = Media(f"{self._root}/{name}", rate=self._rate if name.endswith("/") else 0.0)
+        media = Media(
+            f"{self._root.as_posix()}/{name}", rate=self._rate if name.endswith("/") else 0.0
+        )
         problem = f"{others[0]} has the clip's name too. Remove one" if others else None
         return NamedFile(self._kind, self._key, name, problem, media)
 
@@ -112,7 +114,7 @@ def _with_masklabels(entries: Iterator[Entry], files: Files) -> Iterator[Entry]:
         name = labels_in(expected.parent).get(_folded(expected.name))
         if name and not (entry.media.member or _names(entry, LOSS_MASK)):
             label = NamedFile(
-                LOSS_MASK, "masklabel", name, None, Media(f"{expected.parent}/{name}")
+                LOSS_MASK, "masklabel", name, None, Media(expected.with_name(name).as_posix())
             )
             entry = entry._replace(named=(*entry.named, label))
         yield entry
