@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-all test-cuda quick lint format
+.PHONY: install demo test test-all test-cuda test-windows quick lint format
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ test-all: install
 
 test-cuda: install
 	ci/cuda.sh $(ARGS)
+
+test-windows: install
+	ci/windows.sh $(ARGS)
 
 quick: install
 	ci/test.sh -m 'not slow and not exhaustive'

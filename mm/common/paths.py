@@ -20,7 +20,7 @@ _FORBIDDEN_ON_WINDOWS = re.compile(r'[<>"|\x01-\x1f]')
 
 def is_rooted(path: str | Path) -> bool:
     """Whether it is a full path on any system, such as /data, C:/data or \\\\server\\data."""
-    return bool(PureWindowsPath(path).root)
+    return bool(PureWindowsPath(str(path)).root)
 
 
 def is_url(text: str) -> bool:

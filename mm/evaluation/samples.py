@@ -15,6 +15,7 @@ from torch import Tensor
 from mm.common.files import write_json
 from mm.common.memo import settled_stamp
 from mm.common.outputs import Ledger, remove_files
+from mm.common.paths import without_length_limit
 from mm.conditioning.references import references_in
 from mm.config.conditions import REFERENCE_SLOTS
 from mm.data.dataset import Dataset
@@ -163,6 +164,7 @@ def lay_out(
     folders: Mapping[str, Sequence[Path]], prompts: Sequence[Prompt], ledger: Ledger
 ) -> None:
     """One folder a model, with nothing but this evaluation's videos. Earlier copies go."""
+    ledger = Ledger(without_length_limit(ledger.folder), ledger.key)  # A name holds a prompt.
     names, root = vbench_names(prompts), ledger.folder / VIDEOS
     wanted = {
         root / folder / name: source
