@@ -105,6 +105,8 @@ def _suggest(key: str, value: Any, known: list[str]) -> str:
     name = name.lower().replace("-", "_")
     known = [other for other in dict.fromkeys(known) if other != key]
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == section}
+    # The keys of a validation's datasets are those of the data's, which are the likelier ones.
+    known = [other for other in known if not other.startswith("validation.path.")]
     known.sort(key=lambda other: other.startswith(_DATASET))
     anywhere = {other.rpartition(".")[2]: other for other in reversed(known)}
     inner = next(iter(value)) if isinstance(value, dict) and value else None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from mm.common.errors import UserError
-from mm.config.data import automatic_buckets
+from mm.config.data import DataConfig, automatic_buckets
 from mm.config.registry import PREDICTORS
 from mm.config.shapes import check_model_size
 from mm.config.values import Shape
@@ -23,9 +23,15 @@ def named_shapes(config: Config) -> Iterator[tuple[Shape, list[str]]]:
     data = config.data
     for shape in data.shapes:
         yield shape, shape_keys(config, shape)
+    yield from _own_shapes(data, "data")
+    if held_out := config.held_out:
+        yield from _own_shapes(held_out, "validation")
+
+
+def _own_shapes(data: DataConfig, section: str) -> Iterator[tuple[Shape, list[str]]]:
     for index, dataset in enumerate(data.datasets):
         for shape in data.sized_for(dataset).shapes if dataset.has_sizes else ():
-            prefix = f"data.path.{index}."
+            prefix = f"{section}.path.{index}."
             if dataset.buckets and isinstance(dataset.buckets, list):
                 prefix += f"buckets {list(shape)}: "
             yield shape, [prefix + name for name in _SIDES]

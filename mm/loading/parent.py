@@ -167,7 +167,8 @@ def _with_model(tree: Tree, parent: Parent, stated: frozenset[str], saved: Tree)
     base["sampling"] = parent.config().sampling.handed_on()
     sides = ("frames", "height", "width")
     base["data"] = dict(zip(sides, parent.manifest.shape, strict=True))
-    if isinstance(saved["data"]["buckets"], str):  # its bounds, and not what its own clips filled
+    # Its bounds, and not what its own clips filled; unless all of its datasets had their own.
+    if isinstance(saved["data"]["buckets"], str) and "data" in parent.config().data.sizings:
         base["data"] = {side: saved["data"][side] for side in sides}
     base["data"]["fps"] = saved["data"]["fps"]
     given = {key: value for key, value in tree.items() if key != "from_pretrained"}

@@ -12,8 +12,10 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import EMA_MARK, split_ema
+from mm.config.data import DataConfig
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
+from mm.config.validation import validate
 from mm.families.capabilities import require
 from mm.loading import parent
 from mm.loading.config import NO_TEACHER, Config
@@ -64,6 +66,12 @@ class DistillRecipe(SoraRecipe):
         base["data"].pop("on_change", None)  # consent to that is for one run
         if base["data"].pop("pairs", None):
             base["data"]["path_column"] = None if other else "chosen"
+        if other and "data" not in validate(DataConfig, saved["data"], "data").sizings:
+            # Each of the teacher's datasets had its own sizes, so those of `data` never trained.
+            base["data"] |= dict(
+                zip(("frames", "height", "width"), found.manifest.shape, strict=True)
+            )
+            base["data"]["buckets"] = None
         given = data if isinstance(data := tree.get("data"), dict) else {}
         listed = isinstance(base["data"].get("buckets"), list)  # automatic ones yield by themselves
         if listed and {"frames", "height", "width"} & set(given):
