@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Discriminator,
     Field,
     PrivateAttr,
@@ -146,11 +147,20 @@ class DatasetConfig(DatasetOptions):
         return self.model_dump(include={"path", *DatasetOptions.model_fields})
 
 
+def _as_list(path: Any) -> Any:
+    """One dataset may stand alone, and overrides may number them."""
+    if not isinstance(path, dict):
+        return path
+    numbers = [str(index) for index in range(len(path))]
+    return [path[number] for number in numbers] if set(path) == set(numbers) else [path]
+
+
 # The tags keep pydantic from reporting a mistake once for each form.
 DataPath = Annotated[
     Annotated[LocalPath, Tag("<one>")]
     | Annotated[list[DatasetConfig], Field(min_length=1), Tag("<several>")],
     Discriminator(lambda value: "<several>" if isinstance(value, list | tuple) else "<one>"),
+    BeforeValidator(_as_list),
 ]
 
 
@@ -191,15 +201,6 @@ class DataConfig(DatasetOptions):
     workers: Annotated[int, Field(ge=0, le=256), Number] = per_job(4, "Decoding threads a rank.")
     _multiples: Shape = PrivateAttr(default=(4, 16, 16))  # Wan's, where there is no model
     _first_frames: int = PrivateAttr(default=1)
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _as_list(cls, path: Any) -> Any:
-        """One dataset may stand alone, and overrides may number them."""
-        if not isinstance(path, dict):
-            return path
-        numbers = [str(index) for index in range(len(path))]
-        return [path[number] for number in numbers] if set(path) == set(numbers) else [path]
 
     @model_validator(mode="after")
     def _resolve_encoding(self) -> Self:
@@ -311,10 +312,10 @@ class DataConfig(DatasetOptions):
         shapes = (shape for sizing in self.sizings.values() for shape in sizing.shapes)
         return list(dict.fromkeys(shapes))
 
-    def for_validation(self, path: str | None) -> Self:
+    def for_validation(self, path: str | list[DatasetConfig] | None) -> Self:
         """The clips at this path, or else its own. Each counts once, and nothing is random."""
         plain = {"repeats": None, "loss_weight": None}
-        listed: str | list[DatasetConfig] | None = path or self.path
+        listed = path or self.path
         if isinstance(listed, list):
             listed = [
                 item.model_copy(update=plain | {"window": _without_chance(item.window)})

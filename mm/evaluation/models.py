@@ -221,7 +221,10 @@ def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Co
             keys += [*_SIZE, "buckets"]
         if known:
             keys += _OF_ITS_FILES
-        values = {f"data.{key}": getattr(data, key) for key in keys}
+        sizing = data
+        if data.datasets and not _is_same(path, validation.path):  # each may have its own sizes
+            sizing = data.sized_at(path) or next(iter(data.sizings.values()))
+        values = {f"data.{key}": getattr(sizing, key) for key in keys}
         if data.datasets and not _is_same(path, validation.path):  # each may have its own trigger
             same = (dataset for dataset in data.datasets if _is_same(path, dataset.path))
             values["data.trigger"] = next(same, data.datasets[0]).trigger

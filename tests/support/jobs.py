@@ -33,7 +33,7 @@ CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
-OTHERS += ["projected", "ltx2-files", "stages", "loss-mask"]
+OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask"]
 # A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
 # loss as small as bf16's rounding.
 LOUD_TEXT = "text_encoder.scale=8"
@@ -140,6 +140,11 @@ class Jobs:
             ],
             "online": ["data.crop=random", "data.window=random", "train.steps=4"],
             "stages": ["data.stages=[{until: 1, frames: 1, scale: 0.5}]"],
+            "sources": [
+                f"data.path=[{self.clips}, {self.clips}]",
+                *("data.path.0.repeats=2", "data.path.0.loss_weight=0.5", "data.path.1.frames=1"),
+                *("data.path.1.height=64", "data.path.1.width=64", "train.global_batch_size=10"),
+            ],
             "parked": ["encoder_offload_interval=2"],
             "offloaded": ["train.offload_activations=true", "train.recompute=full"],
             "streamed": [
