@@ -2,7 +2,7 @@
 
 A dataset's tables are its `entries`, the `sources` that they were read from, the `probes` of its
 clips, the `checks` of some whose sizes a large manifest states, the `sizes` of the files named
-beside them, and the `contents` of both for a feature store.
+beside them, and for a feature store the `contents` of both and the revisions of their `sounds`.
 All but the first hold each file's stamp, so a restart opens none of the data.
 """
 
@@ -33,6 +33,7 @@ from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import PRESENT, Files
 from mm.data.sources.namesakes import with_namesakes
 from mm.data.workers import Workers, chunks
+from mm.media import audio
 from mm.media.alignment import Timing
 from mm.media.base import ABSENT, ClipError, Facts, Media
 from mm.media.span import WHOLE, Crop, Span
@@ -50,7 +51,7 @@ SIZES += ("mask_revision", "source_start", *Timing._fields)
 SLOTS = 1 + len(FILE_SLOTS)
 
 _TABLES = re.compile(
-    r"(entries|sources|probes|checks|sizes|contents)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow"
+    r"(entries|sources|probes|checks|sizes|contents|sounds)-[0-9a-f]{16}-[0-9a-f]{8}\.arrow"
 )
 _BYTES = pa.large_binary()
 _LOOKS = [("mark", pa.uint32()), *((n, pa.float64()) for n in FACTS), ("problem", _BYTES)]
@@ -65,6 +66,7 @@ _PROBES = pa.schema([*_SOURCES, ("row", pa.int64()), *_LOOKS])
 _MEASURES = [*((n, pa.float64()) for n in SIZES), ("mark", pa.uint32())]
 _SIZES = pa.schema([*_SOURCES, ("item", pa.int64()), *_MEASURES, ("problem", _BYTES)])
 _CONTENTS = pa.schema([*_SOURCES, ("digest", pa.binary(32)), ("problem", _BYTES)])
+_SOUNDS = pa.schema([*_SOURCES, ("revision", pa.uint8())])
 # A clip's path and stamp, and what was found or else why nothing was.
 _Found = tuple[tuple[bytes, int], Any, bytes | None]
 
@@ -304,6 +306,18 @@ class Indexer:
                 yield *source, bytes.fromhex(value) if value else bytes(32), problem
 
         return self._kept(f"contents-{name[:16]}", _CONTENTS, rows, hashed)
+
+    def revise_sounds(self, name: str, file_of: Callable[[int], Media], items: np.ndarray) -> Path:
+        """The table of `sound_revision` for these items. `name` must identify their files."""
+
+        def revised(items: np.ndarray) -> Iterator[tuple[Any, ...]]:
+            kind = f"sound-revisions-{audio.REVISION}"
+            found = self._survey("listen", kind, audio.sound_revision, file_of, items, whole=True)
+            for source, revision, _ in found:
+                yield *source, revision or 0
+
+        stem = f"sounds-{digest_of(name, audio.REVISION)[:16]}"
+        return self._kept(stem, _SOUNDS, items, revised)
 
     def _kept(
         self, stem: str, schema: Any, rows: np.ndarray, make: Callable[[np.ndarray], Iterator[Any]]

@@ -1,4 +1,4 @@
-"""How each row's control, mask, reference and loss mask files line up with its clip."""
+"""How each row's control, mask, reference, loss mask and sound files line up with its clip."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mm.config.conditions import FILE_SLOTS, REFERENCE_SLOTS
+from mm.config.conditions import AUDIO_FILE, FILE_SLOTS, REFERENCE_SLOTS
 from mm.data.index import SIZES, SLOTS, bit_of, parse_named
 from mm.data.sources.columns import is_white_kept
 from mm.data.sources.entry import NamedFile
@@ -60,6 +60,8 @@ class Pairing:
         return {kind: self._aligned(row, kind, files[kind], clip) for kind in kinds}
 
     def _aligned(self, row: int, kind: str, file: NamedFile, clip: Media) -> Media:
+        if kind == AUDIO_FILE:
+            return file.media._replace(span=clip.span._replace(crop=None))
         media = file.media._replace(white_is_kept=is_white_kept(file.column))
         size = self.size(row, kind)
         clip_size = self.size(row)
@@ -124,6 +126,11 @@ class Pairing:
                 f"it begins at {begins[place]:.2f} s, after the clip does. Run mm prepare again "
                 "with the flag that made it"
             )
+        is_audio = slots == item_of(0, AUDIO_FILE)
+        found = {place: why for place, why in found.items() if not is_audio[place]}
+        is_folder = self.sizes[:, SIZES.index("is_folder")] > 0
+        for place in np.flatnonzero(is_audio & ((self.sizes[:, 2] == 0) | is_folder)).tolist():
+            found[place] = "it holds no sound"
         return self._by_row(rows, slots, found | unreadable)
 
     def too_short(self, last_shown: np.ndarray) -> dict[int, str]:
@@ -139,6 +146,7 @@ class Pairing:
         needed = last_shown[rows]
         short = (seconds > 0) & (needed > seconds - TIME_SLACK)
         short &= seconds < clips[:, 2] - TIME_SLACK  # a manifest may overstate the clip's length
+        short &= slots != item_of(0, AUDIO_FILE)  # Its clip trains without sound then.
         if self.takes_several:
             short &= ~_is_reference(slots)
         reasons = {

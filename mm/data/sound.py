@@ -1,5 +1,6 @@
 """Where each clip's sound comes from, and which clips have any to learn from."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Collection
@@ -8,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mm.common.errors import UserError, some
-from mm.common.memo import Memo
+from mm.common.memo import Memo, digest_of
 from mm.common.progress import Progress
-from mm.config.conditions import AUDIO_FILE
+from mm.config.conditions import AUDIO_FILE, FILE_SLOTS, REFERENCE_SLOTS
+from mm.data import arrow
 from mm.data.dataset import Dataset
+from mm.data.index import SLOTS, Indexer
+from mm.data.pairing import item_of
 from mm.data.workers import Workers, chunks
 from mm.distributed.world import World
 from mm.encoders.autoencoders.audio import AudioAutoencoderConfig
@@ -83,6 +87,33 @@ def _explain(dataset: Dataset, clip: int, reason: str) -> str:
     return dataset.listing.pairing.explain(int(dataset.rows[clip]), AUDIO_FILE, reason)
 
 
+def sound_revisions(dataset: Dataset, world: World, progress: Progress) -> dict[int, int]:
+    """Collective. By row, the highest `sound_revision` of the files that it is heard from.
+
+    Rows of revision 0 are left out. Each version of a file is read once.
+    """
+    listing = dataset.listing
+    pairing = listing.pairing
+    heard = [AUDIO_FILE, *REFERENCE_SLOTS] if pairing.takes_several else [AUDIO_FILE]
+    rows, slots = np.divmod(pairing.items, SLOTS)
+    is_heard = np.isin(slots, [item_of(0, slot) for slot in heard]) & np.isin(rows, dataset.rows)
+    own = dataset.rows[~pairing.names(AUDIO_FILE)[dataset.rows]].astype(np.int64)
+    items = np.union1d(own * SLOTS, pairing.items[is_heard])
+    if not len(items):
+        return {}
+
+    def file_of(item: int) -> Media:
+        row, slot = divmod(item, SLOTS)
+        return pairing.files(row)[FILE_SLOTS[slot - 1]].media if slot else listing[row].media
+
+    name = digest_of([path.name for path in listing.files], hashlib.sha256(items.data).hexdigest())
+    indexer = Indexer(listing.folder, Workers(world), progress)
+    table = indexer.workers.lead(lambda: indexer.revise_sounds(name, file_of, items))
+    revisions = arrow.mapped(table).read_all()["revision"].to_numpy()
+    revised = sorted(np.flatnonzero(revisions).tolist(), key=revisions.__getitem__)
+    return {int(items[place]) // SLOTS: int(revisions[place]) for place in revised}
+
+
 def count_sound(
     dataset: Dataset,
     ae: AudioAutoencoderConfig,
@@ -106,14 +137,14 @@ def count_sound(
         memo = Memo(f"sound-{REVISION}")
         without = []
         for chunk in chunks(len(clips), workers.chunk):
-            progress("sound", chunk.start, len(clips))
+            progress("listen", chunk.start, len(clips))
             answers = memo.recall(_cause, list(map(question, clips[chunk])), workers.map)
             for clip, (_, cause) in zip(clips[chunk], answers, strict=True):
                 if isinstance(cause, UserError):
                     cause = cause.reason if isinstance(cause, ClipError) else str(cause)
                 if cause:
                     without.append((dataset[clip].media, _explain(dataset, clip, cause)))
-            progress("sound", chunk.stop, len(clips))
+            progress("listen", chunk.stop, len(clips))
         return without
 
     return SoundCount(len(usable), len(clips), workers.lead(listen))

@@ -29,6 +29,7 @@ from mm.config.conditions import NO_KINDS, Kinds
 from mm.data import arrow
 from mm.data.dataset import Dataset
 from mm.data.listing import errors_of
+from mm.data.sound import sound_revisions
 from mm.device.base import Device
 from mm.device.cpu import HOST
 from mm.distributed.world import World
@@ -164,6 +165,7 @@ class Store:
         )
         self._text_maker = digest_of(list(makers.values()))
         self._contents = np.zeros(0, np.uint8)  # 32 bytes a clip
+        self._sound_revisions: dict[int, int] = {}  # by row
         self._fact = ""  # A digest of the store's state.
         self._checked = False  # Whether the store was complete in that state.
         self._unreadable = dict(dataset.unreadable)
@@ -188,6 +190,8 @@ class Store:
             for clip, reason in errors_of(table).items():
                 self._unreadable[clip] = ClipError(self.dataset[clip].media.name, reason)
             self.dataset.hash_condition_files(world, progress)
+            if self.config.spec.audio_ae:
+                self._sound_revisions = sound_revisions(self.dataset, world, progress)
 
     def trust_last_check(self, world: World) -> None:
         """Collective. A large store is not gone through again until an entry comes or goes."""
@@ -204,6 +208,7 @@ class Store:
                 contents,
                 sorted(self._unreadable),
                 *filter(None, [self.video and dataset.condition_stamp]),
+                *self._sound_revisions.items(),
             ]
             fact = "" if UNSETTLED in stamps else digest_of(makers, requested, folders, stamps)
             return fact, bool(fact) and Ledger(dataset.listing.folder).has(fact)
@@ -225,6 +230,8 @@ class Store:
             key.append([*times, media.span.crop, media.rate, int(revision)])
         if files := dataset.condition_key(clip):
             key.append(files)
+        if sound := self._sound_revisions.get(int(dataset.rows[clip])):
+            key.append(["sound", sound])
         return self._path("video", digest_of(*key))
 
     def choices(self, clip: int) -> list[Kinds]:

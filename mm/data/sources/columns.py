@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from mm.common.errors import UserError, did_you_mean
-from mm.config.conditions import LOSS_MASK
+from mm.config.conditions import AUDIO_FILE, LOSS_MASK
 from mm.config.data import DatasetConfig
 from mm.data.sources.spans import SpanColumns, is_blank
-from mm.media.base import Facts
+from mm.media.base import VIDEO_SUFFIXES, Facts, suffix_of
 from mm.media.span import WHOLE, Span
 
 PATHS = (
@@ -19,7 +19,8 @@ PATHS = (
 CHOSEN, REJECTED = ((w, f"{w}_path", f"{w}_video") for w in ("chosen", "rejected"))
 CAPTIONS = ("text", "caption", "prompt", "cap", "captions")
 KEPT_MASK = "video_mask"  # The LTX-2 trainer's is white where the clip is kept.
-# Not the bare words, which often hold text.
+BARE_AUDIO = "audio"  # The LTX-2 trainer's names a file. Elsewhere it holds text, or yes or no.
+# Not the other bare words, which often hold text.
 CONDITION_COLUMNS = {
     "control": ("control_path", "control_file_path", "control_video", "vace_video"),
     "mask": ("mask_path", "vace_video_mask", KEPT_MASK),
@@ -28,6 +29,7 @@ CONDITION_COLUMNS = {
         *("vace_reference_image", "in_context_videos"),
     ),
     LOSS_MASK: ("loss_mask_path",),
+    AUDIO_FILE: ("audio_path", "input_audio", BARE_AUDIO),
 }
 _SIZES = {
     "height": ("height",),
@@ -37,6 +39,11 @@ _SIZES = {
     "frames": ("num_frames", "frames", "frame"),
     "fps": ("fps",),
 }
+_SOUNDS = (
+    ".wav .wave .bwf .w64 .rf64 .mp3 .mp2 .mpa .flac .m4a .m4b .aac .ogg .oga .opus .weba .mka "
+    ".aif .aiff .aifc .caf .au .wma .wv .ape .tta .ac3 .eac3 .ec3 .dts .amr"
+)
+_WITH_SOUND = VIDEO_SUFFIXES.union(_SOUNDS.split())
 HELD_OUT = "held_out"
 _FLAGS = dict.fromkeys(("yes", "y", "true", "1", "x"), True)
 _FLAGS |= dict.fromkeys(("no", "n", "false", "0"), False)
@@ -55,6 +62,11 @@ def plain(name: object) -> str:
 
 def is_white_kept(column: str) -> bool:
     return plain(column) == plain(KEPT_MASK)
+
+
+def is_remark(column: str, cell: str) -> bool:
+    """Whether a cell only says something about the sound, and names no file of it."""
+    return plain(column) == BARE_AUDIO and suffix_of(cell) not in _WITH_SOUND
 
 
 def as_captions(value: Any) -> list[str]:
@@ -128,7 +140,9 @@ class Columns:
             f"{did_you_mean(asked, self.names) if asked else ''} Name one with data.{kind}_column."
             f"{pairs}"
         )
-        error.marks_clips = bool(self.paths and (self.conditions or self.held_out))
+        named = (self.names[index] for found in self.conditions.values() for index in found)
+        names_files = any(plain(name) != BARE_AUDIO for name in named)
+        error.marks_clips = bool(self.paths and (names_files or self.held_out))
         return error
 
     def pick(self, kind: str, indices: list[int], row: Sequence[Any], manifest: object) -> Any:

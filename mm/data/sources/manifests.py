@@ -14,7 +14,7 @@ from mm.common.paths import is_url
 from mm.config.conditions import MAX_REFERENCES, REFERENCE_SLOTS
 from mm.config.data import DatasetConfig
 from mm.data.sources import cells
-from mm.data.sources.columns import Columns, as_captions
+from mm.data.sources.columns import Columns, as_captions, is_remark
 from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import Files
 from mm.data.sources.finding import SAMPLED_ROWS, Finder
@@ -124,7 +124,8 @@ def _named_files(
     column_of: dict[str | None, str] = {}
     for index in indices:
         for name in _names_in(cells.listed(row[index]) if delimited else row[index]):
-            column_of.setdefault(name, columns.names[index])
+            if name is None or not is_remark(columns.names[index], name):
+                column_of.setdefault(name, columns.names[index])
     slots = REFERENCE_SLOTS if kind == "reference" else (kind,)
     files = []
     for slot, (name, column) in zip(slots, column_of.items(), strict=False):

@@ -231,7 +231,9 @@ def _parquet(path: Path, dataset: DatasetConfig, every_column: bool = False) -> 
             if every_column:  # apart from embedded files
                 fields = (field for field in file.schema_arrow if "binary" not in str(field.type))
                 names = tuple(dict.fromkeys([*names, *(field.name for field in fields)]))
-            for batch in file.iter_batches(4096, columns=list(names), use_threads=False):
+            types = (str(field.type) for field in file.schema_arrow if field.name in names)
+            rows = 16 if any("binary" in kind for kind in types) else 4096  # It may embed sound.
+            for batch in file.iter_batches(rows, columns=list(names), use_threads=False):
                 for values in zip(*(batch[name].to_pylist() for name in names), strict=True):
                     yield names, values, None
     except (pyarrow.ArrowException, OSError) as error:
