@@ -217,14 +217,15 @@ def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Co
         resized = stated & {f"data.{key}" for key in (*_SIZE, "buckets")}
         known = any(_is_same(path, place) for place in (data.path, validation.path))
         keys = [*_CAPTIONS, *_LOSS_MASKS]
-        if sized and not resized:
+        sizing: DataConfig | None = data
+        if not _is_same(path, validation.path):
+            # If every dataset has its own sizes, other clips take the run's usual one.
+            sizing = data.sized_at(path) or data.sizings.get("data")
+        if sizing and sized and not resized:
             keys += [*_SIZE, "buckets"]
         if known:
             keys += _OF_ITS_FILES
-        sizing = data
-        if data.datasets and not _is_same(path, validation.path):  # each may have its own sizes
-            sizing = data.sized_at(path) or next(iter(data.sizings.values()))
-        values = {f"data.{key}": getattr(sizing, key) for key in keys}
+        values = {f"data.{key}": getattr(sizing or data, key) for key in keys}
         if data.datasets and not _is_same(path, validation.path):  # each may have its own trigger
             same = (dataset for dataset in data.datasets if _is_same(path, dataset.path))
             values["data.trigger"] = next(same, data.datasets[0]).trigger
