@@ -57,6 +57,12 @@ class _Question(NamedTuple):
     channels: int
 
 
+def is_cut_to(span: Span, seconds: float) -> bool:
+    """Whether a file of this length is as long as the span, and too short to hold it."""
+    is_as_long = abs(span.end - span.start - seconds) <= _ALREADY_CUT
+    return is_as_long and span.end > seconds + _ALREADY_CUT
+
+
 def sound_source(dataset: Dataset, clip: int) -> Media:
     """The clip itself, or the span of the file that its row names which plays with it."""
     named = dataset.named_files(clip).get(AUDIO_FILE)
@@ -65,8 +71,7 @@ def sound_source(dataset: Dataset, clip: int) -> Media:
     row = int(dataset.rows[clip])
     listed = dataset.listing[row].media.span
     seconds = dataset.listing.pairing.size(row, AUDIO_FILE)[2]
-    is_as_long = abs(listed.end - listed.start - seconds) <= _ALREADY_CUT
-    if is_as_long and listed.end > seconds + _ALREADY_CUT:  # It was cut to the row's span.
+    if is_cut_to(listed, seconds):
         start, end = named.span[:2]
         return named._replace(span=Span(start - listed.start, end - listed.start))
     return named

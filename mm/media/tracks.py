@@ -1,7 +1,8 @@
 """Which of a file's tracks make up its sound: one of several versions, or one for each channel."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import av
@@ -40,10 +41,11 @@ def choose_tracks(container: InputContainer) -> Speakers:
     expected = _choose(tracks, default, [track.index for track in tracks])
     needed = {track.index: 3 if _has_numbered_channels(track) else 1 for track in tracks}
     heard: dict[int, set[int]] = {track.index: set() for track in tracks}
+    to_floats = defaultdict[object, av.AudioResampler](lambda: av.AudioResampler("flt"))
     for packet in container.demux(tracks):
         index = packet.stream.index
         if len(heard[index]) < needed[index]:
-            heard[index] |= _channels_heard(packet)
+            heard[index] |= _channels_heard(packet, to_floats)
         if all(len(heard[index]) >= needed[index] for index in expected):
             break
     names = _choose(tracks, default, [index for index, channels in heard.items() if channels])
@@ -62,12 +64,15 @@ def _has_numbered_channels(track: av.AudioStream) -> bool:
     return len(names) % 4 == 0 and set(names) == {"NONE"}
 
 
-def _channels_heard(packet: av.Packet) -> set[int]:
+def _channels_heard(packet: av.Packet, to_floats: Mapping[object, av.AudioResampler]) -> set[int]:
+    """`to_floats` has a converter for each track and kind of frame."""
     heard: set[int] = set()
     with suppress(av.FFmpegError):  # Damage matters only where it is read.
         for frame in packet.decode():
             assert isinstance(frame, av.AudioFrame)
-            for floats in av.AudioResampler("flt").resample(frame):
+            kind = packet.stream.index, frame.format.name, frame.layout.name, frame.sample_rate
+            frame.pts = None
+            for floats in to_floats[kind].resample(frame):
                 is_loud = np.abs(floats.to_ndarray().reshape(floats.samples, -1)) > SILENCE
                 heard.update(np.flatnonzero(is_loud.any(axis=0)).tolist())
     return heard
