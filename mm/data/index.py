@@ -7,6 +7,7 @@ All but the first hold each file's stamp, so a restart opens none of the data.
 """
 
 import json
+import logging
 import os
 import re
 import zlib
@@ -38,7 +39,9 @@ from mm.media.alignment import Timing
 from mm.media.base import ABSENT, ClipError, Facts, Media
 from mm.media.span import WHOLE, Crop, Span
 
-VERSION = 6  # raise it when the same files start to give other entries or probes
+log = logging.getLogger(__name__)
+
+VERSION = 7  # raise it when the same files start to give other entries or probes
 # Up to this many clips, every file is probed. Above it, sizes that a manifest states are used,
 # except for spans: only the file can tell which frames a span means.
 PROBE_ALL_UP_TO = 10_000
@@ -154,6 +157,10 @@ class Tables(NamedTuple):
     checks: Path | None = None
 
 
+def _notes_of(tables: Tables) -> list[str]:
+    return json.loads(arrow.mapped(tables.sources).schema.metadata[b"notes"])
+
+
 @dataclass
 class Indexer:
     """Builds and refreshes the tables. It runs on the main rank, with the others as workers."""
@@ -171,6 +178,8 @@ class Indexer:
         for dataset, count in zip(datasets, counts, strict=True):
             if not count:
                 raise UserError(f"data.path: {dataset.path} holds no videos or images.")
+        for note in dict.fromkeys(note for tables in listed for note in _notes_of(tables)):
+            log.warning("%s", note)
         every = sum(counts) <= PROBE_ALL_UP_TO
         probed = [self._probe(tables, every) for tables in listed]
         return [tables._replace(sizes=self._measure(tables.entries)) for tables in probed]
@@ -187,7 +196,7 @@ class Indexer:
         files = Files(self.workers, self.folder, self.progress, self.rate, kinds)
         batches = arrow.batches_of(self._rows(dataset, files), _ENTRIES)
         entries = arrow.write_table(self.folder, f"entries-{key}", _ENTRIES, batches)
-        schema = _SOURCES.with_metadata({"of": entries.name})
+        schema = _SOURCES.with_metadata({"of": entries.name, "notes": json.dumps(files.notes)})
         batches = arrow.batches_of(files.stamps.items(), schema)
         return Tables(arrow.write_table(self.folder, f"sources-{key}", schema, batches), entries)
 

@@ -15,6 +15,7 @@ from mm.common.errors import first_line
 from mm.media.base import MAX_SOURCE_PIXELS, TIME_SLACK, ClipError, Media, check_source_size
 from mm.media.colour import Converter
 from mm.media.frames import Footage, Timed
+from mm.media.masks import MaskStyle
 
 # Playlists and scripts are left out: they make FFmpeg open other files and addresses.
 _FORMATS = (
@@ -32,7 +33,7 @@ class Video(Footage):
         container: InputContainer,
         threads: int,
         exact: bool,
-        is_mask: bool = False,
+        mask: MaskStyle | None = None,
     ) -> None:
         self.media, self.container = media, container
         self.name = name = media.name
@@ -64,7 +65,7 @@ class Video(Footage):
         if first is None:
             raise ClipError(name, "it holds no frames")
         self.first, self.origin = first, self._stamp(first) or 0
-        self.converter = Converter(first, float(stream.sample_aspect_ratio or 1), is_mask)
+        self.converter = Converter(first, float(stream.sample_aspect_ratio or 1), mask)
         check_source_size(name, *self.converter.displayed_size(first))
         self.revision = int(first.interlaced_frame or self._codec is not codec)
 
@@ -186,11 +187,13 @@ def open_container(file: IO[bytes]) -> InputContainer:
 
 
 @contextmanager
-def open_video(media: Media, threads: int, exact: bool, is_mask: bool = False) -> Iterator[Video]:
+def open_video(
+    media: Media, threads: int, exact: bool, mask: MaskStyle | None = None
+) -> Iterator[Video]:
     with media.open() as file:
         try:
             with open_container(file) as container:
-                yield Video(media, container, threads, exact, is_mask)
+                yield Video(media, container, threads, exact, mask)
         except (av.FFmpegError, OSError) as error:
             raise ClipError(media.name, _diagnose(file, error)) from None
 

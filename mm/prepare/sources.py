@@ -16,6 +16,7 @@ from mm.data.sources.cells import as_cell
 from mm.data.sources.entry import Entry, paths_by_kind
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
+from mm.data.sources.names import composed, folded
 from mm.data.sources.sidecars import contents, read_sidecars
 from mm.media.base import Media, is_media
 from mm.media.span import WHOLE
@@ -60,9 +61,10 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
         raise UserError(f"SOURCE: {source} is a prepared dataset. Give the folder of the footage.")
     try:
         if source.is_file() and is_media(source.name):
-            beside = [n for n in contents(source.parent)[1] if n.startswith(source.stem)]
+            stem = folded(source.stem)
+            beside = [n for n in contents(source.parent)[1] if folded(n).startswith(stem)]
             entries = read_sidecars(source.parent.absolute(), beside, dataset, files)
-            listed = [entry for entry in entries if entry.name == source.name]
+            listed = [entry for entry in entries if composed(entry.name) == composed(source.name)]
         else:
             listed = _with_sidecars(list(read_entries(dataset, files)), dataset, files)
     except UserError as error:

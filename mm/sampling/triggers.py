@@ -1,9 +1,10 @@
 """Telling the user of a prompt that lacks the words that a model was trained with."""
 
 import logging
-import re
 from collections.abc import Iterable, Sequence
 
+from mm.common.errors import UserError
+from mm.common.triggers import filled_in, has_trigger_word, placeholder_in
 from mm.config.data import DataConfig
 from mm.loading.exported import carried_by
 from mm.loading.source import ModelSource
@@ -13,17 +14,21 @@ log = logging.getLogger(__name__)
 
 
 def has_trigger(prompt: str, triggers: Iterable[str]) -> bool:
-    """Only ASCII letters continue a word, since not every script has spaces."""
-    words = "|".join(map(re.escape, triggers))
-    return bool(re.search(rf"(?<!\w)({words})(?!\w)", prompt, re.ASCII))
+    return any(has_trigger_word(prompt, trigger) for trigger in triggers)
 
 
 def with_trigger(prompt: str, data: DataConfig) -> str:
-    """For a preview. The first dataset's trigger goes before a prompt that has no dataset's."""
+    """For a preview. The first dataset's trigger fills its placeholders.
+
+    Without any, it goes before a prompt that has no dataset's trigger.
+    """
     triggers = [word for source in data.datasets if (word := (source.trigger or "").strip())]
+    if not triggers and (placeholder := placeholder_in(prompt)):
+        raise UserError(f"preview.prompts has {placeholder}. Set data.trigger to its word.")
     if not (triggers and prompt.strip()):
         return prompt
-    if has_trigger(prompt, (trigger.rstrip(",") for trigger in triggers)):
+    prompt = filled_in(prompt, triggers[0])
+    if has_trigger(prompt, triggers):
         return prompt
     return f"{triggers[0]} {prompt}"
 

@@ -17,6 +17,7 @@ from mm.data.sources.columns import NoManifest
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import listed_in, read_manifest
+from mm.data.sources.names import folded
 from mm.data.sources.sidecars import OTHER_SIDECARS, Sidecars, contents, read_sidecars, walk
 from mm.data.sources.tables import READERS
 from mm.data.sources.tars import COMPRESSED, read_tars
@@ -166,11 +167,11 @@ def _manifest_among(
 ) -> list[Path]:
     """The files of the one manifest among these, if any. Near misses are added to `rejected`."""
     # a.json beside a.mp4 or a.tar describes that file alone.
-    owned = {n.rpartition(".")[0] for n in names if is_media(n) or suffix_of(n) == ".tar"}
+    owned = {folded(n.rpartition(".")[0]) for n in names if is_media(n) or suffix_of(n) == ".tar"}
     found: list[Path] = []
     for name in names:
         path = root / name if suffix_of(name) in (*READERS, ".txt") else None
-        if path is None or name.rpartition(".")[0] in owned:
+        if path is None or folded(name.rpartition(".")[0]) in owned:
             continue
         files.depend_on(path)
         if path.suffix.lower() == ".txt":

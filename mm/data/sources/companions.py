@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from mm.data.sources.names import composed
 from mm.media.base import is_media
 
 _KINDS = (
@@ -19,7 +20,7 @@ _CERTAIN = re.compile(r"-(?:mask|cond)label\.\w+$|(?:^|/)_controls/")
 
 
 def _stem(name: str) -> str:
-    return name.rpartition("/")[2].rpartition(".")[0]
+    return composed(name.rpartition("/")[2].rpartition(".")[0])
 
 
 def companions(names: Collection[str], uncaptioned: Collection[str]) -> set[str]:

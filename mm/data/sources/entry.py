@@ -1,10 +1,10 @@
 """One clip as a dataset lists it, before its file is looked at."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mm.common.files import MIB
+from mm.common.triggers import placeholder_in, with_trigger_word
 from mm.config.conditions import kind_of
 from mm.config.data import DatasetConfig
 from mm.media.base import Facts, Media
@@ -61,6 +61,7 @@ class Entry(NamedTuple):
             captions = [default] if default else []
             problem = None if default else problem or "no caption: it is empty"
         if trigger := dataset.trigger and dataset.trigger.strip():
-            has = re.compile(rf"{re.escape(trigger.rstrip(','))}(?!\w)").match
-            captions = [text if has(text) else f"{trigger} {text}" for text in captions]
+            captions = [with_trigger_word(text, trigger) for text in captions]
+        elif placeholder := next(filter(None, map(placeholder_in, captions)), None):
+            problem = problem or f"no trigger: its caption has {placeholder}. Set data.trigger"
         return captions, problem

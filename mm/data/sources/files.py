@@ -31,6 +31,11 @@ class Files:
         self.columns = [kind for kind in condition_kinds if kind not in FILE_SLOTS]  # as in `scan`
         self.whole_rows = whole_rows  # whether each row is an entry of its own, with every column
         self.stamps: dict[bytes, int] = {}
+        self.notes: list[str] = []
+
+    def note(self, warning: str) -> None:
+        """The index keeps it, so that every job which uses this listing says it."""
+        self.notes.append(warning)
 
     def depend_on(self, *paths: str | Path) -> None:
         """Record the stamps of files or folders. Call it first, so no later change is missed."""

@@ -2,12 +2,14 @@
 
 import json
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from mm.common.errors import UserError
 from mm.common.paths import is_url
@@ -20,6 +22,7 @@ from mm.data.sources.files import Files
 from mm.data.sources.finding import SAMPLED_ROWS, Finder
 from mm.data.sources.spans import is_blank
 from mm.data.sources.tables import Row, as_value, is_delimited, read_rows
+from mm.data.sources.unused import note_unused_files
 from mm.media.base import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Facts, Media, suffix_of
 from mm.media.span import WHOLE, Span
 
@@ -27,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _URL = "it is a URL, and must be downloaded first"
 _EMBEDDED = "the manifest embeds it. Give its path"
+# What comes before the path in file:///data/a.mp4 and file:///D:/a.mp4. A server's name stays.
+_FILE_URL = re.compile(r"file:(?://(?:localhost)?(?=/))?(?:/*(?=[a-z]:/)|(?=/))", re.IGNORECASE)
 _ROWS_FOR_COLUMNS = 10_000  # in JSON, a row may leave out its caption
 
 
@@ -51,7 +56,9 @@ def read_manifest(path: Path, dataset: DatasetConfig, files: Files) -> Iterator[
     if head and Columns(head[0][0], dataset).has_unused_tags:
         log.warning("The column tags of %s is not used. Put them in the captions.", path)
     listed = _listed(chain(head, rows), path, dataset, files.columns)
-    return locate(listed, lambda: listed_in(path, dataset), path, dataset, files)
+    yield from locate(listed, lambda: listed_in(path, dataset), path, dataset, files)
+    if not files.whole_rows:
+        note_unused_files(path, dataset, files)
 
 
 def listed_in(path: Path, dataset: DatasetConfig) -> Iterator[Listed]:
@@ -187,8 +194,11 @@ def _as_name(value: Any, manifest: Path) -> str:
 
 
 def tidy_path(text: str) -> str:
-    """Accepts Windows paths too, with backslashes or the quotes of "Copy as path"."""
-    return text.strip().strip('"').replace("\\", "/").replace("\0", "").removeprefix("./")
+    """Accepts file URLs too, and Windows paths with backslashes or the quotes of "Copy as path"."""
+    path = text.strip().strip('"').replace("\\", "/")
+    if url := _FILE_URL.match(path):
+        path = unquote(path[url.end() :])
+    return path.replace("\0", "").removeprefix("./")
 
 
 def locate(
@@ -204,11 +214,17 @@ def locate(
     """
     first = list(islice(rows, SAMPLED_ROWS))
     names = [listed.name for listed in first]
-    finder = Finder(manifest, dataset, files, names, lambda: (listed.name for listed in again()))
+    kinds = files.condition_kinds
+
+    def every_name() -> Iterator[tuple[str, bool]]:
+        for listed in again():
+            yield listed.name, True
+            yield from ((file.name, False) for file in listed.named if not file.problem)
+
+    finder = Finder(manifest, dataset, files, names, every_name)
     root = f"{finder.root}/"
     held = None
     finders = defaultdict[str, Finder](finder.twin)
-    kinds = files.condition_kinds
     takes_one_reference = "reference" in kinds and REFERENCE_SLOTS[1] not in kinds
 
     def found(file: NamedFile) -> NamedFile:

@@ -1,6 +1,5 @@
 """Files that belong to a clip by their name: in a folder of their own, or as a-masklabel.png."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -11,6 +10,7 @@ from mm.config.conditions import LOSS_MASK
 from mm.config.data import DatasetConfig
 from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import Files
+from mm.data.sources.names import folded
 from mm.data.sources.sidecars import contents, walk
 from mm.media.base import IMAGE_SUFFIXES, Media, is_media, suffix_of
 
@@ -29,10 +29,6 @@ def with_namesakes(
 def masklabel_of(clip: Media) -> Path:
     path = Path(clip.path)
     return path.with_name(_stem(clip, path.name) + MASKLABEL)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _stem(clip: Media, name: str) -> str:
@@ -59,10 +55,10 @@ class _Folder:
         # The names inside it, by their folded form without a suffix. A folder's ends in a slash.
         self._by_stem = defaultdict[str, set[str]](set)
         for name in filter(is_media, walk(root, files)):
-            self._by_stem[_folded(name.rpartition(".")[0])].add(name)
+            self._by_stem[folded(name.rpartition(".")[0])].add(name)
             parent = name.rpartition("/")[0]
             if parent and suffix_of(name) in IMAGE_SUFFIXES:
-                self._by_stem[_folded(parent)].add(f"{parent}/")
+                self._by_stem[folded(parent)].add(f"{parent}/")
         self._owners: dict[str, PurePath] = {}
 
     def matched(self, entries: Iterator[Entry]) -> Iterator[Entry]:
@@ -82,7 +78,7 @@ class _Folder:
         for first in range(len(path.parts)):
             tail = "/".join(path.parts[first:])
             for stem in (tail, tail.removesuffix(path.name) + _stem(clip, path.name)):
-                if names := self._by_stem.get(_folded(stem)):
+                if names := self._by_stem.get(folded(stem)):
                     return self._one_of(sorted(names), path)
         return None
 
@@ -107,11 +103,11 @@ def _with_masklabels(entries: Iterator[Entry], files: Files) -> Iterator[Entry]:
     def labels_in(folder: Path) -> dict[str, str]:
         files.depend_on(folder)
         names = contents(folder)[1] if folder.is_dir() else []
-        return {_folded(name): name for name in names if name.lower().endswith(MASKLABEL)}
+        return {folded(name): name for name in names if name.lower().endswith(MASKLABEL)}
 
     for entry in entries:
         expected = masklabel_of(entry.media)
-        name = labels_in(expected.parent).get(_folded(expected.name))
+        name = labels_in(expected.parent).get(folded(expected.name))
         if name and not (entry.media.member or _names(entry, LOSS_MASK)):
             label = NamedFile(
                 LOSS_MASK, "masklabel", name, None, Media(expected.with_name(name).as_posix())

@@ -18,6 +18,7 @@ from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.companions import companions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
+from mm.data.sources.names import composed, folded
 from mm.media.base import Media, is_media
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def walk(root: Path, files: Files) -> list[str]:
 
 
 class Sidecars:
-    """Finds a.txt or a.mp4.txt for a.mp4; failing that, in any letter case."""
+    """Finds a.txt or a.mp4.txt for a.mp4; failing that, with accents or letter case otherwise."""
 
     def __init__(self, names: Sequence[str], *suffixes: str) -> None:
         """The first of the suffixes wins."""
@@ -99,12 +100,19 @@ class Sidecars:
             for name in names
             if name.lower().endswith(suffix)
         }
-        self._folded = {stem.lower(): name for stem, name in self._exact.items()}
+        self._composed = {composed(stem): name for stem, name in self._exact.items()}
+        self._folded = {folded(stem): name for stem, name in self._exact.items()}
 
     def find(self, clip: str) -> str | None:
         stem = clip.rpartition(".")[0]
-        exact = self._exact.get(clip) or self._exact.get(stem)
-        return exact or self._folded.get(clip.lower()) or self._folded.get(stem.lower())
+        for spell, names in (
+            (str, self._exact),
+            (composed, self._composed),
+            (folded, self._folded),
+        ):
+            if found := names.get(spell(clip)) or names.get(spell(stem)):
+                return found
+        return None
 
 
 def candidates(names: Sequence[str], texts: Sidecars) -> list[str]:

@@ -14,6 +14,7 @@ from mm.config.data import DatasetConfig
 from mm.data.sources.companions import companions, is_companion_part
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
+from mm.data.sources.names import composed
 from mm.data.sources.sidecars import OTHER_SIDECARS, Sidecars, candidates, is_litter, parse_caption
 from mm.media.base import Media
 
@@ -29,7 +30,7 @@ def read_tars(
     on_damage: Callable[[UserError], None] | None = None,
 ) -> Iterator[Entry]:
     """With `on_damage`, a shard that cannot be read is reported to it, and the others are read."""
-    kind = f"shards-3-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
+    kind = f"shards-4-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
     read = partial(_index, dataset=dataset)
     found = files.each(kind, read, list(map(str, paths)), _AT_ONCE * files.workers.world.size)
     for path, members in zip(paths, found, strict=True):
@@ -90,7 +91,7 @@ def _parts(name: str) -> tuple[str, list[str]]:
     """WebDataset's key, and what stands between that and the suffix."""
     folder, slash, base = name.rpartition("/")
     first, *middle = base.split(".")[:-1]
-    return f"{folder}{slash}{first}", middle
+    return composed(f"{folder}{slash}{first}"), middle
 
 
 def _members(tar: tarfile.TarFile, path: str) -> list[tarfile.TarInfo]:
