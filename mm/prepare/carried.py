@@ -44,7 +44,7 @@ class Carrier:
     ) -> dict[Column, str]:
         """`files` has a cell of paths from the dataset for each kind that the row names."""
         source, columns = self._layout(tuple(names))
-        replaced = {index for kind in files for index in source.conditions[kind]}
+        replaced = {index for kind in files for index in source.conditions.get(kind, ())}
         headings = {kind: f"{kind}_path" for kind in files}
         masks = [i for i in source.conditions.get("mask", ()) if not is_blank(values[i])]
         if masks and is_white_kept(names[masks[0]]):  # The heading tells what white means.

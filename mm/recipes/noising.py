@@ -160,7 +160,10 @@ def _noise_sample(sample: Features, spec: ModelSpec, span: Span, run_seed: int) 
         if name in sample.video
     }
     timestep = torch.tensor(float(video.timestep))
-    conditioned = conditioning.apply(NoisedSample(video.latents, timestep, conditions, mask))
+    conditioned = conditioning.apply(NoisedSample(video.latents, timestep, conditions))
+    if mask is not None:  # It comes last, so that a conditioner's own mask cannot replace it.
+        mask = mask if conditioned.mask is None else mask * conditioned.mask.to(mask)
+        conditioned = conditioned._replace(mask=mask)
     return _Sample(video, conditioned, streams)
 
 

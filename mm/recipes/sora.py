@@ -1,13 +1,16 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.common.errors import UserError
+from mm.config.conditions import LOSS_MASK
 from mm.data.feeds.features import FeatureFeed
 from mm.data.splits import Clips
 from mm.data.store import recorded_digests
@@ -32,6 +35,8 @@ from mm.recipes.noising import NoisedBatch, add_noise, stream_names
 from mm.recipes.packing import noise_pack, pack_losses
 from mm.sampling.previews import Panel, Previewer, Variant
 from mm.weights.shards import Shard
+
+log = logging.getLogger(__name__)
 
 PREDICTOR = "predictor"
 AddNoise = Callable[[Any], NoisedBatch]
@@ -181,6 +186,13 @@ class SoraRecipe(Recipe):
         """
         return batch.target.squared_error(prediction)
 
+    def reduce_tokens(self, error: Tensor, batch: NoisedBatch) -> Tensor:
+        """Like the video target's `reduce`, for an error of each token's hidden state, [B, L]."""
+        mask = batch.target.mask
+        if mask is not None:
+            mask = F.avg_pool3d(mask.mean(1, keepdim=True), self.spec.predictor.patch)
+        return batch.target._replace(mask=mask).reduce(error)
+
     def step(self, batches: Sequence[Sequence[Features]], lr: float) -> Update:
         """Train one step on this rank's micro-batches. Return what the last `update` returned."""
         return self.update(PREDICTOR, batches, self.add_noise, self.loss, lr)
@@ -319,6 +331,9 @@ class SoraRecipe(Recipe):
         recipe = f"recipe={self.config.recipe}"
         if self.hidden_blocks and not isinstance(self.network.stages[0], Transformer):
             raise UserError(f"{recipe} has hidden_blocks, and a UNet has no row of blocks.")
+        has_masks = LOSS_MASK in self.feed.data.train.condition_counts()
+        if self.hidden_blocks and has_masks and self.config.data.use_loss_masks:
+            log.info("%s: a loss on hidden states needs reduce_tokens to follow the masks.", recipe)
         added = {id(w) for module in self._added_modules for w in module.parameters.values()}
         for name, value in vars(self).items():
             if any(id(weight) not in added for weight in _trainable_weights(value)):

@@ -15,6 +15,7 @@ from mm.data.order import fixed_samples
 from mm.media.audio import Sound
 from mm.media.writing import write_video
 from mm.recipes.losses import stream_losses, total_loss
+from mm.recipes.sora import SoraRecipe
 from tests.support import families, loss_masks, media, models, pipelines, runs
 from tests.support.subsets import in_ci
 
@@ -137,6 +138,17 @@ def test_a_black_mask_leaves_the_sound_to_learn(saved, tmp_path):
     sample = sample_with(model, tmp_path, np.zeros(model.config.data.shapes[0], np.uint8))
     loss, predictions = loss_and_gradients(model, model.add_noise([sample]))
     assert loss > 0 and not predictions["video"].grad.any() and predictions["audio"].grad.all()
+
+
+@pytest.mark.slow
+def test_a_loss_on_tokens_follows_the_mask(saved, tmp_path):
+    model = mm.SoRAModel(mm.load_config(settings_of("wan-t2v", saved)))
+    mask = soft_mask(9, 48, 48)
+    batch = model.add_noise([sample_with(model, tmp_path, mask)])
+    error = torch.rand(1, 27, generator=torch.manual_seed(0))
+    weights = plain_weights(mask, [0, 1, 5], 3, 3).flatten()
+    found = SoraRecipe.reduce_tokens(model, error, batch)
+    torch.testing.assert_close(found, error @ weights / weights.sum())
 
 
 @pytest.fixture

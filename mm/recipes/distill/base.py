@@ -12,7 +12,7 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import EMA_MARK, split_ema
-from mm.config.data import DataConfig
+from mm.config.data import FOLDER_KEYS, DataConfig
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
 from mm.config.validation import validate
@@ -64,6 +64,8 @@ class DistillRecipe(SoraRecipe):
         base["data"] |= {"caption_dropout": 0}  # the student never runs without its prompt
         base["data"] |= {"stages": [], "stages_total": None}
         base["data"].pop("on_change", None)  # consent to that is for one run
+        if other:  # Its clips may have the same names as the teacher's.
+            base["data"] |= dict.fromkeys((*FOLDER_KEYS, "masklabel"))
         if base["data"].pop("pairs", None):
             base["data"]["path_column"] = None if other else "chosen"
         if other and "data" not in validate(DataConfig, saved["data"], "data").sizings:
