@@ -17,6 +17,7 @@ from mm.data.sources.entry import Entry, paths_by_kind
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
 from mm.data.sources.names import composed, folded
+from mm.data.sources.namesakes import with_namesakes
 from mm.data.sources.sidecars import contents, read_sidecars
 from mm.media.base import Media, is_media
 from mm.media.span import WHOLE
@@ -67,6 +68,7 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
             listed = [entry for entry in entries if composed(entry.name) == composed(source.name)]
         else:
             listed = _with_sidecars(list(read_entries(dataset, files)), dataset, files)
+        listed = list(with_namesakes(iter(listed), dataset, files))
     except UserError as error:
         raise UserError(str(error).replace("data.path", "SOURCE")) from None
     if not listed:

@@ -12,7 +12,7 @@ from mm.data.dataset import scan
 from mm.data.loader import SampleReader
 from mm.data.order import Sample
 from mm.media.writing import write_video
-from tests.support import loss_masks, pipelines
+from tests.support import loss_masks, media, pipelines
 from tests.support.checking import SIZE, check, listed, run
 
 
@@ -172,3 +172,17 @@ def test_a_run_that_ignored_the_column_can_keep_its_data(tmp_path):
 
     cells = {"loss_mask_path": "mask.png"}
     assert fingerprint({}) == fingerprint(cells, "data.use_loss_masks=false") != fingerprint(cells)
+
+
+@pytest.mark.slow
+def test_prepare_carries_masks_that_are_named_after_their_clips(tmp_path):
+    (root := tmp_path / "set").mkdir()
+    media.write_stills(root, 1)
+    (clip,) = (path for path in root.iterdir() if path.suffix != ".txt")
+    label = shutil.copy(clip, root / f"{clip.stem}-masklabel.png")
+    status, _, said = run(
+        "prepare", root, "--output", tmp_path / "out", *SIZE, "data.masklabel=true"
+    )
+    assert status == 0, said
+    ((_, path),) = listed(check(tmp_path / "out"), "loss_mask_path")
+    assert Path(path).samefile(label)
