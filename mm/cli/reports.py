@@ -36,7 +36,7 @@ def imported(result: "Imported", output: Path) -> str:
     for heading, items in (("Not found:", result.missing), ("Not carried over:", result.left_out)):
         if items:
             lines += [heading, *_capped([f"  {item}" for item in items])]
-    lines += result.advice
+    lines += [*result.advice, *result.commands]
     if result.problem:
         lines.append(f"It does not load yet. {result.problem}")
     return "\n".join(lines)

@@ -312,7 +312,8 @@ class Dataset:
             has_rows = self.included[self.listing.source == index].any()
             if not (has_rows or self.listing.held_out[self.included].any()):
                 raise UserError(f"data.path: every row of {dataset.path} is held out.")
-            if has_rows and dataset.path not in in_use:
+            passed_over = self.config.skip_stills and dataset.media == "images"
+            if has_rows and dataset.path not in in_use and (dataset.weight or not passed_over):
                 raise UserError(f"data.path: none of the clips in {dataset.path} is usable.")
 
     def announce(self, title: str = "Data") -> None:

@@ -14,7 +14,7 @@ def count_epochs(imported: Imported, config: RawConfig | None, progress: Progres
     steps = 0
     if config:
         try:
-            samples = scan(config.data, progress=progress).samples
+            samples = scan(config.data, progress=progress).epoch_samples
             steps = math.ceil(samples / config.train.global_batch_size)
         except UserError:
             steps = 0  # Training and mm check say what is wrong with the data.

@@ -15,6 +15,7 @@ class Imported:
     missing: list[Path] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # what was not carried over, in sentences
     advice: list[str] = field(default_factory=list)  # what to know before training with it
+    commands: list[str] = field(default_factory=list)  # what to type next
     problem: str | None = None  # why the config does not load
 
     def leave_out(self, sentence: str) -> None:

@@ -83,10 +83,14 @@ def _complete(imported: Imported, output: Path, progress: Progress) -> None:
     words = [str(output)]
     if not imported.preset:
         words.insert(0, _EXAMPLE_PRESET)
+        if "train.global_batch_size" in imported.settings:
+            imported.settings["train.micro_batch_size"] = 1  # A preset's may not divide the batch.
         if not any(key.startswith("lora.") for key in imported.settings):
             words.append("lora.rank=16")
-        imported.advice.append("Put any preset before this file. mm train --help lists them.")
+        imported.advice.append(
+            "It takes any preset, put before it in a command. mm train --help lists them."
+        )
     if "data.path" not in imported.settings:
         words.append("data.path=FOLDER")
-    imported.advice.append(f"To see what would train: {command_line(['mm', 'check', *words])}")
-    imported.advice.append(f"To train: {command_line(['mm', 'train', *words])}")
+    imported.commands.append(f"To see what would train: {command_line(['mm', 'check', *words])}")
+    imported.commands.append(f"To train: {command_line(['mm', 'train', *words])}")

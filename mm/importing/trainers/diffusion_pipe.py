@@ -121,6 +121,8 @@ def read_training(translation: Translation, table: Table) -> None:
     batch = _batch(translation, table)
     steps, epochs = table.get("max_steps", int), table.get("epochs", float)
     training.set_length(translation, steps, None if steps else epochs)
+    if steps and epochs:
+        translation.leave_out(f"Stopping after {epochs:g} epochs, if that is before max_steps.")
     _interval(translation, "checkpoint.every", table, "save", batch)
     translation.set("train.max_grad_norm", table.get("gradient_clipping", float))
     folders.set_caption_dropout(translation, table.get("uncond_fraction", float, 0.0))

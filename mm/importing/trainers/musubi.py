@@ -99,7 +99,7 @@ def _frame_rates(source: dict[str, Any]) -> Counter[float]:
     rates = Counter[float]()
     for entry in folders.entries(source, _PROBED):
         if not (entry.media.is_folder or entry.media.is_image):
-            with suppress(UserError), open_video(entry.media, 1) as video:
+            with suppress(UserError), open_video(entry.media, threads=1, exact=False) as video:
                 rates[round(video.frame_rate(), 4)] += 1
     return rates
 

@@ -1,0 +1,254 @@
+"""TOML configs as people save them, and the training settings in them."""
+
+import json
+import random
+import shlex
+from pathlib import Path
+
+import pytest
+
+import mm
+from mm.common.errors import UserError
+from mm.config.foreign import parse_foreign
+from mm.importing.run import import_files
+from tests.support import checking, media
+from tests.support.workflows import wan
+
+pytestmark = pytest.mark.usefixtures("hub")
+DATASET = "[[datasets]]\nimage_directory = 'stills'\nresolution = 32\nnum_repeats = 4\n"
+
+
+@pytest.fixture(autouse=True)
+def _in_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stills").mkdir()
+    media.write_stills(tmp_path / "stills", 3)
+
+
+def write(name, text, encoding="utf-8"):
+    (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(encoding))
+    return path
+
+
+def convert(*files, models=None):
+    report = import_files(files, Path("mine.yaml"), models)
+    assert not report.problem
+    return report, mm.load_config("mine.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "written", [r"'new\très bien'", r'"new\très bien"', r'"new\\très bien"', r'".\new\très bien\"']
+)
+def test_a_file_from_windows(written, encoding):
+    Path("lora/new/très bien").mkdir(parents=True)
+    text = f"# Mes données\r\n[[datasets]]  # one\r\nimage_directory = {written}  # here\r\n"
+    report, config = convert(write("lora/My Set.TOML", text, encoding))
+    assert Path(config.data.datasets[0].path) == Path("lora/new/très bien").absolute()
+    assert not report.missing
+
+
+def test_any_windows_path_is_read_as_it_is_written():
+    names = ["new", "temp", "Users", "bin", "my files", "r", "x1", "user", "données", "10_a"]
+    draw = random.Random(0)
+    for _ in range(200):
+        path = "\\".join(["D:", *draw.choices(names, k=draw.randint(1, 4))])
+        for written in (f'"{path}"', f"'{path}'", json.dumps(path)):
+            tree = parse_foreign(f'a = [{written}]\nprompt = "one\\ntwo"', Path("a.toml"))
+            assert tree == {"a": [path], "prompt": "one\ntwo"}
+
+
+def test_a_folder_of_another_machine_is_listed_or_found_beside_the_config():
+    text = DATASET.replace("'stills'", r'"Q:\Users\me\new"')
+    report, config = convert(write("a.toml", text))
+    assert [path.as_posix() for path in report.missing] == ["Q:/Users/me/new"]
+    assert config.data.datasets[0].path == "Q:/Users/me/new"
+    report, config = convert(write("a.toml", text.replace("new", "stills")))
+    assert Path(config.data.datasets[0].path) == Path("stills").absolute()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (DATASET.replace("4", "'many'"), r"datasets\.0\.num_repeats should be a valid integer"),
+        (DATASET.replace("32", "[1, 2, 3]"), r"datasets\.0\.resolution should be"),
+        (DATASET + "[[datasets]]\nnum_repeats = 1", r"datasets\.1 needs one of image_directory"),
+        (DATASET + "num_repeats = 1\n", r"not valid TOML.*line 5"),
+        (DATASET + "deep = " + "[" * 20 + "]" * 20, "nested deeper than the limit of 16"),
+        (DATASET + "#" * (1 << 20), "larger than the limit of 1 MiB"),
+        ("[project]\nname = 'a'", "names no dataset or model"),
+    ],
+    ids=["number", "size", "folder", "twice", "depth", "length", "other"],
+)
+def test_a_mistake_is_named(text, message):
+    with pytest.raises(UserError, match=f"a.toml.*{message}"):
+        import_files([write("a.toml", text)], Path("mine.yaml"))
+    assert not Path("mine.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "whose"),
+    [
+        ("my set.toml", "\ufeff" + DATASET, "musubi-tuner"),
+        ("a.toml.txt", DATASET, "musubi-tuner"),
+        ("a.toml", "[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'stills'", "kohya"),
+        ("a.toml", "resolutions = [32]\n[[directory]]\npath = 'stills'", "diffusion-pipe"),
+        ("a.json", json.dumps(wan()), "ComfyUI"),
+    ],
+    ids=["musubi", "notepad", "kohya", "diffusion-pipe", "workflow"],
+)
+def test_training_on_one_names_a_command_that_works(name, text, whose):
+    status, _, said = checking.run("train", "wan2.1-t2v-1.3b", write(name, text))
+    assert status == 2 and whose in said
+    words = shlex.split(said.partition("Convert it with: mm ")[2])
+    assert checking.run(*words)[0] == 0 and Path(words[-1]).is_file()
+
+
+def test_one_of_their_keys_in_our_config_is_only_a_wrong_key():
+    with pytest.raises(UserError, match=r"Unknown key lora\.network_dim"):
+        mm.load_config(write("a.yaml", "lora:\n  network_dim: 4"))
+
+
+def test_a_dataset_alone_says_what_to_type():
+    status, printed, _ = checking.run("import", write("a.toml", DATASET), "--output", "mine.yaml")
+    assert status == 0 and "names no model" in printed
+    assert "mm train wan2.1-t2v-1.3b mine.yaml lora.rank=16" in printed
+
+
+MUSUBI = r"""
+task = "t2v-A14B"
+dit = "C:\models\wan2.2_t2v_low_noise_14B_fp16.safetensors"
+t5 = "models/models_t5_umt5-xxl-enc-bf16.pth"
+dataset_config = "configs/dataset.toml"
+fp8_base = true
+[network]
+network_module = "networks.lora_wan"
+network_dim = 32
+[optimizer]
+optimizer_type = "adamw8bit"
+optimizer_args = ["weight_decay=0.1", "betas=(0.9, 0.99)"]
+learning_rate = 2e-4
+lr_scheduler = "cosine"
+lr_warmup_steps = 0.25
+[training]
+timestep_sampling = "shift"
+discrete_flow_shift = 3.0
+max_timestep = 875
+max_train_epochs = 8
+gradient_accumulation_steps = 2
+save_every_n_epochs = 2
+sample_prompts = "prompts.txt"
+sample_every_n_steps = 50
+output_name = "my hero"
+scale_weight_norms = 1.0
+wandb_api_key = "SECRET-1"
+huggingface_token = "SECRET-2"
+"""
+
+
+def test_musubis_training_config():
+    write("configs/dataset.toml", DATASET + "batch_size = 3")
+    write("prompts.txt", "# tests\r\na fox --w 640 --s 12 --n blurry\r\n\r\na hen\r\n")
+    report, config = convert(write("configs/train.toml", MUSUBI))
+    assert report.preset == "wan2.2-t2v-a14b"
+    assert (config.predictor.expert, config.predictor.quantize) == ("low", "fp8")
+    assert config.missing_files == [
+        "predictor.low_noise_from_pretrained=C:/models/wan2.2_t2v_low_noise_14B_fp16.safetensors"
+    ]
+    assert config.lora.sizes == (32, 1)  # musubi-tuner's alpha is 1 by default.
+    train, noise, preview = config.train, config.diffusion, config.preview
+    assert (train.optimizer, train.lr, train.schedule) == ("adamw8bit", 2e-4, "cosine")
+    assert (train.weight_decay, train.betas, train.global_batch_size) == (0.1, (0.9, 0.99), 6)
+    # 3 stills x 4 repeats in batches of 6 are 2 steps an epoch.
+    assert (train.epochs, train.warmup_steps, config.checkpoint.every) == (8, 4, 4)
+    assert (noise.timesteps, noise.shift, noise.noise_range) == ("logit_normal", 3, (0, 0.875))
+    assert (preview.prompts, preview.every) == (["a fox", "a hen"], 50)
+    assert (preview.steps, preview.negative_prompt) == (12, "blurry")
+    assert config.data.caption_dropout == 0 and Path(train.output_dir).name == "my-hero"
+    assert "scale_weight_norms" in str(report.left_out) and "pickle" in str(report.left_out)
+    assert "SECRET" not in str(report) + Path("mine.yaml").read_text()
+
+
+def test_kohyas_training_config_with_numbered_folders():
+    Path("img").mkdir()
+    Path("stills").rename("img/7_hero")
+    text = """
+        pretrained_model_name_or_path = "sd_xl_base_1.0.safetensors"
+        train_data_dir = "img"
+        resolution = "64,32"
+        train_batch_size = 2
+        network_module = "networks.lora"
+        network_dim = 8
+        network_alpha = 4
+        optimizer_type = "Prodigy"
+        learning_rate = 1.0
+        max_train_steps = 300
+    """
+    report, config = convert(write("a.toml", text))
+    (source,) = config.data.datasets
+    assert (source.repeats, source.default_caption) == (7, "hero")
+    assert (source.height, source.width, config.lora.sizes) == (32, 64, (8, 4))
+    assert (config.train.steps, config.train.global_batch_size, config.train.lr) == (300, 2, 1e-4)
+    assert not report.preset and "sd_xl_base" in str(report.left_out)
+
+
+PIPE = """
+dataset = 'examples/dataset.toml'
+eval_datasets = [{name = 'held', config = 'examples/dataset.toml'}]
+eval_every_n_steps = 7
+epochs = 5
+micro_batch_size_per_gpu = 2
+gradient_accumulation_steps = 2
+warmup_steps = 10
+save_every_n_examples = 40
+[model]
+type = 'hunyuan_video_15'
+diffusion_model = '/models/hunyuanvideo1.5_720p_t2v_fp16.safetensors'
+text_encoders = [{paths = ['/models/qwen.safetensors', '/models/byt5.safetensors'], type = 'a'}]
+[adapter]
+type = 'lora'
+rank = 64
+[optimizer]
+type = 'AdamW8bitKahan'
+lr = 2e-5
+[monitoring]
+enable_wandb = true
+wandb_api_key = 'SECRET'
+wandb_tracker_name = 'mine'
+"""
+
+
+def test_diffusion_pipes_main_config(monkeypatch):
+    write("examples/dataset.toml", "resolutions = [64]\n[[directory]]\npath = 'stills'")
+    main = write("examples/main.toml", PIPE).absolute()
+    monkeypatch.chdir("stills")  # Its paths start from the trainer's folder, and not from here.
+    report, config = convert(main)
+    assert report.preset == "hunyuan-video-1.5-720p"
+    assert Path(config.data.datasets[0].path) == Path(config.validation.path[0].path) == Path.cwd()
+    assert [item.partition("=")[0] for item in config.missing_files] == [
+        f"{part}.from_pretrained" for part in ("predictor", "text_encoder.0", "text_encoder.1")
+    ]
+    train = config.train
+    assert (train.global_batch_size, train.optimizer, train.lr) == (4, "adamw8bit", 2e-5)
+    assert (config.checkpoint.every, config.validation.every, train.epochs) == (10, 7, 5)
+    assert (config.diffusion.timesteps, config.diffusion.shift) == ("logit_normal", 1)
+    assert config.lora.sizes == (64, 64) and config.logging.wandb_project == "mine"
+    assert "SECRET" not in str(report) + Path("mine.yaml").read_text()
+
+
+def test_a_given_dataset_replaces_the_named_one_and_models_holds_the_files():
+    file = write("models/text_encoders/byt5.safetensors", "")
+    files = write("a.toml", DATASET), write("main.toml", PIPE)
+    report = import_files(files, Path("mine.yaml"), Path("models"))
+    assert Path(report.settings["text_encoder.1.from_pretrained"]) == file.resolve()
+    assert [source["repeats"] for source in report.settings["data.path"]] == [4]
+    assert report.settings["train.global_batch_size"] == 4
+
+
+def test_a_workflow_gives_the_model_to_a_dataset():
+    workflow = write("workflow.json", json.dumps(wan()))
+    alone = import_files([workflow], Path("alone.yaml"))
+    report, config = convert(write("a.toml", DATASET), workflow)
+    assert (report.preset, report.awaited) == (alone.preset, alone.awaited)
+    assert config.data.datasets[0].repeats == 4 and config.lora
