@@ -18,7 +18,15 @@ import numpy as np
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress, silent
-from mm.config.conditions import CONDITION_SLOTS, FILE_KINDS, FILE_SLOTS, LOSS_MASK, Kinds, kind_of
+from mm.config.conditions import (
+    AUDIO_FILE,
+    CONDITION_SLOTS,
+    FILE_KINDS,
+    FILE_SLOTS,
+    LOSS_MASK,
+    Kinds,
+    kind_of,
+)
 from mm.config.data import DataConfig, DatasetConfig, Window
 from mm.config.stages import StageConfig
 from mm.config.values import Shape
@@ -69,6 +77,7 @@ class Dataset:
     contents: Path | None = None  # the table of their digests, once a feature store has asked
     condition_contents: Path | None = None  # the same for their condition files
     condition_stamp: str = ""  # of those digests together
+    sounds: Path | None = None  # the table of their sounds' revisions, for a feature store
     _condition_digests: tuple[np.ndarray, Any] | None = None  # the items, and their table
 
     def __len__(self) -> int:
@@ -238,10 +247,10 @@ class Dataset:
         return Kinds([*map(kind_of, self.condition_files(clip)), *self.row(clip)])
 
     def condition_counts(self) -> dict[str, int]:
-        """How many clips have each kind in use, and `FILE_KINDS` and loss masks in any case."""
+        """How many clips have each kind in use, and each built-in kind of file in any case."""
         if not (pairing := self.listing.pairing).bits.any():
             return {}
-        names = (*FILE_KINDS, LOSS_MASK, *pairing.kinds)
+        names = (*FILE_KINDS, LOSS_MASK, AUDIO_FILE, *pairing.kinds)
         kinds = dict.fromkeys(kind_of(name.removesuffix("_path")) for name in names)
         counts = {kind: int(pairing.names(kind)[self.rows].sum()) for kind in kinds}
         return {kind: count for kind, count in counts.items() if count}

@@ -113,8 +113,8 @@ def sound_revisions(dataset: Dataset, world: World, progress: Progress) -> dict[
 
     name = digest_of([path.name for path in listing.files], hashlib.sha256(items.data).hexdigest())
     indexer = Indexer(listing.folder, Workers(world), progress)
-    table = indexer.workers.lead(lambda: indexer.revise_sounds(name, file_of, items))
-    revisions = arrow.mapped(table).read_all()["revision"].to_numpy()
+    dataset.sounds = indexer.workers.lead(lambda: indexer.revise_sounds(name, file_of, items))
+    revisions = arrow.mapped(dataset.sounds).read_all()["revision"].to_numpy()
     revised = sorted(np.flatnonzero(revisions).tolist(), key=revisions.__getitem__)
     return {int(items[place]) // SLOTS: int(revisions[place]) for place in revised}
 

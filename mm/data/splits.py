@@ -289,7 +289,7 @@ class Clips(Data):
         tables = (
             path
             for data in (self._whole, *self.datasets)
-            for path in (*data.listing.files, data.contents, data.condition_contents)
+            for path in (*data.listing.files, data.contents, data.condition_contents, data.sounds)
         )
         drop_unused(self._folder, list(filter(None, tables)))
 

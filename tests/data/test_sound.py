@@ -189,10 +189,11 @@ def test_train_and_encode_warn_when_no_clip_has_sound(job, root, monkeypatch):
     assert "0 of 1 clip(s) have sound to learn from, in a sample of the 2" in run("encode", *job)[2]
 
 
-def test_a_replaced_sound_is_encoded_again_and_stops_a_resume(job, root):
+def test_a_replaced_sound_is_encoded_again_and_stops_a_resume(job, root, tmp_path):
     manifest(root, {"audio": "a.wav"}, {})
     assert encoded(job) == 2
     mm.train(job, "load_video_features=true")
+    assert list(tmp_path.glob("run/index/sounds-*.arrow"))  # so that a restart opens no clip
     sound_file(root / "a.wav", tone(300, 3))
     with pytest.raises(mm.UserError, match=r"different dataset.*a\.mov"):
         mm.train(job, "load_video_features=true", "train.steps=2")
