@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import names_run, split_ema
+from mm.common.triggers import has_trigger_word, with_other_trigger, with_trigger_word
 from mm.config.conditions import Kinds
 from mm.config.data import FOLDER_KEYS, DataConfig
 from mm.config.schema import ValidationConfig
@@ -101,8 +102,9 @@ class Model:
         other = (other or "").strip()
         if not trigger or trigger == other:
             return caption
-        caption = caption.removeprefix(f"{other} ")
-        return caption if caption.startswith(f"{trigger} ") else f"{trigger} {caption}"
+        if other and not caption.startswith(f"{other} ") and has_trigger_word(caption, other):
+            return with_other_trigger(caption, other, trigger)  # It stood for a placeholder.
+        return with_trigger_word(caption.removeprefix(f"{other} "), trigger)
 
     def request(self, given: Mapping[str, Any], seed: int) -> Request:
         steps, guidance = self.candidate.steps, self.candidate.guidance

@@ -16,6 +16,7 @@ from mm.common.files import write_json
 from mm.common.memo import settled_stamp
 from mm.common.outputs import Ledger, remove_files
 from mm.common.paths import without_length_limit
+from mm.common.triggers import filled_in
 from mm.conditioning.references import references_in
 from mm.config.conditions import REFERENCE_SLOTS
 from mm.data.dataset import Dataset
@@ -123,7 +124,8 @@ class Videos:
 
     def _text(self, prompt: Prompt) -> str:
         if self._model.options.prompts:
-            return prompt.text
+            trigger = self._model.config.data.trigger
+            return filled_in(prompt.text, trigger) if trigger else prompt.text
         return self._model.with_own_trigger(prompt.text, self._held.config.trigger)
 
     def _path(self, prompt: Prompt, seed: int) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from mm.data.dataset import scan
 from mm.data.sources import finding, read_entries
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
+from mm.evaluation.models import Model
 from mm.media.base import Framing, Media
 from mm.sampling.triggers import with_trigger
 from tests.data.test_sources import tar
@@ -74,6 +76,15 @@ def test_the_trigger_is_in_its_place_once(trigger, caption, expected):
 @given(st.lists(st.text("ab ,猫", max_size=4), min_size=2, max_size=4))
 def test_each_placeholder_becomes_the_trigger_and_nothing_else_changes(pieces):
     assert trained_on("[trigger]".join(pieces), trigger="Z")[0] == ["Z".join(pieces).strip()]
+
+
+@pytest.mark.parametrize(
+    ("caption", "expected"),
+    [("old a dog", "new a dog"), ("a dog named old is bold", "a dog named new is bold")],
+)
+def test_an_evaluation_puts_each_runs_trigger_in_the_same_place(caption, expected):
+    model = SimpleNamespace(config=SimpleNamespace(data=DataConfig(trigger="new")))
+    assert Model.with_own_trigger(model, caption, "old") == expected
 
 
 def test_a_placeholder_never_trains_as_text(tmp_path):
