@@ -80,7 +80,9 @@ class DatasetOptions(Section):
     encoding: CodePage | None = tunable(None, "The code page of text that is not Unicode.")
     caption_lines: bool | None = tunable(None, "Whether each line of a caption is another caption.")
     default_caption: Caption | None = tunable(None, "The caption of clips that have none.")
-    trigger: Caption | None = tunable(None, "A word that is put at the start of every caption.")
+    trigger: Caption | None = tunable(
+        None, "A word that fills `[trigger]`, or else starts a caption."
+    )
     pairs: bool | None = tunable(None, "Whether each row names a chosen clip and a rejected one.")
     control_dir: LocalPath | None = free(None, "A folder of control files, named as the clips are.")
     reference_dir: LocalPath | None = free(None, "The same for references.")
