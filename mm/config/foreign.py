@@ -37,7 +37,7 @@ _QUOTED = re.compile(r'"([^"\n]*)"')
 _WINDOWS_START = re.compile(r"[a-z]:[\\/]|[.~]{1,2}\\|\\\\", re.IGNORECASE)
 _PATH_KEY = re.compile(
     r"(dir|directory|folder|root|paths?|file|dataset|config|weights|dit|noise|vae|t5|clip|"
-    r"encoder\d?|model|sample_prompts)\"?\s*[=:]\s*\[?\s*$"
+    r"encoder\d?|model|sample_prompts|path_\d|checkpoint|source)\"?\s*[=:]\s*\[?\s*$"
 )
 _CHARACTER_CODE = re.compile(r"\\\\|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\/")
 
@@ -75,7 +75,8 @@ def parse_foreign(text: str, path: Path) -> Any:
         return parse_json(text, path)
     if suffix == ".toml" or (suffix not in (".yaml", ".yml") and _TOML_LINE.search(text)):
         return _parse_toml(text, path)
-    return parse_yaml(text, path)
+    # The LTX trainer saves its config with this tag, which only marks a list.
+    return parse_yaml(text.replace(": !!python/tuple", ":"), path)
 
 
 def flat_arguments(tree: Tree) -> Tree:

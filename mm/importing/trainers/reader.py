@@ -7,6 +7,8 @@ from mm.common.errors import UserError
 from mm.config.foreign import Format, format_of
 from mm.importing.imported import Imported
 from mm.importing.trainers import diffusion_pipe, kohya, musubi
+from mm.importing.trainers.ai_toolkit import reader as ai_toolkit
+from mm.importing.trainers.ltx import reader as ltx
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 
@@ -16,6 +18,8 @@ TRAINING_READERS: dict[Format, Reader] = {
     Format.MUSUBI: musubi.read_training,
     Format.KOHYA: kohya.read_training,
     Format.PIPE: diffusion_pipe.read_training,
+    Format.AI_TOOLKIT: ai_toolkit.read,
+    Format.LTX: ltx.read,
 }
 DATASET_READERS: dict[Format, Reader] = {
     Format.MUSUBI_DATASET: musubi.read_datasets,

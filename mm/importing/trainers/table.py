@@ -1,6 +1,7 @@
 """A section of another trainer's config, which remembers the keys that a reader has looked at."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -62,6 +63,12 @@ class Table:
         self._used.update(keys)
         if self.fallback:
             self.fallback.ignore(*keys)
+
+    def ignore_default(self, key: str, default: str | float) -> None:
+        """With any other value, the key is still listed."""
+        with suppress(ValidationError):
+            if _adapter(type(default)).validate_python(self.values.get(key)) == default:
+                self.ignore(key)
 
     @overload
     def get(self, key: str, kind: type[Value]) -> Value | None: ...

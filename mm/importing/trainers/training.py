@@ -62,6 +62,39 @@ def set_schedule(translation: Translation, name: str | None, warmup_steps: int =
         translation.set("train.schedule", schedule)
 
 
+def set_torch_schedule(
+    translation: Translation, name: str, options: Table, factors: tuple[float, float]
+) -> None:
+    """For the schedulers of `torch.optim`. `factors` are the trainer's own for `LinearLR`."""
+    lr = translation.imported.settings.get("train.lr")
+    if lr and name == "linear":
+        start = options.get("start_factor", float, factors[0])
+        end = options.get("end_factor", float, factors[1])
+        if start < end:
+            name = "linear, which here rises to the end"
+        else:
+            translation.set("train.lr", float(f"{lr * start:.6g}"))
+            translation.set("train.min_lr", float(f"{lr * end:.6g}"))
+    elif lr and name == "cosine":
+        translation.set("train.min_lr", options.get("eta_min", float))
+    elif name == "polynomial" and options.get("power", float, 1.0) == 1:
+        name = "linear"
+    set_schedule(translation, name)
+
+
+def set_quantization(translation: Translation, part: str, name: str) -> None:
+    """The format of ours that is nearest to one such as `qfloat8`, `uint4` or `int8-quanto`."""
+    if re.search(r"(float|fp)8", name):
+        ours = "fp8"
+    elif re.search(r"[5-8]", name):
+        ours = "int8"
+    else:
+        ours = "nf4"
+    translation.set(f"{part}.quantize", ours)
+    if not re.search(r"(float|fp|int)8|nf4", name):
+        translation.leave_out(f"The format {name[:20]} of the {part}. mm's nearest is {ours}.")
+
+
 def set_batch(translation: Translation, size: int, accumulation: int = 1) -> None:
     """As on one card. mm splits the batch into passes by itself."""
     translation.set("train.global_batch_size", size * accumulation)

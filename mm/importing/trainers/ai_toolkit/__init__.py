@@ -1,0 +1,1 @@
+"""ai-toolkit's job files, as people write them and as its web UI saves them."""
