@@ -9,7 +9,9 @@ import torch
 
 from mm import __version__
 from mm.cli.doctor import Finding
+from mm.common.errors import some
 from mm.common.files import GIB
+from mm.common.terminal import command_line
 from mm.device import Device
 
 if TYPE_CHECKING:
@@ -46,16 +48,18 @@ def check(report: "Report", as_json: bool) -> str:
     if as_json:
         return json.dumps(report.as_json())
     dataset, counts = report.dataset, report.dataset.counts()
+    listed = {shape for sized in dataset.config.sizings.values() for shape in sized.listed_buckets}
     shown = [
         ("x".join(map(str, shape)), counts.get(shape, 0))
         for shape in dataset.shapes
-        if shape in counts or shape in dataset.config.listed_buckets
+        if shape in counts or shape in listed
     ]
     pairs = f", of {dataset.samples} pair(s)" if dataset.config.pairs else ""
     lines = [
         f"{len(dataset) - len(report.failed)} usable clip(s), {len(report.skipped)} skipped; "
         f"{report.decoded} decoded in full, at {dataset.config.rate:g} fps.",
         table([("bucket", "clips"), *shown]),
+        *_sources(report),
         f"{report.steps_per_epoch} step(s) per epoch{pairs}.",
         *(f"Stage {number}: {stage}." for number, stage in enumerate(report.stages, 1)),
         *filter(None, [dataset.describe_coverage()]),
@@ -83,6 +87,35 @@ def check(report: "Report", as_json: bool) -> str:
     if report.sheet:
         lines.append(f"Contact sheet: {report.sheet}")
     return "\n".join(lines).encode(errors="replace").decode()  # file names need not be Unicode
+
+
+def _sources(report: "Report") -> list[str]:
+    """A line for each dataset, and one about folders that kohya's trainers would repeat."""
+    from mm.data.stages import describe_shapes
+
+    lines = []
+    for index, source in enumerate(report.sources):
+        facts = [f"{source.clips} clip(s)"]
+        if source.repeats > 1:
+            facts.append(f"{source.repeats} repeats")
+        percent = f"{source.share:.0%}" if source.share >= 0.01 else f"{source.share:.2%}"
+        facts.append(f"{percent} of the samples")
+        if source.loss_weight != 1:
+            facts.append(f"loss weight {source.loss_weight:g}")
+        if report.dataset.sources[index].has_sizes and source.buckets:
+            facts.append(f"at {describe_shapes(source.buckets)}")
+        lines.append(f"Source {index}, {source.path}: {', '.join(facts)}.")
+    lines = _capped(lines)
+    if folders := report.numbered_folders:
+        names = some([folder.name for folder in folders], 3)
+        command = command_line(
+            ["mm", "import", folders[0].parent.as_posix(), "--output", "config.yaml"]
+        )
+        lines.append(
+            f"kohya's trainers take repeats from folder names such as {names}. "
+            f"Here a folder's name changes nothing. Set data.path.N.repeats, or run: {command}"
+        )
+    return lines
 
 
 def _capped(lines: list[str]) -> list[str]:
