@@ -14,7 +14,7 @@ from mm.data import loader
 from mm.importing.run import import_files
 from tests.support import checking, media, runs
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = [pytest.mark.usefixtures("hub"), pytest.mark.slow]
 WAN = "wan2.1-t2v-1.3b"
 
 
@@ -102,7 +102,6 @@ def test_two_musubi_folders_with_repeats():
     assert samples(report) == [9, 4, 2]
 
 
-@pytest.mark.slow
 def test_an_epoch_of_them_trains_each_clip_that_often(wan, monkeypatch):
     two_folders()
     convert(TWO_FOLDERS)

@@ -147,6 +147,7 @@ huggingface_token = "SECRET-2"
 """
 
 
+@pytest.mark.slow
 def test_musubis_training_config():
     write("configs/dataset.toml", DATASET + "batch_size = 3")
     write("prompts.txt", "# tests\r\na fox --w 640 --s 12 --n blurry\r\n\r\na hen\r\n")
@@ -219,6 +220,7 @@ wandb_tracker_name = 'mine'
 """
 
 
+@pytest.mark.slow
 def test_diffusion_pipes_main_config(monkeypatch):
     write("examples/dataset.toml", "resolutions = [64]\n[[directory]]\npath = 'stills'")
     main = write("examples/main.toml", PIPE).absolute()
@@ -246,6 +248,7 @@ def test_a_given_dataset_replaces_the_named_one_and_models_holds_the_files():
     assert report.settings["train.global_batch_size"] == 4
 
 
+@pytest.mark.slow
 def test_a_workflow_gives_the_model_to_a_dataset():
     workflow = write("workflow.json", json.dumps(wan()))
     alone = import_files([workflow], Path("alone.yaml"))

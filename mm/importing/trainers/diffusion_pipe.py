@@ -194,8 +194,13 @@ def _model(translation: Translation, table: Table) -> None:
     model.set_whole_model(translation, table, "diffusers_path")
     if given and (kind == "ltx2" or given[0] == "single_file_path"):
         model.set_whole_model(translation, table, given[0])
-    elif given:
+    elif given and (given[0] != "ckpt_path" or kind == "wan"):
         model.set_predictor(translation, table, given[0], span)
+    if "ckpt_path" in given:
+        translation.leave_out(
+            "The pickles in model.ckpt_path, which mm does not load. A part that has no other file "
+            "is downloaded."
+        )
     training.set_noise_range(translation, span)
     for key, part in _PARTS.items():
         if key in table and (part := model.part_in(preset, part)):
