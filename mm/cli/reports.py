@@ -12,6 +12,7 @@ from mm.cli.doctor import Finding
 from mm.common.errors import some
 from mm.common.files import GIB
 from mm.common.terminal import command_line
+from mm.config.conditions import AUDIO_FILE, LOSS_MASK
 from mm.device import Device
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from mm.planning.plan import Plan
     from mm.recipes.vae.search import Candidate
 
+_FILE_NOUNS = {LOSS_MASK: "loss mask", AUDIO_FILE: "sound"}
 _ROWS, _LINES = 15, 100
 _SIZES = ("replicate", "shard", "pp", "vpp", "tp", "cp")
 
@@ -64,7 +66,7 @@ def check(report: "Report", as_json: bool) -> str:
         *(f"Stage {number}: {stage}." for number, stage in enumerate(report.stages, 1)),
         *filter(None, [dataset.describe_coverage()]),
         *(
-            f"{count} clip(s) name a {kind.replace('_', ' ')} file"
+            f"{count} clip(s) name a {_FILE_NOUNS.get(kind, kind)} file"
             + ("." if kind in dataset.listing.pairing.kinds else ", which this job does not use.")
             for kind, count in report.condition_counts.items()
         ),

@@ -98,7 +98,8 @@ def _clear_steps(offsets: np.ndarray, horizon: int) -> list[int]:
         """A few frames at either end can all be early or late by wobble alone."""
         sides = offsets[max(0, place - horizon) : place], offsets[place : place + horizon]
         shorter, longer = sorted(sides, key=len)
-        return wobbles and len(shorter) < _FEW_FRAMES and apart[place - 1] < 2 * np.ptp(longer)
+        is_small = apart[place - 1] < 2 * np.ptp(longer)
+        return bool(wobbles and len(shorter) < _FEW_FRAMES and is_small)
 
     places = 1 + np.flatnonzero(apart >= LEAST_GAP - 1e-9)
     return [place for place in places.tolist() if not is_chance(place)]
