@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from mm.common.errors import UserError, some
+from mm.config.conditions import LOSS_MASK
 from mm.data import arrow
 from mm.data.dataset import Dataset, Place, bucketed
 from mm.data.fingerprint import Fingerprint
@@ -145,6 +146,8 @@ def compare(folder: Path, fingerprint: str, dataset: Dataset) -> Changes | None:
             # A clip that was damaged is no change: it gets a stand-in when it is read.
             if kind == _OTHER_FILES or count >= _DECODED or not _failure(dataset, clip):
                 names[kind].append(arrow.decoded(listing.names[int(dataset.rows[clip])].as_py()))
+    if _OTHER_FILES in names and listing.pairing.names(LOSS_MASK).any():
+        names[f"{_OTHER_FILES} or loss masks"] = names.pop(_OTHER_FILES)
     return Changes(dict(names), lost)
 
 

@@ -174,7 +174,7 @@ def test_a_store_batches_and_packs_give_one_curve_and_a_new_mask_counts(masked, 
         assert runs.val_losses(run) == pytest.approx(runs.val_losses(online), 1e-4)
 
     Image.fromarray(models.moving_mask(1, 48, 72)[0]).save(tmp_path / "data/mask.png")
-    with pytest.raises(mm.UserError, match=r"different dataset: 1 with other .*\(3\.mp4\)"):
+    with pytest.raises(mm.UserError, match=r"1 with other conditions or loss masks \(3\.mp4\)"):
         trained("online", "train.steps=3")
     runs.assert_same_curve(again := trained("stored-again", *store), trained("online-again"))
     assert runs.curve(again)[0, 1] != pytest.approx(runs.curve(online)[0, 1], 1e-4)
