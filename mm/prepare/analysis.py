@@ -7,6 +7,8 @@ results are kept on disk, and depend on no threshold for dropping.
 import json
 import math
 import re
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -30,8 +32,9 @@ from mm.media.probing import probe
 from mm.media.span import Span
 from mm.prepare import duplicates, measures, previews
 from mm.prepare.cuts import CutFinder, Seen
+from mm.prepare.dissolves import Dissolve, DissolveFinder
 
-VERSION = 1  # raise it when the same file and settings start to give other results
+VERSION = 2  # raise it when the same file and settings start to give other results
 _RESULTS, _TRACKS = "spans.json", "tracks.bin"
 _OURS = re.compile(r"spans\.json|tracks\.bin|\d+\.jpg")
 _DETAIL = 640 * 360  # pixels at which blur and bars are measured
@@ -52,6 +55,7 @@ class Piece:
     end: float
     shot: int = -1
     damage: str = ""
+    is_dissolve: bool = False
     lit: list[int] | None = None  # the picture without its dark margins, as a `Crop`
     crop: list[int] | None = None
     brightness: float = 0
@@ -137,6 +141,14 @@ class _Open:
     tinies: list[np.ndarray] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of the tinies
 
+    def end_by(self, time: float, gap: float) -> None:
+        """Forgets what it holds from this time on. Its pictures are `gap` seconds apart."""
+        if time < self.end:
+            self.end, kept = time, math.ceil((time - self.start) / gap)
+            del self.pictures[kept:], self.greys[math.ceil(kept / _DETAIL_EVERY) :]
+            kept = bisect_left(self.times, time)
+            del self.tinies[kept:], self.times[kept:]
+
 
 class _Reader:
     def __init__(
@@ -167,42 +179,73 @@ class _Reader:
         skip, damage = 1.0, ""
         while start < self.span.end - TIME_SLACK:
             try:
-                for span in self._spans(start, report):
+                part = None
+                for part in self._parts(start, report):
                     if damage:
-                        self.found.pieces.append(Piece(good, span.start, damage=damage))
-                    self._close(span)
-                    good, skip, damage = span.end, 1.0, ""
-                break
+                        self.found.pieces.append(Piece(good, part.start, damage=damage))
+                    if isinstance(part, Dissolve):
+                        self._leave_out(part)
+                    else:
+                        self._close(part)
+                    good, skip, damage = part.end, 1.0, ""
+                if not isinstance(part, Dissolve):
+                    break
+                start = good
             except ClipError as error:
                 damage, start, skip = error.reason, max(start, good) + skip, 2 * skip
         if damage:
             self.found.pieces.append(Piece(good, self.span.end, damage=damage))
 
-    def _spans(self, start: float, report: Callable[[float], None]) -> Iterator[_Open]:
-        cuts, span = CutFinder(*self.settings[:2]), None
+    def _parts(self, start: float, report: Callable[[float], None]) -> Iterator[_Open | Dissolve]:
+        """The spans from `start` on, up to and with the first dissolve.
+
+        A dissolve is known only seconds after it, so spans wait until none can reach into them,
+        and what follows it must be read again.
+        """
+        cuts, dissolves = CutFinder(*self.settings[:2]), DissolveFinder(*self.settings[:2])
+        spans, failure, dissolve = deque[_Open](), None, None
         try:
             with open_footage(self.media.whole, exact=False) as footage:
                 assert footage, "it has a length"
-                converter = footage.converter
                 frames = before_end(footage.frames_from(start), self.span)
                 for seen in cuts(f for f in frames if f.time + f.duration / 2 > start):
-                    time, duration, _ = seen.timed
-                    self.shot += seen.starts_shot
-                    if span and (seen.starts_shot or time > span.start + self.length - TIME_SLACK):
-                        span.end = time
-                        yield span
-                        span = None
-                    span = span or _Open(time, self.shot)
-                    span.end = min(time + duration, self.span.end)
-                    if self._add(span, seen, converter):
+                    time = seen.timed.time
+                    if self._add(self._span_for(seen, spans), seen, footage.converter):
                         report((time - self.span.start) / (self.span.end - self.span.start))
-                        cuts.allow_for_bars(self._picture_share(span.greys[-1]))
-        except ClipError:
-            if span:
+                        cuts.allow_for_bars(self._picture_share(spans[-1].greys[-1]))
+                    if seen.is_new and (dissolve := dissolves.add(time, seen.grey)):
+                        break
+                    while len(spans) > 1 and spans[0].end <= dissolves.settled:
+                        yield spans.popleft()
+        except ClipError as error:
+            failure = error
+        dissolve = dissolve or dissolves.search()
+        for span in spans:
+            span.end_by(dissolve.start if dissolve else math.inf, self.gap)
+            if span.start < span.end:
                 yield span
-            raise
-        if span:
-            yield span
+        if dissolve:
+            yield dissolve
+        elif failure:
+            raise failure
+
+    def _span_for(self, seen: Seen, spans: deque[_Open]) -> _Open:
+        """The last span, or a new one after it, which now reaches to this frame's end."""
+        time, duration, _ = seen.timed
+        if seen.starts_shot:
+            self.shot += 1
+        if not spans or seen.starts_shot or time > spans[-1].start + self.length - TIME_SLACK:
+            if spans:
+                spans[-1].end = time
+            spans.append(_Open(time, self.shot))
+        spans[-1].end = min(time + duration, self.span.end)
+        return spans[-1]
+
+    def _leave_out(self, dissolve: Dissolve) -> None:
+        shown = self.media._replace(span=Span(*dissolve, self.span.crop))
+        previews.make(self.found.preview(len(self.found.pieces)), shown)
+        self.found.pieces.append(Piece(*dissolve, self.shot, is_dissolve=True))
+        self.shot += 1
 
     def _add(self, span: _Open, seen: Seen, converter: Converter) -> bool:
         """Whether the frame was looked at in detail."""

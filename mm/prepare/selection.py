@@ -106,7 +106,7 @@ def select(
             clip = Clip(source, span, identity=analysis.identity, held_out=source.held_out)
             if not source.earlier:
                 clip.reason = _reason(piece, fit, options)
-            elif piece.damage or not listed.cover(source.path, span):
+            elif piece.damage or piece.is_dissolve or not listed.cover(source.path, span):
                 continue
             if not clip.reason:
                 measured[len(clips)] = analysis, piece
@@ -130,9 +130,8 @@ def _size(clip: Clip, analysis: Analysis) -> tuple[int, int]:
 def _crops(analysis: Analysis) -> Iterator[Crop | None]:
     """A dark scene hides the edge of the bars, so it takes those that most of the file has."""
     counts = Counter(tuple(piece.crop) for piece in analysis.pieces if piece.crop and piece.lit)
-    usual = (
-        Crop(*counts.most_common(1)[0][0]) if 2 * counts.total() >= len(analysis.pieces) else None
-    )
+    spans = len([piece for piece in analysis.pieces if not piece.is_dissolve])
+    usual = Crop(*counts.most_common(1)[0][0]) if counts and 2 * counts.total() >= spans else None
     slack = _SAME_BAR * max(analysis.height, analysis.width)
     for piece in analysis.pieces:
         within = (
@@ -150,6 +149,8 @@ def _reason(piece: Piece, fit: Fit, options: Options) -> str:
     seconds = piece.end - piece.start
     if piece.damage:
         return f"damaged: {piece.damage}"
+    if piece.is_dissolve:
+        return f"dissolve: it blends two pictures or fades, at {options.said('cut_ratio')}"
     if piece.brightness < options.min_brightness:
         return f"black: brightness {piece.brightness:g}, under {options.said('min_brightness')}"
     if seconds and (short := fit.shortness(seconds, options.min_seconds)):

@@ -1,0 +1,106 @@
+"""Finding dissolves and fades, whose frames are blends of two unrelated pictures.
+
+Motion also leads from one picture to another. But the frames on its way are no weighted mean of the
+two, and they keep their contrast, where an even blend has half the variance.
+"""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+
+from mm.prepare.shapes import correlation, shapes_of
+
+LONGEST = 3.0  # seconds
+_SEARCH_EVERY, _OVER_AFTER, _LEAST_GAP = 3.0, 0.5, 0.025  # seconds
+_UNRELATED = 0.35  # the ends' correlation is below this
+_MOVED = 0.55  # and below this at any small shift
+_BLANK = 0.04  # or one has less than this share of the other's variance
+_ABRUPT = 0.5  # of the change. A single step of more is a cut
+_POINTS = np.arange(1, 8) / 8  # where the frames between them are tested
+_CONTRAST_WEIGHT, _CHANGE_WEIGHT = 0.8, 1.0
+_MISFIT_TIMES_RATIO = 1.3
+
+
+class Dissolve(NamedTuple):
+    start: float  # of its first frame
+    end: float  # when the next shot's first frame is shown
+
+
+class DissolveFinder:
+    def __init__(self, ratio: float, contrast: float) -> None:
+        self._most_misfit = _MISFIT_TIMES_RATIO / max(ratio, 1)
+        self._least_change = (contrast / 10) ** 2
+        self._times: list[float] = []
+        self._greys: list[np.ndarray] = []
+        self._due = 0.0
+
+    @property
+    def settled(self) -> float:
+        """No dissolve that is still to be found starts before this time."""
+        return self._times[0] if self._times else 0.0
+
+    def add(self, time: float, grey: np.ndarray) -> Dissolve | None:
+        """The first dissolve, some seconds after it has ended."""
+        if not self._times:
+            self._due = time + _SEARCH_EVERY
+        elif time - self._times[-1] < _LEAST_GAP:
+            return None
+        self._times.append(time)
+        self._greys.append(grey)
+        if time < self._due:
+            return None
+        found = self.search()
+        if found and time - found.end > _OVER_AFTER:
+            return found
+        self._due = time + (_OVER_AFTER if found else _SEARCH_EVERY)
+        old = bisect_left(self._times, (found.start if found else time) - LONGEST)
+        del self._times[:old], self._greys[:old]
+        return None
+
+    def search(self) -> Dissolve | None:
+        """The first one in the frames that are held."""
+        if len(self._times) < 4:
+            return None
+        times = np.array(self._times)
+        first, last, cost = self._blends(times)
+        if not len(cost):
+            return None
+        best = np.where(first < last.min() - 1, cost, np.inf).argmin()
+        return Dissolve(float(times[first[best] + 1]), float(times[last[best]]))
+
+    def _blends(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The stretches that blend their first frame into their last, with a cost for each."""
+        shapes = shapes_of(self._greys)
+        products = np.einsum("ahw,bhw->ab", shapes, shapes) / shapes[0].size
+        variance = products.diagonal()
+        first, last = np.triu_indices(len(times), 3)
+        weaker, stronger = np.sort([variance[first], variance[last]], axis=0)
+        change = weaker + stronger - 2 * products[first, last]
+        fades = weaker < _BLANK * stronger
+        apart = fades | (products[first, last] < _UNRELATED * np.sqrt(weaker * stronger))
+        apart &= (change > self._least_change) & (times[last] - times[first] <= LONGEST)
+        steps = variance[:-1] + variance[1:] - 2 * products.diagonal(1)
+        largest_step = np.maximum.accumulate(np.triu(np.tile(steps, (len(steps), 1))), axis=1)
+        apart &= largest_step[first, last - 1] < _ABRUPT * change
+        first, last, change, fades = first[apart], last[apart], change[apart], fades[apart]
+        middle = first + np.outer(_POINTS, last - first).round().astype(int).clip(
+            1, last - first - 1
+        )
+        later = (times[middle] - times[first]) / (times[last] - times[first])
+        earlier = 1 - later
+        unblended = earlier * variance[first] + later * variance[last]
+        blended = unblended - earlier * later * change
+        shared = earlier * products[first, middle] + later * products[last, middle]
+        unexplained = np.abs(variance[middle] - 2 * shared + blended).mean(axis=0) / change
+        # 0 where a frame has a blend's contrast, and 1 where it has kept all of its own.
+        contrast_kept = (variance[middle] - blended) / (unblended - blended)
+        distance = np.sqrt(unexplained)
+        fits = distance + _CONTRAST_WEIGHT * np.abs(contrast_kept.mean(axis=0)) < self._most_misfit
+        # A fine pattern that moves by a pixel is a blend of itself and its neighbour.
+        for index in np.flatnonzero(fits & ~fades):
+            fits[index] = correlation(shapes[first[index]], shapes[last[index]]) < _MOVED
+        # A part of a dissolve fits as well as the whole does, but changes the picture less.
+        cost = distance + _CONTRAST_WEIGHT * np.abs(contrast_kept).mean(axis=0)
+        cost -= _CHANGE_WEIGHT * np.log(change)
+        return first[fits], last[fits], cost[fits]
