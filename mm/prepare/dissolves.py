@@ -7,19 +7,21 @@ two, and they keep their contrast, where an even blend has half the variance.
 from bisect import bisect_left
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from mm.prepare.shapes import correlation, shapes_of
 
-LONGEST = 3.0  # seconds
-_SEARCH_EVERY, _OVER_AFTER, _LEAST_GAP = 3.0, 0.5, 0.025  # seconds
+_LONGEST, _SEARCH_EVERY, _OVER_AFTER, _LEAST_GAP = 3.0, 3.0, 0.5, 0.025  # seconds
 _UNRELATED = 0.35  # the ends' correlation is below this
 _MOVED = 0.55  # and below this at any small shift
 _BLANK = 0.04  # or one has less than this share of the other's variance
 _ABRUPT = 0.5  # of the change. A single step of more is a cut
-_POINTS = np.arange(1, 8) / 8  # where the frames between them are tested
-_CONTRAST_WEIGHT, _CHANGE_WEIGHT = 0.8, 1.0
+_POINTS = np.arange(1, 8) / 8  # where the frames between the ends are tested
+_CONTRAST_WEIGHT = 0.8
 _MISFIT_TIMES_RATIO = 1.3
+_REGIONS = (4, 3)  # across and down
+_REGION_CHANGE, _REGION_MISFIT = 0.6, 1.05
 
 
 class Dissolve(NamedTuple):
@@ -54,7 +56,7 @@ class DissolveFinder:
         if found and time - found.end > _OVER_AFTER:
             return found
         self._due = time + (_OVER_AFTER if found else _SEARCH_EVERY)
-        old = bisect_left(self._times, (found.start if found else time) - LONGEST)
+        old = bisect_left(self._times, (found.start if found else time) - _LONGEST)
         del self._times[:old], self._greys[:old]
         return None
 
@@ -62,16 +64,19 @@ class DissolveFinder:
         """The first one in the frames that are held."""
         if len(self._times) < 4:
             return None
-        times = np.array(self._times)
-        first, last, cost = self._blends(times)
-        if not len(cost):
-            return None
-        best = np.where(first < last.min() - 1, cost, np.inf).argmin()
-        return Dissolve(float(times[first[best] + 1]), float(times[last[best]]))
+        times, shapes = np.array(self._times), shapes_of(self._greys)
+        first, last, cost = self._blends(times, shapes)
+        while len(cost):
+            earliest = first < last.min() - 1
+            best = np.where(earliest, cost, np.inf).argmin()
+            frames = slice(first[best], last[best] + 1)
+            if _blends_everywhere(times[frames], shapes[frames]):
+                return Dissolve(float(times[first[best] + 1]), float(times[last[best]]))
+            first, last, cost = first[~earliest], last[~earliest], cost[~earliest]
+        return None
 
-    def _blends(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The stretches that blend their first frame into their last, with a cost for each."""
-        shapes = shapes_of(self._greys)
+    def _blends(self, times: np.ndarray, shapes: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The first and last frames of the stretches that fit a blend, and a cost for each."""
         products = np.einsum("ahw,bhw->ab", shapes, shapes) / shapes[0].size
         variance = products.diagonal()
         first, last = np.triu_indices(len(times), 3)
@@ -79,28 +84,44 @@ class DissolveFinder:
         change = weaker + stronger - 2 * products[first, last]
         fades = weaker < _BLANK * stronger
         apart = fades | (products[first, last] < _UNRELATED * np.sqrt(weaker * stronger))
-        apart &= (change > self._least_change) & (times[last] - times[first] <= LONGEST)
+        apart &= (change > self._least_change) & (times[last] - times[first] <= _LONGEST)
         steps = variance[:-1] + variance[1:] - 2 * products.diagonal(1)
         largest_step = np.maximum.accumulate(np.triu(np.tile(steps, (len(steps), 1))), axis=1)
         apart &= largest_step[first, last - 1] < _ABRUPT * change
         first, last, change, fades = first[apart], last[apart], change[apart], fades[apart]
-        middle = first + np.outer(_POINTS, last - first).round().astype(int).clip(
-            1, last - first - 1
-        )
+
+        middle = first + np.outer(_POINTS, last - first).round().astype(int)
+        middle = middle.clip(first + 1, last - 1)
         later = (times[middle] - times[first]) / (times[last] - times[first])
         earlier = 1 - later
-        unblended = earlier * variance[first] + later * variance[last]
-        blended = unblended - earlier * later * change
+        dip = earlier * later * change
+        blended = earlier * variance[first] + later * variance[last] - dip
         shared = earlier * products[first, middle] + later * products[last, middle]
-        unexplained = np.abs(variance[middle] - 2 * shared + blended).mean(axis=0) / change
-        # 0 where a frame has a blend's contrast, and 1 where it has kept all of its own.
-        contrast_kept = (variance[middle] - blended) / (unblended - blended)
-        distance = np.sqrt(unexplained)
+        distance = np.sqrt(np.abs(variance[middle] - 2 * shared + blended).mean(axis=0) / change)
+        # This is 0 where a frame has a blend's contrast, and 1 where it has kept all of its own.
+        contrast_kept = (variance[middle] - blended) / dip
         fits = distance + _CONTRAST_WEIGHT * np.abs(contrast_kept.mean(axis=0)) < self._most_misfit
         # A fine pattern that moves by a pixel is a blend of itself and its neighbour.
         for index in np.flatnonzero(fits & ~fades):
             fits[index] = correlation(shapes[first[index]], shapes[last[index]]) < _MOVED
         # A part of a dissolve fits as well as the whole does, but changes the picture less.
-        cost = distance + _CONTRAST_WEIGHT * np.abs(contrast_kept).mean(axis=0)
-        cost -= _CHANGE_WEIGHT * np.log(change)
+        cost = distance + _CONTRAST_WEIGHT * np.abs(contrast_kept).mean(axis=0) - np.log(change)
         return first[fits], last[fits], cost[fits]
+
+
+def _blends_everywhere(times: np.ndarray, shapes: np.ndarray) -> bool:
+    """Whether most regions blend. One bright thing can make a whole moving picture seem to."""
+
+    def variances(pictures: np.ndarray) -> np.ndarray:
+        squares = pictures.astype(np.float32) ** 2
+        return np.stack([cv2.resize(s, _REGIONS, interpolation=cv2.INTER_AREA) for s in squares])
+
+    later = ((times - times[0]) / (times[-1] - times[0]))[1:-1, None, None]
+    earlier, ends = 1 - later, variances(shapes[[0, -1]])
+    change = variances(shapes[:1] - shapes[-1:])[0] + 1
+    blends = earlier * shapes[0] + later * shapes[-1]
+    distance = np.sqrt(variances(shapes[1:-1] - blends).mean(axis=0) / change)
+    excess = variances(shapes[1:-1]) - variances(blends)
+    contrast_kept = excess.sum(axis=0) / ((earlier * later).sum() * change)
+    misfit = np.median(distance + _CONTRAST_WEIGHT * np.abs(contrast_kept))
+    return bool(misfit < _REGION_MISFIT and np.median(change / (ends.sum(0) + 1)) > _REGION_CHANGE)
