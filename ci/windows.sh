@@ -28,6 +28,8 @@ export WINEPATH="Z:${py//\//\\};Z:${py//\//\\}\\Library\\bin"
 export KMP_AFFINITY=disabled
 # Wine reads the host's file names in the encoding of this locale.
 export LC_ALL=C.UTF-8
+# Without bytecode on the disk, each start would compile torch again.
+unset PYTHONDONTWRITEBYTECODE
 
 wanted=$(grep --no-filename -E '[a-z0-9][>=]=[0-9]' pyproject.toml ci/constraints*.txt | cksum)
 if [[ $(cat "$home/installed" 2>/dev/null) != "$wanted" ]]; then

@@ -95,7 +95,7 @@ def write_clips(folder):
 
 
 def test_the_tutorial(windows, wan, footage, features, hub, tmp_path, monkeypatch):
-    hub("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", wan)
+    base = hub("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", wan)
     home = windows.folder
     shutil.copytree(footage, home / "footage", ignore=shutil.ignore_patterns("*.txt"))
     (home / "footage/bikes.mp4").rename(home / "footage/vélos à 東京.mp4")
@@ -114,7 +114,7 @@ def test_the_tutorial(windows, wan, footage, features, hub, tmp_path, monkeypatc
     (home / "prompts.txt").write_text(long_prompt)
     commands.append(
         [
-            *("eval", "wan2.1-t2v-1.3b", "runs\\mine", "--data", "dataset", "--output", "report"),
+            *("eval", base, "runs\\mine", "--data", "dataset", "--output", "report"),
             *("--features", on_z(features), "--steps", "2", "--prompts", "prompts.txt"),
         ]
     )
@@ -195,28 +195,30 @@ def test_a_killed_run_resumes_to_the_curve_of_linux(windows, wan, held_out, tmp_
     step = (unbroken / "checkpoints/best").readlink().name
     assert (run / "checkpoints/best").read_text() == step and step in exported
     assert (windows.folder / "copie/checkpoints/step-000024/checkpoint.json").exists()
+    for folder in (run, unbroken):  # Linux goes on from what Windows saved.
+        mm.train(here, f"train.output_dir={folder}", "train.steps=26")
+    runs.assert_same_curve(run, unbroken)
 
 
-def test_a_run_moves_to_windows_and_back(windows, wan, tmp_path, caplog):
+def test_a_run_moves_to_windows_and_back(windows, wan, hub, tmp_path, caplog):
     """With its feature store, and a parent of which it holds the only copy. So does one that
     begins on Windows."""
     home, here = windows.folder, tmp_path / "here"
-    shutil.copytree(wan, here / "wan")
+    model = hub("owner/wan", wan)
     write_clips(here / "clips")
 
     def places(root, run):
         keys = {"data.path": "clips", "data.cache_dir": "store", "train.output_dir": run}
-        keys |= {"ae.from_pretrained": "wan", "text_encoder.from_pretrained": "wan"}
         return [f"{key}={root}/{name}" for key, name in keys.items()]
 
     stored = [*pipelines.SMALL_JOB, "load_video_features=true", "load_text_features=true"]
-    first = [*stored, f"from_pretrained={here}/wan", *places(here, "parent"), "train.steps=1"]
+    first = [*stored, f"from_pretrained={model}", *places(here, "parent"), "train.steps=1"]
     assert main(["encode", *first]) == 0
     parent = mm.train(first)
     job = [*stored, "lora.rank=2", f"from_pretrained={parent}"]
     unbroken = mm.train(job, places(here, "unbroken"), "train.steps=6")
     mm.train(job, places(here, "moved"), "train.steps=2")
-    for name in ("wan", "clips", "store", "moved", "parent"):
+    for name in ("clips", "store", "moved", "parent"):
         shutil.move(here / name, home / name)
     entries = sorted(home.glob("store/*/*/*"))
 
