@@ -55,7 +55,8 @@ def expand(path: Path) -> list[Path]:
             raise UserError(f"data.path: {path} names more than the limit of {MAX_SHARDS} files.")
         names = [text.replace(span[0], f"{number:0{len(span[1])}d}") for number in numbers]
     else:
-        names = sorted(glob.glob(text))  # noqa: PTH207
+        # With forward slashes they sort the same on every system.
+        names = sorted(Path(name).as_posix() for name in glob.glob(text))  # noqa: PTH207
     if not names:
         near = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
         raise UserError(f"data.path: {path} does not exist.{did_you_mean(path.name, near[:1000])}")
