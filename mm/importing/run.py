@@ -46,7 +46,7 @@ def import_files(
     with ledger.replacing(output) as scratch:
         scratch.write_text(as_yaml(imported, ", ".join(path.name for path in files)), "utf-8")
     try:
-        load_config(*([] if imported.preset else [_EXAMPLE_PRESET]), output)
+        load_config(output)
     except UserError as error:
         imported.problem = str(error)
     return imported
@@ -78,7 +78,7 @@ def _complete(imported: Imported, output: Path, progress: Progress) -> None:
         config = None
         with suppress(UserError):
             tree = {"data": sections.get("data", {}), "train": batch}
-            config = load_config(imported.preset or _EXAMPLE_PRESET, tree)
+            config = load_config([imported.preset] if imported.preset else [], tree)
         count_epochs(imported, config, progress)
     words = [str(output)]
     if not imported.preset:

@@ -36,7 +36,7 @@ def read_datasets(translation: Translation, file: Table, into: str = "data.path"
         if not (folder := translation.path(table, "path")):
             raise UserError(f"{table.file}: {table.name} needs a path.")
         repeats = table.get("num_repeats", float, 1.0)
-        keys = {
+        keys: dict[str, Any] = {
             "repeats": repeats if into == "data.path" else 1,
             "trigger": table.get("caption_prefix", str, "").strip() or None,
             "loss_mask_dir": translation.path(table, "mask_path"),
@@ -203,15 +203,15 @@ def _model(translation: Translation, table: Table) -> None:
         )
     training.set_noise_range(translation, span)
     for key, part in _PARTS.items():
-        if key in table and (part := model.part_in(preset, part)):
-            model.set_part(translation, f"{part}.from_pretrained", table, key)
+        if key in table and (ours := model.part_in(preset, part)):
+            model.set_part(translation, f"{ours}.from_pretrained", table, key)
     for encoder in table.tables("text_encoders")[:1]:
         encoder.ignore("type")
         key = "paths" if "paths" in encoder else "path"
         texts = encoder.get(key, list[str] | str, [])
         for index, text in enumerate([texts] if isinstance(texts, str) else texts):
-            if part := model.part_in(preset, f"text_encoder.{index}"):
-                model.set_part(translation, f"{part}.from_pretrained", encoder, key, text)
+            if ours := model.part_in(preset, f"text_encoder.{index}"):
+                model.set_part(translation, f"{ours}.from_pretrained", encoder, key, text)
     dtypes = [table.get(key, str, "") for key in ("transformer_dtype", "diffusion_model_dtype")]
     if any(dtype.startswith("float8") for dtype in dtypes):
         model.set_fp8(translation, names[0] if names else "")

@@ -13,6 +13,7 @@ from mm.importing.trainers.translation import Translation
 from mm.media.base import is_media
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:_(.*))?", re.ASCII)
+_Counted = tuple[dict[str, Any], int]  # a source, and the number of its files
 _MODEL = "pretrained_model_name_or_path"
 
 
@@ -94,12 +95,14 @@ def _read(
     needs_weights = False
     for subsets in datasets:
         added = [(subset, _subset(translation, subset, kind)) for subset in _distinct(subsets)]
-        own, regular = [], []
+        own: list[_Counted] = []
+        regular: list[_Counted] = []
         for subset, source in added:
             if source:
                 count = _counted(translation, source)
                 (regular if subset.get("is_reg", bool) else own).append((source, count))
-        needs_weights |= not _balance(translation, own, regular)
+        if not _balance(translation, own, regular):
+            needs_weights = True
         total = sum(_samples(*item) for item in own)
         weights += [(item[0], _samples(*item)) for item in own]
         all_regular = sum(_samples(*item) for item in regular) or 1
@@ -186,8 +189,8 @@ def _samples(source: dict[str, Any], count: int) -> int:
 
 def _balance(
     translation: Translation,
-    own: list[tuple[dict[str, Any], int]],
-    regular: list[tuple[dict[str, Any], int]],
+    own: list[_Counted],
+    regular: list[_Counted],
 ) -> bool:
     """Repeat the regularisation pictures until they are half of the samples, as kohya does.
 

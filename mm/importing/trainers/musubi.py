@@ -138,8 +138,8 @@ def read_training(translation: Translation, file: Table) -> None:
     else:
         model.set_predictor(translation, table, "dit", (low / 1000, high / 1000))
     for key, part in _PARTS.items():
-        if key in table and (part := model.part_in(preset, part)):
-            model.set_part(translation, f"{part}.from_pretrained", table, key)
+        if key in table and (ours := model.part_in(preset, part)):
+            model.set_part(translation, f"{ours}.from_pretrained", table, key)
     if table.get("fp8_base", bool):
         table.ignore("fp8_scaled")
         model.set_fp8(translation, table.get("dit", str))

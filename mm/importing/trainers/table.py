@@ -12,7 +12,7 @@ from mm.common.errors import UserError
 
 Value = TypeVar("Value")
 
-_EMPTY = (None, "", [], {})
+_EMPTY: tuple[object, ...] = (None, "", [], {})
 _OFF = ("false", "none", "0", "0.0")
 MAX_NUMBER = 1e12
 
@@ -66,8 +66,9 @@ class Table:
 
     def ignore_default(self, key: str, default: str | float) -> None:
         """With any other value, the key is still listed."""
+        kind: Any = type(default)
         with suppress(ValidationError):
-            if _adapter(type(default)).validate_python(self.values.get(key)) == default:
+            if _adapter(kind).validate_python(self.values.get(key)) == default:
                 self.ignore(key)
 
     @overload
