@@ -14,7 +14,7 @@ from mm import __version__
 from mm.common.paths import expanded
 from mm.common.terminal import printable
 from mm.evaluation import options as evaluation
-from mm.prepare.options import Options, flag
+from mm.prepare.options import CONTROLS, DEPTH_MODEL, DETECTOR, SEGMENTER, Options, flag
 
 _CONFIG_HELP = (
     "JSON or YAML files and presets, merged left to right; then dotted.key=value overrides"
@@ -220,6 +220,13 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
     add("--output", type=_path, required=True, metavar="DIR", help="for clips.csv and index.html")
     add("--captioner", metavar="MODEL", help="a vision-language model: a folder or a hub id")
     add("--instruction", metavar="TEXT", help="what to ask the captioner about each clip")
+    add("--control", choices=CONTROLS, help="also write each clip's control video")
+    add("--depth-model", metavar="MODEL", help=f"for --control depth (default: {DEPTH_MODEL})")
+    add("--mask", metavar="LABEL", help="also write a loss mask of this subject, such as person")
+    add("--detector", metavar="MODEL", help=f"finds the subject (default: {DETECTOR})")
+    add("--segmenter", metavar="MODEL", help=f"a SAM 2 that outlines it (default: {SEGMENTER})")
+    add("--transcriber", metavar="MODEL", help="a Whisper that adds what is said to the captions")
+    add("--language", metavar="NAME", help="of the speech (default: detected in each clip)")
     for option in filter(lambda field: field.metadata, fields(Options)):
         default = "" if option.default is None else f" (default: {option.default:g})"
         add(

@@ -18,10 +18,9 @@ from mm.media.base import Media
 from mm.prepare import previews
 from mm.prepare.analysis import identity_of
 from mm.prepare.options import INSTRUCTION, STILL_INSTRUCTION, Options
-from mm.weights.location import Location
+from mm.prepare.pretrained import Pretrained
 
 _AREA = 640 * 360  # pixels of a frame
-_SETTINGS = ("*.json", "*.txt", "*.jinja", "*.model")
 
 
 class Captioner:
@@ -29,21 +28,21 @@ class Captioner:
 
     def __init__(self, options: Options, folder: Path) -> None:
         self.options, self._folder = options, folder
-        self.location = Location.parse(options.captioner, "--captioner")
+        self.source = Pretrained(options.captioner, "--captioner")
 
     def _path(self, *clip: object) -> Path:
         o = self.options
-        method = (self.location.root, o.instruction, o.caption_frames, o.caption_tokens)
+        method = (self.source.location.root, o.instruction, o.caption_frames, o.caption_tokens)
         return self._folder / f"{digest_of(method, *clip)[:32]}.txt"
 
     def check(self) -> None:
         """Before the long work, so that a wrong name shows at once."""
         from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-        if type(self._config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            raise UserError(f"--captioner: {self.location} is not a vision-language model.")
+        if type(self.source.config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise self.source.error("is not a vision-language model")
         if not self._processor.chat_template:
-            raise UserError(f"--captioner: {self.location} has no chat template to instruct it by.")
+            raise self.source.error("has no chat template to instruct it by")
 
     def __call__(self, name: str, media: Media) -> str:
         path = self._path(identity_of(media), media.span, media.rate)
@@ -58,35 +57,17 @@ class Captioner:
         except UserError:
             raise
         except ValueError as error:  # such as too many frames, or an image mark in the instruction
-            raise UserError(f"--captioner: {self.location}: {first_line(error)}") from None
+            raise UserError(f"--captioner: {self.source.location}: {first_line(error)}") from None
         make_folder(self._folder, "--output")
         with replacing(path) as scratch:
             scratch.write_text(caption, "utf-8")
         return caption
 
     @cached_property
-    def _settings(self) -> Path:
-        return self.location.folder(_SETTINGS)
-
-    @cached_property
-    def _config(self) -> Any:
-        from transformers import AutoConfig
-
-        return self._load(AutoConfig)
-
-    def _load(self, kind: Any, **options: Any) -> Any:
-        try:
-            return kind.from_pretrained(self._settings, trust_remote_code=False, **options)
-        except (OSError, ValueError, ImportError, KeyError) as error:
-            raise UserError(
-                f"--captioner: cannot load {self.location}: {first_line(error)}"
-            ) from None
-
-    @cached_property
     def _processor(self) -> Any:
         from transformers import PROCESSOR_MAPPING
 
-        processor = self._load(_without_video(PROCESSOR_MAPPING[type(self._config)]))
+        processor = self.source.load(_without_video(PROCESSOR_MAPPING[type(self.source.config)]))
         if hasattr(processor.image_processor, "do_image_splitting"):
             processor.image_processor.do_image_splitting = False  # tiles, for reading documents
         return processor
@@ -95,15 +76,9 @@ class Captioner:
     def _model(self) -> Any:
         from transformers import AutoModelForImageTextToText
 
-        self.location.weight_files()
         here = current()
         dtype = "auto" if here.accelerator else torch.float32
-        return self._load(
-            AutoModelForImageTextToText,
-            use_safetensors=True,
-            dtype=dtype,
-            device_map=here.torch_device,
-        )
+        return self.source.model(AutoModelForImageTextToText, dtype, device_map=here.torch_device)
 
     def _describe(self, frames: list[Image.Image]) -> str:
         processor, model, most = self._processor, self._model, self.options.caption_tokens

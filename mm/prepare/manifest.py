@@ -21,11 +21,13 @@ from mm.data.sources.columns import Columns, plain
 from mm.data.sources.manifests import read_row, tidy_path
 from mm.data.sources.tables import read_rows
 from mm.media.span import WHOLE, Span
+from mm.prepare.added import Added
 from mm.prepare.rows import COLUMNS, Column, Key, Row, Spans, numbered, span_as_json, span_from_json
 
 NAME = "clips.csv"
 FORMAT_VERSION = 2
 _FIELDS = ("format_version", "share", "sides", "rows", "removed", "captioned", "source_spans")
+_FIELDS += ("added", "without_subject")
 
 
 class Manifest:
@@ -49,6 +51,9 @@ class Manifest:
         }
         # The rows that have had a caption. If one has none now, the user has emptied it.
         self._captioned = list(map(Row.from_json, saved.get("captioned", ())))
+        self.added = Added(saved.get("added", ()))
+        # Why each clip in which --mask found nothing is dropped, by a digest of the clip.
+        self.without_subject: dict[str, str] = saved.get("without_subject", {})
         self._columns: list[Column] = []  # those of the file, when it was last read
         self._moves: dict[str, str] = {}
 
@@ -66,7 +71,7 @@ class Manifest:
                 self._moves[file] = new.pop(row.identity)
                 if row.path in self.sides:
                     self.sides[self._moves[file]] = self.sides.pop(row.path)
-        for row in (*self.removed, *self.written.values(), *self._captioned):
+        for row in (*self.removed, *self.written.values(), *self._captioned, *self.added.rows):
             row.path = self._moves.get(row.file, row.path)
         self.written = {row.key: row for row in self.written.values()}
 
@@ -95,7 +100,9 @@ class Manifest:
                 path = self._moves.get(listed.name, path)
                 captions = [text for caption in listed.captions if (text := caption.strip())]
                 rows.append(Row(path, listed.span, captions, listed.held_out, more=more))
+        self.added.take_out(rows)
         _number_variants(rows, self.written)
+        self.added.mark_removed(rows)
         captioned = {row.key for row in self._captioned}
         for row in rows:
             if not row.captions and row.key in captioned:
@@ -170,6 +177,8 @@ class Manifest:
                 for file, spans in self.source_spans.items()
                 if file in files
             },
+            "added": Added.as_json(rows),
+            "without_subject": self.without_subject,
         }
         write_json(self._record, record)
 
@@ -224,5 +233,8 @@ def _updated(row: Row, before: Row, after: Row) -> Row:
         captions=captioned.captions,
         origin=captioned.origin,
         held_out=held_out,
-        more=after.more | _changed_cells(row, before),
+        more=dict.fromkeys(row.more.keys() - COLUMNS, "")
+        | after.more
+        | _changed_cells(row, before),
+        added=row.added,
     )

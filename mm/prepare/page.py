@@ -3,9 +3,8 @@
 import base64
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from html import escape
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +35,7 @@ class Card(NamedTuple):
     texts: Sequence[str]
     note: str
     preview: Path | None
+    more_previews: Sequence[Path] = ()  # of its control and its mask
 
 
 def write_page(
@@ -51,6 +51,8 @@ def write_page(
 
 def _html(folder: Path, title: str, summary: Sequence[str], cards: Sequence[Card]) -> Iterator[str]:
     counts = Counter(card.section for card in cards)
+    totals = accumulate(1 + len(card.more_previews) for card in cards)
+    embedded = [total <= MAX_EMBEDDED for total in totals]
     yield page(title, _STYLE)
     yield from (f"<p>{escape(line)}</p>\n" for line in summary)
     headings = [f"{escape(section)} ({count})" for section, count in counts.items()]
@@ -58,25 +60,28 @@ def _html(folder: Path, title: str, summary: Sequence[str], cards: Sequence[Card
     yield f"<nav>{links}</nav>\n"
     for number, (_, group) in enumerate(groupby(enumerate(cards), lambda item: item[1].section)):
         yield f'<h2 id="part{number}">{headings[number]}</h2>\n<section>\n'
-        yield from (_figure(card, folder, place < MAX_EMBEDDED) for place, card in group)
+        yield from (_figure(card, folder, embedded[place]) for place, card in group)
         yield "</section>\n"
 
 
+def _picture(preview: Path, folder: Path, embedded: bool) -> str:
+    try:
+        count, seconds, aspect = previews.layout(data := preview.read_bytes())
+    except (OSError, ValueError, KeyError):  # A lost preview costs only its picture.
+        return ""
+    source = preview.relative_to(folder).as_posix()
+    if embedded:
+        source = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
+    style = (
+        f"width:{min(1, aspect * 9 / 16):.2%};aspect-ratio:{aspect:.5f};"
+        f"animation:play {seconds:.2f}s steps({max(2, count)},jump-none) infinite"
+    )
+    return f'<div><img loading="lazy" alt="" style="{style}" src="{escape(source)}"></div>'
+
+
 def _figure(card: Card, folder: Path, embedded: bool) -> str:
-    picture = ""
-    if card.preview:
-        with suppress(OSError, ValueError, KeyError):  # a lost preview costs only its picture
-            count, seconds, aspect = previews.layout(data := card.preview.read_bytes())
-            source = card.preview.relative_to(folder).as_posix()
-            if embedded:
-                source = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
-            style = (
-                f"width:{min(1, aspect * 9 / 16):.2%};aspect-ratio:{aspect:.5f};"
-                f"animation:play {seconds:.2f}s steps({max(2, count)},jump-none) infinite"
-            )
-            picture = (
-                f'<div><img loading="lazy" alt="" style="{style}" src="{escape(source)}"></div>'
-            )
+    shown = filter(None, [card.preview, *card.more_previews])
+    picture = "".join(_picture(preview, folder, embedded) for preview in shown)
     details = ", ".join(filter(None, [str(card.span).strip(" ()"), card.note]))
     texts = "".join(f'<p dir="auto">{escape(text)}</p>' for text in card.texts)
     label = f"<b>{escape(card.file)}</b><small>{escape(details)}</small>"

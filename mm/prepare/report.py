@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from mm.common.errors import UserError, some
@@ -10,15 +10,17 @@ from mm.common.memo import digest_of
 from mm.common.outputs import Ledger
 from mm.common.runs import PREPARED
 from mm.common.terminal import command_line
-from mm.config.data import DataConfig
+from mm.config.conditions import LOSS_MASK
+from mm.config.data import FOLDER_KEYS, DataConfig
 from mm.data.coverage import clock
 from mm.data.sources.manifests import tidy_path
 from mm.media.base import ClipError
 from mm.prepare import page, previews
 from mm.prepare.analysis import identity_of
+from mm.prepare.made import EMPTY, FOLDERS, content_of, preview_of
 from mm.prepare.manifest import NAME
 from mm.prepare.page import Card
-from mm.prepare.rows import Row, Spans
+from mm.prepare.rows import CONTROL, SPEECH, Row, Spans
 from mm.prepare.selection import Clip
 from mm.prepare.sources import Source
 
@@ -29,7 +31,9 @@ _HINT = (
     "edits, and updates this page."
 )
 _ORIGINS = {"you": "", "model": "the captioner's words", "default": "the default caption"}
-_SOURCE_KEYS = ("path_column", "caption_column", "media_root", "spans")  # untrue of clips.csv
+_ADDITIONS = {CONTROL: "a control", LOSS_MASK: "a loss mask", SPEECH: "transcribed speech"}
+# These describe SOURCE, and are untrue of clips.csv.
+_SOURCE_KEYS = ("path_column", "caption_column", "media_root", "spans", "masklabel", *FOLDER_KEYS)
 
 
 def _cards(
@@ -55,9 +59,11 @@ def _cards(
             except (ClipError, OSError) as error:
                 preview, note = None, f"cannot be read: {error}"
         section = "Held out for validation" if row.held_out else "Training"
-        cards.append(
-            Card(section, names.get(row.file, row.path), row.span, row.captions, note, preview)
-        )
+        if _marks_nothing(row):
+            note = ", ".join(filter(None, [note, "no subject found: its picture will not train"]))
+        made = [preview_of(output, row.added[kind]) for kind in FOLDERS if row.added.get(kind)]
+        title = names.get(row.file, row.path)
+        cards.append(Card(section, title, row.span, row.full_captions, note, preview, made))
     listed, dropped = Spans(rows), []
     for clip in clips:
         if not listed.cover(clip.source.path, clip.span):
@@ -70,13 +76,41 @@ def _cards(
     return cards + sorted(dropped, key=lambda card: card.section)
 
 
+def _marks_nothing(row: Row) -> bool:
+    return content_of(LOSS_MASK, row.added.get(LOSS_MASK, "")) == EMPTY
+
+
+def _has(row: Row, kind: str) -> bool:
+    return bool(row.added.get(kind) or (kind != SPEECH and row.own_file(kind)))
+
+
+def _warn_of_gaps(rows: Sequence[Row], kinds: Collection[str]) -> None:
+    for kind, flag in ((CONTROL, "--control"), (LOSS_MASK, "--mask")):
+        lacking = [row for row in rows if kind not in row.added and not row.own_file(kind)]
+        if kind in kinds and lacking:
+            log.warning(
+                "%d clip(s) lack %s, and will train without one. %s makes them.",
+                len(lacking),
+                _ADDITIONS[kind],
+                flag,
+            )
+    if empty := [f"{row.file}{row.span}" for row in rows if _marks_nothing(row)]:
+        log.warning(
+            "No subject was found in %s, so none of the picture will train. To train on all of it, "
+            "empty the cell under loss_mask_path.",
+            some(empty),
+        )
+
+
 def report(
     sources: Sequence[Source],
     clips: Sequence[Clip],
     rows: Sequence[Row],
     output: Path,
     data: DataConfig,
+    kinds: Collection[str],
 ) -> None:
+    """`kinds` are those that this run or the last one added to the rows."""
     cards = _cards(sources, clips, rows, output, data)
     kept, total = (
         sum(s.end - s.start for s in spans if s.end < float("inf"))
@@ -89,6 +123,11 @@ def report(
         f"and {held} held out."
         + (f" They are {clock(kept)} of {clock(total)} of footage." if total else ""),
         f"Dropped: {', '.join(f'{count} {kind}' for kind, count in drops.items()) or 'nothing'}.",
+    ]
+    summary += [
+        f"{sum(_has(row, kind) for row in rows)} of {len(rows)} clip(s) have {name}."
+        for kind, name in _ADDITIONS.items()
+        if kind in kinds
     ]
     ledger = Ledger(output, "--output")
     path = ledger.place_for(output / page.NAME)
@@ -109,7 +148,10 @@ def report(
         if "too short" in drops and not data.auto_length:
             short = " For shorter shots, lower data.frames or set data.buckets=auto."
         raise UserError(f"No clip is left. {path} gives the reason for each, and its flag.{short}")
-    if bare := len([row for row in rows if not row.captions and row.origin != "emptied"]):
+    _warn_of_gaps(rows, kinds)
+    if spoken := len([row for row in rows if row.full_captions and not row.captions]):
+        log.warning("%d caption(s) hold only speech. --captioner MODEL adds what is seen.", spoken)
+    if bare := len([row for row in rows if not row.full_captions and row.origin != "emptied"]):
         log.warning(
             "%d clip(s) have no caption, and will not train. Add --captioner MODEL (such as "
             "HuggingFaceTB/SmolVLM2-2.2B-Instruct) or data.default_caption=TEXT, or fill in the "

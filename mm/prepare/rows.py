@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from mm.data.sources import cells
-from mm.data.sources.columns import HELD_OUT
+from mm.data.sources.columns import CONDITION_COLUMNS, HELD_OUT, plain
 from mm.data.sources.manifests import tidy_path
 from mm.media.base import Media
 from mm.media.span import Crop, Span
+from mm.prepare.speech import with_speech
 
 Column = tuple[str, int]  # its heading, and how many columns before it have the same one
 Key = tuple[str, float, float, int]
+Place = tuple[Key, Span]  # changes with any edit to what a row shows
+CONTROL, SPEECH = "control", "speech"  # With the loss mask, these are what mm adds to a row.
 COLUMNS = [(name, 0) for name in ("path", "start", "end", "caption", HELD_OUT, "crop")]
 
 
@@ -58,6 +61,9 @@ class Row:
     identity: str = ""  # of its file, when the row was made
     more: dict[Column, str] = field(default_factory=dict)  # cells that are written as they are
     variant: int = 0  # tells apart the rows of one span, such as one for each control file
+    # By kind, the paths of the files that mm made, and the sentence of speech. They are in neither
+    # `more` nor `captions`. One that is empty was taken out by the user.
+    added: dict[str, str] = field(default_factory=dict)
 
     @property
     def file(self) -> str:
@@ -66,6 +72,23 @@ class Row:
     @property
     def key(self) -> Key:
         return self.file, round(self.span.start, 4), round(self.span.end, 4), self.variant
+
+    @property
+    def place(self) -> Place:
+        return self.key, self.span
+
+    @property
+    def full_captions(self) -> list[str]:
+        return with_speech(self.captions, self.added.get(SPEECH, ""))
+
+    def columns_of(self, kind: str) -> list[Column]:
+        names = set(map(plain, CONDITION_COLUMNS[kind]))
+        return [column for column in self.more if plain(column[0]) in names]
+
+    def own_file(self, kind: str) -> str:
+        """The file of that kind that the user or the source names, if any."""
+        paths = (tidy_path(self.more[column]) for column in self.columns_of(kind))
+        return next(filter(None, paths), "")
 
     @property
     def other_cells(self) -> dict[Column, str]:
@@ -81,9 +104,14 @@ class Row:
         timed = self.span.end < math.inf
         start, end = (f"{time:.4f}" if timed else "" for time in self.span[:2])
         crop = str(list(self.span.crop)) if self.span.crop else ""
-        caption = cells.guarded(cells.as_cell(self.captions))
+        caption = cells.guarded(cells.as_cell(self.full_captions))
         values = (self.path, start, end, caption, "yes" if self.held_out else "no", crop)
-        return dict(zip(COLUMNS, values, strict=True)) | self.more
+        files = {
+            next(iter(self.columns_of(kind)), (f"{kind}_path", 0)): path
+            for kind, path in self.added.items()
+            if path and kind != SPEECH and not self.own_file(kind)
+        }
+        return dict(zip(COLUMNS, values, strict=True)) | self.more | files
 
     def as_json(self) -> list[Any]:
         return [

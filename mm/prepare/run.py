@@ -1,34 +1,42 @@
 """The steps of `mm prepare`, in order."""
 
+import gc
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mm import device
 from mm.common.errors import UserError
 from mm.common.files import make_folder
+from mm.common.memo import digest_of
 from mm.common.migrations import looked_like
 from mm.common.outputs import remove_scratch
 from mm.common.progress import Progress, silent
 from mm.common.runs import LOCK, PREPARED
+from mm.config.conditions import LOSS_MASK
 from mm.config.data import DataConfig
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
-from mm.distributed.world import World, connect
+from mm.distributed.world import connect
 from mm.loading.config import Config
-from mm.media.base import ClipError
+from mm.prepare.additions import Additions
 from mm.prepare.analysis import Analysis
 from mm.prepare.captioner import Captioner
+from mm.prepare.made import FOLDERS
 from mm.prepare.manifest import Manifest
 from mm.prepare.options import Options
 from mm.prepare.report import report
-from mm.prepare.rows import Key, Row
+from mm.prepare.rows import CONTROL, SPEECH, Key, Place, Row
 from mm.prepare.scanning import scan
 from mm.prepare.selection import Clip, Fit, select
+from mm.prepare.sharing import Ranks
 from mm.prepare.sides import choose_sides
 from mm.prepare.sources import Source, earlier_sources, list_sources
 
@@ -39,38 +47,57 @@ def prepare(
     source: Path, config: Config, output: Path, options: Options, progress: Progress = silent
 ) -> None:
     data, work = config.data, output / PREPARED
-    here = device.select(config.train.device if options.captioner else "cpu")
+    here = device.select(config.train.device if options.runs_models else "cpu")
     with ExitStack() as stack:
         world = stack.enter_context(connect(here, config.parallel.timeout_seconds))
         progress = progress if world.is_main else silent
-        captioner = Captioner(options, work / "captions") if options.captioner else None
-        if captioner:
-            world.on_main(captioner.check)
+        ranks = Ranks(world, progress)
+        additions = Additions(options, config, output, ranks)
+        world.on_main(additions.check)
+        if options.captioner:
+            world.on_main(lambda: Captioner(options, work / "captions").check())
         files = Files(progress=progress, rate=data.rate, whole_rows=True)
         sources = world.on_main(lambda: list_sources(source, output, data, files))
         manifest = world.on_main(lambda: _claim(output, data, stack))
         listed = {tidy_path(file.path) for file in sources}
         earlier = world.on_main(lambda: earlier_sources(manifest, listed, data.rate))
-        fit = Fit(data)
+        fit = Fit(data.sized_at(output.absolute()) or data)
         found = scan([*sources, *earlier], work / "files", fit, options, world, progress)
         clips: list[Clip] = []  # only the main rank needs them
         world.on_main(lambda: clips.extend(_choose(found, manifest, fit, options)))
-        fresh = _rows(clips, manifest, data)
-        captions: dict[tuple[str, object], str] = {}
-        if captioner:
-            wanted = world.on_main(lambda: _uncaptioned(manifest.merge(fresh, listed)[0]))
-            captions = _caption(wanted, captioner, output, data, world, progress)
+
+        def wanted(needs: Callable[[Row], bool]) -> list[Row]:
+            """The rows for a step. The last step's model makes room first."""
+            gc.collect()
+            here.release_memory()
+            return world.on_main(
+                lambda: list(filter(needs, manifest.merge(_rows(clips, manifest, data), listed)[0]))
+            )
+
+        results: dict[str, dict[Place, str]] = {}
+        if options.mask:
+            boxes = additions.detect(wanted(partial(_lacks, LOSS_MASK)))
+            _note_subjects(clips, boxes, manifest, options)
+        _drop_without_subject(clips, manifest)
+        if options.mask:
+            results[LOSS_MASK] = additions.mask(wanted(partial(_lacks, LOSS_MASK)), boxes)
+        if options.control:
+            results[CONTROL] = additions.control(wanted(partial(_lacks, CONTROL)), fit)
+        if options.transcriber:
+            results[SPEECH] = additions.transcribe(wanted(_may_speak))
+        captions: dict[Place, str] = {}
+        if options.captioner:
+            captions = _captions(wanted(_needs_caption), options, output, data, ranks)
 
         def finish() -> None:
+            fresh = _rows(clips, manifest, data)
             rows, removed = manifest.merge(fresh, listed)  # again: it may have been edited since
-            default = (data.default_caption or "").strip()
-            for row in (*fresh, *rows, *manifest.written.values()):
-                if _needs_caption(row) and (text := captions.get((row.file, row.span[:2]))):
-                    row.captions, row.origin = [text], "model"
-                elif _needs_caption(row) and not row.captions and default:
-                    row.captions, row.origin = [default], "default"
+            _fill_in((*fresh, *rows, *manifest.written.values()), captions, data.default_caption)
+            if results or manifest.added.rows:
+                manifest.added.drop_stale(rows, output, data.rate)
+            _add(rows, results, [*fresh, *removed, *manifest.written.values()])
             manifest.write(rows, fresh, removed)
-            report(sources, clips, rows, output, data)
+            report(sources, clips, rows, output, data, {*results, *manifest.added.kinds})
 
         world.on_main(finish)
 
@@ -82,7 +109,7 @@ def _claim(output: Path, data: DataConfig, stack: ExitStack) -> Manifest:
         stack.enter_context(FileLock(output / PREPARED / LOCK, timeout=0))
     except Timeout:
         raise UserError(f"Another job is preparing {output}. Stop it, or wait for it.") from None
-    for folder in (output, output / PREPARED):
+    for folder in (output, output / PREPARED, *(output / name for name in FOLDERS.values())):
         remove_scratch(folder)
     manifest = Manifest(output, data.encoding)
     manifest.read()  # so that a bad edit shows before the long work
@@ -133,28 +160,72 @@ def _needs_caption(row: Row) -> bool:
     return not row.captions or row.origin != "you"
 
 
-def _uncaptioned(rows: Sequence[Row]) -> list[Row]:
-    return list(filter(_needs_caption, rows))
+def _captions(
+    rows: Sequence[Row], options: Options, output: Path, data: DataConfig, ranks: Ranks
+) -> dict[Place, str]:
+    captioner = Captioner(options, output / PREPARED / "captions")
+    return ranks.each(
+        "caption", rows, lambda row: captioner(row.path, row.media(output, data.rate))
+    )
 
 
-def _caption(
-    rows: Sequence[Row],
-    captioner: Captioner,
-    output: Path,
-    data: DataConfig,
-    world: World,
-    progress: Progress,
-) -> dict[tuple[str, object], str]:
-    def share() -> dict[tuple[str, object], str]:
-        captions: dict[tuple[str, object], str] = {}
-        mine = rows[world.rank :: world.size]
-        for done, row in enumerate(mine):
-            progress("caption", done * world.size, len(rows))
-            try:
-                captions[row.file, row.span[:2]] = captioner(row.path, row.media(output, data.rate))
-            except (ClipError, FileNotFoundError) as error:
-                log.warning("Cannot caption %s", error)
-        progress("caption", len(rows), len(rows))
-        return captions
+def _lacks(kind: str, row: Row) -> bool:
+    """Whether it is for mm to fill in. The user's own file wins, and so does an emptied cell."""
+    return bool(row.path) and row.added.get(kind) != "" and not row.own_file(kind)
 
-    return {key: text for captions in world.everywhere(share) for key, text in captions.items()}
+
+def _may_speak(row: Row) -> bool:
+    return bool(row.path) and row.added.get(SPEECH) != "" and row.origin != "emptied"
+
+
+def _clip_digest(clip: Clip) -> str:
+    return digest_of(clip.identity, clip.span)[:32]
+
+
+def _note_subjects(
+    clips: Sequence[Clip], found: Mapping[Place, list[Any]], manifest: Manifest, options: Options
+) -> None:
+    """Tells the record in which clips the detector found nothing."""
+    empty = {(key[0], span) for (key, span), boxes in found.items() if not any(boxes)}
+    reason = f"no subject: the detector found no {' or '.join(options.labels)} for --mask"
+    for clip in clips:
+        manifest.without_subject.pop(_clip_digest(clip), None)
+        has_own_mask = any((f"{LOSS_MASK}_path", 0) in row.cells for row in clip.source.rows)
+        if (tidy_path(clip.source.path), clip.span) in empty and not has_own_mask:
+            manifest.without_subject[_clip_digest(clip)] = reason
+
+
+def _drop_without_subject(clips: Sequence[Clip], manifest: Manifest) -> None:
+    for clip in clips:
+        clip.reason = clip.reason or manifest.without_subject.get(_clip_digest(clip), "")
+
+
+def _fill_in(
+    rows: Iterable[Row], captions: Mapping[Place, str], default_caption: str | None
+) -> None:
+    by_span = {(key[0], span[:2]): text for (key, span), text in captions.items()}
+    default = (default_caption or "").strip()
+    for row in filter(_needs_caption, rows):
+        if text := by_span.get((row.file, row.span[:2])):
+            row.captions, row.origin = [text], "model"
+        elif not row.captions and default:
+            row.captions, row.origin = [default], "default"
+
+
+def _add(
+    rows: Sequence[Row], results: Mapping[str, Mapping[Place, str]], ours: Sequence[Row]
+) -> None:
+    """`ours` has the rows with every caption that the user did not type. Only those get speech."""
+    untyped = {(row.file, *row.captions) for row in ours}
+    typed = 0
+    for row, (kind, found) in product(rows, results.items()):
+        if row.place not in found or row.added.get(kind) == "":
+            continue
+        row.added.pop(kind, None)
+        is_typed = row.origin == "you" and row.captions and (row.file, *row.captions) not in untyped
+        if kind == SPEECH and is_typed:
+            typed += bool(found[row.place])
+        elif found[row.place]:
+            row.added[kind] = found[row.place]
+    if typed:
+        log.warning("%d clip(s) with speech keep the caption that you typed, as it is.", typed)

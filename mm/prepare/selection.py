@@ -97,7 +97,7 @@ def select(
     for source, analysis in found:
         if isinstance(analysis, str) or not analysis.pieces:
             reason = analysis if isinstance(analysis, str) else "it holds no frames"
-            clips.append(Clip(source, reason=f"unreadable: {reason}"))
+            clips.append(Clip(source, source.media.span, f"unreadable: {reason}"))
             continue
         for index, (piece, crop) in enumerate(zip(analysis.pieces, _crops(analysis), strict=True)):
             span = Span(

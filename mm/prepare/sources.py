@@ -1,5 +1,6 @@
 """The files that `mm prepare` is given, with any captions and other cells that they have."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -9,18 +10,20 @@ from typing import NamedTuple
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import PREPARED
-from mm.config.conditions import kind_of
+from mm.config.conditions import AUDIO_FILE, kind_of
 from mm.config.data import DataConfig, DatasetConfig
+from mm.data.sound import is_cut_to
 from mm.data.sources import read_entries
 from mm.data.sources.cells import as_cell
-from mm.data.sources.entry import Entry, paths_by_kind
+from mm.data.sources.entry import Entry, NamedFile, paths_by_kind
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
 from mm.data.sources.names import composed, folded
 from mm.data.sources.namesakes import with_namesakes
 from mm.data.sources.sidecars import contents, read_sidecars
-from mm.media.base import Media, is_media
-from mm.media.span import WHOLE
+from mm.media.audio import sound_seconds
+from mm.media.base import ClipError, Media, is_media
+from mm.media.span import WHOLE, Span
 from mm.prepare.carried import Carrier
 from mm.prepare.manifest import Manifest
 from mm.prepare.rows import Column, media_at
@@ -147,6 +150,15 @@ def _add(rows: list[SourceRow], new: SourceRow) -> None:
         rows.append(new)
 
 
+def _is_cut_sound(file: NamedFile, span: Span) -> bool:
+    if file.kind != AUDIO_FILE or file.problem or not span.start:
+        return False
+    try:
+        return is_cut_to(span, sound_seconds(file.media) or math.inf)
+    except ClipError:  # Training says why it cannot be read.
+        return False
+
+
 def _problem(entry: Entry, path: str, data: DataConfig) -> str:
     if not entry.lacks_only_a_caption:
         return entry.problem or ""
@@ -154,6 +166,8 @@ def _problem(entry: Entry, path: str, data: DataConfig) -> str:
         return "it is inside a tar file. Unpack that, or train on it as it is"
     if entry.media.is_folder and entry.media.rate != data.rate:
         return "it is a folder of frames at another rate than data.fps"
+    if any(_is_cut_sound(file, entry.media.span) for file in entry.named):
+        return "its audio_path holds only the row's span, and would not fit the clips cut from it"
     unicode = path.encode(errors="replace").decode() == path
     if not unicode or tidy_path(path) != path.removeprefix("./") or "\r" in path:
         return "a manifest cannot hold its name. Rename it"
