@@ -127,7 +127,7 @@ def content_of(frames: Iterable[np.ndarray], has_alpha: bool, lossless: bool) ->
         highest = max(highest, float(levels.max()))
         has_black = has_black or not levels.all()
         coloured = coloured or (lossless and _has_coloured_objects(pixels, levels))
-        lit += np.count_nonzero(levels)
+        lit += int(np.count_nonzero(levels))
         flat += _flat_pixels(levels, levels > 0)
         if not has_alpha and highest >= max(_NUMBERS_BELOW.values()):
             break
