@@ -11,7 +11,7 @@ import mm
 from mm.common.errors import UserError
 from mm.config.foreign import parse_foreign
 from mm.importing.run import import_files
-from tests.support import checking, media
+from tests.support import checking, media, single_files
 from tests.support.workflows import wan
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -255,3 +255,14 @@ def test_a_workflow_gives_the_model_to_a_dataset():
     report, config = convert(write("a.toml", DATASET), workflow)
     assert (report.preset, report.awaited) == (alone.preset, alone.awaited)
     assert config.data.datasets[0].repeats == 4 and config.lora
+
+
+@pytest.mark.slow
+def test_a_files_shapes_tell_the_preset_where_its_name_does_not():
+    shapes = {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}
+    tensors = single_files.outline("WanTransformer3DModel", **shapes)
+    single_files.hollow(Path("merge.safetensors"), single_files.wan(tensors))
+    text = "dit = 'merge.safetensors'\nnetwork_module = 'networks.lora_wan'"
+    report, config = convert(write("a.toml", text))
+    assert report.preset == "wan2.1-t2v-1.3b"
+    assert Path(config.predictor.from_pretrained) == Path("merge.safetensors").absolute()
