@@ -265,7 +265,9 @@ def _import(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_path,
         metavar="FILE",
-        help="a ComfyUI workflow, or a video or picture that ComfyUI saved",
+        help="a ComfyUI workflow, or a video or picture that ComfyUI saved; a config of "
+        "musubi-tuner, kohya, diffusion-pipe, ai-toolkit or the LTX trainer; or a folder of "
+        "kohya's 10_name folders",
     )
     add("--models", type=_path, metavar="DIR", help="ComfyUI's models folder (default: models)")
     add("--output", type=_path, required=True, metavar="CONFIG.yaml", help="the config to write")
@@ -302,7 +304,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
     "train": ("train, or resume from train.output_dir", _configs),
     "sample": ("make videos from prompts", _sample),
     "eval": ("compare models and checkpoints on the same prompts and held-out clips", _eval),
-    "import": ("write a ComfyUI workflow's files and settings as a config", _import),
+    "import": ("convert a ComfyUI workflow or another trainer's config", _import),
     "prepare": ("cut, filter and caption raw footage into a dataset", _prepare),
     "check": ("show what would train; needs no model", _check),
     "encode": ("fill the feature store at data.cache_dir", _configs),
