@@ -1,6 +1,7 @@
 """ai-toolkit's jobs. The expected values follow from its source: `toolkit/config_modules.py`, its
 data loader and its schedulers."""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import mm
 from mm.common.errors import UserError
 from mm.data.dataset import scan
 from mm.optim.schedule import learning_rate
-from tests.support import checking, media, runs
+from tests.support import checking, families, media, runs
 from tests.support.trainer_jobs import import_tree, load_tree, toolkit_dataset, toolkit_job
 
 pytestmark = pytest.mark.usefixtures("hub")
@@ -167,6 +168,34 @@ def test_one_expert_and_a_choice_of_layers(here):
         *("attn2.to_q", "attn2.to_v", "attn2.to_out.0"),
         *("blocks.3.ffn.net.0.proj", "blocks.3.ffn.net.2"),
     }
+
+
+@pytest.mark.slow
+def test_a_folder_of_the_two_experts_alone_takes_the_presets_encoders(here, saved):
+    for expert in ("transformer", "transformer_2"):
+        shutil.copytree(saved("a14b") / expert, here / "experts" / expert)
+    job = toolkit_job(model={"arch": "wan22_14b", "name_or_path": "experts"})
+    _, output = import_tree(job, here)
+    config = mm.load_config(output, families.tiny_preset("wan2.2-t2v-a14b", saved("a14b")))
+    predictor = config.spec.predictor
+    assert (
+        Path(predictor.from_pretrained, predictor.subfolder or "") == here / "experts/transformer"
+    )
+    assert Path(predictor.low_noise_from_pretrained) == here / "experts/transformer_2"
+    assert predictor.boundary_ratio == 0.875
+
+
+def test_h3s_files_are_taken_from_ai_toolkits_models_folder(here):
+    (here / "models" / "vae").mkdir(parents=True)
+    (vae := here / "models" / "vae" / "minimax_h3_video_vae_fp16.safetensors").touch()
+    model = {"arch": "minimax_h3", "name_or_path": "Comfy-Org/MiniMax-H3", "quantize": True}
+    train = {"do_guidance_loss": True, "guidance_loss_target": 3.5, "timestep_type": "shift"}
+    job = toolkit_job(model=model | {"qtype": "convrot8"}, train=train)
+    settings = import_tree(job, here)[0].settings
+    assert Path(settings["ae.from_pretrained"]) == vae
+    assert settings["predictor.from_pretrained"].startswith("Comfy-Org/MiniMax-H3/diffusion_models")
+    assert "predictor.quantize" not in settings  # The file is stored in that format.
+    assert (settings["diffusion.distilled_guidance"], settings["diffusion.shift"]) == (3.5, 12)
 
 
 def test_a_model_that_mm_lacks_keeps_its_data_and_training(here):

@@ -7,11 +7,11 @@ from typing import Any
 
 from mm.common.errors import UserError
 from mm.importing.presets import preset_tree
-from mm.importing.trainers.model import PREDICTOR, set_part
+from mm.importing.trainers.model import LOW_NOISE, PREDICTOR, set_part
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 from mm.loading.resolve import load_config
-from mm.weights.location import PIPELINE_INDEX
+from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX
 
 _ON_THE_HUB = re.compile(r"\w[\w.\-]*/\w[\w.\-]*(/[\w.\-/]+\.(safetensors|gguf))?", re.ASCII)
 _FILES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
@@ -29,6 +29,12 @@ _CHOSEN_BY_PRESET = (
 
 def is_file_name(text: str) -> bool:
     return text.lower().endswith(_FILES)
+
+
+def is_pipeline(folder: Path) -> bool:
+    """Whether it has the encoders too, and not only the predictor."""
+    has_index = any((folder / name).is_file() for name in (PIPELINE_INDEX, MODULAR_INDEX))
+    return has_index and (folder / "vae").is_dir()
 
 
 def is_on_hub(translation: Translation, table: Table, key: str, text: str) -> bool:
@@ -59,8 +65,14 @@ def set_pipeline(translation: Translation, table: Table, key: str, text: str | N
             translation.set("from_pretrained", text)
         return
     folder, found = translation.locate(table, key, text)
-    if not (found and (folder / PIPELINE_INDEX).is_file()):
+    if not found:
         set_part(translation, PREDICTOR, table, key, text)
+        return
+    if not is_pipeline(folder):
+        predictor = folder / "transformer" if (folder / "transformer").is_dir() else folder
+        translation.set(PREDICTOR, predictor.as_posix())
+        if (low_noise := predictor.parent / f"{predictor.name}_2").is_dir():
+            translation.set(LOW_NOISE, low_noise.as_posix())
         return
     translation.set("from_pretrained", folder.as_posix())
     with suppress(UserError):  # Loading the config says what is wrong with the folder.

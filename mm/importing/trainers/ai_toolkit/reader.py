@@ -5,7 +5,8 @@ import re
 from mm.importing.trainers import training
 from mm.importing.trainers.ai_toolkit import placeholders
 from mm.importing.trainers.ai_toolkit.datasets import read_datasets
-from mm.importing.trainers.ai_toolkit.model import read_model, read_network
+from mm.importing.trainers.ai_toolkit.model import read_model
+from mm.importing.trainers.ai_toolkit.network import read_network
 from mm.importing.trainers.ai_toolkit.training import in_steps, read_training
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation

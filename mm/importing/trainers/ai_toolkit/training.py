@@ -19,7 +19,7 @@ _WITHOUT_EFFECT = (
     *("blank_prompt_preservation_multiplier", "differential_guidance_scale"),
     *("inverted_mask_prior_multiplier", "audio_loss_multiplier"),
 )
-_DEFAULTS = {
+_DEFAULTS: dict[str, str | float] = {
     "loss_type": "mse",
     "loss_target": "noise",
     "content_or_style": "balanced",

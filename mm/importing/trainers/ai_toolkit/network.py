@@ -1,0 +1,100 @@
+"""The `network` section: the adapter, and the layers that get one."""
+
+import re
+from pathlib import Path
+
+from mm.importing.trainers.ai_toolkit.model import UNETS, architecture
+from mm.importing.trainers.model import set_part
+from mm.importing.trainers.table import Table
+from mm.importing.trainers.training import set_lora
+from mm.importing.trainers.translation import Translation
+from mm.loading.resolve import load_config
+from mm.nn.lora import targets
+
+
+def read_network(translation: Translation, network: Table, model: Table, arch: str | None) -> None:
+    """`arch` is None for a model that is not ours."""
+    if not network.values:
+        translation.advise("The job has no network, so all of the model's weights train.")
+        return
+    kind = network.get("type", str, "lora").lower()
+    if kind not in ("lora", "locon"):
+        translation.leave_out(f"The network type {kind[:20]}. mm trains a plain LoRA.")
+    rank = network.get("rank", int, network.get("linear", int, 4))
+    alpha = network.get("linear_alpha", float, network.get("alpha", float))
+    if architecture(model) in UNETS:
+        set_lora(translation, rank, alpha or 1)
+        if network.get("conv", int):
+            translation.leave_out("network.conv: mm adapts linear layers only.")
+    else:
+        set_lora(translation, rank)
+        if alpha not in (None, rank):
+            translation.advise(
+                f"ai-toolkit ignores the alpha of {alpha:g} for a transformer and uses the rank. "
+                "So does this config."
+            )
+    network.ignore("conv", "conv_alpha", "lokr_full_rank", "lokr_factor", "layer_offloading")
+    network.ignore("split_multistage_loras", "old_lokr_format")
+    if not network.get("transformer_only", bool, True):
+        translation.leave_out("network.transformer_only: mm adapts the layers in the blocks only.")
+    options = network.table("network_kwargs")
+    only = options.get("only_if_contains", list[str], [])
+    ignored = options.get("ignore_if_contains", list[str], [])
+    if arch:
+        _read_targets(translation, arch, only, ignored)
+        set_part(translation, "lora.from_pretrained", network, "pretrained_lora_path")
+        _note_other_expert(translation, arch)
+
+
+def _note_other_expert(translation: Translation, arch: str) -> None:
+    settings = translation.imported.settings
+    both = arch.startswith("wan22_14b") and "predictor.expert" not in settings
+    if both and "lora.from_pretrained" in settings:
+        translation.leave_out(
+            "The other expert's half of network.pretrained_lora_path. To start both experts from "
+            "theirs, set lora.from_pretrained to a folder that holds the two files alone."
+        )
+
+
+def _read_targets(translation: Translation, arch: str, only: list[str], ignored: list[str]) -> None:
+    """ai-toolkit picks layers by any part of their names, and mm by the endings."""
+    if arch.startswith("minimax_h3"):
+        # ai-toolkit's H3 has the authors' layer names, which are not ours.
+        if only or ignored != ["adaln_proj"]:
+            translation.leave_out(
+                "The choice of layers. mm adapts the attention and feed-forward layers, and not "
+                "adaln_proj. lora.target_modules names others."
+            )
+        return
+    if not (only or ignored):
+        return
+    imported = translation.imported
+    pipeline = imported.settings.get("from_pretrained", "")
+    is_local = Path(pipeline).is_absolute()
+    config = load_config({"from_pretrained": pipeline} if is_local else imported.preset)
+    layers = targets(config.spec.predictor.build(), None)
+
+    def has(layer: str, words: list[str]) -> bool:
+        return any(word.replace("$$", ".") in f"transformer.{layer}" for word in words)
+
+    chosen = [name for name in layers if (has(name, only) or not only) and not has(name, ignored)]
+    if not chosen:
+        translation.leave_out(
+            "network_kwargs, which leave no layer of mm's model. It adapts the attention and "
+            "feed-forward layers."
+        )
+    elif chosen != layers:
+        translation.set("lora.target_modules", _endings(chosen, layers))
+
+
+def _endings(chosen: list[str], layers: list[str]) -> list[str]:
+    """A layer that is chosen in every block is named once."""
+
+    def ending(name: str) -> str:
+        return re.sub(r"^.*?\.\d+\.", "", name)
+
+    left = set(layers) - set(chosen)
+    whole = {
+        end for end in map(ending, chosen) if not any(name.endswith(f".{end}") for name in left)
+    }
+    return list(dict.fromkeys(ending(name) if ending(name) in whole else name for name in chosen))
