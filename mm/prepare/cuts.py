@@ -14,7 +14,7 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from mm.media.frames import Timed
-from mm.prepare.shapes import COARSE, likeness
+from mm.prepare.shapes import BAR_LEVEL, COARSE, likeness
 
 TINY = (64, 36)  # width and height, whatever the proportions
 _NEIGHBOURS = 2  # on each side, that a frame is compared with
@@ -22,7 +22,7 @@ _NEIGHBOURS = 2  # on each side, that a frame is compared with
 _HELD_SECONDS, _HELD_SHARE, _HELD_LEVELS = 0.13, 0.25, (0.5, 2)
 _USUAL_DEVIATION, _LEAST_DEVIATION = 45, 6  # of a picture's levels
 _FLASH_SECONDS, _FLASH_LEVELS, _FLASH_LEFT = 0.4, 6, 0.2
-_WHITE, _SAME_SHOT = 225, 0.4
+_WHITE, _MOSTLY, _SAME_SHOT = 225, 0.8, 0.4
 
 
 @dataclass
@@ -126,7 +126,8 @@ def _may_start_flash(before: Seen, after: Seen) -> bool:
 
 def _is_white(seen: Seen) -> bool:
     """Whether it is too burnt out to show what it is of. Bars stay black."""
-    return np.count_nonzero(seen.grey > _WHITE) > 0.8 * np.count_nonzero(seen.grey > 24)
+    white, lit = (np.count_nonzero(seen.grey > level) for level in (_WHITE, BAR_LEVEL))
+    return bool(white > _MOSTLY * lit)
 
 
 def _flash(before: Seen, later: list[Seen]) -> list[Seen]:

@@ -7,14 +7,14 @@ import numpy as np
 
 COARSE = (32, 18)  # width and height, whatever the proportions
 _SURROUNDINGS = (9, 9)
-_BAR_LEVEL = 24
+BAR_LEVEL = 24
 _SHIFT = 2  # pixels
 
 
 def shapes_of(greys: Sequence[np.ndarray]) -> np.ndarray:
     """[N, H, W]: each picture less its local mean, without the bars that all of them have."""
     stack = np.stack(greys)
-    lit = stack.max(axis=0) >= _BAR_LEVEL
+    lit = stack.max(axis=0) >= BAR_LEVEL
     inside = stack[:, _between_bars(lit.any(axis=1)), _between_bars(lit.any(axis=0))]
     pictures = inside.astype(np.float32)
     return np.stack([picture - cv2.blur(picture, _SURROUNDINGS) for picture in pictures])
@@ -39,6 +39,6 @@ def likeness(first: np.ndarray, second: np.ndarray) -> float:
 
 def correlation(first: np.ndarray, second: np.ndarray) -> float:
     """Of two pictures' shapes, at the best small shift between them."""
-    padded = cv2.copyMakeBorder(first, *4 * [_SHIFT], cv2.BORDER_CONSTANT)
+    padded = np.pad(first, _SHIFT)
     best = cv2.matchTemplate(padded, second, cv2.TM_CCORR).max()
     return float(best / (cv2.norm(first) * cv2.norm(second) + 1e-6))
