@@ -1,8 +1,10 @@
-"""The record of what mm added to the rows of clips.csv, which tells it from what people typed."""
+"""What mm adds to the rows of clips.csv, and the record that tells it from what people typed."""
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ from mm.data.sources.manifests import tidy_path
 from mm.media.base import ClipError
 from mm.prepare.analysis import identity_of
 from mm.prepare.made import FOLDERS, content_of
-from mm.prepare.rows import SPEECH, Row
+from mm.prepare.rows import SPEECH, Place, Row
+
+log = logging.getLogger(__name__)
 
 
 class Added:
@@ -60,3 +64,33 @@ class Added:
                 row.identity = identity_of(row.media(folder, rate))
             if row.identity and identities.get(row.file, "") not in ("", row.identity):
                 row.added = {kind: text for kind, text in row.added.items() if not text}
+
+
+def lacks(kind: str, row: Row) -> bool:
+    """Whether it is for mm to make. The user's own file wins, and so does an emptied cell."""
+    return bool(row.path) and row.added.get(kind) != "" and not row.own_file(kind)
+
+
+def may_speak(row: Row) -> bool:
+    return bool(row.path) and row.added.get(SPEECH) != "" and row.origin != "emptied"
+
+
+def put_in(
+    rows: Sequence[Row], results: Mapping[str, Mapping[Place, str]], written: Sequence[Row]
+) -> None:
+    """`results` are by kind. A caption that no `written` row has was typed, and gets no speech."""
+    untyped = {(row.file, *row.captions) for row in written}
+    passed_over = 0
+    for row, (kind, found) in product(rows, results.items()):
+        if row.place not in found or row.added.get(kind) == "":
+            continue
+        row.added.pop(kind, None)
+        if not found[row.place]:
+            continue
+        is_typed = row.origin == "you" and row.captions and (row.file, *row.captions) not in untyped
+        if kind == SPEECH and is_typed:
+            passed_over += 1
+        else:
+            row.added[kind] = found[row.place]
+    if passed_over:
+        log.warning("%d clip(s) with speech keep the caption that you typed.", passed_over)

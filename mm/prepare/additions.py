@@ -22,6 +22,7 @@ from mm.media.audio import sound_seconds
 from mm.media.probing import probe
 from mm.media.span import WHOLE
 from mm.prepare import masks, speech
+from mm.prepare.added import lacks
 from mm.prepare.analysis import identity_of
 from mm.prepare.depth import Depth
 from mm.prepare.detector import Detector
@@ -75,7 +76,7 @@ class Additions:
         return value
 
     def detect(self, rows: Sequence[Row]) -> dict[Place, list[Any]]:
-        """For each row, the boxes of the subject in each key frame."""
+        """For each row that is to get a mask, the boxes of the subject in each key frame."""
         detector, rate = Detector(self._options), self._options.mask_rate
 
         def boxes_of(row: Row) -> list[Any]:
@@ -87,7 +88,14 @@ class Additions:
             )
             return [boxes.tolist() for boxes in masks.steady_boxes(found, detector.threshold)]
 
-        return self._ranks.each("search", rows, boxes_of)
+        boxes = self._ranks.each("search", [row for row in rows if lacks(LOSS_MASK, row)], boxes_of)
+        if rows and len(boxes) == len(rows) and not any(map(any, boxes.values())):
+            raise UserError(
+                f"--mask: the detector found no {' or '.join(detector.labels)} in any clip, so the "
+                f"dataset is left as it was. Try another label, a --mask-threshold under "
+                f"{detector.threshold:g}, or another --detector."
+            )
+        return boxes
 
     def mask(self, rows: Sequence[Row], found: Mapping[Place, list[Any]]) -> dict[Place, str]:
         segmenter, files = Segmenter(self._options), MadeFiles(self._output, LOSS_MASK)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mm.common.errors import UserError, did_you_mean
+from mm.common.errors import UserError, did_you_mean, first_line
 from mm.prepare.options import DETECTOR, Options
 from mm.prepare.pretrained import Pretrained
 
@@ -51,7 +51,11 @@ class Detector:
                     "any other, name a --detector that takes text, such as "
                     "IDEA-Research/grounding-dino-tiny."
                 )
-        _ = self._processor, self.source.digest
+        try:  # OWLv2's processor asks for SciPy only when it gets a picture.
+            self._processor(images=[Image.new("RGB", (64, 64))])
+        except ImportError as error:
+            raise self.source.error(f"cannot run: {first_line(error).rstrip('.')}") from None
+        _ = self.source.digest
 
     @cached_property
     def _names(self) -> dict[int, str]:

@@ -17,9 +17,9 @@ _THRESHOLDS = (45, 70, 110)
 
 def edges(pictures: Pictures) -> Iterator[tuple[Picture, np.ndarray]]:
     """White lines on black. One gain serves the whole clip, so dim footage has them too."""
-    samples, _ = previews.spread(pictures.media, 5, previews.AREA)
-    darkest, brightest = np.percentile(samples, [0.1, 99.9])
-    gain = _GAIN * 255 / max(brightest - darkest, _LEAST_CONTRAST)
+    small = Pictures(pictures.media, previews.AREA)
+    contrast = max(np.ptp(np.percentile(picture.pixels, [0.1, 99.9])) for picture in small)
+    gain = _GAIN * 255 / max(contrast, _LEAST_CONTRAST)
     before = np.False_
     for picture in pictures:
         smooth = cv2.GaussianBlur(picture.pixels.astype(np.float32), (0, 0), 1.2)

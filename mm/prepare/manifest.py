@@ -26,8 +26,10 @@ from mm.prepare.rows import COLUMNS, Column, Key, Row, Spans, numbered, span_as_
 
 NAME = "clips.csv"
 FORMAT_VERSION = 2
-_FIELDS = ("format_version", "share", "sides", "rows", "removed", "captioned", "source_spans")
-_FIELDS += ("added", "without_subject")
+_FIELDS = (
+    *("format_version", "share", "sides", "rows", "removed", "captioned", "source_spans"),
+    *("added", "without_subject"),
+)
 
 
 class Manifest:
@@ -108,6 +110,9 @@ class Manifest:
             if not row.captions and row.key in captioned:
                 row.origin = "emptied"
         return rows
+
+    def has_column(self, heading: str) -> bool:
+        return any(plain(name) == plain(heading) for name, _ in self._columns)
 
     def _bad_row(self, number: int, problem: str) -> UserError:
         return UserError(f"{self.path}, row {number}: {problem}. Mend it, and run this again.")

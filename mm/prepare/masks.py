@@ -100,7 +100,7 @@ def _carried(mask: np.ndarray, grey: np.ndarray, greys: list[np.ndarray]) -> Ite
     """The mask of `grey`, as it moves through each of `greys` in turn."""
     flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     moved = cv2.resize(mask.astype(np.float32), grey.shape[::-1], interpolation=cv2.INTER_AREA)
-    places = np.dstack(np.indices(grey.shape, np.float32)[::-1])
+    places = np.dstack([*np.indices(grey.shape, np.float32)[::-1]])
     for before, now in pairwise([grey, *greys]):
         if moved.any():
             origins = places + flow.calc(now, before, None)

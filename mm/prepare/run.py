@@ -1,21 +1,17 @@
 """The steps of `mm prepare`, in order."""
 
 import gc
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import product
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mm import device
 from mm.common.errors import UserError
 from mm.common.files import make_folder
-from mm.common.memo import digest_of
 from mm.common.migrations import looked_like
 from mm.common.outputs import remove_scratch
 from mm.common.progress import Progress, silent
@@ -26,6 +22,7 @@ from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
 from mm.distributed.world import connect
 from mm.loading.config import Config
+from mm.prepare import added, subjects
 from mm.prepare.additions import Additions
 from mm.prepare.analysis import Analysis
 from mm.prepare.captioner import Captioner
@@ -39,8 +36,6 @@ from mm.prepare.selection import Clip, Fit, select
 from mm.prepare.sharing import Ranks
 from mm.prepare.sides import choose_sides
 from mm.prepare.sources import Source, earlier_sources, list_sources
-
-log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -76,15 +71,15 @@ def prepare(
 
         results: dict[str, dict[Place, str]] = {}
         if options.mask:
-            boxes = additions.detect(wanted(partial(_lacks, LOSS_MASK)))
-            _note_subjects(clips, boxes, manifest, options)
-        _drop_without_subject(clips, manifest)
-        if options.mask:
-            results[LOSS_MASK] = additions.mask(wanted(partial(_lacks, LOSS_MASK)), boxes)
+            boxes = additions.detect(wanted(lambda row: bool(row.path)))
+            subjects.note(clips, boxes, manifest, options.labels)
+            results[LOSS_MASK] = additions.mask(wanted(partial(added.lacks, LOSS_MASK)), boxes)
+        else:
+            subjects.drop_as_before(clips, manifest)
         if options.control:
-            results[CONTROL] = additions.control(wanted(partial(_lacks, CONTROL)), fit)
+            results[CONTROL] = additions.control(wanted(partial(added.lacks, CONTROL)), fit)
         if options.transcriber:
-            results[SPEECH] = additions.transcribe(wanted(_may_speak))
+            results[SPEECH] = additions.transcribe(wanted(added.may_speak))
         captions: dict[Place, str] = {}
         if options.captioner:
             captions = _captions(wanted(_needs_caption), options, output, data, ranks)
@@ -95,7 +90,7 @@ def prepare(
             _fill_in((*fresh, *rows, *manifest.written.values()), captions, data.default_caption)
             if results or manifest.added.rows:
                 manifest.added.drop_stale(rows, output, data.rate)
-            _add(rows, results, [*fresh, *removed, *manifest.written.values()])
+            added.put_in(rows, results, [*fresh, *removed, *manifest.written.values()])
             manifest.write(rows, fresh, removed)
             report(sources, clips, rows, output, data, {*results, *manifest.added.kinds})
 
@@ -169,37 +164,6 @@ def _captions(
     )
 
 
-def _lacks(kind: str, row: Row) -> bool:
-    """Whether it is for mm to fill in. The user's own file wins, and so does an emptied cell."""
-    return bool(row.path) and row.added.get(kind) != "" and not row.own_file(kind)
-
-
-def _may_speak(row: Row) -> bool:
-    return bool(row.path) and row.added.get(SPEECH) != "" and row.origin != "emptied"
-
-
-def _clip_digest(clip: Clip) -> str:
-    return digest_of(clip.identity, clip.span)[:32]
-
-
-def _note_subjects(
-    clips: Sequence[Clip], found: Mapping[Place, list[Any]], manifest: Manifest, options: Options
-) -> None:
-    """Tells the record in which clips the detector found nothing."""
-    empty = {(key[0], span) for (key, span), boxes in found.items() if not any(boxes)}
-    reason = f"no subject: the detector found no {' or '.join(options.labels)} for --mask"
-    for clip in clips:
-        manifest.without_subject.pop(_clip_digest(clip), None)
-        has_own_mask = any((f"{LOSS_MASK}_path", 0) in row.cells for row in clip.source.rows)
-        if (tidy_path(clip.source.path), clip.span) in empty and not has_own_mask:
-            manifest.without_subject[_clip_digest(clip)] = reason
-
-
-def _drop_without_subject(clips: Sequence[Clip], manifest: Manifest) -> None:
-    for clip in clips:
-        clip.reason = clip.reason or manifest.without_subject.get(_clip_digest(clip), "")
-
-
 def _fill_in(
     rows: Iterable[Row], captions: Mapping[Place, str], default_caption: str | None
 ) -> None:
@@ -210,22 +174,3 @@ def _fill_in(
             row.captions, row.origin = [text], "model"
         elif not row.captions and default:
             row.captions, row.origin = [default], "default"
-
-
-def _add(
-    rows: Sequence[Row], results: Mapping[str, Mapping[Place, str]], ours: Sequence[Row]
-) -> None:
-    """`ours` has the rows with every caption that the user did not type. Only those get speech."""
-    untyped = {(row.file, *row.captions) for row in ours}
-    typed = 0
-    for row, (kind, found) in product(rows, results.items()):
-        if row.place not in found or row.added.get(kind) == "":
-            continue
-        row.added.pop(kind, None)
-        is_typed = row.origin == "you" and row.captions and (row.file, *row.captions) not in untyped
-        if kind == SPEECH and is_typed:
-            typed += bool(found[row.place])
-        elif found[row.place]:
-            row.added[kind] = found[row.place]
-    if typed:
-        log.warning("%d clip(s) with speech keep the caption that you typed, as it is.", typed)

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 
 _SOUNDSCAPE = re.compile(r"\s*\boverall_soundscape:|$")  # the field after H3's description
+_QUOTED = re.compile(r'<d>\[.*?\](.*?)</d>|["“「](.*?)["”」]|[:,] \'(.*?)\'(?!\w)')
+_SAME_WORDS = 0.6  # the likeness from which a quotation is taken for the transcript
 
 
 def sentence(language: str, words: str, model_id: str) -> str:
@@ -14,17 +17,25 @@ def sentence(language: str, words: str, model_id: str) -> str:
 
 
 def with_speech(captions: Sequence[str], speech: str) -> list[str]:
-    """Each caption with the sentence at the end of its description, unless it quotes speech."""
+    """Each caption with the sentence at the end of its description, unless it quotes that."""
     if not speech:
         return list(captions)
     return [_joined(caption, speech) for caption in captions] or [speech]
 
 
 def _joined(caption: str, speech: str) -> str:
-    if re.search(r"<d>|\b(says?|saying|said|asks?|shouts?|whispers?)\b[^.\"“]*[\"“]", caption):
+    said, *_ = _quotes(speech)
+    if any(
+        SequenceMatcher(None, said, quote, autojunk=False).ratio() > _SAME_WORDS
+        for quote in _quotes(caption)
+    ):
         return caption
     found = _SOUNDSCAPE.search(caption)
     assert found, "any text has an end"
     description, rest = caption[: found.start()], caption[found.start() :]
     stop = "." if description[-1:].isalnum() else ""
     return f"{description}{stop} {speech}{rest}".strip()
+
+
+def _quotes(text: str) -> list[str]:
+    return ["".join(groups).casefold() for groups in _QUOTED.findall(text)]

@@ -107,6 +107,7 @@ def controls_of(out):
     return [row["control_path"] for row in rows_of(out)]
 
 
+@pytest.mark.slow
 def test_edited_times_get_a_new_file_and_never_a_wrong_one(tmp_path, drawn):
     write_jumps(tmp_path / "raw/a.mp4", numbers=range(108))
     table = table_of(out := prepare(tmp_path / "raw", tmp_path / "set", *EDGES, *KEEP_ALL))
@@ -125,6 +126,7 @@ def test_edited_times_get_a_new_file_and_never_a_wrong_one(tmp_path, drawn):
     assert drawn == [1.01, 2.31, 3.3]
 
 
+@pytest.mark.slow
 def test_the_users_files_and_cells_win_and_nothing_is_done_twice(tmp_path, drawn):
     raw = write_shots(tmp_path / "home/raw/a.mp4", [27] * 4).parent
     table = table_of(out := prepare(raw, raw.with_name("set"), *EDGES))
@@ -144,6 +146,7 @@ def test_the_users_files_and_cells_win_and_nothing_is_done_twice(tmp_path, drawn
     assert files == {path.name: path.read_bytes() for path in (out / "controls").iterdir()}
 
 
+@pytest.mark.slow
 def test_a_replaced_source_loses_its_control_and_a_renamed_one_does_not(tmp_path, drawn):
     raw = write_shots(tmp_path / "raw/a.mp4", [27]).parent
     before = controls_of(out := prepare(raw, tmp_path / "set", *EDGES))

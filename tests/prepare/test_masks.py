@@ -13,6 +13,7 @@ from tests.support import media, runs
 from tests.support.checking import SIZE, run
 from tests.support.markers import KEEP_ALL, samples
 from tests.support.preparing import Page, prepare, rows_of, save_table, table_of, texture
+from tests.support.subsets import in_ci
 
 FULL_SIZE = ("data.height=64", "data.width=128", "data.fps=24", "data.frames=25")
 
@@ -82,6 +83,9 @@ def test_a_clip_without_the_subject_is_dropped_until_the_flags_change(raw, tmp_p
         assert Page(out).reasons() == {"a.mp4": "no subject"}
     assert len(calls) == count
 
+    status, _, said = run(*words, *flags, "--mask-threshold", 0.99)
+    assert status == 2 and "no person in any clip" in said and rows_of(out) == first
+
     table = table_of(out)
     save_table(out, [*table, ["../raw/a.mp4", "0", "1.125", "mine", "no", "", ""]])
     assert "No subject was found in ../raw/a.mp4 (0 s" in run(*words, *flags)[2]
@@ -90,7 +94,8 @@ def test_a_clip_without_the_subject_is_dropped_until_the_flags_change(raw, tmp_p
     table[1][-1] = ""
     save_table(out, table)
     assert "No subject" not in run(*words, *flags)[2] and table_of(out)[1][3:] == table[1][3:]
-    assert run(*words, *flags, "--mask-threshold", 0.99)[0] == 0 and len(rows_of(out)) == 1
+    (out / "clips.csv").unlink()
+    assert len(rows_of(prepare(raw, out, *flags[6:]))) == 2
 
 
 def test_doubtful_boxes_count_only_beside_sure_ones_and_a_gap_is_bridged():
@@ -126,7 +131,7 @@ def test_mistakes_are_refused_before_any_work(raw, tmp_path, tiny, flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["detector", "text_detector"])
+@pytest.mark.parametrize("kind", in_ci(["detector", "text_detector"], ["detector"]))
 def test_the_models_run_on_an_accelerator_as_on_the_host(raw, tmp_path, tiny, flags, kind):
     words = ["prepare", raw, *SIZE, "data.default_caption=x", *flags, "--mask-rate", 1]
     words += ["--detector", getattr(tiny, kind), "--mask", "person,traffic light"]

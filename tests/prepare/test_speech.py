@@ -65,8 +65,11 @@ def test_each_family_gets_the_form_of_its_own_prompts(tmp_path, heard):
     assert "hold only speech" in run(*words, tmp_path / "h3", "minimax-h3")[2]
     assert captions_of(tmp_path / "h3") == ["The speaker (S1) says: <d>[English] it at 0.0.</d>"]
     assert sentence("German", 'Sag "ja".', "ltx2") == "Someone says in German: \"Sag 'ja'.\""
-    quoted, fields = 'She says, "Hi."', "A baker.\n\noverall_soundscape: Wind."
-    assert with_speech([quoted, fields], "S.") == [quoted, fields.replace("r.", "r. S.")]
+    speech = sentence("English", "It's the first batch of the morning.", "minimax_h3")
+    quoted, sign = "He says: 'It's the first batch this morning!'", 'A sign says "Open".'
+    fields = "A baker.\n\noverall_soundscape: Wind."
+    expected = [quoted, f"{sign} {speech}", fields.replace("r.", f"r. {speech}")]
+    assert with_speech([quoted, sign, fields], speech) == expected
 
 
 def test_the_sound_that_a_row_names_is_carried_and_heard(tmp_path, heard, monkeypatch):
