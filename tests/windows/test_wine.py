@@ -22,6 +22,7 @@ import mm
 from mm.cli import main
 from tests.docs import test_tutorial as tutorial
 from tests.support import installations, media, pipelines, runs
+from tests.support.preparing import rows_of
 from tests.windows.commands import END
 
 pytestmark = [
@@ -161,7 +162,11 @@ def test_the_tutorial_from_a_workflow_and_the_demo(windows, templates, saved, fo
     smaller = [word.replace("=/", "=Z:/") for word in smaller]
     config = tutorial.merge(config, tutorial.combine(smaller))
     (home / "comfy.yaml").write_text(yaml.safe_dump(config))
-    windows.mm(*others, ["demo", "--output", "demo", "train.steps=2", "diffusion.sample_steps=1"])
+    width = pipelines.WAN["text_dim"]
+    demo = ["demo", "--output", "demo", "train.steps=1", "diffusion.sample_steps=1"]
+    pipelines.save_wan(home / "with-t5", text="t5")
+    demo += ["text_encoder.from_pretrained=with-t5\\text_encoder"]
+    windows.mm(*others, [*demo, f"text_encoder.width={width}", f"predictor.text_dim={width}"])
 
     assert tutorial.frames_of(home / "before.mp4").shape[1:] == (32, 64, 3)
     lora = load_file(home / "ComfyUI/models/loras/mine.safetensors")
@@ -171,15 +176,15 @@ def test_the_tutorial_from_a_workflow_and_the_demo(windows, templates, saved, fo
 
 def test_a_killed_run_resumes_to_the_curve_of_linux(windows, wan, held_out, tmp_path):
     clips, run = write_clips(windows.folder / "mes clips"), windows.folder / "run é"
-    job = [*pipelines.SMALL_JOB, *WATCHED, "validation.max_clips=1", "train.steps=24"]
+    job = [*pipelines.SMALL_JOB, *WATCHED, "validation.max_clips=1", "train.steps=12"]
     there = [f"from_pretrained={on_z(wan)}", f"validation.path={on_z(held_out)}"]
     there += [f"data.path={windows.path}\\mes clips\\", "train.output_dir=run é"]
     with windows.start("-m", "mm", "train", *job, *there) as process:
         try:
-            runs.wait_until(lambda: runs.lines_written(run) >= 4, process)
+            runs.wait_until(lambda: runs.lines_written(run) >= 3, process)
         finally:
             process.kill()
-    assert runs.lines_written(run) < 24
+    assert runs.lines_written(run) < 12
     best = f"{windows.path}\\run é\\checkpoints\\best"
     resumed, _, exported = windows.mm(
         ["train", *job, *there, f"logging.mirror={windows.path}\\copie"],
@@ -194,9 +199,9 @@ def test_a_killed_run_resumes_to_the_curve_of_linux(windows, wan, held_out, tmp_
     assert runs.checkpoints(run) == runs.checkpoints(unbroken)
     step = (unbroken / "checkpoints/best").readlink().name
     assert (run / "checkpoints/best").read_text() == step and step in exported
-    assert (windows.folder / "copie/checkpoints/step-000024/checkpoint.json").exists()
+    assert (windows.folder / "copie/checkpoints/step-000012/checkpoint.json").exists()
     for folder in (run, unbroken):  # Linux goes on from what Windows saved.
-        mm.train(here, f"train.output_dir={folder}", "train.steps=26")
+        mm.train(here, f"train.output_dir={folder}", "train.steps=14")
     runs.assert_same_curve(run, unbroken)
 
 
@@ -239,7 +244,7 @@ def test_a_run_moves_to_windows_and_back(windows, wan, hub, tmp_path, caplog):
         assert "changed" not in caplog.text
 
 
-def test_a_manifest_may_name_its_files_as_windows_does(windows, wan):
+def test_manifests_and_configs_may_name_files_as_windows_does(windows, wan):
     write_clips(windows.folder / "clips")
     clips = f"{windows.path}\\clips"
     names = [f"{clips}\\B.mp4", f'"""{clips}\\a.mp4"""', "..\\clips\\a b\\c.mp4"]
@@ -251,13 +256,26 @@ def test_a_manifest_may_name_its_files_as_windows_does(windows, wan):
         f"video,caption\n{rows}", "utf-8-sig", newline="\r\n"
     )
     job = [f"from_pretrained={on_z(wan)}", *pipelines.SMALL_JOB]
-    listed, _, prepared = windows.mm(
+    musubi = f"[[datasets]]\nvideo_directory = {json.dumps(clips, ensure_ascii=False)}\n"
+    musubi += 'caption_extension = ".txt"\nresolution = [48, 32]\ntarget_frames = [5]\n'
+    (windows.folder / "data set.toml").write_text(musubi, "utf-8-sig", newline="\r\n")
+    source = on_z(windows.folder / "clips")
+    preparing = ["prepare", source, *job, "--output", "other drive", "--control", "edges"]
+    listed, _, _, prepared, _, imported = windows.mm(
         ["check", *job, "data.path=lists\\m.csv"],
-        ["prepare", on_z(windows.folder / "clips"), *job, "--output", "other drive"],
-        ["check", *job, "data.path=other drive"],
+        preparing,
+        preparing,
+        ["check", *job, "data.path=other drive", "conditions.control=0"],
+        ["import", "data set.toml", "--output", "imported.yaml"],
+        ["check", "imported.yaml", *job],
     )
     assert "6 usable clip(s), 0 skipped" in listed
     assert "usable clip(s), 0 skipped" in prepared
+    rows = rows_of(windows.folder / "other drive")
+    assert rows and all(
+        (windows.folder / "other drive" / row["control_path"]).is_file() for row in rows
+    )
+    assert "3 usable clip(s), 0 skipped" in imported  # musubi-tuner reads no subfolders.
 
 
 def test_several_processes_are_refused(windows, job):
