@@ -1,5 +1,6 @@
 """This rank's place in a layout, and its process groups."""
 
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from mm.common.errors import UserError
 from mm.device import current
 from mm.distributed.groups import my_group, take_buffers
 from mm.distributed.layout import Layout
@@ -31,6 +33,8 @@ class Mesh:
         self.pp_rank, self.dp_rank, self.cp_rank, self.tp_rank = place.tolist()
         if not self.distributed:
             return
+        if sys.platform == "win32":
+            raise UserError("parallel.mode=megatron needs Linux. Remove that key.")
         if not dist.is_initialized():  # Megatron wants groups even for one process
             dist.init_process_group(current().backend, store=dist.HashStore(), rank=0, world_size=1)
         if layout.ranks > 1:

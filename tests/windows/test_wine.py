@@ -10,6 +10,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -284,6 +285,16 @@ def test_several_processes_are_refused(windows, job):
     assert "one process on one card" in windows.python(
         "-m", "mm", "train", *words, status=2, **launched
     )
+
+
+def test_megatron_is_refused(windows, job):
+    words = [word.replace("=/", "=Z:/") for word in job]
+    (said,) = windows.mm(["train", *words, "parallel.mode=megatron"], statuses=[2])
+    assert "parallel.mode=megatron needs" in said and "Linux" in said
+
+
+def test_the_code_uses_only_what_python_and_torch_have_on_windows(tmp_path):
+    runs.finish([sys.executable, "-m", "mypy", "--platform", "win32", "--cache-dir", tmp_path])
 
 
 def test_triton_windows_needs_no_other_compiler(windows):
