@@ -235,6 +235,11 @@ class DataConfig(DatasetOptions):
         return [DatasetConfig(**shared | item.model_dump(exclude_none=True)) for item in listed]
 
     @property
+    def has_own_sizes(self) -> bool:
+        """Whether any dataset has."""
+        return any(dataset.has_sizes for dataset in self.datasets)
+
+    @property
     def windows(self) -> list[Window | None]:
         """Each dataset's own, or else this section's."""
         return [dataset.window or self.window for dataset in self.datasets]

@@ -8,8 +8,9 @@ from itertools import islice
 
 from mm.common.files import GIB
 from mm.common.progress import working
-from mm.data.stages import describe_shapes
+from mm.config.values import Shape
 from mm.device.memory import USABLE
+from mm.loading.config import Config
 from mm.parallel.experts import census
 from mm.parallel.layouts import can_stream, refusal, valid_layouts
 from mm.planning.cluster import Cluster
@@ -60,11 +61,7 @@ def advice(
     lines = [" ".join(words) for words in _Adviser(job, [closest, *others], cluster).lines()]
     if enough := _enough_memory_gb(job, closest, cluster):
         lines.append(f"train.memory_gb={enough:g}, on a device that has as much")
-    text = "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
-    if any(dataset.has_sizes for dataset in job.config.data.datasets):
-        largest = describe_shapes([job.workload.largest])
-        text += f"\nThe largest samples are {largest}. Smaller sizes in data.path need less."
-    return text
+    return "\n  ".join(["Any one of these would fit:", *lines]) if lines else "Free some of it."
 
 
 class _Adviser:
@@ -146,14 +143,29 @@ def _changes(job: TrainingMemory, whole_rows: bool) -> list[Change]:
 
 
 def _smaller_clips(job: TrainingMemory) -> Change:
-    data = job.config.data
-    if any(dataset.has_sizes for dataset in data.datasets):
-        return []  # The keys of `data` would not reach them.
-    buckets: Values = {}
-    if data.buckets:  # Automatic ones stay, which stated sizes would switch off.
-        buckets["data.buckets"] = None if data.listed_buckets else data.buckets
-    shapes = smaller_shapes(job.spec, job.workload.largest)
-    return [buckets | dict(zip(SIZES, shape, strict=True)) for shape in shapes]
+    """The largest samples shrink, and so do those of other datasets that would then be larger."""
+    spec, workload = job.spec, job.workload
+    degrees = []
+    for target in smaller_shapes(spec, workload.largest):
+        values: Values = {}
+        for prefix in workload.by_keys:
+            own = workload.largest_under(prefix)
+            shapes = [own, *smaller_shapes(spec, own)]
+            shape = next((s for s in shapes if spec.tokens(s) <= spec.tokens(target)), shapes[-1])
+            if shape != own:
+                values |= _resized(job.config, prefix, shape)
+        degrees.append(values)
+    return degrees
+
+
+def _resized(config: Config, prefix: str, shape: Shape) -> Values:
+    data = config.held_out if prefix.startswith("validation") else config.data
+    assert data
+    sizing = data.sizings.get(prefix.replace("validation", "data"), data)
+    values: Values = {}
+    if sizing.buckets:  # Automatic ones stay, which stated sizes would switch off.
+        values[f"{prefix}.buckets"] = None if sizing.listed_buckets else sizing.buckets
+    return values | {f"{prefix}.{name}": side for name, side in zip(SIZES, shape, strict=True)}
 
 
 def _spelled_out(values: Values, estimate: Estimate) -> Values:

@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,20 @@ def _counts(datasets: Sequence[Dataset]) -> Counter[Shape]:
     return sum((Counter(dataset.counts()) for dataset in datasets), Counter[Shape]())
 
 
+def _by_keys(datasets: Sequence[Dataset]) -> dict[str, Counter[Shape]]:
+    """Clips that validate in the training data's buckets have no keys, and are left out."""
+    train = datasets[0]
+    found = defaultdict[str, Counter[Shape]](Counter)
+    for dataset in datasets:
+        section = "data" if dataset.listing is train.listing else "validation"
+        for index, source in enumerate(dataset.sources):
+            if source.has_sizes:
+                found[f"{section}.path.{index}"].update(dataset.counts(index))
+            elif section == "data" or not train.config.has_own_sizes:
+                found["data"].update(dataset.counts(index))
+    return {prefix: clips for prefix, clips in found.items() if clips}
+
+
 @dataclass(frozen=True)
 class Workload:
     clips: Mapping[Shape, int]  # how many of each shape; 0 where the data was not read
@@ -46,6 +60,8 @@ class Workload:
     stages: Sequence[Stage] = ()
     in_stages: Mapping[Shape, int] = field(default_factory=dict)  # `clips`, at the smaller sizes
     tokens: Mapping[Shape, int] = field(default_factory=dict)  # of those shapes
+    # `clips` again, by the prefix of the keys that set their sizes.
+    by_keys: Mapping[str, Mapping[Shape, int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, config: Config, datasets: Sequence[Dataset], done: int = 0) -> "Workload":
@@ -62,7 +78,8 @@ class Workload:
         in_stages = _counts(by_stage(datasets[0])[:-1])
         clips = _counts(datasets)
         tokens = {shape: config.spec.tokens(shape) for shape in (*clips, *in_stages)}
-        return cls(clips, held_out, repeats, disk, references, stages, in_stages, tokens)
+        by_keys = _by_keys(datasets)
+        return cls(clips, held_out, repeats, disk, references, stages, in_stages, tokens, by_keys)
 
     @classmethod
     def assumed(cls, config: Config) -> "Workload":
@@ -71,8 +88,15 @@ class Workload:
         clips = dict.fromkeys(config.data.all_shapes, 0)
         in_stages = dict.fromkeys(config.data.stage_shapes, 0)
         tokens = {shape: config.spec.tokens(shape) for shape in (*clips, *in_stages)}
-        held_out = _most_held_out(config)
-        return cls(clips, held_out, stages=stages, in_stages=in_stages, tokens=tokens)
+        sizings = config.data.sizings.items()
+        return cls(
+            clips,
+            _most_held_out(config),
+            stages=stages,
+            in_stages=in_stages,
+            tokens=tokens,
+            by_keys={prefix: dict.fromkeys(sizing.shapes, 0) for prefix, sizing in sizings},
+        )
 
     @property
     def at_all_sizes(self) -> Mapping[Shape, int]:
@@ -83,6 +107,9 @@ class Workload:
     @property
     def largest(self) -> Shape:
         return max(self.clips, key=self._size)
+
+    def largest_under(self, prefix: str) -> Shape:
+        return max(self.by_keys[prefix], key=self._size)
 
     @property
     def smallest(self) -> Shape:

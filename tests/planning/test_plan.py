@@ -232,6 +232,25 @@ def test_advice_leaves_out_tiled_decoding_where_it_is_on_already(saved, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stills", "shrunk"), [(256, "1"), pytest.param(768, "01", marks=pytest.mark.exhaustive)]
+)
+def test_smaller_sizes_are_offered_for_the_datasets_that_need_them(
+    wan, clips, planned, capsys, stills, shrunk
+):
+    job = [f"from_pretrained={wan}", f"data.path=[{clips}, {clips}]", "data.fps=8"]
+    for index, (frames, side) in enumerate([(1, stills), (9, 512)]):
+        sizes = {"frames": frames, "height": side, "width": side}
+        job += [f"data.path.{index}.{name}={value}" for name, value in sizes.items()]
+    gib = 0.05
+    assert main(["plan", *job, "--devices", "1", "--memory-gb", str(gib)]) == 0
+    lines = capsys.readouterr().out.partition("would fit:\n")[2].splitlines()
+    (offered,) = [line.split() for line in lines if "data.path." in line]
+    assert {word.split(".")[2] for word in offered if word.startswith("data.")} == set(shrunk)
+    assert planned(*job, *offered, gib=gib)["fits"]
+
+
+@pytest.mark.slow
 def test_the_data_decides_the_sizes_and_whether_to_store(planned, job):
     job += ["train.device=cuda", "data.buckets=[[5,32,48],[81,480,832]]"]
     assert planned(*job)["memory_gb"] < 0.1 < planned(*job, "data.path=elsewhere")["memory_gb"]
