@@ -1,13 +1,14 @@
 """The loss of each stream, and their weighted sum."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from mm.common.errors import UserError
 from mm.nn.features import NOTHING, VIDEO, Tensors, by_name
 from mm.objectives.base import Objective
-from mm.recipes.noising import NoisedBatch, Target
+from mm.recipes.noising import REDUCED, NoisedBatch, Target
 
 
 def stream_losses(
@@ -51,3 +52,22 @@ def checked_losses(returned: Tensor | Tensors, batch: NoisedBatch, recipe: str) 
                 f"does, and returned the shape {list(loss.shape)}."
             )
     return losses
+
+
+def bypasses_reduce(losses: Iterable[Tensor], outputs: Iterable[Tensor]) -> bool:
+    """Whether a gradient would reach one of a network's outputs without passing a `reduce`.
+
+    It follows autograd's graph, so it computes nothing and does not wait for the device.
+    """
+    ends = {get_gradient_edge(output).node for output in outputs if output.requires_grad}
+    waiting = [loss.grad_fn for loss in losses]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or REDUCED in node.metadata:
+            continue
+        if node in ends:
+            return True
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return False

@@ -20,6 +20,8 @@ from mm.nn.states import Inputs, Stream
 from mm.objectives.base import Noised, Span
 from mm.objectives.stratified import stratified_generator
 
+REDUCED = "mm.reduced"  # marks the nodes of autograd's graph at which a `reduce` ends
+
 
 class Target(NamedTuple):
     """What the predictor should output for one stream, and how much each value counts.
@@ -39,9 +41,14 @@ class Target(NamedTuple):
     def reduce(self, error: Tensor) -> Tensor:
         """Turn an error shaped like `values` into each sample's weighted, masked mean, [B]."""
         if self.mask is None:
-            return error.flatten(1).mean(1) * self.weight
-        mask = self.mask.flatten(1)
-        return (error.flatten(1) * mask).sum(1) / mask.sum(1).clamp(min=1e-12) * self.weight
+            mean = error.flatten(1).mean(1)
+        else:
+            mask = self.mask.flatten(1)
+            mean = (error.flatten(1) * mask).sum(1) / mask.sum(1).clamp(min=1e-12)
+        loss = mean * self.weight
+        if not torch.compiler.is_compiling() and loss.grad_fn:
+            loss.grad_fn.metadata[REDUCED] = True
+        return loss
 
     def squared_error(self, prediction: Tensor) -> Tensor:
         """The reduced squared error, [B], of a prediction shaped like `values`."""

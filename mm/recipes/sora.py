@@ -1,6 +1,5 @@
 """The `sora` recipe: a predictor learns its diffusion objective."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from mm.common.errors import UserError
 from mm.config.conditions import LOSS_MASK
+from mm.data.dataset import Dataset
 from mm.data.feeds.features import FeatureFeed
 from mm.data.splits import Clips
 from mm.data.store import recorded_digests
@@ -28,15 +28,13 @@ from mm.parallel.network import LossFn, Network
 from mm.recipes.base import Recipe, StepResult
 from mm.recipes.checks import check_predictor, check_store
 from mm.recipes.guidance import keep_guidance
-from mm.recipes.losses import checked_losses, stream_losses, total_loss
+from mm.recipes.losses import bypasses_reduce, checked_losses, stream_losses, total_loss
 from mm.recipes.means import Means
 from mm.recipes.modules import AddedModule
 from mm.recipes.noising import NoisedBatch, add_noise, stream_names
 from mm.recipes.packing import noise_pack, pack_losses
 from mm.sampling.previews import Panel, Previewer, Variant
 from mm.weights.shards import Shard
-
-log = logging.getLogger(__name__)
 
 PREDICTOR = "predictor"
 AddNoise = Callable[[Any], NoisedBatch]
@@ -102,6 +100,7 @@ class SoraRecipe(Recipe):
         self.spec = config.spec
         self.options: Any = self.Options and self.Options(**config.options)
         self.feed: FeatureFeed = FeatureFeed(job, data)
+        self._weighting = _weighting(data.train)
         keeps_guidance = self._keeps_guidance(config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
         self._previewer = Previewer(self.feed) if config.preview else None
@@ -297,6 +296,11 @@ class SoraRecipe(Recipe):
 
     def _asking_for_hidden_states(self, add_noise: AddNoise, samples: Any) -> NoisedBatch:
         batch = add_noise(samples)
+        if self._weighting and batch.target.mask is None and _has_masks(samples):
+            raise UserError(
+                f"recipe={self.config.recipe}: add_noise gave the target no mask, so it would "
+                f"ignore {self._weighting}."
+            )
         inputs = batch.inputs._replace(hidden_blocks=tuple(self.hidden_blocks))
         return batch._replace(inputs=inputs)
 
@@ -311,6 +315,11 @@ class SoraRecipe(Recipe):
             hidden_states={i: outputs[hidden_name(i)] for i in batch.inputs.hidden_blocks},
         )
         given = checked_losses(loss(predictions[VIDEO], batch), batch, self.config.recipe)
+        if self._weighting and bypasses_reduce(given.values(), outputs.values()):
+            raise UserError(
+                f"recipe={self.config.recipe}: a term of its loss ends with neither a target's "
+                f"reduce nor reduce_tokens, so it would ignore {self._weighting}."
+            )
         losses = stream_losses(predictions, batch.targets, given)
         for name in self._logged_streams():
             if name in losses:
@@ -331,9 +340,6 @@ class SoraRecipe(Recipe):
         recipe = f"recipe={self.config.recipe}"
         if self.hidden_blocks and not isinstance(self.network.stages[0], Transformer):
             raise UserError(f"{recipe} has hidden_blocks, and a UNet has no row of blocks.")
-        has_masks = LOSS_MASK in self.feed.data.train.condition_counts()
-        if self.hidden_blocks and has_masks and self.config.data.use_loss_masks:
-            log.info("%s: a loss on hidden states needs reduce_tokens to follow the masks.", recipe)
         added = {id(w) for module in self._added_modules for w in module.parameters.values()}
         for name, value in vars(self).items():
             if any(id(weight) not in added for weight in _trainable_weights(value)):
@@ -342,6 +348,21 @@ class SoraRecipe(Recipe):
                     "If they are meant to stay fixed, call requires_grad_(False) on it. To train "
                     "them, create the module with self.add_module."
                 )
+
+
+def _weighting(data: Dataset) -> str:
+    """What weights the loss in this job, if anything does, and how to do without it."""
+    if data.config.use_loss_masks and LOSS_MASK in data.condition_counts():
+        return "the loss masks. To train without them, set data.use_loss_masks=false"
+    if any(source.loss_weight not in (None, 1) for source in data.sources):
+        return "loss_weight. To train without it, remove it from data.path"
+    return ""
+
+
+def _has_masks(samples: object) -> bool:
+    """A recipe's own `step` may pass its micro-batches in any form."""
+    listed = samples if isinstance(samples, list | tuple) else ()
+    return any(isinstance(sample, Features) and sample.mask is not None for sample in listed)
 
 
 def _trainable_weights(value: object) -> Iterator[Tensor]:

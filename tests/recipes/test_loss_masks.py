@@ -16,7 +16,7 @@ from mm.media.audio import Sound
 from mm.media.writing import write_video
 from mm.recipes.losses import stream_losses, total_loss
 from mm.recipes.sora import SoraRecipe
-from tests.support import families, loss_masks, media, models, pipelines, runs
+from tests.support import families, loss_masks, media, models, pipelines, plugins, runs
 from tests.support.subsets import in_ci
 
 CASES = {str(case): case for case in families.CASES}
@@ -178,6 +178,30 @@ def test_a_store_batches_and_packs_give_one_curve_and_a_new_mask_counts(masked, 
         trained("online", "train.steps=3")
     runs.assert_same_curve(again := trained("stored-again", *store), trained("online-again"))
     assert runs.curve(again)[0, 1] != pytest.approx(runs.curve(online)[0, 1], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_plug_in_that_would_ignore_the_masks_is_refused(masked, monkeypatch):
+    """The term on hidden states is the one that ignores them, until it is mended."""
+    masked += ["recipe=tests.support.plugins:Repa", "validation=null", "train.steps=1"]
+    with pytest.raises(mm.UserError, match=r"neither .* set data\.use_loss_masks=false"):
+        mm.train(masked)
+
+    def loss(recipe, prediction, batch):
+        decay = sum(weight.square().sum() for weight in recipe.projector.parameters())
+        error = recipe.projector(batch.hidden_states[1]).square().mean(-1)
+        return batch.target.squared_error(prediction) + recipe.reduce_tokens(error, batch) + decay
+
+    monkeypatch.setattr(plugins.Repa, "loss", loss)
+    assert len(runs.metrics(mm.train(masked))) == 1
+
+    def add_noise(recipe, samples):
+        batch = SoraRecipe.add_noise(recipe, samples)
+        return batch._replace(target=batch.target._replace(mask=None))
+
+    monkeypatch.setattr(plugins.Repa, "add_noise", add_noise)
+    with pytest.raises(mm.UserError, match="gave the target no mask"):
+        mm.train(masked, "train.steps=2")
 
 
 LAYOUTS = {

@@ -5,8 +5,11 @@ import json
 import pytest
 import torch
 
+import mm
+from mm.recipes.distill.dmd2 import Dmd2Recipe
+from mm.recipes.sora import SoraRecipe
 from mm.recipes.vae.recipe import VaeRecipe
-from tests.support import gradients, media, models, pipelines, runs
+from tests.support import gradients, media, models, pipelines, plugins, runs
 from tests.support.subsets import in_ci
 
 pytestmark = pytest.mark.slow
@@ -17,6 +20,7 @@ RECIPES = {
     "dpo": pipelines.DPO,
     "distill": ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2"],
     "dmd2": pipelines.DMD2,
+    "dmd2-student": [*pipelines.DMD2, "text_encoder.scale=8"],
     "vae": [*pipelines.VAE_JOB, *pipelines.TINY_VAE, "vae.gan_start=1"],
     "sound": [],
 }
@@ -43,6 +47,8 @@ def test_each_samples_gradient_is_scaled_by_its_datasets_factor(
     job = [*pipelines.SMALL_JOB, "data.workers=0", "train.global_batch_size=12"]
     if name != "vae":
         job.append(f"from_pretrained={saved('wan')}")
+    if name == "dmd2-student":  # Without the critic's update, which comes first.
+        monkeypatch.setattr(Dmd2Recipe, "step", SoraRecipe.step)
     first = second = clips
     if name == "dpo":
         first = second = media.write_pairs(tmp_path / "pairs.csv", clips, [(0, 1), (2, 3)])
@@ -70,6 +76,23 @@ def test_a_factor_of_zero_hides_that_dataset_and_its_sound(saved, conditioned, t
     ]
     assert found[0][0] == found[1][0] and found[0][1].any()
     assert torch.equal(found[0][1], found[1][1])
+
+
+def test_a_large_factor_is_not_taken_for_divergence(job, clips):
+    job += [paths(clips, clips, (1, 1000)), "train.global_batch_size=1", "train.max_bad_steps=1"]
+    losses = runs.curve(mm.train(job, "train.seed=0"))[:, 1]
+    assert len(losses) == 4 and losses.max() > 100 * max(1, losses[0])
+
+
+def test_a_plug_in_that_would_ignore_the_factor_is_refused(job, clips, monkeypatch):
+    def loss(recipe, prediction, batch):
+        return (prediction - batch.target.values).abs().flatten(1).mean(1)
+
+    monkeypatch.setattr(plugins.Averaging, "loss", loss)
+    job += ["recipe=tests.support.plugins:Averaging", "train.steps=1"]
+    with pytest.raises(mm.UserError, match="neither .* would ignore loss_weight"):
+        mm.train(job, paths(clips, clips, (1, 2)))
+    assert len(runs.metrics(mm.train(job, paths(clips, clips)))) == 1
 
 
 LAYOUTS = {
