@@ -3,6 +3,7 @@
 import logging
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from mm.config.values import Shape
 from mm.data.changes import Changes
@@ -37,6 +38,7 @@ class Data(ABC):
     fingerprint: str
     held_out_fingerprint = ""
     shape: Shape = (1, 1, 1)
+    buckets: Sequence[Shape] = ()  # as a checkpoint's manifest has them
 
     @abstractmethod
     def __len__(self) -> int:

@@ -19,7 +19,7 @@ from mm.data.dataset import Dataset, bucketed, scan
 from mm.data.index import PROBE_ALL_UP_TO
 from mm.data.loader import SampleReader, prefetch, read_sample
 from mm.data.loss_masks import read_loss_mask
-from mm.data.order import clips_of, order_of
+from mm.data.order import Sample, clips_of, order_of
 from mm.data.shares import SourceShare, numbered_folders, shares_of
 from mm.data.sound import SoundCount, count_sound
 from mm.data.sources.entry import paths_by_kind
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 DECODED_CLIPS = 200
 _SHEET_SAMPLES, _SHEET_COLUMNS, _SHEET_HEIGHT = 24, 3, 112
+_SEARCHED_SAMPLES = 100_000  # for a dataset that seldom comes
 
 
 @dataclass
@@ -242,16 +243,27 @@ def _decode(
     return failures
 
 
+def _first_samples(config: Config, dataset: Dataset) -> list[Sample]:
+    """The first of each dataset, since one may fill many batches. A clip is shown once."""
+    order = order_of(dataset, config.train.global_batch_size, config.train.seed)
+    sizes = np.bincount(dataset.source) // order.stride
+    room = sizes.clip(max=max(1, _SHEET_SAMPLES // order.stride // np.count_nonzero(sizes)))
+    samples = (sample for step in count(1) for sample in order.samples(step))
+    shown: dict[int, Sample] = {}
+    for sample in islice(samples, _SEARCHED_SAMPLES):
+        source = dataset.source[sample.clip]
+        if room[source] and sample.clip not in shown:
+            shown[sample.clip] = sample
+            room[source] -= 1
+        if not room.any():
+            break
+    return list(clips_of(list(shown.values()), order.stride))
+
+
 def _draw(config: Config, dataset: Dataset, path: Path, ledger: Ledger | None) -> bool:
     """The run's first samples, each as its first, middle and last frame, with any loss mask."""
-    order = order_of(dataset, config.train.global_batch_size, config.train.seed)
-    samples = (
-        sample for step in count(1) for sample in clips_of(order.samples(step), order.stride)
-    )
     strips, labels = [], list[str]()
-    for loaded in map(
-        SampleReader(dataset, config.train.seed), islice(samples, min(len(dataset), _SHEET_SAMPLES))
-    ):
+    for loaded in map(SampleReader(dataset, config.train.seed), _first_samples(config, dataset)):
         assert not isinstance(loaded.video, dict)
         frames = loaded.video.permute(1, 2, 3, 0).numpy()
         mask = None if loaded.loss_mask is None else loaded.loss_mask.numpy()

@@ -49,7 +49,10 @@ _NAMED_SKIPS = 20
 _MOST_REPEATED = 10**8  # samples that repeats add to an epoch, whose order is held in memory
 _A_STILL = "a still: this model is given the first frame, so it has nothing to learn from one"
 _HINTS = {
-    "too short": "Lower data.frames, add a shorter bucket, or set data.buckets=auto.",
+    "too short": (
+        "Lower data.frames, add a shorter bucket, or set data.buckets=auto. For a dataset with its "
+        "own sizes, those are keys of data.path.N."
+    ),
     "no caption": "Write captions, set data.default_caption, or run mm prepare with --captioner.",
     "a still": "Train stills on a text-to-video model, or set data.skip_stills=false.",
     ABSENT: "If the files are in another folder, set data.media_root.",
@@ -188,6 +191,10 @@ class Dataset:
             counts[shape] += int(count)
         return {shape: count for shape, count in counts.items() if count}
 
+    def buckets_for_others(self) -> list[Shape]:
+        """Those that its clips fill, if the keys of `data` alone do not say how it trains."""
+        return list(self.counts()) if self.config.has_own_sizes else []
+
     def usual_shape(self) -> Shape:
         """The fullest bucket, with repeats, and of the videos if there are any.
 
@@ -196,7 +203,7 @@ class Dataset:
         """
         counts = self._by_shape(np.bincount(self.bucket, self.repeats))
         counts = {shape: count for shape, count in counts.items() if shape[0] > 1} or counts
-        if any(source.has_sizes for source in self.sources):
+        if self.config.has_own_sizes:
             # Of a folder that is listed at several sizes, the largest wins the tie.
             counts = dict(sorted(counts.items(), key=lambda item: -math.prod(item[0])))
         elif not self.config.auto_length:
@@ -323,7 +330,15 @@ class Dataset:
                 raise UserError(f"data.path: every row of {dataset.path} is held out.")
             passed_over = self.config.skip_stills and dataset.media == "images"
             if has_rows and dataset.path not in in_use and (dataset.weight or not passed_over):
-                raise UserError(f"data.path: none of the clips in {dataset.path} is usable.")
+                raise self._none_usable(index)
+
+    def _none_usable(self, source: int) -> UserError:
+        text = f"data.path: none of the clips in {self.sources[source].path} is usable."
+        if rows := [row for row in self.errors if self.listing.source[row] == source]:
+            reason = self.errors[min(rows)]
+            hint = _HINTS.get(reason.partition(":")[0], "")
+            text += f" {self.listing[min(rows)].media.name}: {reason}. {hint}"
+        return UserError(text.rstrip())
 
     def announce(self, title: str = "Data") -> None:
         """Say what will be used and what will not, and stop if that is too little."""

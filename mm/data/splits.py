@@ -60,6 +60,8 @@ def held_out_of(config: Config, train: Dataset, read: Callable[..., Dataset] = s
         return marked_rows(data, train.listing)
     if not config.validation.path:
         raise UserError("validation.path is missing, and data.path has no held-out rows.")
+    if config.validation.path != config.data.path and (buckets := train.buckets_for_others()):
+        data = data.model_copy(update={"buckets": buckets})
     with _about_validation():
         return read(data, validating=True)
 
@@ -139,6 +141,7 @@ class Clips(Data):
         self._whole = read(config.data) if scanned is None else scanned
         self._announce(self._whole, "Data")
         _require_cut(self._whole)
+        self.buckets = self._whole.buckets_for_others()
         last = world.on_main(lambda: latest_readable(run))
         self.held_out: Dataset | None = None
         self.held_out_samples: list[Sample] = []
@@ -153,6 +156,8 @@ class Clips(Data):
             if (count := len(self.held_out_samples)) < held.samples:
                 log.info("Validating on %d of them, as validation.max_clips says.", count)
             method = config.validation.model_dump(exclude={"path", "every"})
+            if self.buckets:  # Losses at other sizes do not compare.
+                method["buckets"] = list(held.counts())
             stored = last[1].held_out if last else None
             self.held_out_fingerprint = migrations.held_out_digest(stored, held.fingerprint, method)
             if config.data.on_overlap == "skip":

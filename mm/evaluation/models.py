@@ -25,6 +25,7 @@ from mm.loading.source import ModelSource
 from mm.loading.trained import Trained
 from mm.sampling.pipeline import Pipeline
 from mm.sampling.request import Request
+from mm.weights.checkpoint import Manifest
 
 _SIZE = ("frames", "height", "width", "fps")
 _CAPTIONS = ("trigger", "default_caption", "caption_lines", "spans", "window")
@@ -167,7 +168,7 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
             )
             config = _with_data(
                 pipeline.config,
-                run.manifest.config if run else {},
+                run.manifest if run else None,
                 bool(source.run) or alike,
                 options,
             )
@@ -207,27 +208,27 @@ def _at_size_of(lead: ModelSource, source: ModelSource) -> ModelSource:
     return replace(source, config=config)
 
 
-def _with_data(config: Config, saved: Tree, sized: bool, options: Options) -> Config:
+def _with_data(config: Config, manifest: Manifest | None, sized: bool, options: Options) -> Config:
     """The user's own keys, over those that the run trained with."""
     path = options.data.absolute()
     stated = config.stated_keys()
     values: dict[str, Any] = {}
     validation = ValidationConfig()
-    if saved:
+    if manifest:
+        saved = manifest.config
         data = validate(DataConfig, saved["data"], "data")
         validation = validate(ValidationConfig, saved.get("validation") or {}, "validation")
         resized = stated & {f"data.{key}" for key in (*_SIZE, "buckets")}
         known = any(_is_same(path, place) for place in (data.path, validation.path))
         keys = [*_CAPTIONS, *_LOSS_MASKS]
-        sizing: DataConfig | None = data
-        if not _is_same(path, validation.path):
-            # If every dataset has its own sizes, other clips take the run's usual one.
-            sizing = data.sized_at(path) or data.sizings.get("data")
-        if sizing and sized and not resized:
+        sizing = data
+        if manifest.buckets:  # Clips that are in none of its datasets are read as in validation.
+            sizing = data.sized_at(path) or data.model_copy(update={"buckets": manifest.buckets})
+        if sized and not resized:
             keys += [*_SIZE, "buckets"]
         if known:
             keys += _OF_ITS_FILES
-        values = {f"data.{key}": getattr(sizing or data, key) for key in keys}
+        values = {f"data.{key}": getattr(sizing, key) for key in keys}
         if data.datasets and not _is_same(path, validation.path):  # each may have its own trigger
             same = (dataset for dataset in data.datasets if _is_same(path, dataset.path))
             values["data.trigger"] = next(same, data.datasets[0]).trigger

@@ -341,6 +341,7 @@ def _run(
             step=step,
             config=record.settings,
             shape=data.shape,
+            buckets=list(data.buckets),
             data=data.fingerprint,
             weights=dict(job.digests),
             val_loss=val_loss if val_loss is not None and math.isfinite(val_loss) else None,

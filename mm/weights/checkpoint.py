@@ -35,6 +35,7 @@ class Manifest(BaseModel):
     step: int  # also the position in the data and the schedule, which have no other state
     config: dict[str, Any]
     shape: Shape  # what most clips trained at
+    buckets: list[Shape] = []  # all that trained, where datasets have their own sizes
     data: str  # the dataset's fingerprint
     weights: dict[str, str]  # a digest of each part's published weights
     val_loss: float | None = None

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import mm
 from mm.checkpoint.settings import load_job
 from mm.common.errors import UserError
 from mm.config.data import DataConfig
+from mm.data import check
 from mm.data.cutting import cut_windows
 from mm.data.dataset import scan
 from mm.data.order import Order, order_of
+from mm.data.splits import held_out_of
 from mm.planning.workload import Workload
 from tests.support import checking, media, runs
 
@@ -141,6 +144,35 @@ def test_a_clip_that_validates_trains_at_no_size(clips, tmp_path):
     assert ("clip0.mp4",) not in checking.listed(report)
 
 
+@pytest.mark.parametrize("clips_sizes", [{"frames": 5, "height": 16, "width": 32}, {}])
+def test_other_clips_validate_at_the_sizes_that_train(
+    clips, stills, held_out, clips_sizes, tmp_path
+):
+    shutil.copytree(held_out, held := tmp_path / "held")
+    Image.fromarray(media.scene(7, 48, 48)).save(held / "still.png")
+    (held / "still.txt").write_text("a still")
+    path = listed({"path": stills, "height": 96, "width": 96}, {"path": clips, **clips_sizes})
+    config = mm.load_config(f"data.path={path}", f"validation.path={held}", checking.SIZE)
+    expected = tuple(clips_sizes.values()) or (9, 32, 64)
+    assert held_out_of(config, scan(config.data)).counts() == {expected: 3, (1, 96, 96): 1}
+
+
+def test_the_contact_sheet_shows_every_dataset_and_each_clip_once(clips, stills, monkeypatch):
+    labels = []
+    draw = check.grid
+    monkeypatch.setattr(check, "grid", lambda *given: labels.extend(given[1]) or draw(*given))
+    checking.check(listed({"path": stills, "repeats": 500}, {"path": clips}))
+    shown = sorted(label.split()[1] for label in labels)
+    assert shown == [*(f"clip{n}.mp4" for n in range(6)), "still0.png", "still1.png"]
+
+
+def test_a_dataset_without_a_usable_clip_is_refused_with_the_cause(clips, stills):
+    said = checking.check(
+        listed({"path": stills}, {"path": clips}), "data.skip_stills=true", status=2
+    )["said"]
+    assert "still0.png: a still" in said and "data.skip_stills=false" in said
+
+
 def test_pairs_repeat_together(clips, tmp_path):
     first = media.write_pairs(tmp_path / "a.csv", clips, [(0, 1)])
     second = media.write_pairs(tmp_path / "b.csv", clips, [(2, 3), (4, 5)])
@@ -242,6 +274,7 @@ def test_what_follows_a_run_takes_the_sizes_that_it_trained_at(
 ):
     path = listed({"path": clips, "frames": 5, "height": 32, "width": 32})
     words = [f"from_pretrained={wan}", f"data.path={path}", "data.fps=8", "train.steps=1"]
+    words += [f"validation.path={held_out}", "validation.draws=1"]
     run = mm.train(words, "train.global_batch_size=1", f"train.output_dir={tmp_path / 'run'}")
     other = [f"data.path={held_out}", f"train.output_dir={tmp_path / 'next'}"]
     for start in ([f"from_pretrained={run}"], ["recipe=distill", f"distill.teacher={run}"]):
@@ -251,3 +284,5 @@ def test_what_follows_a_run_takes_the_sizes_that_it_trained_at(
         "eval", run, *words, "--samples", 1, "--max-prompts", 1, "--steps", 1
     )
     assert status == 0 and "(3 at 5x32x32)" in said
+    (model,) = json.loads((tmp_path / "report/report.json").read_text())["models"]
+    assert model["val_loss"] == pytest.approx(runs.val_losses(run)[-1], 1e-5)

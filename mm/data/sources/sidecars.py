@@ -142,7 +142,9 @@ def read_sidecars(
         }
     if passed := companions(clips, [name for name, sidecar in clips.items() if not sidecar]):
         log.info(
-            "Passing over %d mask or control file(s), such as %s.", len(passed), root / min(passed)
+            "%d file(s) are masks or controls, not clips, such as %s.",
+            len(passed),
+            root / min(passed),
         )
     kind = f"captions-3-{digest_of(dataset.caption_column, dataset.encoding)[:8]}"
     home = root.as_posix()
