@@ -1,4 +1,4 @@
-"""Canny edges that hold still from frame to frame."""
+"""Canny edges, with one set of thresholds for a clip and hysteresis from frame to frame."""
 
 from collections.abc import Iterator
 

@@ -15,9 +15,11 @@ from mm.common.runs import PREPARED
 from mm.config.conditions import LOSS_MASK
 from mm.data.sources.manifests import tidy_path
 from mm.media.base import TIME_SLACK
+from mm.media.probing import probe_whole
 from mm.prepare import previews
 from mm.prepare.pictures import Picture, Pictures
 from mm.prepare.rows import CONTROL, Row
+from mm.prepare.selection import Fit
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +45,8 @@ def preview_of(output: Path, cell: str) -> Path:
 class MadeFiles:
     """Those of one kind. None is ever replaced or deleted."""
 
-    def __init__(self, output: Path, kind: str) -> None:
-        self._output, self._kind = output, kind
+    def __init__(self, output: Path, kind: str, fit: Fit) -> None:
+        self._output, self._kind, self._fit = output, kind, fit
         self._folder = output / FOLDERS[kind]
         self._ledger = Ledger(output, "--output")
 
@@ -74,9 +76,11 @@ class MadeFiles:
     def _previewed(
         self, results: Results, pictures: Pictures, name: str
     ) -> Iterator[tuple[Picture, np.ndarray]]:
-        """Passes them on, and keeps some for the page."""
+        """Passes them on, and keeps for the page those that the clip's own preview shows."""
         start, end = pictures.span[:2]
-        gap, shown = previews.gap_for(end - start) or 1, list[np.ndarray]()
+        length = self._fit.length(*probe_whole(pictures.media)[:2])
+        gap = previews.gap_for(max(length, end - start))
+        shown: list[np.ndarray] = []
         for picture, grey in results:
             if picture.time - start >= len(shown) * gap - TIME_SLACK or not shown:
                 shown.append(self._small(picture.pixels, grey))

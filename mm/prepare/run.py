@@ -73,7 +73,7 @@ def prepare(
         if options.mask:
             boxes = additions.detect(wanted(lambda row: bool(row.path)))
             subjects.note(clips, boxes, manifest, options.labels)
-            results[LOSS_MASK] = additions.mask(wanted(partial(added.lacks, LOSS_MASK)), boxes)
+            results[LOSS_MASK] = additions.mask(wanted(partial(added.lacks, LOSS_MASK)), boxes, fit)
         else:
             subjects.drop_as_before(clips, manifest)
         if options.control:
