@@ -100,7 +100,7 @@ class Additions:
     def mask(
         self, rows: Sequence[Row], found: Mapping[Place, list[Any]], fit: Fit
     ) -> dict[Place, str]:
-        segmenter, files = Segmenter(self._options), MadeFiles(self._output, LOSS_MASK, fit)
+        segmenter, files = Segmenter(self._options), MadeFiles(self._output, LOSS_MASK, fit.length)
         rate = self._options.mask_rate
 
         def mask_of(row: Row) -> str:
@@ -112,7 +112,7 @@ class Additions:
         return self._ranks.each("mask", [row for row in rows if row.place in found], mask_of)
 
     def control(self, rows: Sequence[Row], fit: Fit) -> dict[Place, str]:
-        files = MadeFiles(self._output, CONTROL, fit)
+        files = MadeFiles(self._output, CONTROL, fit.length)
         depth = Depth(self._options, self._work) if self._options.control == "depth" else None
         # Lines are a pixel wide, so they are drawn near the size that trains.
         edges_area = max(_LEAST_EDGES_AREA, *(prod(shape[1:]) for shape in fit.shapes))

@@ -19,7 +19,6 @@ from mm.media.probing import probe_whole
 from mm.prepare import previews
 from mm.prepare.pictures import Picture, Pictures
 from mm.prepare.rows import CONTROL, Row
-from mm.prepare.selection import Fit
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +44,9 @@ def preview_of(output: Path, cell: str) -> Path:
 class MadeFiles:
     """Those of one kind. None is ever replaced or deleted."""
 
-    def __init__(self, output: Path, kind: str, fit: Fit) -> None:
-        self._output, self._kind, self._fit = output, kind, fit
+    def __init__(self, output: Path, kind: str, length_for: Callable[[int, int], float]) -> None:
+        """`length_for` gives a full clip's seconds from a height and width."""
+        self._output, self._kind, self._length_for = output, kind, length_for
         self._folder = output / FOLDERS[kind]
         self._ledger = Ledger(output, "--output")
 
@@ -78,7 +78,7 @@ class MadeFiles:
     ) -> Iterator[tuple[Picture, np.ndarray]]:
         """Passes them on, and keeps for the page those that the clip's own preview shows."""
         start, end = pictures.span[:2]
-        length = self._fit.length(*probe_whole(pictures.media)[:2])
+        length = self._length_for(*probe_whole(pictures.media)[:2])
         gap = previews.gap_for(max(length, end - start))
         shown: list[np.ndarray] = []
         for picture, grey in results:
