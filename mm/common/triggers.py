@@ -24,11 +24,15 @@ def filled_in(text: str, trigger: str) -> str:
     return _ANY.sub(lambda _: _word(trigger), text)
 
 
-def with_trigger_word(caption: str, trigger: str) -> str:
-    """It goes in place of any placeholders, and otherwise first, unless it is there already."""
+def with_trigger_word(caption: str, trigger: str, anywhere: bool = False) -> str:
+    """It goes in place of any placeholders, and otherwise first, unless it is there already.
+
+    With `anywhere`, it also counts as there if it stands further in.
+    """
     if _ANY.search(caption):
         return filled_in(caption, trigger)
-    if 0 in _places(_composed(caption), _word(_composed(trigger))):
+    places = _places(_composed(caption), _word(_composed(trigger)))
+    if 0 in places or (anywhere and places):
         return caption
     return f"{trigger.strip()} {caption}"
 

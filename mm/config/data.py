@@ -83,6 +83,9 @@ class DatasetOptions(Section):
     trigger: Caption | None = tunable(
         None, "A word that fills `[trigger]`, or else starts a caption."
     )
+    trigger_anywhere: bool | None = tunable(
+        None, "Whether a caption that has the trigger further in is left as it is."
+    )
     pairs: bool | None = tunable(None, "Whether each row names a chosen clip and a rejected one.")
     control_dir: LocalPath | None = free(None, "A folder of control files, named as the clips are.")
     reference_dir: LocalPath | None = free(None, "The same for references.")
@@ -107,6 +110,9 @@ class DatasetConfig(DatasetOptions):
     height: Side | None = keys.encoding(None, "In place of `data.height`, for this dataset.")
     width: Side | None = keys.encoding(None, "In place of `data.width`, for this dataset.")
     buckets: Buckets | None = keys.encoding(None, "In place of `data.buckets`, for this dataset.")
+    every_length: bool | None = keys.encoding(
+        None, "Whether each clip trains at its own length, up to `frames`."
+    )
     window: Window | None = tunable(None, "In place of `data.window`, for this dataset.")
     window_stride: Frames | None = keys.encoding(None, "A window starts every so many frames.")
     window_count: UpTo1000 | None = keys.encoding(None, "So many windows, spread over each clip.")
@@ -141,7 +147,7 @@ class DatasetConfig(DatasetOptions):
 
     @property
     def has_sizes(self) -> bool:
-        return any(getattr(self, key) is not None for key in SIZE_KEYS)
+        return bool(self.every_length) or any(getattr(self, key) is not None for key in SIZE_KEYS)
 
     @property
     def reading_options(self) -> dict[str, Any]:
@@ -280,7 +286,7 @@ class DataConfig(DatasetOptions):
         else:
             sized.buckets = automatic_buckets(
                 size=self.auto_size and not states_size,
-                length=self.auto_length and not dataset.frames,
+                length=dataset.every_length or (self.auto_length and not dataset.frames),
             )
         return sized
 
@@ -305,7 +311,7 @@ class DataConfig(DatasetOptions):
     @property
     def epoch_settings(self) -> dict[str, str]:
         """The datasets' own keys that decide what an epoch holds, with their values as text."""
-        names = ("repeats", *SIZE_KEYS, "window_stride", "window_count")
+        names = ("repeats", *SIZE_KEYS, "every_length", "window_stride", "window_count")
         return {
             f"data.path.{index}.{name}": json.dumps(value)
             for index, dataset in enumerate(self.datasets)

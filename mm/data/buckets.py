@@ -67,7 +67,11 @@ def automatic(
     lengths = [most]
     if config.buckets != "auto_size":
         available = np.ceil((seconds - TIME_SLACK) * config.rate).clip(1, most).astype(np.int64)
-        lengths = _lengths(available - (available - config.first_frames) % step) or [most]
+        available -= (available - config.first_frames) % step
+        if config.datasets and all(dataset.every_length for dataset in config.datasets):
+            lengths = np.unique(available[available > 1])[::-1].tolist() or [most]
+        else:
+            lengths = _lengths(available) or [most]
     sizes = [(rows, columns)]
     if config.buckets != "auto_length":
         sizes = _sizes(np.log(width / height), height * width, rows * columns, sides)

@@ -28,7 +28,7 @@ from mm.sampling.request import Request
 from mm.weights.checkpoint import Manifest
 
 _SIZE = ("frames", "height", "width", "fps")
-_CAPTIONS = ("trigger", "default_caption", "caption_lines", "spans", "window")
+_CAPTIONS = ("trigger", "trigger_anywhere", "default_caption", "caption_lines", "spans", "window")
 _LOSS_MASKS = ("use_loss_masks", "masklabel")
 _OF_ITS_FILES = ("path_column", "caption_column", "media_root", "encoding")
 

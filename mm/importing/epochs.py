@@ -28,4 +28,7 @@ def count_epochs(imported: Imported, config: RawConfig | None, progress: Progres
             )
     if steps:
         keys = ", ".join(imported.in_epochs)
-        imported.advice.append(f"An epoch is now {steps} step(s), from which came {keys}.")
+        imported.advice.append(
+            f"Epochs were turned into steps for {keys}. With the files that are there now, an "
+            f"epoch has {steps} step(s)."
+        )

@@ -42,7 +42,8 @@ def import_files(
     imported = comfyui.read(workflows[0], models) if workflows else Imported()
     if others := {path: kind for path, kind in formats.items() if path not in workflows}:
         trainers.read(others, imported, models)
-        _complete(imported, output, progress)
+        is_data_alone = all(kind in trainers.DATASET_READERS for kind in others.values())
+        _complete(imported, output, is_data_alone, progress)
     with ledger.replacing(output) as scratch:
         scratch.write_text(as_yaml(imported, ", ".join(path.name for path in files)), "utf-8")
     try:
@@ -62,15 +63,23 @@ def _format(path: Path) -> Format:
         with suppress(UserError):
             return format_of(parse_foreign(read_text(path, MAX_BYTES), path)) or Format.COMFYUI
         return Format.COMFYUI
-    if found := format_of(parse_foreign(read_text(path, MAX_BYTES), path)):
+    tree = parse_foreign(read_text(path, MAX_BYTES), path)
+    if found := format_of(tree):
         return found
+    if isinstance(tree, dict) and {"general", "datasets", "resolutions"} & set(tree):
+        raise UserError(
+            f"{path} names no folder of data. musubi-tuner has image_directory or video_directory "
+            "in [[datasets]], kohya has image_dir in [[datasets.subsets]], and diffusion-pipe has "
+            "path in [[directory]]."
+        )
+    hint = "" if path.suffix.lower() == ".toml" else " A config of mm needs no import."
     raise UserError(
         f"{path} names no dataset or model as musubi-tuner, kohya's sd-scripts, diffusion-pipe, "
-        "ai-toolkit or the LTX trainer does. A config of mm needs no import."
+        f"ai-toolkit or the LTX trainer does.{hint}"
     )
 
 
-def _complete(imported: Imported, output: Path, progress: Progress) -> None:
+def _complete(imported: Imported, output: Path, is_data_alone: bool, progress: Progress) -> None:
     """Turn epochs into steps, and say what to type next."""
     if imported.in_epochs:
         sections = as_tree(imported)
@@ -85,11 +94,12 @@ def _complete(imported: Imported, output: Path, progress: Progress) -> None:
         words.insert(0, _EXAMPLE_PRESET)
         if "train.global_batch_size" in imported.settings:
             imported.settings["train.micro_batch_size"] = 1  # A preset's may not divide the batch.
-        if not any(key.startswith("lora.") for key in imported.settings):
-            words.append("lora.rank=16")
         imported.advice.append(
-            "It takes any preset, put before it in a command. mm train --help lists them."
+            f"Put your model's preset, such as {_EXAMPLE_PRESET}, before this config in a "
+            "command. mm train --help lists the presets."
         )
+    if is_data_alone:
+        words.append("lora.rank=16")
     if "data.path" not in imported.settings:
         words.append("data.path=FOLDER")
     imported.commands.append(f"To see what would train: {command_line(['mm', 'check', *words])}")

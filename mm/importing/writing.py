@@ -24,8 +24,14 @@ class _Dumper(yaml.SafeDumper):
         numbers = all(isinstance(item, int | float) for item in data)
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=numbers)
 
+    def represent_float(self, data: float) -> yaml.ScalarNode:
+        if data.is_integer() and abs(data) < 1e9:
+            return self.represent_int(int(data))
+        return super().represent_float(data)
+
 
 _Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(float, _Dumper.represent_float)
 
 
 def _dump(tree: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from PIL import Image
 import mm
 from mm.common.errors import UserError
 from mm.data.dataset import scan
+from mm.data.sources import read_entries
 from mm.optim.schedule import learning_rate
 from tests.support import checking, families, media, runs
 from tests.support.trainer_jobs import import_tree, load_tree, toolkit_dataset, toolkit_job
@@ -88,13 +89,19 @@ def test_regularisation_sets_get_half_of_the_samples_and_no_trigger(here):
         toolkit_dataset(stills(here / "class", 3), is_reg=True),
     ]
     job = toolkit_job(datasets=datasets, trigger_word="h3ron", train={"reg_weight": 0.25})
-    config, left_out = load_tree(job, here)
+    (stills(here / "a" / "_controls", 1) / "0.txt").unlink()  # ai-toolkit's own depth maps
+    config, _ = load_tree(job, here)
     data = config.data
     total = sum(source.weight for source in data.path)
     assert [source.weight / total for source in data.path] == pytest.approx([0.3, 0.1, 0.1, 0.5])
     assert [source.trigger for source in data.datasets] == ["h3ron", "h3ron", "h3ron", None]
     assert data.path[-1].loss_weight == 0.25
-    assert "a caption that has it further in" in left_out
+    captions = {
+        text
+        for entry in read_entries(data.datasets[0])
+        for text in entry.for_training(data.datasets[0])[0]
+    }
+    assert captions == {"a tall h3ron"}  # ai-toolkit adds no trigger to a caption that has it.
 
 
 def test_masks_carry_over_unless_they_would_be_the_wrong_way_round(here):

@@ -146,11 +146,11 @@ def test_frame_extraction(keys, starts):
 
 
 def test_full_videos_are_trimmed():
-    for frames in (20, 25, 35):
+    for frames in (6, 9, 16, 20, 25, 35):
         video(f"clips/{frames}.mp4", frames)
     keys = "resolution = [48, 32]\nframe_extraction = 'full'\nmax_frames = 31"
     convert(f"[[datasets]]\nvideo_directory = 'clips'\n{keys}")
-    assert windows(checked()) == [(17, 0), (25, 0), (29, 0)]
+    assert windows(checked()) == [(frames, 0) for frames in (5, 9, 13, 17, 25, 29)]
 
 
 def test_source_fps_means_the_models_rate_and_a_jsonl_file_lists_the_clips():

@@ -78,8 +78,9 @@ def test_a_folder_of_another_machine_is_listed_or_found_beside_the_config():
         (DATASET + "deep = " + "[" * 20 + "]" * 20, "nested deeper than the limit of 16"),
         (DATASET + "#" * (1 << 20), "larger than the limit of 1 MiB"),
         ("[project]\nname = 'a'", "names no dataset or model"),
+        (DATASET.replace("image_directory", "image_dir"), "names no folder.*image_directory"),
     ],
-    ids=["number", "size", "folder", "twice", "depth", "length", "other"],
+    ids=["number", "size", "folder", "twice", "depth", "length", "other", "misspelt"],
 )
 def test_a_mistake_is_named(text, message):
     with pytest.raises(UserError, match=f"a.toml.*{message}"):
@@ -192,6 +193,43 @@ def test_kohyas_training_config_with_numbered_folders():
     assert (source.height, source.width, config.lora.sizes) == (32, 64, (8, 4))
     assert (config.train.steps, config.train.global_batch_size, config.train.lr) == (300, 2, 1e-4)
     assert not report.preset and "sd_xl_base" in str(report.left_out)
+
+
+GUI = """
+train_data_dir = "gone"
+network_module = "networks.lora"
+network_args = ["loraplus_lr_ratio=4"]
+dynamo_backend = "no"
+epoch = 10
+max_train_steps = 1600
+huber_c = 0.1
+loss_type = "l2"
+lr_scheduler_power = 1
+noise_offset = 0.05
+noise_offset_type = "Original"
+text_encoder_lr = 5e-5
+save_every_n_steps = 10
+save_last_n_steps = 30
+"""
+
+
+def test_only_what_matters_in_a_config_of_kohyas_gui_is_listed():
+    report, config = convert(write("a.toml", GUI))
+    network, encoder, data, rest = report.left_out
+    assert "loraplus_lr_ratio" in network and "frozen" in encoder and "train_data_dir" in data
+    assert rest == "From a.toml: noise_offset."
+    assert "no learning_rate" in str(report.advice)
+    assert config.checkpoint.keep == 4  # At step 50, kohya has those of 20, 30, 40 and 50.
+
+
+@pytest.mark.parametrize(("keys", "kept"), [("", 0), ("save_last_n_epochs = 2", 2)])
+def test_a_config_without_a_lora_says_so_and_keeps_its_checkpoints(keys, kept):
+    write("data.toml", DATASET)
+    text = f"dataset_config = 'data.toml'\nsave_every_n_epochs = 1\n{keys}"
+    report, config = convert(write("a.toml", text))
+    assert not config.lora and "all weights train" in str(report.advice)
+    assert "lora" not in str(report.commands)
+    assert (config.checkpoint.every, config.checkpoint.keep) == (12, kept)
 
 
 PIPE = """

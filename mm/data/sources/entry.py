@@ -61,7 +61,8 @@ class Entry(NamedTuple):
             captions = [default] if default else []
             problem = None if default else problem or "no caption: it is empty"
         if trigger := dataset.trigger and dataset.trigger.strip():
-            captions = [with_trigger_word(text, trigger) for text in captions]
+            anywhere = bool(dataset.trigger_anywhere)
+            captions = [with_trigger_word(text, trigger, anywhere) for text in captions]
         elif placeholder := next(filter(None, map(placeholder_in, captions)), None):
             problem = problem or f"no trigger: its caption has {placeholder}. Set data.trigger"
         return captions, problem

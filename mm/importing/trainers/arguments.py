@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from mm.common.errors import some
 from mm.common.text import read_text
 from mm.config.foreign import flat_arguments, parse_foreign
 from mm.config.sources import MAX_BYTES
@@ -19,15 +20,35 @@ _DEVICE_KEYS = (
     *("cache_latents", "cache_latents_to_disk", "cache_text_encoder_outputs", "vae_cache_cpu"),
     *("cache_text_encoder_outputs_to_disk", "use_pinned_memory_for_block_swap"),
 )
+# kohya's GUI saves every key, and with these values they do nothing.
+_DEFAULTS: dict[str, str | float] = {
+    "dynamo_backend": "no",
+    "loss_type": "l2",
+    "lr_scheduler_num_cycles": 1,
+    "lr_scheduler_power": 1.0,
+    "max_timestep": 1000,
+    "max_token_length": 75,
+    "clip_skip": 1,
+    "prior_loss_weight": 1.0,
+    "save_model_as": "safetensors",
+}
+# These belong to another key, which is listed if it is on, or change nothing that is learned.
+_WITHOUT_EFFECT = (
+    *("huber_c", "huber_scale", "huber_schedule", "multires_noise_discount", "noise_offset_type"),
+    *("logging_dir", "save_precision", "save_state", "sample_sampler", "bucket_reso_steps"),
+)
 _NUMBER = re.compile(r"\d*\.?\d+(?:e[-+]?\d{1,2})?", re.IGNORECASE)
 _PROMPT_OPTIONS = {"s": "sample_steps", "d": "seed", "l": "cfg_scale", "n": "negative_prompt"}
 
 
 def read_arguments(translation: Translation, file: Table) -> Table:
     """Read what both trainers have, and return the arguments without their headings."""
-    file.ignore(*file.values)
+    file.ignore_all()
     table = translation.track(Table(flat_arguments(dict(file.values)), file.file))
     translation.arguments = table
+    table.ignore(*_WITHOUT_EFFECT)
+    for key, default in _DEFAULTS.items():
+        table.ignore_default(key, default)
     translation.accumulation = table.get("gradient_accumulation_steps", PositiveInt, 1)
     training.set_batch(translation, table.get("train_batch_size", int, 1), translation.accumulation)
     _network(translation, table)
@@ -47,12 +68,17 @@ def read_arguments(translation: Translation, file: Table) -> Table:
 
 def _network(translation: Translation, table: Table) -> None:
     if not ("network_module" in table or "network_dim" in table):
+        training.set_no_lora(translation)
         return
+    if arguments := table.get("network_args", list[str] | str):
+        items = arguments.split() if isinstance(arguments, str) else arguments
+        names = [item.partition("=")[0].strip() for item in items]
+        translation.leave_out(f"The network's argument(s) {some(names, 8)}.")
     module = table.get("network_module", str, "")
     if re.search(r"lycoris|loha|lokr|oft|dylora", module):
         translation.leave_out(f"The network {module}. mm trains a plain LoRA of the same rank.")
     start = translation.path(table, "network_weights")
-    translation.set("lora.from_pretrained", start and start.as_posix())
+    translation.set("lora.from_pretrained", start)
     if not (start and table.get("dim_from_weights", bool)):
         # Both trainers scale by 1 / rank unless they are given an alpha. An alpha of 0 is the rank.
         rank = table.get("network_dim", int, 4)
@@ -75,14 +101,18 @@ def _optimizer(translation: Translation, table: Table) -> None:
         else:
             translation.leave_out(f"The optimizer's argument {key}.")
     rate = table.get("learning_rate", float)
-    training.set_optimizer(translation, name, table.get("unet_lr", float) or rate, **options)
+    rate = table.get("unet_lr", float) or rate
+    if rate is None:
+        translation.advise("The config has no learning_rate, so train.lr is mm's default.")
+    training.set_optimizer(translation, name, rate, **options)
 
 
 def _length(translation: Translation, table: Table) -> None:
     steps = table.get("max_train_steps", int)
     epochs = table.get("max_train_epochs", int)
+    table.ignore("epoch")  # kohya's GUI saves its field under this name, beside the steps.
     if not (steps or epochs):
-        epochs = table.get("epoch", int)  # kohya's GUI saves it under this name.
+        epochs = table.get("epoch", int)
     steps = steps or 1600
     training.set_length(translation, steps, epochs)
     warmup = table.get("lr_warmup_steps", float, 0.0)  # Below 1, it is a share of the run.
@@ -100,6 +130,10 @@ def _length(translation: Translation, table: Table) -> None:
         translation.set("train.min_lr", float(f"{rate * ratio:.6g}"))
     every = table.get("save_every_n_steps", int), table.get("save_every_n_epochs", int)
     training.set_interval(translation, "checkpoint.every", *every)
+    if every[0] and (kept_steps := table.get("save_last_n_steps", int)):
+        translation.set("checkpoint.keep", kept_steps // every[0] + 1)
+    elif every[1] and not every[0]:
+        translation.set("checkpoint.keep", table.get("save_last_n_epochs", int) or None)
 
 
 def _prompt_line(line: str) -> dict[str, str]:

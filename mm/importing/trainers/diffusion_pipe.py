@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from mm.common.errors import UserError
 from mm.importing.trainers import folders, model, training
 from mm.importing.trainers.table import Table
-from mm.importing.trainers.translation import Translation, size_with
+from mm.importing.trainers.translation import Translation
 from mm.media.base import is_media
 
 _Pair = tuple[PositiveInt, PositiveInt]
@@ -79,9 +79,15 @@ def _bucket_lists(table: Table) -> list[list[list[int]]]:
     aspects = _aspects(table)
     lists = []
     for area in sorted(areas):
-        sizes = dict.fromkeys(size_with(area, aspect) for aspect in aspects)
+        sizes = dict.fromkeys(_size_with(area, aspect) for aspect in aspects)
         lists.append([[frames, *size] for size in sizes for frames in lengths])
     return lists
+
+
+def _size_with(area: float, aspect: float, step: int = 32) -> tuple[int, int]:
+    """The height and width, in multiples of `step`, for about this area and width / height."""
+    width = math.sqrt(area * aspect)
+    return max(1, round(width / aspect / step)) * step, max(1, round(width / step)) * step
 
 
 def _aspects(table: Table) -> list[float]:
@@ -171,12 +177,12 @@ def _validation(translation: Translation, table: Table, batch: int) -> None:
 
 def _adapter(translation: Translation, table: Table) -> None:
     if not table.values:
+        training.set_no_lora(translation)
         return
     table.ignore("dtype")
     if (kind := table.get("type", str, "lora")) == "lora":
         training.set_lora(translation, table.get("rank", int, 16))
-        start = translation.path(table, "init_from_existing")
-        translation.set("lora.from_pretrained", start and start.as_posix())
+        translation.set("lora.from_pretrained", translation.path(table, "init_from_existing"))
     else:
         training.set_lora(translation, 16)
         translation.leave_out(f"The adapter type {kind}. mm trains a plain LoRA, of rank 16.")
@@ -198,8 +204,8 @@ def _model(translation: Translation, table: Table) -> None:
         model.set_predictor(translation, table, given[0], span)
     if "ckpt_path" in given:
         translation.leave_out(
-            "The pickles in model.ckpt_path, which mm does not load. A part that has no other file "
-            "is downloaded."
+            "The VAE and the encoders in model.ckpt_path. The preset's are downloaded, unless "
+            "another key names their .safetensors files."
         )
     training.set_noise_range(translation, span)
     for key, part in _PARTS.items():

@@ -72,8 +72,7 @@ def size_keys(
         return {}
     if has_buckets and enlarges:
         translation.leave_out(
-            "Enlarging small files to the resolution. A source has up to 8 sizes, none with more "
-            "pixels than the resolution, or than its files usually have."
+            "Enlarging to the resolution. A folder of smaller files trains at their usual size."
         )
     translation.set("data.round_sizes", True)
     return {"height": size[0], "width": size[1], "buckets": "auto_size" if has_buckets else None}

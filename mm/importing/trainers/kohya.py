@@ -1,8 +1,9 @@
 """The dataset config of kohya's sd-scripts, its `--config_file`, and its `10_name` folders."""
 
+import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mm.common.errors import UserError, some
 from mm.data.sources.sidecars import contents
@@ -13,8 +14,32 @@ from mm.importing.trainers.translation import Translation
 from mm.media.base import is_media
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:_(.*))?", re.ASCII)
-_Counted = tuple[dict[str, Any], int]  # a source, and the number of its files
 _MODEL = "pretrained_model_name_or_path"
+
+
+class _Counted(NamedTuple):
+    source: dict[str, Any]
+    files: int  # 0 if it could not be read
+
+
+def _samples(sources: list[_Counted]) -> int:
+    """How many they give in an epoch."""
+    return sum(files * source.get("repeats", 1) for source, files in sources)
+
+
+class _Group(NamedTuple):
+    """One dataset's subsets: those of the subject, and those with `is_reg`."""
+
+    own: list[_Counted]
+    regular: list[_Counted]
+
+    @property
+    def is_counted(self) -> bool:
+        return bool(self.own) and all(files for _, files in (*self.own, *self.regular))
+
+    @property
+    def has_too_many_regular(self) -> bool:
+        return self.is_counted and _samples(self.regular) > _samples(self.own)
 
 
 def read_datasets(translation: Translation, file: Table) -> None:
@@ -29,6 +54,9 @@ def read_training(translation: Translation, file: Table) -> None:
     text = table.get(_MODEL, str)
     if model.choose_preset(translation, model.short_name(text)):
         model.set_whole_model(translation, table, _MODEL)
+    encoder_rate = table.get("text_encoder_lr", float | list[float])
+    if not table.get("network_train_unet_only", bool) and encoder_rate:
+        translation.leave_out("text_encoder_lr: mm's text encoders stay frozen.")
     if translation.has_dataset_file or "dataset_config" in table:
         table.ignore("train_data_dir", "reg_data_dir", "in_json")
     elif "in_json" in table:
@@ -43,12 +71,16 @@ def read_training(translation: Translation, file: Table) -> None:
         for key in ("train_data_dir", "reg_data_dir"):
             if (root := translation.path(table, key)) and root.is_dir():
                 subsets += _numbered(translation, root, table, is_reg=key == "reg_data_dir")
+            elif root:
+                translation.leave_out(
+                    f"The folders in {key}, which was not found. Correct it, and import again."
+                )
         _read(translation, [subsets])
 
 
 def read_folder(translation: Translation, root: Path) -> None:
     """A `10_name` folder, a folder of them, or a project of kohya's GUI with `img` and `reg`."""
-    root = root.absolute()
+    root = Path(os.path.normpath(root.absolute()))  # The name of `..` would hold no repeats.
     shared = translation.arguments or Table({}, root)
     if (root / "img").is_dir() and not any(map(_NUMBERED.fullmatch, contents(root)[0])):
         subsets = _numbered(translation, root / "img", shared)
@@ -91,24 +123,19 @@ def _numbered(
 def _read(
     translation: Translation, datasets: list[list[Table]], kind: folders.Kind | None = "images"
 ) -> None:
-    weights: list[tuple[dict[str, Any], float]] = []
-    needs_weights = False
+    groups = []
     for subsets in datasets:
-        added = [(subset, _subset(translation, subset, kind)) for subset in _distinct(subsets)]
-        own: list[_Counted] = []
-        regular: list[_Counted] = []
-        for subset, source in added:
-            if source:
-                count = _counted(translation, source)
-                (regular if subset.get("is_reg", bool) else own).append((source, count))
-        if not _balance(translation, own, regular):
-            needs_weights = True
-        total = sum(_samples(*item) for item in own)
-        weights += [(item[0], _samples(*item)) for item in own]
-        all_regular = sum(_samples(*item) for item in regular) or 1
-        weights += [(item[0], total * _samples(*item) / all_regular) for item in regular]
-    if needs_weights:
-        _use_weights(translation, weights)
+        group = _Group([], [])
+        for subset in _distinct(subsets):
+            if source := _subset(translation, subset, kind):
+                counted = _Counted(source, _count(translation, source))
+                (group.regular if subset.get("is_reg", bool) else group.own).append(counted)
+        groups.append(group)
+    if any(group.has_too_many_regular for group in groups):
+        _use_weights(translation, groups)
+    else:
+        for group in groups:
+            _repeat_regular(translation, group)
     everything = [subset for subsets in datasets for subset in subsets]
     rates = {subset.get("caption_dropout_rate", float, 0.0) for subset in everything}
     folders.set_caption_dropout(translation, max(rates, default=0.0))
@@ -163,12 +190,10 @@ def _subset(
     size = folders.resolution(table) or folders.resolution(table, "max_resolution")
     keys |= folders.size_keys(translation, table, size)
     table.ignore("cache_info")
-    before = len(translation.sources())
-    translation.add_source(path, **keys)
-    return next(iter(translation.sources()[before:]), None)
+    return translation.add_source(path, **keys)
 
 
-def _counted(translation: Translation, source: dict[str, Any]) -> int:
+def _count(translation: Translation, source: dict[str, Any]) -> int:
     """The number of its files. Captions that kohya reads otherwise are pointed out."""
     found = folders.entries(source)
     if not source.get("default_caption") and any(not entry.captions for entry in found):
@@ -183,48 +208,39 @@ def _counted(translation: Translation, source: dict[str, Any]) -> int:
     return len(found)
 
 
-def _samples(source: dict[str, Any], count: int) -> int:
-    return int(count * source.get("repeats", 1))
-
-
-def _balance(
-    translation: Translation,
-    own: list[_Counted],
-    regular: list[_Counted],
-) -> bool:
-    """Repeat the regularisation pictures until they are half of the samples, as kohya does.
-
-    Returns false if there are too many for that.
-    """
-    wanted = sum(_samples(*item) for item in own)
-    present = sum(_samples(*item) for item in regular)
-    if not regular or wanted == present != 0:
-        return True
-    if not all(count for _, count in (*own, *regular)):
+def _repeat_regular(translation: Translation, group: _Group) -> None:
+    """Repeat the regularisation pictures until they are half of the samples, as kohya does."""
+    if not group.regular:
+        return
+    if not group.is_counted:
         translation.leave_out(
             "Making regularisation pictures half of the samples, since not all files could be "
             "counted. Set their repeats."
         )
-        return True
-    if present > wanted:
-        return False
-    more = round((wanted - present) / sum(count for _, count in regular))
-    for source, _ in regular:
-        source["repeats"] = source.get("repeats", 1) + more
-    if (present := sum(_samples(*item) for item in regular)) != wanted:
+        return
+    wanted = _samples(group.own)
+    files = sum(counted.files for counted in group.regular)
+    if more := round((wanted - _samples(group.regular)) / files):
+        for source, _ in group.regular:
+            source["repeats"] = source.get("repeats", 1) + more
+    if (present := _samples(group.regular)) != wanted:
         translation.leave_out(
             f"Exactly {wanted} regularisation samples an epoch. Whole repeats give {present}."
         )
-    return True
 
 
-def _use_weights(translation: Translation, weights: list[tuple[dict[str, Any], float]]) -> None:
-    if len(weights) < len(translation.sources()) or not all(weight for _, weight in weights):
+def _use_weights(translation: Translation, groups: list[_Group]) -> None:
+    listed = sum(len(group.own) + len(group.regular) for group in groups)
+    if listed < len(translation.sources()) or not all(group.is_counted for group in groups):
         translation.leave_out("Making regularisation pictures half of the samples.")
         return
-    for source, weight in weights:
-        source.pop("repeats", None)
-        source["weight"] = round(weight, 3)
+    for group in groups:
+        total = _samples(group.own)
+        for half in (group.own, group.regular):
+            weights = [total * _samples([counted]) / _samples(half) for counted in half]
+            for (source, _), weight in zip(half, weights, strict=True):
+                source.pop("repeats", None)
+                source["weight"] = round(weight, 3)
     translation.leave_out(
         "Dropping the regularisation pictures beyond the number of training samples. All are used, "
         "with weights that make them half of the samples, so an epoch has another length."

@@ -58,6 +58,10 @@ def short_name(text: str | None, depth: int = 2) -> str:
     return "/".join(as_written(text or "").parts[-depth:])[-300:]
 
 
+def is_file_name(text: str) -> bool:
+    return text.lower().endswith(_SINGLE_FILES + _PICKLES)
+
+
 def presets_for(*names: str | None) -> tuple[str, ...]:
     """The presets that these names fit together. Give the family's name first."""
     text = " ".join(filter(None, names)).lower()[:1000]
@@ -111,13 +115,12 @@ def set_part(
             f"is downloaded. To use a .safetensors file of yours, set {ours}."
         )
     elif found:
-        imported.settings[ours] = path.as_posix()
+        translation.set(ours, path)
         if ours == PREDICTOR and path.is_file() and len(imported.presets) > 1:
             imported.preset, differences = closest_preset(imported.presets, path)
             imported.settings |= differences
     else:
-        if path not in imported.missing:
-            imported.missing.append(path)
+        translation.list_missing(path)
         if suffix in _SINGLE_FILES:
             imported.awaited[ours] = path.as_posix()
         else:
@@ -167,7 +170,7 @@ def set_whole_model(translation: Translation, table: Table, key: str) -> None:
         for part in parts:
             if part_in(translation.imported.preset, part):
                 set_part(translation, f"{part}.from_pretrained", table, key)
-    elif not found and _HUB_ID.fullmatch(text) and path.suffix.lower() not in _PICKLES:
+    elif not found and _HUB_ID.fullmatch(text) and not is_file_name(text):
         translation.set("from_pretrained", text)
     else:
         is_pipeline = not found or (path / "model_index.json").is_file()

@@ -57,13 +57,11 @@ def _dataset(translation: Translation, table: Table) -> None:
     table.ignore("cache_directory")
     is_video = key.startswith("video")
     extension = table.get("caption_extension", str, ".txt")
-    source = {"repeats": table.get("num_repeats", int, 1)}
+    keys: dict[str, Any] = {"repeats": table.get("num_repeats", int, 1)}
     if key.endswith("directory"):
         kind: folders.Kind = "videos" if is_video else "images"
-        source |= folders.selection(translation, path, kind, extension)
-    keys: dict[str, Any] = source | {
-        "control_dir": folders.control_folder(translation, table, "control_directory")
-    }
+        keys |= folders.selection(translation, path, kind, extension)
+    keys["control_dir"] = folders.control_folder(translation, table, "control_directory")
     keys |= folders.size_keys(translation, table, folders.resolution(table) or _DEFAULT_SIZE)
     if not is_video:
         translation.add_source(path, **keys)
@@ -74,11 +72,7 @@ def _dataset(translation: Translation, table: Table) -> None:
     window = _window(table, extraction)
     if extraction == "full":
         keys["buckets"] = "auto" if keys["buckets"] else "auto_length"
-        translation.add_source(path, **keys, frames=most, **window)
-        translation.leave_out(
-            'A length for each video, with frame_extraction "full". Each trains from its start, at '
-            "the longest that it fills of up to 4 lengths."
-        )
+        translation.add_source(path, **keys, frames=most, every_length=True, **window)
         return
     # Each length makes clips of its own. Two that round down to the same 4n + 1 count once.
     for steps, frames in {(frames - 1) // 4: frames for frames in sorted(lengths)}.items():

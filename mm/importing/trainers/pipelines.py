@@ -7,14 +7,13 @@ from typing import Any
 
 from mm.common.errors import UserError
 from mm.importing.presets import preset_tree
-from mm.importing.trainers.model import LOW_NOISE, PREDICTOR, set_part
+from mm.importing.trainers.model import LOW_NOISE, PREDICTOR, is_file_name, set_part
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 from mm.loading.resolve import load_config
 from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX
 
 _ON_THE_HUB = re.compile(r"\w[\w.\-]*/\w[\w.\-]*(/[\w.\-/]+\.(safetensors|gguf))?", re.ASCII)
-_FILES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 _PARTS = ("predictor", "text_encoder", "image_encoder")
 # A pipeline's files do not tell these, so a preset's value contradicts nothing.
 _CHOSEN_BY_PRESET = (
@@ -25,10 +24,6 @@ _CHOSEN_BY_PRESET = (
     "image_crf",
     "marks_first_frame",
 )
-
-
-def is_file_name(text: str) -> bool:
-    return text.lower().endswith(_FILES)
 
 
 def is_pipeline(folder: Path) -> bool:
@@ -70,11 +65,11 @@ def set_pipeline(translation: Translation, table: Table, key: str, text: str | N
         return
     if not is_pipeline(folder):
         predictor = folder / "transformer" if (folder / "transformer").is_dir() else folder
-        translation.set(PREDICTOR, predictor.as_posix())
+        translation.set(PREDICTOR, predictor)
         if (low_noise := predictor.parent / f"{predictor.name}_2").is_dir():
-            translation.set(LOW_NOISE, low_noise.as_posix())
+            translation.set(LOW_NOISE, low_noise)
         return
-    translation.set("from_pretrained", folder.as_posix())
+    translation.set("from_pretrained", folder)
     with suppress(UserError):  # Loading the config says what is wrong with the folder.
         _fit_preset(translation, folder)
 

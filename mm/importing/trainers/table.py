@@ -64,6 +64,9 @@ class Table:
         if self.fallback:
             self.fallback.ignore(*keys)
 
+    def ignore_all(self) -> None:
+        self.ignore(*self.values)
+
     def ignore_default(self, key: str, default: str | float) -> None:
         """With any other value, the key is still listed."""
         kind: Any = type(default)

@@ -25,6 +25,12 @@ def set_lora(translation: Translation, rank: int | None, alpha: float | None = N
         translation.set("lora.alpha", alpha)
 
 
+def set_no_lora(translation: Translation) -> None:
+    """The TOML trainers keep every checkpoint, as mm does only for a LoRA."""
+    translation.set("checkpoint.keep", 0)
+    translation.advise("The config has no LoRA, so all weights train. For one, add lora.rank=16.")
+
+
 def set_optimizer(
     translation: Translation,
     name: str | None,

@@ -1,6 +1,5 @@
 """What the readers of trainers' configs write into: the settings, the sources and the notes."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ class Translation:
     def set(self, key: str, value: Any) -> None:
         """Set one of our dotted keys, unless the value is None."""
         if value is not None:
-            self.imported.settings[key] = value
+            self.imported.settings[key] = _as_stored(value)
 
     def leave_out(self, sentence: str) -> None:
         self.imported.leave_out(sentence)
@@ -66,34 +65,34 @@ class Translation:
         if not (text := text or table.get(key, str)):
             return None
         path, found = self.locate(table, key, text)
-        if not found and path not in self.imported.missing:
-            self.imported.missing.append(path)
+        if not found:
+            self.list_missing(path)
         return path
+
+    def list_missing(self, path: Path) -> None:
+        if path not in self.imported.missing:
+            self.imported.missing.append(path)
 
     def sources(self, key: str = "data.path") -> list[dict[str, Any]]:
         return list(self.imported.settings.get(key, []))
 
     def add_source(
         self, path: Path, *, into: str = "data.path", repeats: float = 1, **keys: Any
-    ) -> None:
-        """Add an item to `data.path`. Keys that are None are left out."""
+    ) -> dict[str, Any] | None:
+        """Add an item to `data.path`, and return it. Keys that are None are left out."""
         if repeats <= 0:
             self.leave_out(f"{path}, since it has no repeats.")
-            return
+            return None
         whole = max(1, round(repeats))
         if whole != repeats:
             self.leave_out(f"{path} has {repeats:g} repeats. mm's are whole, so it gets {whole}.")
-        source = {"path": path, "repeats": whole if whole > 1 else None, **keys}
+        keys = {"path": path, "repeats": whole if whole > 1 else None, **keys}
+        source = {key: _as_stored(value) for key, value in keys.items() if value is not None}
         sources = self.imported.settings.setdefault(into, [])
         if len(sources) == MAX_SOURCES:
             raise UserError(f"The datasets are more than the limit of {MAX_SOURCES} sources.")
-        sources.append(
-            {
-                key: value.as_posix() if isinstance(value, Path) else value
-                for key, value in source.items()
-                if value is not None
-            }
-        )
+        sources.append(source)
+        return source
 
     def finish(self) -> None:
         for table in self._tables:
@@ -101,7 +100,5 @@ class Translation:
                 self.leave_out(f"From {table.file.name}: {', '.join(unused)}.")
 
 
-def size_with(area: float, aspect: float, step: int = 32) -> tuple[int, int]:
-    """The height and width, in multiples of `step`, for about this area and width / height."""
-    width = math.sqrt(area * aspect)
-    return max(1, round(width / aspect / step)) * step, max(1, round(width / step)) * step
+def _as_stored(value: Any) -> Any:
+    return value.as_posix() if isinstance(value, Path) else value

@@ -1,9 +1,7 @@
 """The `datasets` list: a source for each folder at each of its resolutions."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,6 @@ from mm.importing.trainers.folders import entries
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 
-_PICTURES = (".jpg", ".jpeg", ".png", ".webp")
-_VIDEOS = (".mp4", ".avi", ".mov", ".webm", ".mkv", ".wmv", ".m4v", ".flv")
-MAX_FOLDERS = 10_000  # in which a dataset's files are counted
-_CAPTIONS_READ = 1000
 _WITH_SOUND = ("ltx2", "minimax_h3")
 _OPTIONAL_FIRST_FRAME = ("wan22_5b", "ltx2", "ltx2.3", "ltx2.5", "minimax_h3")
 _WITHOUT_EFFECT = (
@@ -45,14 +39,6 @@ class _Dataset:
         return self.table.get("is_reg", bool, False)
 
 
-def _media_in(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for parent, folders, names in islice(os.walk(folder), MAX_FOLDERS):
-        folders[:] = [name for name in folders if not name.startswith((".", "_controls"))]
-        for name in names:
-            if name.lower().endswith(suffixes) and not name.startswith("."):
-                yield Path(parent, name)
-
-
 def _caption_suffix(table: Table) -> str:
     suffix = table.get("caption_type", str, table.get("caption_ext", str, "txt"))
     return f".{suffix.removeprefix('.')}"
@@ -68,8 +54,8 @@ def _open(translation: Translation, table: Table) -> _Dataset:
     if min(resolutions) < 1:
         raise table.error("resolution", "should be above 0")
     is_video = table.get("auto_frame_count", bool, False) or table.get("num_frames", int, 1) > 1
-    files = list(_media_in(path, _PICTURES + _VIDEOS if is_video else _PICTURES))
-    suffix = _caption_suffix(table)
+    source = {"path": path.as_posix(), "caption_extension": _caption_suffix(table)}
+    files = entries(source if is_video else source | {"media": "images"})
     return _Dataset(
         table=table,
         path=path,
@@ -77,7 +63,7 @@ def _open(translation: Translation, table: Table) -> _Dataset:
         resolutions=resolutions,
         repeats=max(1, table.get("num_repeats", int, 1)),
         files=len(files) or 1,
-        uncaptioned=sum(not os.path.exists(file.with_name(file.stem + suffix)) for file in files),  # noqa: PTH110
+        uncaptioned=sum(not any(map(str.strip, file.captions)) for file in files),
     )
 
 
@@ -93,6 +79,8 @@ def read_datasets(translation: Translation, process: Table, arch: str | None) ->
     shares_trigger = not (has_reg or any("trigger_word" in each.table for each in datasets))
     if shares_trigger:
         translation.set("data.trigger", trigger)
+    if trigger or any("trigger_word" in dataset.table for dataset in datasets):
+        translation.set("data.trigger_anywhere", True)
     caches_text = any(
         table.get("cache_text_embeddings", bool) for table in (train, *process.tables("datasets"))
     )
@@ -159,16 +147,7 @@ def _captions(translation: Translation, dataset: _Dataset, trigger: str | None) 
             f"{dataset.uncaptioned} file(s) in {dataset.path} have no caption. ai-toolkit trains "
             "them on an empty one, and mm skips them unless you set data.default_caption."
         )
-    keys = {"default_caption": default, "caption_extension": _caption_suffix(dataset.table)}
-    if trigger:
-        listed = entries({"path": dataset.path.as_posix(), **keys}, _CAPTIONS_READ)
-        captions = (caption.strip() for entry in listed for caption in entry.captions)
-        if any(caption.find(trigger) > 0 for caption in captions):
-            translation.leave_out(
-                "ai-toolkit adds no trigger word to a caption that has it further in, and mm puts "
-                "it first too. To avoid that, write [trigger] in its place, or remove the trigger."
-            )
-    return keys
+    return {"default_caption": default, "caption_extension": _caption_suffix(dataset.table)}
 
 
 def _frames(translation: Translation, dataset: _Dataset) -> dict[str, Any]:
@@ -179,10 +158,10 @@ def _frames(translation: Translation, dataset: _Dataset) -> dict[str, Any]:
         return {"media": "images", "frames": 1}
     if table.get("auto_frame_count", bool):
         translation.leave_out(
-            "auto_frame_count trains each video whole. mm sorts videos into up to 4 lengths, the "
-            "longest of which is data.frames."
+            "auto_frame_count for videos that are longer than the model's usual length. To train "
+            "them whole, raise that source's frames."
         )
-        return {}
+        return {"every_length": True}
     if not shrinks:
         return {"frames": frames, "window": "random"}
     translation.leave_out(

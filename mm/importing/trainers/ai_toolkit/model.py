@@ -6,13 +6,13 @@ from pathlib import PurePosixPath
 from mm.importing.trainers.model import (
     PREDICTOR,
     choose_preset,
+    is_file_name,
     presets_for,
     set_part,
     set_whole_model,
     short_name,
 )
 from mm.importing.trainers.pipelines import (
-    is_file_name,
     is_on_hub,
     is_pipeline,
     set_local_or_hub_part,
@@ -96,7 +96,7 @@ def read_model(translation: Translation, model: Table) -> str | None:
                 f"The model {arch[:40]}, which mm does not have, and its own settings: the noise "
                 "levels, the quantisation, the adapted layers and the previews' steps and guidance."
             )
-        model.ignore(*model.values)
+        model.ignore_all()
         return None
     if not (name := model.get("name_or_path", str)):
         raise model.error("name_or_path", "is missing")

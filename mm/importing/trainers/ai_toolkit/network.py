@@ -6,7 +6,7 @@ from pathlib import Path
 from mm.importing.trainers.ai_toolkit.model import UNETS, architecture
 from mm.importing.trainers.model import set_part
 from mm.importing.trainers.table import Table
-from mm.importing.trainers.training import set_lora
+from mm.importing.trainers.training import set_lora, set_no_lora
 from mm.importing.trainers.translation import Translation
 from mm.loading.resolve import load_config
 from mm.nn.lora import targets
@@ -15,7 +15,7 @@ from mm.nn.lora import targets
 def read_network(translation: Translation, network: Table, model: Table, arch: str | None) -> None:
     """`arch` is None for a model that is not ours."""
     if not network.values:
-        translation.advise("The job has no network, so all of the model's weights train.")
+        set_no_lora(translation)
         return
     kind = network.get("type", str, "lora").lower()
     if kind not in ("lora", "locon"):

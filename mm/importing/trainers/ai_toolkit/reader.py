@@ -75,7 +75,7 @@ def _read_samples(translation: Translation, process: Table, arch: str | None) ->
         prompts = [str(item["prompt"]) for item in items if item.get("prompt")]
     every = sample.get("sample_every", int, 100)
     if not (prompts and every):
-        sample.ignore(*sample.values)
+        sample.ignore_all()
         return
     plain = [_PROMPT_OPTIONS.split(prompt, maxsplit=1)[0].strip() for prompt in prompts]
     has_options = any(value for item in items for key, value in item.items() if key != "prompt")

@@ -46,7 +46,7 @@ def read_data(translation: Translation, data: Table) -> None:
         translation.add_source(found[0])
         translation.advise(
             f"mm encodes the clips itself, so it reads {found[0]} in place of the trainer's "
-            "latents. If you gave that script a trigger word, set data.trigger."
+            "latents. If you preprocessed with a trigger word, set data.trigger."
         )
         return
     seen = f"no dataset file was found in {folders[0]}"
@@ -129,7 +129,7 @@ def _read_video_conditions(translation: Translation, conditions: list[Table]) ->
                 latents = condition.get("temporal_boundary", int, 1)
                 translation.set("conditions.extend_frames", (latents - 1) * _FRAMES_IN_LATENT + 1)
         else:
-            condition.ignore(*condition.values)
+            condition.ignore_all()
             translation.leave_out(f"{condition.name}: this {kind[:20]} has no counterpart.")
     # The trainer draws each condition apart, and a prefix holds the first frame too.
     extend = chances.get("prefix", 0.0)

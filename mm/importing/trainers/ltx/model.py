@@ -5,11 +5,12 @@ import re
 from mm.importing.trainers.model import (
     PREDICTOR,
     choose_preset,
+    is_file_name,
     set_part,
     set_whole_model,
     short_name,
 )
-from mm.importing.trainers.pipelines import is_file_name, set_pipeline
+from mm.importing.trainers.pipelines import set_pipeline
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.training import set_lora
 from mm.importing.trainers.translation import Translation
@@ -70,7 +71,7 @@ def read_adapter(translation: Translation, model: Table, lora: Table) -> None:
         set_lora(translation, lora.get("rank", int, 64), lora.get("alpha", float, 64))
         translation.set("lora.target_modules", lora.get("target_modules", list[str], _ATTENTION))
     else:
-        lora.ignore(*lora.values)
+        lora.ignore_all()
     if not (start := translation.path(model, "load_checkpoint")):
         return
     if start.is_dir():
@@ -82,7 +83,7 @@ def read_adapter(translation: Translation, model: Table, lora: Table) -> None:
         start = steps[max(steps)]
     key = "lora.from_pretrained" if mode == "lora" else PREDICTOR
     if start.is_file():
-        translation.set(key, start.as_posix())
+        translation.set(key, start)
     else:
         translation.imported.settings.pop(key, None)
         translation.imported.awaited[key] = start.as_posix()

@@ -46,7 +46,7 @@ def read(translation: Translation, config: Table) -> None:
     if wandb.get("enabled", bool):
         translation.set("logging.wandb_project", wandb.get("project", str, "ltxv-trainer"))
     else:
-        wandb.ignore(*wandb.values)
+        wandb.ignore_all()
 
 
 def _read_optimization(translation: Translation, section: Table) -> None:
@@ -110,7 +110,7 @@ def _read_validation(translation: Translation, section: Table, is_older: bool) -
     every = section.get("interval", int, 0 if "interval" in section.values else 100)
     if not (prompts and every):
         for table in (section, *samples):
-            table.ignore(*table.values)
+            table.ignore_all()
         return
     if conditions or "images" in section or "reference_videos" in section:
         translation.leave_out(
@@ -144,7 +144,7 @@ def _read_reference_size(translation: Translation, section: Table, conditions: l
     """Validation must state the scale at which the references were preprocessed."""
     factors = [section.get("reference_downscale_factor", int, 1)]
     for condition in conditions:
-        condition.ignore(*condition.values)
+        condition.ignore_all()
         factors.append(condition.get("downscale_factor", int, 1))
         if condition.get("temporal_scale_factor", int, 1) != 1:
             translation.leave_out("temporal_scale_factor: a reference has the clip's frame rate.")
