@@ -20,7 +20,7 @@ WAITS = {
     "dmd2": 4,  # It has two more updates, of the critic.
 }
 COMPILED = ["wan-t2v", "cogvideox-5b-t2v", "hunyuan-t2v", "ltx-t2v", "sd", "streamed", "less-work"]
-COMPILED += ["packed", "references"]
+COMPILED += ["packed", "references", "sources", "loss-mask"]
 
 
 @pytest.fixture(autouse=True)
