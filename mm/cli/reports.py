@@ -100,8 +100,8 @@ def _sources(report: "Report") -> list[str]:
         facts = [f"{source.clips} clip(s)"]
         if source.repeats > 1:
             facts.append(f"{source.repeats} repeats")
-        percent = f"{source.share:.0%}" if source.share >= 0.01 else f"{source.share:.2%}"
-        facts.append(f"{percent} of the samples")
+        digits = 2 if 0 < min(source.share, 1 - source.share) < 0.01 else 0
+        facts.append(f"{source.share:.{digits}%} of the samples")
         if source.loss_weight != 1:
             facts.append(f"loss weight {source.loss_weight:g}")
         if report.dataset.sources[index].has_sizes and source.buckets:

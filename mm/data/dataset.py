@@ -323,22 +323,27 @@ class Dataset:
             raise _mostly_unusable(skipped, total)
         if self.left_out:  # the sources were checked before, and one may validate as a whole
             return
-        in_use = {self.sources[index].path for index in np.unique(self.source).tolist()}
+        in_use = np.unique(self.source).tolist()
+        paths = {self.sources[index].path for index in in_use}
         for index, dataset in enumerate(self.sources):
             has_rows = self.included[self.listing.source == index].any()
             if not (has_rows or self.listing.held_out[self.included].any()):
                 raise UserError(f"data.path: every row of {dataset.path} is held out.")
+            # A folder may be listed for lengths that its clips lack, but a share must be met.
             passed_over = self.config.skip_stills and dataset.media == "images"
-            if has_rows and dataset.path not in in_use and (dataset.weight or not passed_over):
+            may_be_empty = not dataset.weight and (passed_over or dataset.path in paths)
+            if has_rows and index not in in_use and not may_be_empty:
                 raise self._none_usable(index)
 
     def _none_usable(self, source: int) -> UserError:
-        text = f"data.path: none of the clips in {self.sources[source].path} is usable."
-        if rows := [row for row in self.errors if self.listing.source[row] == source]:
-            reason = self.errors[min(rows)]
-            hint = _HINTS.get(reason.partition(":")[0], "")
-            text += f" {self.listing[min(rows)].media.name}: {reason}. {hint}"
-        return UserError(text.rstrip())
+        row = int(np.flatnonzero(self.included & (self.listing.source == source))[0])
+        # It has no error if another listing of its folder is short enough for it.
+        reason = self.errors.get(row, f"too short: data.path.{source} needs more frames")
+        hint = _HINTS.get(reason.partition(":")[0], "")
+        return UserError(
+            f"data.path: none of the clips in {self.sources[source].path} is usable. "
+            f"{self.listing[row].media.name}: {reason}. {hint}".rstrip()
+        )
 
     def announce(self, title: str = "Data") -> None:
         """Say what will be used and what will not, and stop if that is too little."""

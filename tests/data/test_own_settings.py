@@ -80,6 +80,13 @@ def test_repeats_even_out_a_small_and_a_large_folder(clips, stills, tmp_path):
     assert "3 step(s) per epoch" in printed and "kohya" not in printed
 
 
+def test_a_share_near_the_whole_is_not_rounded_to_it(clips, stills, tmp_path):
+    path = listed({"path": stills, "weight": 999}, {"path": clips, "weight": 1})
+    words = [f"data.path={path}", *checking.SIZE, f"train.output_dir={tmp_path}"]
+    printed = checking.run("check", *words)[1]
+    assert "99.90% of the samples" in printed and " 0.10% of the samples" in printed
+
+
 def test_weights_are_reported_as_shares(clips, stills):
     report = checking.check(listed({"path": stills, "weight": 3}, {"path": clips, "weight": 1}))
     assert [(s["clips"], s["share"]) for s in report["sources"]] == [(2, 0.75), (6, 0.25)]
@@ -133,6 +140,8 @@ def test_a_folder_may_be_listed_for_lengths_that_its_clips_do_not_all_have(clips
     assert [source["clips"] for source in report["sources"]] == [6, 0, 0] and not report["skipped"]
     said = checking.check(listed({"path": clips, "frames": 17}), status=2)["said"]
     assert "too short" in said
+    weighted = listed(*({"path": clips, "frames": frames, "weight": 1} for frames in (5, 17)))
+    assert "data.path.1 needs more frames" in checking.check(weighted, status=2)["said"]
 
 
 def test_a_clip_that_validates_trains_at_no_size(clips, tmp_path):

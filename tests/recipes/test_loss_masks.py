@@ -224,6 +224,14 @@ def test_two_ranks_give_one_curve(masked, tmp_path, layout):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
+def test_a_pipeline_takes_a_plug_in_that_follows_the_masks(masked, tmp_path):
+    masked += ["recipe=tests.support.plugins:Anchored"]
+    runs.succeed_on_ranks(2, ["train", *masked, "parallel.pp=2"])
+    runs.assert_same_curve(tmp_path / "run", mm.train(masked, f"train.output_dir={tmp_path}/alone"))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_eval_measures_the_masked_loss_and_sees_a_new_mask(masked, features, tmp_path):
     held_out = loss_masks.write_dataset(tmp_path / "held", first_seed=4)
     run = mm.train(masked, f"validation.path={held_out}")
