@@ -82,6 +82,18 @@ def dissolve(count: int, to_black: bool = False) -> Join:
     return join
 
 
+def wipe(count: int, axis: int) -> Join:
+    def join(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        pictures = np.concatenate([first[: MARGIN + count], second[count : count + MARGIN]])
+        for frame in range(count):
+            edge = pictures.shape[axis + 1] * (frame + 1) // (count + 1)
+            uncovered = np.s_[:, :edge] if axis else np.s_[:edge]
+            pictures[MARGIN + frame][uncovered] = second[frame][uncovered]
+        return pictures
+
+    return join
+
+
 def flash(*strengths: float) -> Join:
     def join(shot: np.ndarray, _: np.ndarray) -> np.ndarray:
         pictures = shot[: 2 * MARGIN].astype(np.float32)
@@ -99,6 +111,8 @@ CASES = {  # and whether it should be split
     "dissolve of 0.5 s": (dissolve(12), True),
     "dissolve of 1 s": (dissolve(25), True),
     "fade of 1 s": (dissolve(25, to_black=True), True),
+    "wipe of 0.5 s, across": (wipe(12, axis=1), True),
+    "wipe of 1 s, down": (wipe(25, axis=0), True),
     "flash of one frame": (flash(1), False),
     "flash that fades over four": (flash(1, 0.6, 0.3, 0.1), False),
     "one shot": (lambda shot, _: shot, False),

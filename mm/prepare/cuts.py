@@ -14,13 +14,14 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from mm.media.frames import Timed
-from mm.prepare.shapes import BAR_LEVEL, COARSE, likeness
+from mm.prepare.shapes import BAR_LEVEL, COARSE, USUAL_DEVIATION, likeness
 
 TINY = (64, 36)  # width and height, whatever the proportions
 _NEIGHBOURS = 2  # on each side, that a frame is compared with
 # Animation holds each drawing for a few frames, and every new one would look like a cut.
 _HELD_SECONDS, _HELD_SHARE, _HELD_LEVELS = 0.13, 0.25, (0.5, 2)
-_USUAL_DEVIATION, _LEAST_DEVIATION = 45, 6  # of a picture's levels
+_JUMP = 2  # A change of over this many times the one before may be a cut.
+_LEAST_DEVIATION = 6  # of a picture's levels
 _FLASH_SECONDS, _FLASH_LEVELS, _FLASH_LEFT = 0.4, 6, 0.2
 _WHITE, _MOSTLY, _SAME_SHOT = 225, 0.8, 0.4
 
@@ -89,7 +90,7 @@ def _at_usual_contrast(before: np.ndarray, after: np.ndarray) -> float:
         return 0.0
     deviation = max(before[changed].std(), after[changed].std(), _LEAST_DEVIATION)
     levels = np.abs(change[changed] - change[changed].mean()).sum() / change.size
-    return float(levels * _USUAL_DEVIATION / deviation)
+    return float(levels * USUAL_DEVIATION / deviation)
 
 
 def _shrunk(frames: Iterator[Timed]) -> Iterator[Seen]:
@@ -149,6 +150,7 @@ def _drawings(frames: Iterator[Seen]) -> Iterator[_Drawing]:
     drawing: _Drawing | None = None
     last: Seen | None = None
     colours = np.zeros(0)
+    motion = (0.0, 0.0)  # the latest change of colour and light that was no sudden jump
     for seen in frames:
         if drawing and last and seen.is_new and _repeats(last, seen, drawing.light_change):
             seen.is_new = False
@@ -162,9 +164,11 @@ def _drawings(frames: Iterator[Seen]) -> Iterator[_Drawing]:
         elif seen.is_new:
             colour_change = cv2.norm(colours, earlier, cv2.NORM_L1) / colours.size
             light_change = cv2.norm(seen.grey, last.grey, cv2.NORM_L1) / seen.grey.size
+            if light_change <= _JUMP * drawing.light_change or not drawing.light_change:
+                motion = colour_change, light_change
             drawing = _Drawing([seen], colour_change, light_change, last.grey)
         else:  # The motion is taken to go on behind a flash.
-            drawing = _Drawing([seen], drawing.colour_change, drawing.light_change)
+            drawing = _Drawing([seen], *motion)
         last = seen
     if drawing:
         yield drawing

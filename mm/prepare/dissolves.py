@@ -11,15 +11,19 @@ import cv2
 import numpy as np
 
 from mm.prepare.shapes import correlation, shapes_of
+from mm.prepare.wipes import first_wipe
 
 _LONGEST, _SEARCH_EVERY, _OVER_AFTER, _LEAST_GAP = 3.0, 3.0, 0.5, 0.025  # seconds
 _UNRELATED = 0.35  # the ends' correlation is below this
 _MOVED = 0.55  # and below this at any small shift
 _BLANK = 0.04  # or one has less than this share of the other's variance
 _ABRUPT = 0.5  # of the change. A single step of more is a cut
+# A step between two frames that share nothing counts for more, or a cut in a flat scene would pass.
+_NOTHING_SHARED, _CUT_WEIGHT = 0.8, 4
 _POINTS = np.arange(1, 8) / 8  # where the frames between the ends are tested
 _CONTRAST_WEIGHT = 0.8
 _MISFIT_TIMES_RATIO = 1.3
+_BLACK, _SAME_LEVEL, _LEAST_CHANGED = 16, 3, 0.4
 _REGIONS = (4, 3)  # across and down
 _REGION_CHANGE, _REGION_MISFIT = 0.6, 1.05
 
@@ -31,6 +35,7 @@ class Dissolve(NamedTuple):
 
 class DissolveFinder:
     def __init__(self, ratio: float, contrast: float) -> None:
+        self._ratio, self._contrast = ratio, contrast
         self._most_misfit = _MISFIT_TIMES_RATIO / max(ratio, 1)
         self._least_change = (contrast / 10) ** 2
         self._times: list[float] = []
@@ -61,7 +66,15 @@ class DissolveFinder:
         return None
 
     def search(self) -> Dissolve | None:
-        """The first one in the frames that are held."""
+        """The first one in the frames that are held. A wipe counts as one."""
+        found = self._first_blend(), first_wipe(self._greys, self._ratio, self._contrast)
+        if not any(found):
+            return None
+        before, after = min(filter(None, found))
+        return Dissolve(self._times[before + 1], self._times[after])
+
+    def _first_blend(self) -> tuple[int, int] | None:
+        """The last frame before it and the first frame after it."""
         if len(self._times) < 4:
             return None
         times, shapes = np.array(self._times), shapes_of(self._greys)
@@ -70,8 +83,9 @@ class DissolveFinder:
             earliest = first < last.min() - 1
             best = np.where(earliest, cost, np.inf).argmin()
             frames = slice(first[best], last[best] + 1)
-            if _blends_everywhere(times[frames], shapes[frames]):
-                return Dissolve(float(times[first[best] + 1]), float(times[last[best]]))
+            changes = _changes_widely(self._greys[first[best]], self._greys[last[best]])
+            if changes and _blends_everywhere(times[frames], shapes[frames]):
+                return int(first[best]), int(last[best])
             first, last, cost = first[~earliest], last[~earliest], cost[~earliest]
         return None
 
@@ -86,6 +100,7 @@ class DissolveFinder:
         apart = fades | (products[first, last] < _UNRELATED * np.sqrt(weaker * stronger))
         apart &= (change > self._least_change) & (times[last] - times[first] <= _LONGEST)
         steps = variance[:-1] + variance[1:] - 2 * products.diagonal(1)
+        steps[steps > _NOTHING_SHARED * (variance[:-1] + variance[1:])] *= _CUT_WEIGHT
         largest_step = np.maximum.accumulate(np.triu(np.tile(steps, (len(steps), 1))), axis=1)
         apart &= largest_step[first, last - 1] < _ABRUPT * change
         first, last, change, fades = first[apart], last[apart], change[apart], fades[apart]
@@ -107,6 +122,13 @@ class DissolveFinder:
         # A part of a dissolve fits as well as the whole does, but changes the picture less.
         cost = distance + _CONTRAST_WEIGHT * np.abs(contrast_kept).mean(axis=0) - np.log(change)
         return first[fits], last[fits], cost[fits]
+
+
+def _changes_widely(first: np.ndarray, last: np.ndarray) -> bool:
+    """One area that slowly lights up also changes the shapes of all that borders on it."""
+    is_lit = np.maximum(first, last) > _BLACK
+    changed = np.count_nonzero(cv2.absdiff(first, last)[is_lit] > _SAME_LEVEL)
+    return bool(changed >= _LEAST_CHANGED * np.count_nonzero(is_lit))
 
 
 def _blends_everywhere(times: np.ndarray, shapes: np.ndarray) -> bool:

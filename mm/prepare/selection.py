@@ -150,7 +150,7 @@ def _reason(piece: Piece, fit: Fit, options: Options) -> str:
     if piece.damage:
         return f"damaged: {piece.damage}"
     if piece.is_dissolve:
-        return f"dissolve: it blends two pictures or fades, at {options.said('cut_ratio')}"
+        return f"dissolve: it blends two pictures, wipes or fades, at {options.said('cut_ratio')}"
     if piece.brightness < options.min_brightness:
         return f"black: brightness {piece.brightness:g}, under {options.said('min_brightness')}"
     if seconds and (short := fit.shortness(seconds, options.min_seconds)):

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 COARSE = (32, 18)  # width and height, whatever the proportions
+USUAL_DEVIATION = 45  # of a picture's levels
 _SURROUNDINGS = (9, 9)
 BAR_LEVEL = 24
 _SHIFT = 2  # pixels
@@ -13,11 +14,15 @@ _SHIFT = 2  # pixels
 
 def shapes_of(greys: Sequence[np.ndarray]) -> np.ndarray:
     """[N, H, W]: each picture less its local mean, without the bars that all of them have."""
+    pictures = inside_bars(greys)
+    return np.stack([picture - cv2.blur(picture, _SURROUNDINGS) for picture in pictures])
+
+
+def inside_bars(greys: Sequence[np.ndarray]) -> np.ndarray:
     stack = np.stack(greys)
     lit = stack.max(axis=0) >= BAR_LEVEL
     inside = stack[:, _between_bars(lit.any(axis=1)), _between_bars(lit.any(axis=0))]
-    pictures = inside.astype(np.float32)
-    return np.stack([picture - cv2.blur(picture, _SURROUNDINGS) for picture in pictures])
+    return inside.astype(np.float32)
 
 
 def _between_bars(lit: np.ndarray) -> slice:

@@ -120,6 +120,54 @@ def test_fades_are_left_out(real, tmp_path, level):
     assert np.abs(np.array(found) - [(16, 66), (97, 142)]).max() <= 4
 
 
+@pytest.mark.slow
+def test_flicker_hides_no_cut(real, tmp_path):
+    gains = 0.7 + 0.06 * np.random.default_rng(0).standard_normal((250, 1, 1, 1), np.float32)
+    expected = list(zip([0, *BIKES_CUTS], BIKES_CUTS, strict=False))
+    assert shots(tmp_path, gains * grey(real["bikes"]) + 20) == expected
+
+
+@pytest.mark.slow
+def test_a_flash_just_after_a_cut_does_not_hide_it(real, tmp_path):
+    second = real["carphone_pristine"][:30].astype(np.float32)
+    second[1] = 1.5 * second[1] + 90
+    assert shots(tmp_path, np.concatenate([real["bigbuckbunny"][:30], second])) == [
+        (0, 30),
+        (30, 60),
+    ]
+
+
+@pytest.mark.slow
+def test_two_shots_with_a_white_frame_between_them_are_no_dissolve(real, tmp_path):
+    pictures = real["bikes"][76:187].copy()
+    pictures[61] = 255
+    assert shots(tmp_path, pictures) == [(0, 61), (62, 111)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", ["right", "up"])
+def test_no_clip_holds_both_sides_of_a_wipe(real, tmp_path, direction):
+    first, second = real["bigbuckbunny"][:52], real["carphone_pristine"][:52]
+    down, across = np.mgrid[1:0:136j, 0:1:320j]
+    pictures = np.concatenate([first, second[12:]])
+    for frame in range(12):
+        uncovered = (across if direction == "right" else down) < (frame + 1) / 13
+        pictures[40 + frame][uncovered] = second[frame][uncovered]
+    assert np.abs(np.array(shots(tmp_path, pictures)) - [(0, 39), (53, 92)]).max() <= 1
+
+
+@pytest.mark.slow
+def test_a_thing_that_crosses_the_picture_is_no_wipe(tmp_path):
+    pictures = np.zeros((90, 96, 128, 3))
+    for frame, picture in enumerate(pictures):
+        picture[30:54, 5 * frame % 128 :][:, :24] = 255
+    assert shots(tmp_path, pictures, "--bar-level", 0) == [(0, 90)]
+
+
+def test_an_area_that_lights_up_is_no_dissolve(tmp_path):
+    assert shots(tmp_path, np.stack([media.scene(frame / 25) for frame in range(50)])) == [(0, 50)]
+
+
 def slides(count, seconds):
     """Still pictures at 10 fps, each with a second's dissolve into the next."""
     stills = [texture(seed)[None, :, :128].repeat(10 * seconds + 20, 0) for seed in range(count)]
