@@ -5,6 +5,7 @@ Stored pixels are [H, W, 4] bytes with alpha, or [H, W] for grey of more than 8 
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,9 +21,12 @@ Opaque = Literal["paint", "paints", "picture", "edited"]
 
 _ONE_COLOUR = 16  # levels by which compression may vary it
 _PAINTS = 8  # more colours than these make a picture
+_NEARLY_ALL, _LEAST_SUBJECT = 0.999, 0.03  # of the opaque part
+_EDGE = 4  # pixels
 _SAMPLED_PIXELS = 1 << 16
 # Objects' numbers stay below these levels. Anything brighter in a loss mask is a weight.
 _NUMBERS_BELOW = {"generate": 128, "keep": 128, "loss": 32}
+_FIRST_NUMBER_BELOW = 32  # A mask with no such dark area is a soft one.
 _EXACT = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
@@ -118,6 +122,7 @@ def content_of(frames: Iterable[np.ndarray], has_alpha: bool, lossless: bool) ->
     highest = 0.0
     has_black = False
     count = lit = flat = 0
+    has_sharp_number = False
     coloured = False
     for pixels in frames:
         count += 1
@@ -129,11 +134,14 @@ def content_of(frames: Iterable[np.ndarray], has_alpha: bool, lossless: bool) ->
         coloured = coloured or (lossless and _has_coloured_objects(pixels, levels))
         lit += int(np.count_nonzero(levels))
         flat += _flat_pixels(levels, levels > 0)
-        if not has_alpha and highest >= max(_NUMBERS_BELOW.values()):
+        if highest < max(_NUMBERS_BELOW.values()):
+            has_sharp_number = has_sharp_number or _has_sharp_number(levels)
+        elif not has_alpha:
             break
     # Noise on black differs from pixel to pixel, and objects do not.
     has_objects = (has_black and 2 * flat > lit) or (count == 1 and highest <= 1)
-    numbered = lossless and has_objects and highest > 0
+    are_numbers = 0 < highest < _FIRST_NUMBER_BELOW or has_sharp_number
+    numbered = lossless and has_objects and are_numbers
     opaque = votes.most_common(1)[0][0] if votes else None
     return MaskContent(opaque, highest if numbered else None, coloured)
 
@@ -145,6 +153,17 @@ def _flat_pixels(levels: np.ndarray, among: np.ndarray) -> int:
     return int(np.count_nonzero(same & among[:-1, :-1]))
 
 
+def _has_sharp_number(levels: np.ndarray) -> bool:
+    """A ramp or a feathered edge has dark areas too, but most of its steps are not from black."""
+    if not _flat_pixels(levels, (levels > 0) & (levels < _FIRST_NUMBER_BELOW)):
+        return False
+
+    def steps(values: np.ndarray) -> int:
+        return sum(int(np.count_nonzero(np.diff(values, axis=axis))) for axis in (0, 1))
+
+    return 2 * steps(levels > 0) > steps(levels)
+
+
 def _has_coloured_objects(pixels: np.ndarray, levels: np.ndarray) -> bool:
     """As in the palettes of DAVIS and Pascal VOC, whose first object is dark red."""
     dim = (levels > _ONE_COLOUR) & (levels < 255 - _ONE_COLOUR)
@@ -153,12 +172,30 @@ def _has_coloured_objects(pixels: np.ndarray, levels: np.ndarray) -> bool:
     return bool(np.ptp(pixels[dim][:, :3], axis=-1).max() > _ONE_COLOUR)
 
 
+def _sampled(rgba: np.ndarray, where: np.ndarray) -> np.ndarray:
+    colours = rgba[where][:, :3]
+    return colours[:: 1 + len(colours) // _SAMPLED_PIXELS].astype(np.int32)
+
+
+def _away_from_edges(area: np.ndarray) -> np.ndarray:
+    """Compression disturbs the colours there. A thin area is left as it is."""
+    inner = area.copy()
+    for shift in product((-_EDGE, 0, _EDGE), repeat=2):
+        inner &= np.roll(area, shift, (0, 1))
+    return inner if inner.any() else area
+
+
+def _is_detailed(colours: np.ndarray) -> bool:
+    _, counts = np.unique(colours @ [1 << 16, 1 << 8, 1], return_counts=True)
+    return bool(np.sort(counts)[-_PAINTS:].sum() < 0.9 * len(colours))
+
+
 def _what_is_opaque(rgba: np.ndarray) -> Opaque:
     opacity = rgba[..., 3]
     is_solid = opacity >= int(opacity.max()) - 2
-    solid = rgba[is_solid][:, :3]
-    solid = solid[:: 1 + len(solid) // _SAMPLED_PIXELS].astype(np.int32)
-    if (solid.min(axis=1) >= 255 - 2 * _ONE_COLOUR).mean() > 0.99:
+    solid = _sampled(rgba, is_solid)
+    inner = _sampled(rgba, _away_from_edges(is_solid))
+    if (inner.min(axis=1) >= 255 - 2 * _ONE_COLOUR).mean() > _NEARLY_ALL:
         return "paint"
     # Nobody paints all round the edge in a colour. That is a plain picture with a hole in it.
     edge = np.concatenate([is_solid[0], is_solid[-1], is_solid[:, 0], is_solid[:, -1]])
@@ -166,9 +203,12 @@ def _what_is_opaque(rgba: np.ndarray) -> Opaque:
         return "picture"
     usual = np.median(solid, axis=0)
     is_usual = np.abs(solid - usual).max(axis=1) <= _ONE_COLOUR
-    if usual.max() > 192 and is_usual.mean() > 0.9:  # Compression disturbs its edges.
+    is_plain = (np.abs(inner - usual).max(axis=1) <= 2 * _ONE_COLOUR).mean() > _NEARLY_ALL
+    if usual.max() > 192 and is_usual.mean() > 0.9 and is_plain:
         return "paint"
-    _, counts = np.unique(solid @ [1 << 16, 1 << 8, 1], return_counts=True)
-    if np.sort(counts)[-_PAINTS:].sum() < 0.9 * len(solid):
+    # A small subject on a plain backdrop is a picture too. On black, it may be a soft mask.
+    subject = inner[np.abs(inner - usual).max(axis=1) > _ONE_COLOUR]
+    has_subject = usual.max() > _ONE_COLOUR and len(subject) > _LEAST_SUBJECT * len(inner)
+    if _is_detailed(solid) or (has_subject and _is_detailed(subject)):
         return "picture"
     return "paint" if is_usual.mean() > 0.99 else "paints"

@@ -3,7 +3,7 @@
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import mm
 from mm.data.condition_files import read_condition_file
@@ -20,6 +20,10 @@ DARK = RANDOM.integers(0, 12, (32, 64, 3), np.uint8)
 NOISE = RANDOM.integers(0, 2, (32, 64), np.uint8)
 SKY = np.broadcast_to(np.where(np.arange(32) < 12, 255, 0).astype(np.uint8)[:, None], (32, 64))
 SOFT = (WHITE * np.linspace(0, 1, 64)).astype(np.uint8)
+ON_WHITE = np.full((32, 64, 3), 245, np.uint8)
+PAGE = ON_WHITE.copy()
+ON_WHITE[18:26, 8:20] = RANDOM.integers(0, 200, (8, 12, 3))
+PAGE[14, 8:20] = 0
 
 
 def plain(*colour):
@@ -62,6 +66,8 @@ ERASED = {
     "up to the edge": (PHOTO, SKY),
     "a dark picture": (DARK, WHITE),
     "a dark picture, up to the edge": (DARK, SKY),
+    "a small subject on white, up to the edge": (ON_WHITE, SKY),
+    "a white page with a little writing": (PAGE, WHITE),
     "a black picture": (plain(0, 0, 0), WHITE),
     "a green picture": (plain(0, 200, 0), WHITE),
 }
@@ -123,6 +129,7 @@ def with_palette(colours):
 NUMBERED = {
     "bytes": OBJECTS,
     "16 bits": OBJECTS.astype(np.uint16),
+    "classes": np.array([0, 3, 57], np.uint8)[OBJECTS],
     "thousands": OBJECTS.astype(np.uint16) * 1000,
     "grey in RGB": np.dstack([OBJECTS] * 3),
     "grey in RGBA": np.dstack([OBJECTS] * 3 + [0 * WHITE + 255]),
@@ -135,7 +142,8 @@ NUMBERED = {
 @pytest.mark.parametrize("name", NUMBERED)
 def test_numbered_objects_are_white(tmp_path, name):
     path = saved_as(tmp_path / "a.png", NUMBERED[name])
-    assert (read(path) == WHITE).all() and (read(path, "loss_mask") == WHITE).all()
+    assert (read(path) == WHITE).all()
+    assert name == "classes" or (read(path, "loss_mask") == WHITE).all()
     assert mask_content(Media(str(path))).revision == 1
 
 
@@ -163,9 +171,21 @@ def test_numbers_are_judged_for_the_whole_clip(tmp_path, form):
     assert read(noisy, frames=3).max() <= 2
 
 
-def test_a_dim_loss_mask_is_a_weight_and_a_jpeg_has_no_numbers(tmp_path):
-    path = saved_as(tmp_path / "a.png", WHITE // 4)
-    assert (read(path, "loss_mask") == WHITE // 4).all() and (read(path) == WHITE).all()
+DIM = {
+    "flat": WHITE // 2,
+    "feathered": np.asarray(Image.fromarray(WHITE // 4).filter(ImageFilter.BoxBlur(1))),
+    "a ramp": np.tile(np.arange(64, dtype=np.uint8) // 4 * 4, (32, 1)),
+}
+
+
+@pytest.mark.parametrize("name", DIM)
+def test_a_dim_mask_stays_soft(tmp_path, name):
+    path = saved_as(tmp_path / "a.png", DIM[name])
+    assert (read(path) == DIM[name]).all() and (read(path, "loss_mask") == DIM[name]).all()
+    assert mask_content(Media(str(path))).revision == 0
+
+
+def test_a_jpeg_has_no_numbers(tmp_path):
     assert read(saved_as(tmp_path / "a.jpg", OBJECTS)).max() <= 3
 
 
