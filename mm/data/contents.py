@@ -8,7 +8,7 @@ from mm.common.memo import digest_of
 from mm.media.alignment import Timing
 from mm.media.audio import sound_seconds
 from mm.media.base import ClipError, Media
-from mm.media.clips import frame_times, open_footage
+from mm.media.clips import frame_times, open_footage, times_beside
 from mm.media.excerpts import source_start
 from mm.media.mask_files import mask_content
 from mm.media.probing import probe, probe_whole
@@ -39,15 +39,17 @@ def measure(media: Media) -> tuple[float, ...]:
     A file of sound alone has no height or width.
     """
     if (seconds := sound_seconds(media)) is not None:
-        return 0, 0, seconds, 0, 0, 0, 0, 0, *Timing(), checksum(media)
+        return 0, 0, seconds, 0, 0, 0, 0, 0, *Timing(), *Timing(), checksum(media)
     with open_footage(media, threads=1) as footage:
         rate = footage.frame_rate() if footage else 0.0
         start = source_start(footage)
     facts = probe_whole(media)
     sizes = facts.height, facts.width, facts.seconds, rate, facts.revision, float(media.is_folder)
     # An excerpt is of a part of its clip's file, so its number of frames says nothing.
-    timing = Timing.of(frame_times(media)) if facts.seconds and not start else Timing()
-    return *sizes, _mask_revision(media), start, *timing, checksum(media)
+    stored = written = Timing()
+    if facts.seconds and not start:
+        stored, written = Timing.of(frame_times(media)), Timing.of(times_beside(media))
+    return *sizes, _mask_revision(media), start, *stored, *written, checksum(media)
 
 
 def _mask_revision(media: Media) -> int:

@@ -50,6 +50,7 @@ _MOST_BROKEN = 0.1  # of them, for it to be
 FACTS = Facts._fields
 SIZES: tuple[str, ...] = ("height", "width", "seconds", "rate", "revision", "is_folder")
 SIZES += ("mask_revision", "source_start", *Timing._fields)
+SIZES += tuple(f"written_{name}" for name in Timing._fields)  # see `times_beside`
 # An item is a file of a row: row * SLOTS for its clip's, and then one for each slot.
 SLOTS = 1 + len(FILE_SLOTS)
 

@@ -175,7 +175,10 @@ def item_of(row: int, kind: str | None) -> int:
 
 def _timings(size: np.ndarray, clip_size: np.ndarray) -> tuple[Timing, Timing]:
     """From the fields of `SIZES`, along the first axis. A folder plays at its clip's rate."""
-    timing, clip_timing = (Timing(*s[SIZES.index("frames") :]) for s in (size, clip_size))
+    stored = slice(SIZES.index("frames"), SIZES.index("written_frames"))
+    clip_timing = Timing(*clip_size[stored])
+    has_as_many = size[stored.start] == clip_timing.frames
+    timing = Timing(*np.where(has_as_many, size[stored], size[stored.stop :]))
     clip_rate = clip_size[SIZES.index("rate")]
     follows = (size[SIZES.index("is_folder")] > 0) & (clip_rate > 0)
     period = np.divide(1, clip_rate, out=np.array(timing.period), where=follows)

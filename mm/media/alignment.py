@@ -16,6 +16,8 @@ _MOST_STRETCH = 1.15  # 640x360 rounded down to 640x320 is within it
 _EVEN_ROUNDING = 2  # pixels that a side can lose when it is scaled and made even
 _LATENT_FRAMES = (4, 8)  # Tools cut a clip to one frame more than a multiple of these.
 _SAME_TIME = 1e-5
+_SHORTEST_FRAME = 0.01  # seconds
+_DELAY_ROUNDING = 0.25  # of a frame
 
 
 class Timing(NamedTuple):
@@ -42,13 +44,29 @@ class Timing(NamedTuple):
             resampled = np.divide(clip.frames * clip.period, self.period)
             fits_time = _is_left_of(self.frames, np.floor(resampled))
             fits_time |= _is_left_of(self.frames, np.ceil(resampled))
-        fits_count = _is_left_of(self.frames, clip.frames) & np.logical_not(fits_time)
+        # Too long to be resampled, it has as many frames as a model takes: the first, or all.
+        is_for_model = self.frames % min(_LATENT_FRAMES) == 1
+        is_for_model &= self.frames > resampled + max(_LATENT_FRAMES)
+        is_for_model &= self.frames < clip.frames + max(_LATENT_FRAMES)
+        fits_count = is_for_model | _is_left_of(self.frames, clip.frames)
+        fits_count &= np.logical_not(fits_time)
         return ((self.frames == clip.frames) | fits_count) & (self.frames > 0) & (clip.frames > 0)
 
     def needs_clock_of(self, clip: "Timing", is_folder: Any = False) -> Any:
         """Whether its frames belong at the times of the clip's, and not at their own."""
         follows = self.is_frame_for_frame(clip) | (is_folder & (self.frames * clip.frames > 0))
         return follows & (self.drift_from(clip) > _SAME_TIME)
+
+
+def with_repeats(times: np.ndarray, seconds: float) -> np.ndarray:
+    """The times with each long frame split up, if all last a multiple of the shortest."""
+    durations = np.diff(times, append=seconds)
+    multiples = durations / max(durations.min(), _SHORTEST_FRAME)
+    counts = multiples.round().clip(1).astype(int)
+    if counts.max() == 1 or np.abs(multiples - counts).max() > _DELAY_ROUNDING:
+        return times
+    periods = np.repeat(durations / counts, counts)
+    return np.cumsum(periods) - periods
 
 
 def _is_left_of(count: Any, whole: Any) -> Any:
@@ -62,9 +80,14 @@ def _is_left_of(count: Any, whole: Any) -> Any:
 class Retimed(Footage):
     """Footage whose frame i is shown when a clip's frame i is."""
 
-    def __init__(self, footage: Footage, own_times: np.ndarray, times: np.ndarray) -> None:
+    def __init__(
+        self, footage: Footage, stored_times: np.ndarray, own_times: np.ndarray, times: np.ndarray
+    ) -> None:
+        """`own_times` count the repeats of its stored frames too, and `times` are the clip's."""
         self.first, self.converter = footage.first, footage.converter
         self._footage, self._own_times = footage, own_times
+        self._stored_times = stored_times
+        self._firsts = [*np.searchsorted(own_times, stored_times - _SAME_TIME), len(own_times)]
         self._times = times[: len(own_times)]
         # If it has a frame for the clip's last one, the clip alone decides when that ends.
         self._ends = np.append(times[1:], np.inf)[: len(own_times)]
@@ -72,11 +95,13 @@ class Retimed(Footage):
     def frames_from(self, start: float) -> Iterator[Timed]:
         first = max(0, int(np.searchsorted(self._times, start, "right")) - 1)
         for timed in self._footage.frames_from(float(self._own_times[first])):
-            index = int(np.searchsorted(self._own_times, timed.time + TIME_SLACK / 2, "right")) - 1
-            if index >= len(self._times):
-                return
-            time = float(self._times[max(0, index)])
-            yield Timed(time, float(self._ends[max(0, index)]) - time, timed.frame)
+            after = np.searchsorted(self._stored_times, timed.time + TIME_SLACK / 2, "right")
+            stored = max(0, int(after) - 1)
+            for index in range(self._firsts[stored], self._firsts[stored + 1]):
+                if index >= len(self._times):
+                    return
+                time = float(self._times[index])
+                yield Timed(time, float(self._ends[index]) - time, timed.frame)
 
     def seconds(self) -> float:
         return float(self._times[-1]) + Timing.of(self._times).period

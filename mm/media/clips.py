@@ -14,8 +14,8 @@ from mm.common.errors import UserError
 from mm.common.memo import settled_stamp
 from mm.config.shapes import check_size
 from mm.media import images
-from mm.media.alignment import Retimed
-from mm.media.base import Framing, Media
+from mm.media.alignment import Retimed, with_repeats
+from mm.media.base import Framing, Media, suffix_of
 from mm.media.frames import Footage, read_footage
 from mm.media.masks import MaskStyle
 from mm.media.sequences import Animation, FrameFolder, is_animated
@@ -51,12 +51,30 @@ def _frame_times(media: Media, stamp: int) -> np.ndarray:
         return footage.times() if footage else np.zeros(1)
 
 
+def times_beside(media: Media, clip_frames: int = 0) -> np.ndarray:
+    """Its frames' times as a tool wrote them, to be compared with a clip of this many frames.
+
+    GIF and WebP store a run of equal frames as one longer frame.
+    """
+    times = frame_times(media)
+    if len(times) in (1, clip_frames) or not (media.is_image or suffix_of(media.file) == ".gif"):
+        return times
+    return with_repeats(times, _seconds(media.whole, settled_stamp(media.path)))
+
+
+@lru_cache(maxsize=256)
+def _seconds(media: Media, stamp: int) -> float:
+    with open_footage(media, threads=1) as footage:
+        return footage.seconds() if footage else 0.0
+
+
 def read_frames(media: Media, framing: Framing, mask: MaskStyle | None = None) -> np.ndarray:
     """[T, H, W, 3] bytes."""
     framing = framing._replace(stretch=media.stretch)
     with open_footage(media, mask=mask) as footage:
         if footage and media.clock:
-            footage = Retimed(footage, frame_times(media), frame_times(media.clock))
+            own_times = times_beside(media, len(times := frame_times(media.clock)))
+            footage = Retimed(footage, frame_times(media), own_times, times)
         if footage:
             return read_footage(footage, media, framing)
     return images.read_image(media, framing, mask)

@@ -15,7 +15,7 @@ from mm.common.errors import UserError, first_line
 from mm.media.alignment import Timing, stretch_to
 from mm.media.audio import read_audio
 from mm.media.base import TIME_SLACK, Framing, Media, check_source_size
-from mm.media.clips import channels_first, frame_times, read_frames
+from mm.media.clips import channels_first, frame_times, read_frames, times_beside
 from mm.media.images import fit, open_image, upright
 from mm.media.masks import MaskStyle, content_of, pixels_of_image
 from mm.media.probing import probe
@@ -86,7 +86,8 @@ class Input:
         self.media = self.media._replace(stretch=self._stretch)
         if not clip.media or self.picture or clip.picture:
             return
-        times, clip_times = frame_times(self.media), frame_times(clip.media)
+        clip_times = frame_times(clip.media)
+        times = times_beside(self.media, len(clip_times))
         if Timing.of(times).needs_clock_of(Timing.of(clip_times)):
             self.media = self.media._replace(clock=clip.media)
             self.frames = clip.frames

@@ -77,6 +77,8 @@ def revision(dataset):
         (EVEN, "control", "b.gif", np.arange(89) / 10),
         (EVEN[:88], "control", "b.webp", np.arange(85) / 20),
         (EVEN[:88], "control", "b.mov", np.arange(81) / 16),
+        (EVEN, "control", "b.mov", np.arange(81) / 16),
+        (EVEN, "control", "b.mov", np.arange(93) / 16),
         (WITH_A_PAUSE, "mask", "masks", EVEN),
         (WITH_A_PAUSE, "mask", "b.mov", EVEN),
         (EVEN, "control", "b.mov", WITH_A_PAUSE),
@@ -93,6 +95,18 @@ def test_a_file_with_a_frame_for_each_of_the_clips_pairs_one_for_one(
     for clip, start in [(0, 0), (0, 0.04), (1, 0)]:
         video, file = both(dataset, clip, kind, Framing(9, 16, 32, 8, start))
         assert video.equal(file) and len(video.unique()) > 4
+
+
+@pytest.mark.parametrize("name", ["b.gif", "b.webp"])
+def test_equal_frames_that_a_file_stores_as_one_still_count(tmp_path, name):
+    pictures = [numbered(index if index < 30 else index // 10 * 10) for index in range(90)]
+    write(tmp_path / "a.mov", EVEN, pictures)
+    with Image.open(write(tmp_path / name, np.arange(90) / 10, pictures)) as stored:
+        assert stored.n_frames == 36
+    dataset = scanned(tmp_path, {"mask_path": name})
+    for start in (0, 0.04, 1.1, 1.97):
+        video, mask = both(dataset, 0, "mask", Framing(9, 16, 32, 8, start))
+        assert video.equal(mask)
 
 
 @pytest.mark.parametrize(
