@@ -126,12 +126,13 @@ def _in_order(
 ) -> dict[int, str]:
     """Left and right, from a camera's or an editor's numbered tracks.
 
-    Those are uncompressed, or come four or more at a time. Tracks with titles of their own, or of
+    Those are lossless, or come four or more at a time. Tracks with titles of their own, or of
     which a later one is marked as the default, are versions to choose from.
     """
     tracks = [t for t in tracks if re.sub(r"\d", "", _title(t)) == re.sub(r"\d", "", _title(lead))]
     is_chosen = lead.disposition & ~tracks[0].disposition & Disposition.default
-    if is_chosen or not (lead.codec_context.name.startswith("pcm_") or len(tracks) >= 4):
+    is_lossless = lead.codec_context.name.startswith(("pcm_", "flac", "alac"))
+    if is_chosen or not (is_lossless or len(tracks) >= 4):
         return {}
     indices = [track.index for track in tracks]
     if len(indices) == len(_SURROUND):

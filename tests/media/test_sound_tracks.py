@@ -37,6 +37,7 @@ def titled(**hertz):
 CASES = {
     "reported.mxf": (monos(440, 1000, 0, 0), LEFT_AND_RIGHT),
     "two.mov": (monos(440, 1000), LEFT_AND_RIGHT),
+    "archive.mkv": (monos(440, 1000, codec="flac"), LEFT_AND_RIGHT),
     "empty first.mxf": (monos(0, 0, 440, 1000), LEFT_AND_RIGHT),
     "empty first.mov": (monos(0, 0, 0, 0, 0, 0, 440, 1000), LEFT_AND_RIGHT),
     "more pairs.mxf": (monos(*TONES), LEFT_AND_RIGHT),
