@@ -134,6 +134,7 @@ def found(root, rows, **settings):
         "\\\\nas\\share\\dogs\\",
         "\\\\?\\D:\\dogs\\",
         "/absent/workspace/dogs/",
+        "~/absent/dogs/",
         "file:///D:/my%20sets/",
         "file://D:/sets/",
         "file:///absent/dogs/",

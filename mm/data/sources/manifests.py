@@ -194,10 +194,12 @@ def _as_name(value: Any, manifest: Path) -> str:
 
 
 def tidy_path(text: str) -> str:
-    """Accepts file URLs too, and Windows paths with backslashes or the quotes of "Copy as path"."""
+    """Accepts ~ and file URLs too, and backslashes or the quotes of Windows' "Copy as path"."""
     path = text.strip().strip('"').replace("\\", "/")
     if url := _FILE_URL.match(path):
         path = unquote(path[url.end() :])
+    if path.startswith("~/"):
+        path = Path.home().as_posix() + path[1:]
     return path.replace("\0", "").removeprefix("./")
 
 
