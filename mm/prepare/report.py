@@ -159,6 +159,8 @@ def report(
             bare,
         )
     else:
-        unset = [f"data.{key}=null" for key in _SOURCE_KEYS if getattr(data, key) is not None]
-        words = command_line([f"data.path={output}", *unset])
-        log.info("Train with the same config, and %s.", words)
+        words = [f"data.{key}=null" for key in _SOURCE_KEYS if getattr(data, key) is not None]
+        # Among several datasets, the override would take the place of the others.
+        if not (isinstance(data.path, list) and data.sized_at(output.absolute())):
+            words.insert(0, f"data.path={output}")
+        log.info("Train with the same config%s.", f", and {command_line(words)}" if words else "")

@@ -61,7 +61,7 @@ def test_stills_and_clips_become_one_lora(wan, footage, hub, tmp_path, monkeypat
         for line in text.splitlines() if language == "bash" else ():
             words = shlex.split(line)[1:]
             status, _, said = run(*words, *(tiny if words[0] == "prepare" else ()))
-            assert status == 0, said
+            assert status == 0 and "data.path=" not in said, said
 
     report = json.loads(run("check", "character.yaml", "--json")[1])
     assert [(s["clips"], s["repeats"], s["share"]) for s in report["sources"]] == [
