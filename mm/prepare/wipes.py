@@ -11,7 +11,8 @@ from mm.prepare.shapes import USUAL_DEVIATION, correlation, inside_bars, shapes_
 
 _STEP = 2  # frames, within which the edge crosses a line
 _GAPS = np.ones((1, 5), np.uint8)  # Lines that look alike in both shots show no cut.
-_LEAST_CROSSED, _MOST_AT_ONCE = 0.85, 0.7  # of the lines
+_LEAST_CROSSED, _LEAST_CLEAN, _MOST_AT_ONCE = 0.85, 0.7, 0.7  # of the lines
+_IN_ORDER = 0.85  # the correlation of the lines' places with the times of their cuts
 _UNRELATED = 0.45  # the two shots' correlation is below this
 _BLANK = 2.0  # A picture with a smaller deviation shows nothing.
 
@@ -30,7 +31,11 @@ def first_wipe(greys: list[np.ndarray], ratio: float, contrast: float) -> tuple[
         around = (around[: -2 * _STEP] + around[2 * _STEP :]) / 2
         for first, last in _crossings(lines > np.maximum(ratio * around, least)):
             stays_changed = np.abs(pictures[last] - pictures[first]).mean(axis - 1) > least
-            if stays_changed.mean() >= _LEAST_CROSSED and _are_two_shots(greys[first], greys[last]):
+            crossing = lines[first : last - _STEP + 1]
+            is_crossed = stays_changed & _changes_once(crossing)
+            if is_crossed.mean() < _LEAST_CLEAN or not _is_in_order(crossing[:, is_crossed]):
+                continue
+            if _are_two_shots(greys[first], greys[last]):
                 found.append((first, last))
     return min(found, default=None)
 
@@ -46,6 +51,18 @@ def _crossings(has_cut: np.ndarray) -> list[tuple[int, int]]:
             steps = np.flatnonzero(chain.any(axis=1))
             found.append((int(steps[0]), int(steps[-1]) + _STEP))
     return found
+
+
+def _changes_once(lines: np.ndarray) -> np.ndarray:
+    """For each line, whether its large changes come together. In a pan, edge follows edge."""
+    is_large = lines > lines.max(axis=0) / 2
+    return len(lines) - is_large[::-1].argmax(axis=0) - is_large.argmax(axis=0) <= 2 * _STEP
+
+
+def _is_in_order(lines: np.ndarray) -> bool:
+    """Whether the lines change one after another, from either side."""
+    steps = lines.argmax(axis=0)
+    return bool(np.ptp(steps) and abs(np.corrcoef(steps, np.arange(len(steps)))[0, 1]) > _IN_ORDER)
 
 
 def _are_two_shots(*greys: np.ndarray) -> bool:
