@@ -61,7 +61,9 @@ def _parse_toml(text: str, path: Path) -> Tree:
         tree = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         cause = first_line(error)
-        hint = " Put a path in single quotes, where a backslash is itself." if "\\" in text else ""
+        hint = ""
+        if re.search("escape|hex value|Unicode", cause):
+            hint = " Put a path in single quotes, where a backslash is itself."
         raise UserError(f"{path} is not valid TOML: {cause}.{hint}") from None
     check_limits(tree, path)
     return tree

@@ -232,6 +232,35 @@ def test_a_config_without_a_lora_says_so_and_keeps_its_checkpoints(keys, kept):
     assert (config.checkpoint.every, config.checkpoint.keep) == (12, kept)
 
 
+def test_the_json_that_kohyas_gui_saves():
+    fields = {
+        "train_data_dir": "img",
+        "max_train_steps": 200,
+        "lr_warmup": 10,
+        "seed": "",
+        "sample_prompts": "a fox --w 512 --s 12\na hen",
+        "sample_every_n_steps": 50,
+    }
+    _, config = convert(write("a.json", json.dumps(fields)))
+    assert (config.preview.prompts, config.preview.steps) == (["a fox", "a hen"], 12)
+    assert config.train.warmup_steps == 20
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("e\u0301", "\xe9"), ("\xe9", "e\u0301")])
+def test_accents_may_be_stored_another_way(stored, typed):
+    folder = Path("stills").rename(f"caf{stored}")
+    text = DATASET.replace("stills", f"caf{typed}")
+    report, config = convert(write("a.toml", text))
+    assert not report.missing and folder.samefile(config.data.datasets[0].path)
+
+
+def test_single_quotes_are_advised_only_for_a_backslash_that_is_the_mistake():
+    with pytest.raises(UserError, match="single quotes"):
+        parse_foreign(r'name = "my\dog"', Path("a.toml"))
+    with pytest.raises(UserError, match=r"line 2, column \d+\)\.$"):
+        parse_foreign("path = 'my\\dog'\nrepeats = ten", Path("a.toml"))
+
+
 PIPE = """
 dataset = 'examples/dataset.toml'
 eval_datasets = [{name = 'held', config = 'examples/dataset.toml'}]

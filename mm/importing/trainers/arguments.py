@@ -115,7 +115,9 @@ def _length(translation: Translation, table: Table) -> None:
         epochs = table.get("epoch", int)
     steps = steps or 1600
     training.set_length(translation, steps, epochs)
-    warmup = table.get("lr_warmup_steps", float, 0.0)  # Below 1, it is a share of the run.
+    # Below 1, it is a share of the run. kohya's GUI also has it in percent.
+    percent = table.get("lr_warmup", float, 0.0)
+    warmup = table.get("lr_warmup_steps", float) or min(percent / 100, 0.999)
     schedule = table.get("lr_scheduler", str)
     if schedule == "cosine_with_restarts" and table.get("lr_scheduler_num_cycles", int, 1) == 1:
         schedule = "cosine"
@@ -144,10 +146,18 @@ def _prompt_line(line: str) -> dict[str, str]:
     return {"prompt": prompt.strip()} | values
 
 
-def _previews(translation: Translation, table: Table) -> None:
+def _prompt_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+
+
+def _prompts(translation: Translation, table: Table) -> list[Table]:
+    """Each sample's keys. kohya's GUI saves the lines themselves, in place of a file's name."""
+    value = table.get("sample_prompts", str, "")
+    if not value.lower().endswith((".txt", ".toml", ".json")):
+        return [Table(_prompt_line(line), table.file) for line in _prompt_lines(value)]
     path = translation.path(table, "sample_prompts")
     if not (path and path.is_file()):
-        return
+        return []
     text = read_text(path, MAX_BYTES)
     shared = None
     if path.suffix.lower() == ".toml":
@@ -156,13 +166,17 @@ def _previews(translation: Translation, table: Table) -> None:
     elif path.suffix.lower() == ".json":
         items = Table({"prompts": parse_foreign(text, path)}, path).get("prompts", list[Any], [])
     else:
-        items = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
-    prompts = [
+        items = _prompt_lines(text)
+    return [
         Table(item if isinstance(item, dict) else _prompt_line(str(item)), path, fallback=shared)
         for item in items
     ]
+
+
+def _previews(translation: Translation, table: Table) -> None:
+    table.ignore("sample_prompts")
     every = table.get("sample_every_n_steps", int), table.get("sample_every_n_epochs", int)
-    if not (prompts and any(every)):
+    if not (any(every) and (prompts := _prompts(translation, table))):
         return
     training.set_prompts(translation, [prompt.get("prompt", str, "") for prompt in prompts])
     training.set_interval(translation, "preview.every", *every)
@@ -171,7 +185,7 @@ def _previews(translation: Translation, table: Table) -> None:
     translation.set("preview.seed", first.get("seed", int))
     translation.set("preview.guidance", first.get("cfg_scale", float))
     translation.set("preview.negative_prompt", first.get("negative_prompt", str))
-    if shared or any(len(prompt.values) > 1 for prompt in prompts):
+    if first.fallback or any(len(prompt.values) > 1 for prompt in prompts):
         translation.leave_out(
             "Each sample prompt's own options. Previews have the size that trains, and the first "
             "prompt's steps, guidance, seed and negative prompt."

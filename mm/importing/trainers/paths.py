@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from unicodedata import normalize
 
 from mm.common.paths import expanded
 
@@ -41,6 +42,10 @@ def _candidates(text: str, file: Path) -> Iterator[Path]:
             yield folder / path
 
 
+def _places(text: str, file: Path) -> list[Path]:
+    return [Path(os.path.normpath(place)) for place in _candidates(text, file)]
+
+
 def locate(text: str, file: Path) -> tuple[Path, bool]:
     """The place of a path that `file` names, and whether anything is there.
 
@@ -48,9 +53,9 @@ def locate(text: str, file: Path) -> tuple[Path, bool]:
     current one, or else the file's own, or one above it. Raises `ValueError` for no possible path.
     """
     expanded(text)
-    places = [Path(os.path.normpath(place)) for place in _candidates(text, file)]
-    if is_foreign(text):
-        found = next((place for place in places[1:] if os.path.exists(place)), None)  # noqa: PTH110
-    else:
-        found = next(filter(os.path.exists, places), None)
-    return found or places[0], found is not None
+    # A Mac stores an accent apart from its letter, and people type the two as one character.
+    for spelling in dict.fromkeys([text, normalize("NFC", text), normalize("NFD", text)]):
+        places = _places(spelling, file)
+        if found := next(filter(os.path.exists, places[1:] if is_foreign(text) else places), None):
+            return found, True
+    return _places(text, file)[0], False

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from unicodedata import normalize
 
 from mm.importing.trainers.paths import as_written
 from mm.importing.trainers.table import Table
@@ -153,7 +154,8 @@ def set_noise_range(translation: Translation, span: tuple[float, float]) -> None
 
 def set_run_name(translation: Translation, name: str | None, folder: str | None) -> None:
     """The other trainer's folder stays its own. The run takes its name, or else the folder's."""
-    if name := re.sub(r"[^\w.\-]+", "-", name or as_written(folder or "").name)[:60].strip(".-"):
+    name = normalize("NFC", name or as_written(folder or "").name)
+    if name := re.sub(r"[^\w.\-]+", "-", name)[:60].strip(".-"):
         translation.set("train.output_dir", f"runs/{name}")
 
 
