@@ -69,6 +69,11 @@ def merge_sources(sources: Iterable[ConfigSource]) -> Merged:
     for layer in (*layers, *map(_stated, overrides)):
         tree = _layer(tree, layer.tree)
         stated = stated.difference(flatten(layer.tree)) | layer.stated
+    # Epochs take the place of steps, but a file's must not undo the steps that were just typed.
+    typed = {key for override in overrides for key in override}
+    if "train.steps" in typed and "train.epochs" in stated - typed:
+        tree = merge(tree, {"train.epochs": None})
+        stated -= {"train.epochs"}
     return _with_arrived_files(Merged(without_retired_keys(tree), stated))
 
 

@@ -139,7 +139,7 @@ max_timestep = 875
 max_train_epochs = 8
 gradient_accumulation_steps = 2
 save_every_n_epochs = 2
-sample_prompts = "prompts.txt"
+sample_prompts = "new\prompts.txt"
 sample_every_n_steps = 50
 output_name = "my hero"
 scale_weight_norms = 1.0
@@ -151,7 +151,7 @@ huggingface_token = "SECRET-2"
 @pytest.mark.slow
 def test_musubis_training_config():
     write("configs/dataset.toml", DATASET + "batch_size = 3")
-    write("prompts.txt", "# tests\r\na fox --w 640 --s 12 --n blurry\r\n\r\na hen\r\n")
+    write("new/prompts.txt", "# tests\r\na fox --w 640 --s 12 --n blurry\r\n\r\na hen\r\n")
     report, config = convert(write("configs/train.toml", MUSUBI))
     assert report.preset == "wan2.2-t2v-a14b"
     assert (config.predictor.expert, config.predictor.quantize) == ("low", "fp8")
@@ -230,6 +230,14 @@ def test_a_config_without_a_lora_says_so_and_keeps_its_checkpoints(keys, kept):
     assert not config.lora and "all weights train" in str(report.advice)
     assert "lora" not in str(report.commands)
     assert (config.checkpoint.every, config.checkpoint.keep) == (12, kept)
+
+
+def test_steps_on_the_command_line_shorten_a_run_that_is_given_in_epochs():
+    convert(write("a.toml", "train_data_dir = 'img'\nmax_train_epochs = 1000"))
+    train = mm.load_config("mine.yaml", "train.steps=2").train
+    assert (train.steps, train.epochs) == (2, None)
+    assert mm.load_config("mine.yaml", "train.epochs=3", "train.steps=2").train.epochs == 3
+    assert mm.load_config("mine.yaml", "train.lr=0.1").train.epochs == 1000
 
 
 def test_the_json_that_kohyas_gui_saves():
