@@ -35,9 +35,10 @@ _MUSUBI_NETWORKS = re.compile(r"musubi|lora_(wan|hv|framepack|qwen)")
 _TOML_LINE = re.compile(r"^[ \t]*(\[\[?[\w. ]+\]\]?[ \t]*(#.*)?$|[\w.]+[ \t]*=)", re.MULTILINE)
 _QUOTED = re.compile(r'"([^"\n]*)"')
 _WINDOWS_START = re.compile(r"[a-z]:[\\/]|[.~]{1,2}\\|\\\\", re.IGNORECASE)
+_TEXT_FILE = re.compile(r"\.(txt|toml|json)$", re.IGNORECASE)
 _PATH_KEY = re.compile(
     r"(dir|directory|folder|root|paths?|file|dataset|config|weights|dit|noise|vae|t5|clip|"
-    r"encoder\d?|model|sample_prompts|path_\d|checkpoint|source)\"?\s*[=:]\s*\[?\s*$"
+    r"encoder\d?|model|path_\d|checkpoint|source)\"?\s*[=:]\s*\[?\s*$"
 )
 _CHARACTER_CODE = re.compile(r"\\\\|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\/")
 
@@ -48,7 +49,7 @@ def _with_literal_paths(line: str) -> str:
     def literal(match: re.Match[str]) -> str:
         text = match[1]
         before = line[max(0, match.start() - 64) : match.start()]
-        is_path = _WINDOWS_START.match(text) or _PATH_KEY.search(before)
+        is_path = _WINDOWS_START.match(text) or _PATH_KEY.search(before) or _TEXT_FILE.search(text)
         if is_path and "\\" in _CHARACTER_CODE.sub("", text):
             return match[0].replace("\\", "\\\\")
         return match[0]
