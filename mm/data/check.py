@@ -247,7 +247,8 @@ def _first_samples(config: Config, dataset: Dataset) -> list[Sample]:
     """The first of each dataset, since one may fill many batches. A clip is shown once."""
     order = order_of(dataset, config.train.global_batch_size, config.train.seed)
     sizes = np.bincount(dataset.source) // order.stride
-    room = sizes.clip(max=max(1, _SHEET_SAMPLES // order.stride // np.count_nonzero(sizes)))
+    each = _SHEET_SAMPLES // order.stride // int(np.count_nonzero(sizes))
+    room = sizes.clip(max=max(1, each))
     samples = (sample for step in count(1) for sample in order.samples(step))
     shown: dict[int, Sample] = {}
     for sample in islice(samples, _SEARCHED_SAMPLES):

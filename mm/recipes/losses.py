@@ -64,7 +64,7 @@ def bypasses_reduce(losses: Iterable[Tensor], outputs: Iterable[Tensor]) -> bool
     seen = set()
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen or REDUCED in node.metadata:
+        if node is None or node in seen or REDUCED in node.metadata:  # type: ignore[operator]
             continue
         if node in ends:
             return True

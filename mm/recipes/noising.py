@@ -47,7 +47,7 @@ class Target(NamedTuple):
             mean = (error.flatten(1) * mask).sum(1) / mask.sum(1).clamp(min=1e-12)
         loss = mean * self.weight
         if not torch.compiler.is_compiling() and loss.grad_fn:
-            loss.grad_fn.metadata[REDUCED] = True
+            loss.grad_fn.metadata[REDUCED] = True  # type: ignore[index]
         return loss
 
     def squared_error(self, prediction: Tensor) -> Tensor:
