@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from PIL import Image
@@ -15,8 +14,16 @@ from mm.prepare.options import DEPTH_MODEL, Options
 from mm.prepare.pictures import Picture, Pictures
 from mm.prepare.pretrained import Pretrained
 
-# Whether each type of model gives distances. The others give their inverse.
-_GIVES_DISTANCE = {"depth_anything": False, "dpt": False, "glpn": True}
+_MODEL_TYPES = ("depth_anything", "dpt", "glpn")
+
+
+def _gives_distance(config: Any) -> bool:
+    """Whether the model predicts metres. The others predict their inverse, on any scale."""
+    if config.model_type == "depth_anything":
+        return config.depth_estimation_type == "metric"
+    if config.model_type == "dpt":  # Meta's, on DINOv2, are metric. Intel's are not.
+        return getattr(config.backbone_config, "model_type", "") == "dinov2"
+    return True
 
 
 class Depth:
@@ -25,7 +32,7 @@ class Depth:
         self._work = work
 
     def check(self) -> None:
-        if self.source.config.model_type not in _GIVES_DISTANCE:
+        if self.source.config.model_type not in _MODEL_TYPES:
             raise self.source.error("is not a Depth Anything, DPT or GLPN model")
         _ = self._processor, self.source.digest
 
@@ -44,14 +51,13 @@ class Depth:
     @torch.inference_mode()
     def _predict(self, pixels: np.ndarray) -> np.ndarray:
         inputs = self._processor(images=[Image.fromarray(pixels)], return_tensors="pt")
-        return self._model(**inputs.to(self._model.device)).predicted_depth[0].cpu().numpy()
+        outputs = self._model(**inputs.to(self._model.device))
+        [scaled] = self._processor.post_process_depth_estimation(outputs, [pixels.shape[:2]])
+        return scaled["predicted_depth"].cpu().numpy()
 
     def _nearness(self, pixels: np.ndarray) -> np.ndarray:
-        config, values = self.source.config, self._predict(pixels)
-        is_metric = getattr(config, "depth_estimation_type", "") == "metric"
-        if is_metric or _GIVES_DISTANCE[config.model_type]:
-            values = 1 / np.maximum(values, 1e-3)
-        return cv2.resize(values, pixels.shape[1::-1], interpolation=cv2.INTER_LINEAR)
+        values = self._predict(pixels)
+        return 1 / np.maximum(values, 1e-3) if _gives_distance(self.source.config) else values
 
     def __call__(self, pictures: Pictures) -> Iterator[tuple[Picture, np.ndarray]]:
         """Near is white. The frames wait on disk until the clip's range is known."""

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 _SIZE = {"height": 56, "width": 56}
+_VIT = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 56}
 
 
 def _save(folder, model_class, config, processor=None, seed=0):
@@ -17,11 +18,13 @@ def _save(folder, model_class, config, processor=None, seed=0):
     return folder
 
 
+def _dinov2():
+    return hf.Dinov2Config(**_VIT, out_indices=[1, 2, 3, 4], reshape_hidden_states=False)
+
+
 def depth(folder, seed=0, **more):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 56}
-    backbone = hf.Dinov2Config(**sizes, out_indices=[1, 2, 3, 4], reshape_hidden_states=False)
     config = hf.DepthAnythingConfig(
-        backbone_config=backbone,
+        backbone_config=_dinov2(),
         reassemble_hidden_size=16,
         neck_hidden_sizes=[8] * 4,
         fusion_hidden_size=8,
@@ -31,6 +34,31 @@ def depth(folder, seed=0, **more):
     )
     processor = {"image_processor_type": "DPTImageProcessor", "size": _SIZE}
     return _save(folder, hf.DepthAnythingForDepthEstimation, config, processor, seed)
+
+
+def dpt(folder, on_dinov2=False):
+    backbone = {"backbone_config": _dinov2()} if on_dinov2 else _VIT | {"patch_size": 14}
+    config = hf.DPTConfig(
+        **backbone,
+        backbone_out_indices=[0, 1, 2, 3],
+        neck_hidden_sizes=[8] * 4,
+        fusion_hidden_size=8,
+        initializer_range=0.2,
+    )
+    processor = {"image_processor_type": "DPTImageProcessor", "size": _SIZE}
+    return _save(folder, hf.DPTForDepthEstimation, config, processor)
+
+
+def glpn(folder):
+    config = hf.GLPNConfig(
+        hidden_sizes=[8] * 4,
+        depths=[1] * 4,
+        num_attention_heads=[1] * 4,
+        decoder_hidden_size=8,
+        initializer_range=0.2,
+    )
+    processor = {"image_processor_type": "GLPNImageProcessor"}
+    return _save(folder, hf.GLPNForDepthEstimation, config, processor)
 
 
 def detector(folder):
