@@ -9,7 +9,7 @@ from mm.media.alignment import Timing
 from mm.media.audio import sound_seconds
 from mm.media.base import ClipError, Media
 from mm.media.clips import frame_times, open_footage, times_beside
-from mm.media.excerpts import source_start
+from mm.media.excerpts import Excerpt
 from mm.media.mask_files import mask_content
 from mm.media.probing import probe, probe_whole
 from mm.media.sequences import frame_files
@@ -39,17 +39,17 @@ def measure(media: Media) -> tuple[float, ...]:
     A file of sound alone has no height or width.
     """
     if (seconds := sound_seconds(media)) is not None:
-        return 0, 0, seconds, 0, 0, 0, 0, 0, *Timing(), *Timing(), checksum(media)
+        return 0, 0, seconds, 0, 0, 0, 0, *Excerpt(), *Timing(), *Timing(), checksum(media)
     with open_footage(media, threads=1) as footage:
         rate = footage.frame_rate() if footage else 0.0
-        start = source_start(footage)
+        excerpt = Excerpt.of(media, footage)
     facts = probe_whole(media)
     sizes = facts.height, facts.width, facts.seconds, rate, facts.revision, float(media.is_folder)
     # An excerpt is of a part of its clip's file, so its number of frames says nothing.
     stored = written = Timing()
-    if facts.seconds and not start:
+    if facts.seconds and not excerpt.source_start:
         stored, written = Timing.of(frame_times(media)), Timing.of(times_beside(media))
-    return *sizes, _mask_revision(media), start, *stored, *written, checksum(media)
+    return *sizes, _mask_revision(media), *excerpt, *stored, *written, checksum(media)
 
 
 def _mask_revision(media: Media) -> int:

@@ -302,6 +302,8 @@ class Dataset:
             span = [start, end if end < math.inf else None, crop and list(crop)]
             revision = self.listing.pairing.revision(row, kind, media)
             key.append([kind, table["digest"][place].as_py().hex(), *span, media.rate, revision])
+            if (begins := self.listing.pairing.files(row)[kind].begins) is not None:
+                key.append(["begins", begins])
         return key
 
     def summary(self) -> str:

@@ -37,11 +37,12 @@ from mm.data.workers import Workers, chunks
 from mm.media import audio
 from mm.media.alignment import Timing
 from mm.media.base import ABSENT, ClipError, Facts, Media
+from mm.media.excerpts import Excerpt
 from mm.media.span import WHOLE, Crop, Span
 
 log = logging.getLogger(__name__)
 
-VERSION = 7  # raise it when the same files start to give other entries or probes
+VERSION = 8  # raise it when the same files start to give other entries or probes
 # Up to this many clips, every file is probed. Above it, sizes that a manifest states are used,
 # except for spans: only the file can tell which frames a span means.
 PROBE_ALL_UP_TO = 10_000
@@ -49,7 +50,7 @@ _SPOT_CHECKS = 200  # of those clips are probed, to learn whether the manifest c
 _MOST_BROKEN = 0.1  # of them, for it to be
 FACTS = Facts._fields
 SIZES: tuple[str, ...] = ("height", "width", "seconds", "rate", "revision", "is_folder")
-SIZES += ("mask_revision", "source_start", *Timing._fields)
+SIZES += ("mask_revision", *Excerpt._fields, *Timing._fields)
 SIZES += tuple(f"written_{name}" for name in Timing._fields)  # see `times_beside`
 # An item is a file of a row: row * SLOTS for its clip's, and then one for each slot.
 SLOTS = 1 + len(FILE_SLOTS)
@@ -103,10 +104,11 @@ def parse_named(data: bytes) -> dict[str, NamedFile]:
 
 def _named_columns(named: Sequence[NamedFile], kinds: Sequence[str]) -> tuple[bytes, int, int]:
     packed = [
-        (f.kind, f.column, f.name, f.media[:4], f.media.rate, f.value, f.digest) for f in named
+        (f.kind, f.column, f.name, f.media[:4], f.media.rate, f.value, f.digest, f.begins)
+        for f in named
     ]
     bits = sum({bit_of(file.kind) for file in named})
-    used = sorted(f"{f.kind}\0{f.name}{f.digest}" for f in named if f.kind in kinds)
+    used = sorted(f"{f.kind}\0{f.name}{f.digest}{f.begins or ''}" for f in named if f.kind in kinds)
     return json.dumps(packed).encode(), bits, zlib.crc32(encoded("\0".join(used)))
 
 

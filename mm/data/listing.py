@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from mm.data import arrow
-from mm.data.index import FACTS, SIZES, SLOTS, Record, Tables
+from mm.data.index import FACTS, SIZES, SLOTS, Record, Tables, clips_in
 from mm.data.pairing import Pairing
 from mm.media.base import Facts
 from mm.media.span import Span
@@ -95,7 +95,8 @@ class Listing:
                 weighted = named["mark"].to_numpy() * (2 * slots + 1).astype(np.uint32)
                 np.add.at(contents[:, 1], rows[slots > 0] + first, weighted[slots > 0])
         pairing, unreadable = _pairing(table, datasets, sizes, condition_kinds)
-        errors = pairing.problems(unreadable, facts[:, FACTS.index("start")]) | errors
+        clip_of = clips_in(table["record"])
+        errors = pairing.problems(unreadable, facts[:, FACTS.index("start")], clip_of) | errors
         paired = np.flatnonzero(pairing.marks)
         marks[paired] = _mixed(marks[paired], pairing.marks[paired])
         source = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)

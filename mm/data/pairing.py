@@ -1,7 +1,7 @@
 """How each row's control, mask, reference, loss mask and sound files line up with its clip."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,12 @@ from mm.data.sources.columns import is_white_kept
 from mm.data.sources.entry import NamedFile
 from mm.media.alignment import Timing, is_askew, stretch_to
 from mm.media.base import TIME_SLACK, Media
+from mm.media.excerpts import Excerpt
 from mm.media.span import WHOLE, Crop, Span
 
 _SOURCE_START = SIZES.index("source_start")
+_SIDES = slice(SIZES.index("left"), SIZES.index("bottom") + 1)
+_MAKE_AGAIN = "Run mm prepare again with the flag that made it"
 _SAME_LENGTH = 0.1  # seconds by which two versions of one recording may differ
 
 
@@ -101,7 +104,9 @@ class Pairing:
         file = self.files(row)[kind]
         return f"bad {file.column}: {file.media.file}: {reason}"
 
-    def problems(self, unreadable: dict[int, str], starts: np.ndarray) -> dict[int, str]:
+    def problems(
+        self, unreadable: dict[int, str], starts: np.ndarray, clip_of: Callable[[int], Media]
+    ) -> dict[int, str]:
         """Why rows are unusable, given why some places in `items` are, and when each row starts."""
         rows, slots, clips = self._with_clips()
         sides = self.sizes[:, :2]
@@ -122,10 +127,14 @@ class Pairing:
         begins = self.sizes[:, _SOURCE_START]
         is_late = (begins > starts[rows] + TIME_SLACK) & (slots > 0) & ~is_reference
         for place in np.flatnonzero(is_late).tolist():
-            found[place] = (
-                f"it begins at {begins[place]:.2f} s, after the clip does. Run mm prepare again "
-                "with the flag that made it"
-            )
+            found[place] = f"it begins at {begins[place]:.2f} s, after the clip does. {_MAKE_AGAIN}"
+        covered = self.sizes[:, _SIDES]
+        is_partial = (covered != Excerpt()[1:]).any(axis=1) & (sides[:, 0] > 0)
+        for place in np.flatnonzero(is_partial & (slots > 0) & ~is_reference).tolist():
+            if not _covers(covered[place], clip_of(int(rows[place])).span.crop, clips[place]):
+                found[place] = (
+                    f"it was made for another crop, and is black outside it. {_MAKE_AGAIN}"
+                )
         is_audio = slots == item_of(0, AUDIO_FILE)
         found = {place: why for place, why in found.items() if not is_audio[place]}
         is_folder = self.sizes[:, SIZES.index("is_folder")] > 0
@@ -183,6 +192,14 @@ def _timings(size: np.ndarray, clip_size: np.ndarray) -> tuple[Timing, Timing]:
     follows = (size[SIZES.index("is_folder")] > 0) & (clip_rate > 0)
     period = np.divide(1, clip_rate, out=np.array(timing.period), where=follows)
     return timing._replace(period=period), clip_timing
+
+
+def _covers(sides: np.ndarray, crop: Crop | None, clip_size: Sequence[float]) -> bool:
+    """Whether an excerpt's sides hold the whole of a clip's crop."""
+    height, width = clip_size[:2]
+    left, right, top, bottom = np.round(sides * [width, width, height, height])
+    crop = crop or Crop(0, int(width), 0, int(height))
+    return left <= crop.left and crop.right <= right and top <= crop.top and crop.bottom <= bottom
 
 
 def _is_reference(slots: np.ndarray) -> np.ndarray:

@@ -57,10 +57,13 @@ class _Question(NamedTuple):
     channels: int
 
 
-def is_cut_to(span: Span, seconds: float) -> bool:
-    """Whether a file of this length is as long as the span, and too short to hold it."""
+def sound_start(span: Span, seconds: float) -> float:
+    """Where a sound of this length begins in its clip's file, if the row does not say.
+
+    It begins with the span if it is as long as that, and too short to hold it.
+    """
     is_as_long = abs(span.end - span.start - seconds) <= _ALREADY_CUT
-    return is_as_long and span.end > seconds + _ALREADY_CUT
+    return span.start if is_as_long and span.end > seconds + _ALREADY_CUT else 0.0
 
 
 def sound_source(dataset: Dataset, clip: int) -> Media:
@@ -68,13 +71,13 @@ def sound_source(dataset: Dataset, clip: int) -> Media:
     named = dataset.named_files(clip).get(AUDIO_FILE)
     if named is None:
         return dataset[clip].media
-    row = int(dataset.rows[clip])
-    listed = dataset.listing[row].media.span
-    seconds = dataset.listing.pairing.size(row, AUDIO_FILE)[2]
-    if is_cut_to(listed, seconds):
-        start, end = named.span[:2]
-        return named._replace(span=Span(start - listed.start, end - listed.start))
-    return named
+    row, pairing = int(dataset.rows[clip]), dataset.listing.pairing
+    begins = pairing.files(row)[AUDIO_FILE].begins
+    if begins is None:
+        begins = sound_start(dataset.listing[row].media.span, pairing.size(row, AUDIO_FILE)[2])
+    if not begins:
+        return named
+    return named._replace(span=Span(named.span.start - begins, named.span.end - begins))
 
 
 def read_sound(

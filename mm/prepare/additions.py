@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from math import inf, prod
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,10 @@ from mm.common.files import make_folder, write_json
 from mm.common.memo import digest_of
 from mm.common.runs import PREPARED
 from mm.config.conditions import AUDIO_FILE, LOSS_MASK
-from mm.data.sound import is_cut_to
 from mm.loading.config import Config
-from mm.media.audio import sound_seconds
 from mm.media.probing import probe
 from mm.media.span import WHOLE
-from mm.prepare import masks, speech
+from mm.prepare import masks, sounds, speech
 from mm.prepare.added import lacks
 from mm.prepare.analysis import identity_of
 from mm.prepare.depth import Depth
@@ -36,7 +34,7 @@ from mm.prepare.selection import Fit
 from mm.prepare.sharing import Ranks
 from mm.prepare.transcriber import Transcriber
 
-VERSION = 1  # Raise it when the same clip and settings start to give other results.
+VERSION = 2  # Raise it when the same clip and settings start to give other results.
 _LEAST_EDGES_AREA = 256 * 144
 
 
@@ -136,9 +134,9 @@ class Additions:
             if not seconds:
                 return ""
             if name := row.own_file(AUDIO_FILE):
-                media = media_at(self._output, name, WHOLE, rate)
-                if is_cut_to(row.span, sound_seconds(media) or inf):
-                    start = 0.0
+                clip, media = media, media_at(self._output, name, WHOLE, rate)
+                begins = row.audio_start
+                start -= sounds.start_of(media, clip) if begins is None else begins
             method = transcriber.source.digest, transcriber.language
             digest = digest_of(VERSION, identity_of(media), start, seconds, method)
             heard = self._kept("speech", digest, partial(transcriber, media.whole, start, seconds))

@@ -26,7 +26,7 @@ class Carrier:
         training = Columns(names, DatasetConfig(path=self._dataset.path))
         conditions = {index for indices in source.conditions.values() for index in indices}
         renamed = set(training.used) - conditions
-        replaced = {*source.paths, *source.captions, *source.held_out[:1]}
+        replaced = {*source.paths, *source.captions, *source.held_out[:1], *source.audio_begins}
         reserved = {plain(name) for name, _ in COLUMNS}
         headings = {
             index: f"source_{name}" if index in renamed or plain(name) in reserved else name

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from mm.media.base import TIME_SLACK, Framing, Media
 from mm.media.clips import open_footage, read_frames
-from mm.media.excerpts import write_excerpt
+from mm.media.excerpts import Excerpt, write_still, write_video
 from mm.media.frames import Timed, before_end
 from mm.media.probing import probe, probe_whole
 from mm.media.span import Crop, Span
@@ -41,6 +40,12 @@ class Pictures:
         # Video needs even sides.
         self.size = (height, width) if self.is_still else (height + height % 2, width + width % 2)
         self._part = crop.within(whole, self.size)
+        self._excerpt = Excerpt(
+            left=crop.left / whole[1],
+            right=crop.right / whole[1],
+            top=crop.top / whole[0],
+            bottom=crop.bottom / whole[0],
+        )
 
     def __iter__(self) -> Iterator[Picture]:
         if self.is_still:
@@ -70,9 +75,9 @@ class Pictures:
         )
         if self.is_still:
             [(_, _, grey)] = frames
-            Image.fromarray(grey).save(path, "PNG")
+            write_still(path, grey, self._excerpt)
         else:
-            write_excerpt(path, frames, self._tick())
+            write_video(path, frames, self._tick(), self._excerpt)
 
     def _uncropped(self, grey: np.ndarray) -> np.ndarray:
         margins = np.array(

@@ -11,8 +11,15 @@ from typing import Any
 import numpy as np
 
 from mm.data.sources import cells
-from mm.data.sources.columns import CONDITION_COLUMNS, HELD_OUT, plain
+from mm.data.sources.columns import (
+    AUDIO_BEGINS,
+    CONDITION_COLUMNS,
+    HELD_OUT,
+    parse_audio_start,
+    plain,
+)
 from mm.data.sources.manifests import tidy_path
+from mm.data.sources.spans import is_blank
 from mm.media.base import Media
 from mm.media.span import Crop, Span
 from mm.prepare.speech import with_speech
@@ -89,6 +96,14 @@ class Row:
         """The file of that kind that the user or the source names, if any."""
         paths = (tidy_path(self.more[column]) for column in self.columns_of(kind))
         return next(filter(None, paths), "")
+
+    @property
+    def audio_start(self) -> float | None:
+        """Where its sound file begins in its clip's file, if it says so."""
+        stated = (
+            text for (name, _), text in self.more.items() if plain(name) == plain(AUDIO_BEGINS)
+        )
+        return None if is_blank(text := next(stated, "")) else parse_audio_start(text)
 
     @property
     def other_cells(self) -> dict[Column, str]:

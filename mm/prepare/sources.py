@@ -1,6 +1,5 @@
 """The files that `mm prepare` is given, with any captions and other cells that they have."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -12,18 +11,18 @@ from mm.common.memo import digest_of
 from mm.common.runs import PREPARED
 from mm.config.conditions import AUDIO_FILE, kind_of
 from mm.config.data import DataConfig, DatasetConfig
-from mm.data.sound import is_cut_to
 from mm.data.sources import read_entries
 from mm.data.sources.cells import as_cell
-from mm.data.sources.entry import Entry, NamedFile, paths_by_kind
+from mm.data.sources.columns import AUDIO_BEGINS
+from mm.data.sources.entry import Entry, paths_by_kind
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
 from mm.data.sources.names import composed, folded
 from mm.data.sources.namesakes import with_namesakes
 from mm.data.sources.sidecars import contents, read_sidecars
-from mm.media.audio import sound_seconds
 from mm.media.base import ClipError, Media, is_media
-from mm.media.span import WHOLE, Span
+from mm.media.span import WHOLE
+from mm.prepare import sounds
 from mm.prepare.carried import Carrier
 from mm.prepare.manifest import Manifest
 from mm.prepare.rows import Column, media_at
@@ -91,7 +90,8 @@ def list_sources(source: Path, output: Path, data: DataConfig, files: Files) -> 
         files_named = (file for file in entry.named if kind_of(file.kind) not in broken)
         paths = paths_by_kind({file.kind: _path_from(output, file.media) for file in files_named})
         named = {kind: as_cell(listed_paths) for kind, listed_paths in paths.items()}
-        _add(item.rows, SourceRow(entry.written(dataset), carrier.cells(*entry.row, named)))
+        cells = carrier.cells(*entry.row, named) | _audio_start(entry)
+        _add(item.rows, SourceRow(entry.written(dataset), cells))
         if carrier.marks_held_out(entry.row[0]):
             item = item._replace(held_out=item.held_out or entry.held_out)
         found[item.key] = item._replace(names_files=item.names_files or bool(named))
@@ -150,13 +150,16 @@ def _add(rows: list[SourceRow], new: SourceRow) -> None:
         rows.append(new)
 
 
-def _is_cut_sound(file: NamedFile, span: Span) -> bool:
-    if file.kind != AUDIO_FILE or file.problem or not span.start:
-        return False
+def _audio_start(entry: Entry) -> dict[Column, str]:
+    """It is stated, since training's rule for it goes by the row's span, which cutting changes."""
+    sound = next((f for f in entry.named if f.kind == AUDIO_FILE and not f.problem), None)
+    if not sound:
+        return {}
     try:
-        return is_cut_to(span, sound_seconds(file.media) or math.inf)
+        begins = sounds.start_of(sound.media, entry.media) if sound.begins is None else sound.begins
     except ClipError:  # Training says why it cannot be read.
-        return False
+        return {}
+    return {(AUDIO_BEGINS, 0): f"{begins:.4f}"}
 
 
 def _problem(entry: Entry, path: str, data: DataConfig) -> str:
@@ -166,8 +169,6 @@ def _problem(entry: Entry, path: str, data: DataConfig) -> str:
         return "it is inside a tar file. Unpack that, or train on it as it is"
     if entry.media.is_folder and entry.media.rate != data.rate:
         return "it is a folder of frames at another rate than data.fps"
-    if any(_is_cut_sound(file, entry.media.span) for file in entry.named):
-        return "its audio_path holds only the row's span, and would not fit the clips cut from it"
     unicode = path.encode(errors="replace").decode() == path
     if not unicode or tidy_path(path) != path.removeprefix("./") or "\r" in path:
         return "a manifest cannot hold its name. Rename it"

@@ -11,13 +11,17 @@ import pytest
 from PIL import Image
 
 import mm
+from mm.common.progress import silent
 from mm.data import splits
 from mm.data.dataset import scan
 from mm.data.loader import read_sample
+from mm.distributed.world import World
 from mm.loading.resolve import load_config
 from mm.media import audio
 from mm.media.base import Framing
 from tests.support.checking import SIZE, check, listed, run
+from tests.support.markers import KEEP_ALL
+from tests.support.preparing import prepare
 from tests.support.sound import click, click_time, flash, level_of, tone, write_tracks
 
 pytestmark = pytest.mark.slow
@@ -114,6 +118,28 @@ def test_it_follows_spans_and_windows_unless_it_is_cut_already(ltx2, root):
     assert [click_time(one, rate) for one in samples] == pytest.approx([0.75, 0.75], abs=0.002)
     samples, rate = heard(ltx2, path, "data.window=all")
     assert [click_time(one, rate) for one in samples[1::2]] == pytest.approx([0.125] * 2, abs=0.002)
+
+
+def test_a_row_may_say_where_its_sound_begins(ltx2, root):
+    sound_file(root / "cut.wav", click(2.25, 0.5, 48000))
+    row = {"start": 0.75, "end": 3, "audio_path": "cut.wav"}
+    path = manifest(root, *(row | {"Audio begins at": at} for at in (None, "0,5", 0.85)))
+    samples, rate = heard(ltx2, path)
+    assert [click_time(one, rate) for one in samples] == pytest.approx([0.5, 0.25, 0.6], abs=0.002)
+    dataset = scan(load_config(ltx2, f"data.path={path}", *SIZE).data, condition_kinds=["audio"])
+    dataset.hash_condition_files(World(), silent)
+    assert len({json.dumps(dataset.condition_key(clip)) for clip in range(3)}) == 3
+    path = manifest(root, row, row | {"audio_begins_at": "soon"})
+    [skipped] = check(path, ltx2)["skipped"]
+    assert "audio_begins_at is 'soon'" in skipped["reason"]
+
+
+def test_prepared_clips_keep_their_part_of_a_sound_that_was_cut_to_the_span(ltx2, root):
+    sound_file(root / "cut.wav", click(2.25, 0.25, 48000) + click(2.25, 1.625, 48000))
+    path = manifest(root, {"start_frame": 6, "end_frame": 24, "audio_path": "cut.wav"})
+    keep = [*KEEP_ALL, "--min-motion", 0, "--min-brightness", 0]
+    samples, rate = heard(ltx2, prepare(path, root.with_name("prepared"), *keep))
+    assert [click_time(one, rate) for one in samples] == pytest.approx([0.25, 0.5], abs=0.002)
 
 
 def test_a_bad_file_skips_its_clip_only_for_a_model_with_sound(ltx2, root):

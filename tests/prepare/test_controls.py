@@ -1,11 +1,14 @@
 """`mm prepare --control`: the files line up in training, and a second run keeps what it should."""
 
+import json
 import shutil
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
 import pytest
+import transformers
 from PIL import Image
 
 import mm
@@ -14,7 +17,15 @@ from mm.prepare.depth import Depth
 from tests.support import media, pipelines, runs, vision_models
 from tests.support.checking import SIZE, run
 from tests.support.markers import KEEP_ALL, centres, dataset_of, jumping, samples
-from tests.support.preparing import Page, prepare, rows_of, save_table, table_of, write_shots
+from tests.support.preparing import (
+    Page,
+    prepare,
+    rows_of,
+    save_table,
+    table_of,
+    texture,
+    write_shots,
+)
 from tests.support.subsets import in_ci
 
 EDGES = ("--control", "edges")
@@ -127,6 +138,22 @@ def test_edited_times_get_a_new_file_and_never_a_wrong_one(tmp_path, drawn):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", ["bars", "still"])
+def test_a_wider_crop_is_skipped_until_it_has_a_new_file(tmp_path, form):
+    FORMS[form](tmp_path / "raw")
+    headings, row, *_ = table_of(
+        out := prepare(tmp_path / "raw", tmp_path / "set", *EDGES, *KEEP_ALL)
+    )
+    left, right, top, bottom = json.loads(row[5])
+    crops = [[left + 2, right, top + 1, bottom], [left, right, top - 1, bottom]]
+    crops += [[left, right, top, bottom + 1], ""]
+    save_table(out, [headings, *([*row[:5], str(crop), *row[6:]] for crop in crops)])
+    skipped = dataset_of(out, "data.max_skipped=1").skipped
+    assert len(skipped) == 3 and all("made for another crop" in reason for _, reason in skipped)
+    assert not dataset_of(prepare(tmp_path / "raw", out, *EDGES, *KEEP_ALL)).skipped
+
+
+@pytest.mark.slow
 def test_the_users_files_and_cells_win_and_nothing_is_done_twice(tmp_path, drawn):
     raw = write_shots(tmp_path / "home/raw/a.mp4", [27] * 4).parent
     table = table_of(out := prepare(raw, raw.with_name("set"), *EDGES))
@@ -190,6 +217,32 @@ def test_depth_has_one_scale_for_the_clip_and_near_is_white(tmp_path, monkeypatc
     [(_, control)] = samples(prepare(tmp_path / "raw", tmp_path / "set", *flags))
     expected = 255 * (0.05 + 0.0875 * np.arange(9)) / 0.75
     assert np.abs(control.max(axis=(1, 2)) - expected).max() < 6 and np.median(control) < 2
+
+
+# Each with whether its published weights predict metres, as their authors say.
+DEPTH_MODELS = {
+    "depth-anything": (vision_models.depth, False),
+    "metric": (partial(vision_models.depth, depth_estimation_type="metric"), True),
+    "dpt": (vision_models.dpt, False),
+    "dpt-dinov2": (partial(vision_models.dpt, on_dinov2=True), True),
+    "glpn": (vision_models.glpn, True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", in_ci(DEPTH_MODELS, ["dpt-dinov2"]))
+def test_depth_is_that_of_transformers_pipeline(tmp_path, kind):
+    save, is_metric = DEPTH_MODELS[kind]
+    model = save(tmp_path / "model")
+    picture = Image.fromarray(texture(0)[:75, :131])
+    picture.save(still := tmp_path / "a.png")
+    flags = ["--control", "depth", "--depth-model", model, *KEEP_ALL]
+    [name] = controls_of(out := prepare(still, tmp_path / "set", *flags))
+    depth = transformers.pipeline("depth-estimation", str(model))(picture)["predicted_depth"]
+    near = (1 / depth.clamp(min=1e-3) if is_metric else depth).numpy()
+    expected = np.interp(near, np.percentile(near, [0.5, 99.5]), [0, 255])
+    assert expected.std() > 10
+    assert np.abs(np.asarray(Image.open(out / name)) - expected).max() <= 1
 
 
 @pytest.mark.slow

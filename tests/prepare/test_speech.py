@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,11 +81,14 @@ def test_the_sound_that_a_row_names_is_carried_and_heard(tmp_path, heard, monkey
     rows = "a.mp4,0,1.125,x,whole.wav\na.mp4,1.125,3.375,x,cut.wav\n"
     (raw / "list.csv").write_text(f"path,start,end,caption,audio_path\n{rows}")
     monkeypatch.setattr(
-        Transcriber, "__call__", lambda _, file, *times: ["English", file.path[-9:]]
+        Transcriber,
+        "__call__",
+        lambda _, file, start, seconds: ["English", f"{Path(file.path).stem} from {start:g}"],
     )
-    [row] = rows_of(out := prepare(raw, tmp_path / "set", "--transcriber", "it"))
-    assert row["audio_path"] == "../raw/whole.wav" and "whole.wav" in row["caption"]
-    assert "holds only the row's span" in Page(out).dropped[0].text
+    out = prepare(raw, tmp_path / "set", "--transcriber", "it")
+    heard = [caption.split('"')[1] for caption in captions_of(out)]
+    assert heard == ["whole from 0", "cut from 0", "cut from 1.125"]
+    assert [row["audio_begins_at"] for row in rows_of(out)] == ["0.0000", "1.1250", "1.1250"]
 
 
 def test_long_sound_is_divided_where_it_is_quiet(tmp_path):

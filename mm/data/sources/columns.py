@@ -8,7 +8,7 @@ from typing import Any
 from mm.common.errors import UserError, did_you_mean
 from mm.config.conditions import AUDIO_FILE, LOSS_MASK
 from mm.config.data import DatasetConfig
-from mm.data.sources.spans import SpanColumns, is_blank
+from mm.data.sources.spans import SpanColumns, is_blank, parse_time
 from mm.media.base import VIDEO_SUFFIXES, Facts, suffix_of
 from mm.media.span import WHOLE, Span
 
@@ -20,6 +20,7 @@ CHOSEN, REJECTED = ((w, f"{w}_path", f"{w}_video") for w in ("chosen", "rejected
 CAPTIONS = ("text", "caption", "prompt", "cap", "captions")
 KEPT_MASK = "video_mask"  # The LTX-2 trainer's is white where the clip is kept.
 BARE_AUDIO = "audio"  # The LTX-2 trainer's names a file. Elsewhere it holds text, or yes or no.
+AUDIO_BEGINS = "audio_begins_at"
 # Not the other bare words, which often hold text.
 CONDITION_COLUMNS = {
     "control": ("control_path", "control_file_path", "control_video", "vace_video"),
@@ -69,6 +70,13 @@ def is_remark(column: str, cell: str) -> bool:
     return plain(column) == BARE_AUDIO and suffix_of(cell) not in _WITH_SOUND
 
 
+def parse_audio_start(value: Any) -> float:
+    seconds, frame = parse_time(value)
+    if frame is not None:
+        raise ValueError(value)
+    return seconds
+
+
 def as_captions(value: Any) -> list[str]:
     """Whatever a cell holds is text: "None" and "007" are captions like any other."""
     if isinstance(value, str):
@@ -91,6 +99,7 @@ class Columns:
         self.captions = self._find([dataset.caption_column] if dataset.caption_column else CAPTIONS)
         self._sizes = {key: found[0] for key, n in _SIZES.items() if (found := self._find(n))}
         self.held_out = self._find([HELD_OUT])
+        self.audio_begins = self._find([AUDIO_BEGINS])
         taken = {*self.paths, *self.captions}  # data.path_column may name one of these
         self.conditions = {
             kind: found
@@ -123,7 +132,7 @@ class Columns:
     @property
     def used(self) -> list[int]:
         used = {*self.paths, *self.rejected, *self.captions, *self._sizes.values(), *self.held_out}
-        return sorted(used.union(self._spans.used, *self.conditions.values()))
+        return sorted(used.union(self._spans.used, self.audio_begins, *self.conditions.values()))
 
     def explain(self, manifest: object) -> NoManifest:
         kind, usual = ("caption", CAPTIONS) if self.paths else ("path", PATHS)
@@ -168,6 +177,16 @@ class Columns:
         if (flag := _FLAGS.get(str(value).strip().lower())) is None:
             raise ValueError(f"bad row: {HELD_OUT} is {str(value)[:40]!r}, and should be yes or no")
         return flag
+
+    def audio_start(self, row: Sequence[Any]) -> float | None:
+        if not self.audio_begins or is_blank(value := row[self.audio_begins[0]]):
+            return None
+        try:
+            return parse_audio_start(value)
+        except ValueError:
+            raise ValueError(
+                f"bad row: {AUDIO_BEGINS} is {str(value)[:40]!r}, and should be seconds"
+            ) from None
 
     def rate(self, row: Sequence[Any]) -> float | None:
         try:

@@ -22,6 +22,7 @@ class NamedFile(NamedTuple):
     media: Media = Media("")  # once it has been looked for
     value: Any = None  # what the cell holds, if it is no file
     digest: str = ""  # of the file, if its kind is a conditioner's own
+    begins: float | None = None  # for a sound, its start in seconds of the clip's file, if stated
 
 
 def paths_by_kind(paths: Mapping[str, str]) -> dict[str, list[str]]:

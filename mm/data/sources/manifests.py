@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from mm.common.errors import UserError
 from mm.common.paths import is_url
-from mm.config.conditions import MAX_REFERENCES, REFERENCE_SLOTS
+from mm.config.conditions import AUDIO_FILE, MAX_REFERENCES, REFERENCE_SLOTS
 from mm.config.data import DatasetConfig
 from mm.data.sources import cells
 from mm.data.sources.columns import Columns, as_captions, is_remark
@@ -112,12 +112,13 @@ def read_row(columns: Columns, row: Any, manifest: Path, delimited: bool) -> Lis
         captions = as_captions(caption)
     try:
         span, held_out = columns.span(row), columns.is_held_out(row)
+        begins = columns.audio_start(row)
     except ValueError as error:
         return Listed(name, captions, None, str(error))
     stated = columns.stated(row, (suffix := suffix_of(name)) in IMAGE_SUFFIXES, span)
     rate = None if suffix in VIDEO_SUFFIXES else columns.rate(row)  # for a folder of frames
     named = tuple(
-        file
+        file._replace(begins=begins) if kind == AUDIO_FILE else file
         for kind, indices in columns.conditions.items()
         for file in _named_files(columns, kind, indices, row, delimited)
     )
@@ -237,7 +238,7 @@ def locate(
 
     def in_use(named: tuple[NamedFile, ...]) -> list[tuple[object, ...]]:
         used = (file for file in named if file.kind in kinds)
-        return [(file.kind, file.media, file.value, file.problem) for file in used]
+        return [(file.kind, file.media, file.value, file.problem, file.begins) for file in used]
 
     for name, captions, stated, problem, span, rate, held_out, named, row in chain(first, rows):
         if named and takes_one_reference:
