@@ -13,6 +13,19 @@ from mm.prepare.options import DETECTOR, Options
 from mm.prepare.pretrained import Pretrained
 
 LEAST_SCORE = 0.05  # of the boxes that are kept for any threshold to choose from
+# COCO has 91 numbers, and no example of these. DETR's config names them all the same.
+_COCO_GAPS = {
+    12: "street sign",
+    26: "hat",
+    29: "shoe",
+    30: "eye glasses",
+    45: "plate",
+    66: "mirror",
+    68: "window",
+    69: "desk",
+    71: "door",
+    83: "blender",
+}
 _RESNET_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
 
 
@@ -59,8 +72,10 @@ class Detector:
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        names = self.source.config.id2label.items()
-        return {index: " ".join(name.casefold().split()) for index, name in names}
+        listed = self.source.config.id2label.items()
+        names = {index: " ".join(name.casefold().split()) for index, name in listed}
+        is_coco = _COCO_GAPS.items() <= names.items()
+        return {i: name for i, name in names.items() if not (is_coco and i in _COCO_GAPS)}
 
     @cached_property
     def _processor(self) -> Any:

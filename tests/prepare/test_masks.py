@@ -131,6 +131,14 @@ def test_mistakes_are_refused_before_any_work(raw, tmp_path, tiny, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
+def test_detr_offers_only_the_80_labels_that_coco_has_examples_of(raw, tmp_path):
+    status, _, said = run("prepare", raw, *SIZE, "--output", tmp_path / "set", "--mask", "hat")
+    assert status == 2 and "does not know 'hat'" in said
+    assert len(said.split("It knows: ")[1].split(".")[0].split(", ")) == 80
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", in_ci(["detector", "text_detector"], ["detector"]))
 def test_the_models_run_on_an_accelerator_as_on_the_host(raw, tmp_path, tiny, flags, kind):
     words = ["prepare", raw, *SIZE, "data.default_caption=x", *flags, "--mask-rate", 1]
