@@ -17,10 +17,10 @@ from mm.prepare.pretrained import Pretrained, quietly
 
 _RATE, _WINDOW = 16000, 30  # Whisper hears this many samples a second, and seconds at once
 _QUIETEST = 1e-3  # the peak below which nobody is heard
-# The first three limits are those of Whisper's authors, who apply the first two only together.
+# The first two limits are those of Whisper's authors.
 _MOST_NO_SPEECH = 0.6
-_LEAST_LOG_PROB = -1.0
 _MOST_COMPRESSION = 2.4
+_LEAST_LOG_PROB = -1.5  # Real speech with a few misheard words can be as low as -1.2.
 _LEAST_GAIN = 0.7  # in the mean log-probability of a token, over that in silence
 _NOT_SPEECH = re.compile(r"\[.*?\]|\(.*?\)|\*.*?\*|[♪♫]")  # as subtitles describe sounds
 

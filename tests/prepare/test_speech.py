@@ -102,9 +102,9 @@ def test_long_sound_is_divided_where_it_is_quiet(tmp_path):
     )
 
 
-def spoken(text, voice, folder):
+def spoken(text, voice, folder, speed=140):
     path = folder / "said.wav"
-    subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", path, text], check=True)
+    subprocess.run(["espeak-ng", "-v", voice, "-s", str(speed), "-w", path, text], check=True)
     with wave.open(str(path)) as file:
         return np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
 
@@ -119,17 +119,19 @@ def test_whisper_writes_down_each_span_and_invents_nothing(tmp_path):
         0.3 * np.concatenate(notes * 2),
         spoken("Ich fahre heute mit dem Zug nach Berlin.", "de", tmp_path),
         np.random.default_rng(0).normal(0, 0.003, 4 * RATE),
+        spoken("I would like a cup of coffee.", "en", tmp_path, speed=175),  # It is half misheard.
     ]
     track = np.concatenate([np.pad(part, (0, 4 * RATE - len(part))) for part in parts])
     pieces = [(0, track[None].astype(np.float32))]
-    frames = np.stack([jumping(frame) for frame in range(20 * 8)])
+    frames = np.stack([jumping(frame) for frame in range(24 * 8)])
     sound.write_tracks(tmp_path / "raw/a.mp4", frames, 8, [{"rate": RATE, "pieces": pieces}])
     words = ["data.frames=32", "--transcriber", "openai/whisper-tiny", *KEEP_ALL]
-    english, music, german, hiss, silence = captions_of(
+    english, music, german, hiss, unclear, silence = captions_of(
         prepare(tmp_path / "raw", tmp_path / "set", *words)
     )
     assert english.lower().startswith('x. someone says: "good morning') and "today" in english
     assert german.startswith('x. Someone says in German: "Ich') and "nach Berlin" in german
+    assert "coffee" in unclear.lower()
     assert music == hiss == silence == "x"
     status, _, said = run(
         "prepare", tmp_path, *SIZE, *words, "--language", "Germn", "--output", "x"
