@@ -89,7 +89,7 @@ def assert_lined_up(out, *more, **options):
         assert np.abs(centres(pixels, 160) - centres(control, 40)).max() <= 1
 
 
-@pytest.mark.parametrize("form", in_ci(FORMS, ["variable", "bars", "still"]))
+@pytest.mark.parametrize("form", in_ci(FORMS, ["variable", "still"]))
 def test_training_reads_each_frame_with_its_own_edges(tmp_path, form):
     FORMS[form](tmp_path / "raw")
     out = prepare(tmp_path / "raw", tmp_path / "set", *EDGES, *KEEP_ALL)
@@ -138,7 +138,7 @@ def test_edited_times_get_a_new_file_and_never_a_wrong_one(tmp_path, drawn):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["bars", "still"])
+@pytest.mark.parametrize("form", in_ci(["bars", "still"], ["bars"]))
 def test_a_wider_crop_is_skipped_until_it_has_a_new_file(tmp_path, form):
     FORMS[form](tmp_path / "raw")
     headings, row, *_ = table_of(
@@ -196,8 +196,8 @@ def test_dim_footage_has_the_same_edges_and_noise_has_none(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("metric", [False, True])
-def test_depth_has_one_scale_for_the_clip_and_near_is_white(tmp_path, monkeypatch, metric):
+@pytest.mark.parametrize("kind", in_ci(["relative", "metric"], ["relative"]))
+def test_depth_has_one_scale_for_the_clip_and_near_is_white(tmp_path, monkeypatch, kind):
     """The square comes from 10 m to 1.25 m before a wall at 20 m. Its grey tells a stand-in."""
 
     def draw(seconds):
@@ -207,11 +207,10 @@ def test_depth_has_one_scale_for_the_clip_and_near_is_white(tmp_path, monkeypatc
     def predict(self, pixels):
         steps = round((int(np.median(pixels[pixels > 120])) - 150) / 12)
         inverse = np.where(pixels[..., 0] > 110, 0.1 + 0.0875 * steps, 0.05).astype(np.float32)
-        return 1 / inverse if metric else inverse
+        return 1 / inverse if kind == "metric" else inverse
 
     monkeypatch.setattr(Depth, "_predict", predict)
     media.encode(tmp_path / "raw/a.mp4", np.arange(9) / 8, rate=8, draw=draw)
-    kind = "metric" if metric else "relative"
     model = vision_models.depth(tmp_path / "model", depth_estimation_type=kind)
     flags = ["--control", "depth", "--depth-model", model, *KEEP_ALL]
     [(_, control)] = samples(prepare(tmp_path / "raw", tmp_path / "set", *flags))
@@ -260,7 +259,7 @@ def test_another_depth_model_redoes_all_but_a_file_that_the_user_changed(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_stopped_job_resumes_ranks_agree_and_vace_trains(tmp_path, saved, monkeypatch, drawn):
+def test_a_stopped_job_resumes_and_vace_trains(tmp_path, saved, monkeypatch, drawn):
     raw = write_shots(tmp_path / "raw/a.mp4", [27] * 4).parent
     words = ["prepare", raw, *SIZE, "data.default_caption=x", *EDGES, "--output"]
     edges = additions.edges
@@ -276,12 +275,20 @@ def test_a_stopped_job_resumes_ranks_agree_and_vace_trains(tmp_path, saved, monk
     assert run(*words, out)[0] != 0
     assert run(*words, out)[0] == 0
     assert drawn == [0, 1.12, 2.25, 2.25, 3.38]
-    runs.succeed_on_ranks(2, [*words, shared := tmp_path / "ranks"])
-    assert rows_of(out) == rows_of(shared)
-    assert all((out / n).read_bytes() == (shared / n).read_bytes() for n in controls_of(out))
 
     job = [f"from_pretrained={saved('vace')}", *pipelines.SMALL_JOB, "train.steps=2"]
     job += [f"data.path={out}", "conditions.control=1"]
     with_edges = runs.curve(mm.train(job, f"train.output_dir={tmp_path}/a"))
     without = runs.curve(mm.train(job, "conditions.control=0", f"train.output_dir={tmp_path}/b"))
     assert np.isfinite(with_edges).all() and not np.allclose(with_edges, without)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_two_ranks_write_the_files_of_one(tmp_path):
+    raw = write_shots(tmp_path / "raw/a.mp4", [27] * 4).parent
+    out, shared = prepare(raw, tmp_path / "set", *EDGES), tmp_path / "ranks"
+    words = ["prepare", raw, *SIZE, "data.default_caption=x", *EDGES, "--output", shared]
+    runs.succeed_on_ranks(2, words)
+    assert rows_of(out) == rows_of(shared)
+    assert all((out / n).read_bytes() == (shared / n).read_bytes() for n in controls_of(out))
