@@ -7,7 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from mm.config.data import DataConfig, DatasetConfig
+from mm.config.data import DataConfig
+from mm.config.datasets import DatasetConfig
 from mm.config.keys import Key, declared_keys, default_as_text, sections_in
 from mm.loading.config import Config
 from mm.loading.sections import KINDS

@@ -15,7 +15,8 @@ from pydantic_core import PydanticCustomError
 
 from mm.common.errors import UserError, nearest, some
 from mm.config.conditions import ConditionsConfig
-from mm.config.data import DataConfig, DataPath
+from mm.config.data import DataConfig
+from mm.config.datasets import DataPath
 from mm.config.keys import fixed, free, per_job, tunable
 from mm.config.origins import Origins, flatten
 from mm.config.registry import RECIPES, is_plugin

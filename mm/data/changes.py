@@ -12,10 +12,11 @@ import pyarrow as pa
 from mm.common.errors import UserError, some
 from mm.config.conditions import LOSS_MASK
 from mm.data import arrow
-from mm.data.dataset import Dataset, Place, bucketed
+from mm.data.dataset import Dataset, Place
 from mm.data.fingerprint import Fingerprint
 from mm.data.index import FACTS
 from mm.data.listing import Listing
+from mm.data.scanning import bucketed
 from mm.media.base import ABSENT, ClipError, Framing
 from mm.media.clips import read_frames
 

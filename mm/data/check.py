@@ -15,11 +15,12 @@ from mm.common.outputs import Ledger, check_named
 from mm.common.progress import Progress
 from mm.config.registry import is_plugin
 from mm.data.changes import different_dataset
-from mm.data.dataset import Dataset, bucketed, scan
+from mm.data.dataset import Dataset
 from mm.data.index import PROBE_ALL_UP_TO
 from mm.data.loader import SampleReader, prefetch, read_sample
 from mm.data.loss_masks import read_loss_mask
 from mm.data.order import Sample, clips_of, order_of
+from mm.data.scanning import bucketed, scan
 from mm.data.shares import SourceShare, numbered_folders, shares_of
 from mm.data.sound import SoundCount, count_sound
 from mm.data.sources.entry import paths_by_kind

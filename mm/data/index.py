@@ -26,7 +26,7 @@ from mm.common.memo import MISSING, UNSETTLED, Memo, digest_of, settled_stamp, s
 from mm.common.outputs import remove_files, remove_scratch
 from mm.common.progress import Progress
 from mm.config.conditions import FILE_SLOTS
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data import arrow, contents
 from mm.data.arrow import decoded, encoded
 from mm.data.sources import expand, read_entries

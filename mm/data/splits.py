@@ -20,13 +20,14 @@ from mm.data import changes
 from mm.data.base import Data
 from mm.data.changes import Changes
 from mm.data.coverage import LONG_SECONDS
-from mm.data.dataset import Dataset, Place, bucketed, scan
+from mm.data.dataset import Dataset, Place
 from mm.data.fingerprint import Fingerprint
 from mm.data.index import drop_unused
 from mm.data.listing import Listing
 from mm.data.named_files import announce_loss_masks, require_matches
 from mm.data.order import Sample, clips_of, fixed_samples
 from mm.data.overlap import shared_places
+from mm.data.scanning import bucketed, scan
 from mm.data.sound import count_sound
 from mm.data.stages import by_stage, stages_of, warn_if_unfinished
 from mm.distributed.world import World

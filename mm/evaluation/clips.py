@@ -11,8 +11,9 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.progress import Progress
 from mm.config.data import DataConfig
-from mm.data.dataset import Dataset, bucketed, scan
+from mm.data.dataset import Dataset
 from mm.data.order import shuffled
+from mm.data.scanning import bucketed, scan
 from mm.data.splits import marked_rows
 from mm.distributed.world import World
 from mm.evaluation.models import Model

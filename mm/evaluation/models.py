@@ -12,7 +12,8 @@ from mm.common.memo import digest_of
 from mm.common.runs import names_run, split_ema
 from mm.common.triggers import has_trigger_word, with_other_trigger, with_trigger_word
 from mm.config.conditions import Kinds
-from mm.config.data import FOLDER_KEYS, DataConfig
+from mm.config.data import DataConfig
+from mm.config.datasets import FOLDER_KEYS
 from mm.config.schema import ValidationConfig
 from mm.config.sources import Tree
 from mm.config.validation import validate

@@ -13,9 +13,10 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.outputs import Ledger, not_ours, scratch_folder
 from mm.common.runs import INDEX, list_checkpoints
-from mm.data.dataset import Dataset, scan
+from mm.data.dataset import Dataset
 from mm.data.loader import SampleReader, prefetch
 from mm.data.order import fixed_samples
+from mm.data.scanning import scan
 from mm.device import current
 from mm.encoders.autoencoders.trainable import TrainedVae
 from mm.encoders.frozen import as_floats

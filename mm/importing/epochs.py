@@ -5,7 +5,7 @@ import math
 from mm.common.errors import UserError
 from mm.common.progress import Progress
 from mm.config.schema import RawConfig
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.importing.imported import Imported
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 
 from mm.common.errors import UserError
-from mm.config.data import DataConfig, automatic_buckets
+from mm.config.data import DataConfig
+from mm.config.datasets import automatic_buckets
 from mm.config.registry import PREDICTORS
 from mm.config.shapes import check_model_size
 from mm.config.values import Shape

@@ -3,7 +3,7 @@
 import logging
 
 from mm.common.errors import UserError, some
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.config.values import Shape
 from mm.loading.config import Config
 from mm.loading.data_defaults import takes_one_size

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mm.common.errors import UserError, first_line
 from mm.data.base import with_steps
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.data.splits import held_out_of, with_validation
 from mm.data.store import with_ae_dtype
 from mm.device import planned_kind

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources import cells
 from mm.data.sources.columns import KEPT_MASK, Columns, is_white_kept, plain
 from mm.data.sources.spans import is_blank

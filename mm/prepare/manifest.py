@@ -16,7 +16,7 @@ from mm.common.outputs import not_ours
 from mm.common.paths import is_rooted
 from mm.common.runs import PREPARED
 from mm.common.text import read_json
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.columns import Columns, plain
 from mm.data.sources.manifests import read_row, tidy_path
 from mm.data.sources.tables import read_rows

@@ -11,7 +11,8 @@ from mm.common.outputs import Ledger
 from mm.common.runs import PREPARED
 from mm.common.terminal import command_line
 from mm.config.conditions import LOSS_MASK
-from mm.config.data import FOLDER_KEYS, DataConfig
+from mm.config.data import DataConfig
+from mm.config.datasets import FOLDER_KEYS
 from mm.data.coverage import clock
 from mm.data.sources.manifests import tidy_path
 from mm.media.base import ClipError

@@ -10,7 +10,8 @@ from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import PREPARED
 from mm.config.conditions import AUDIO_FILE, kind_of
-from mm.config.data import DataConfig, DatasetConfig
+from mm.config.data import DataConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources import read_entries
 from mm.data.sources.cells import as_cell
 from mm.data.sources.columns import AUDIO_BEGINS

@@ -16,7 +16,7 @@ from mm.common.files import MIB, make_folder, replacing
 from mm.common.outputs import Ledger, remove_files, unused
 from mm.common.progress import Progress, silent
 from mm.common.text import read_text, system_encoding
-from mm.config.data import DatasetOptions
+from mm.config.datasets import DatasetOptions
 from mm.config.sources import combine
 from mm.config.validation import validate
 from mm.device.cpu import HOST

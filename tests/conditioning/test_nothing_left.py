@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mm
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.nn.features import Features
 from tests.support import media, models
 

@@ -11,9 +11,9 @@ import torch
 import mm
 from mm.cli import main
 from mm.config.conditions import MEDIA_KINDS, RESERVED_NAMES
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader, with_latents
 from mm.data.order import Sample
+from mm.data.scanning import scan
 from mm.demo import balls
 from mm.media.writing import write_video
 from mm.plugins import Conditioner

@@ -16,9 +16,9 @@ import mm
 from mm.cli import main
 from mm.conditioning.references import references_in
 from mm.config.conditions import Kinds
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader, read_sample, with_latents, with_text
 from mm.data.order import fixed_samples
+from mm.data.scanning import scan
 from mm.media.base import Framing
 from mm.planning.memory import TrainingMemory
 from mm.planning.workload import Workload

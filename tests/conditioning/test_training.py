@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import mm
 from mm.config.conditions import ConditionsConfig
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader
 from mm.data.order import fixed_samples
+from mm.data.scanning import scan
 from tests.support import families, models, runs
 
 VACE = models.every()["vace"]

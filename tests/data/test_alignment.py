@@ -11,7 +11,7 @@ from PIL import Image
 import mm
 from mm.common.progress import silent
 from mm.data.condition_files import read_condition_file
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.distributed.world import World
 from mm.media.base import Framing
 from mm.media.clips import channels_first, read_frames

@@ -6,9 +6,9 @@ from PIL import Image
 
 import mm
 from mm.cli import main
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader
 from mm.data.order import Sample
+from mm.data.scanning import scan
 from tests.support import media
 
 SIZE = ["data.frames=5", "data.height=32", "data.width=48", "data.fps=8"]

@@ -14,7 +14,7 @@ from mm.common.progress import silent
 from mm.data import changes, index
 from mm.data import check as checking
 from mm.data.condition_files import read_condition_file
-from mm.data.dataset import bucketed, scan
+from mm.data.scanning import bucketed, scan
 from mm.distributed.world import World
 from mm.media.base import ClipError, Framing, Media
 from mm.media.clips import channels_first, read_frames

@@ -10,7 +10,7 @@ import pytest
 import mm
 from mm.common.progress import silent
 from mm.data import index
-from mm.data.dataset import bucketed, scan
+from mm.data.scanning import bucketed, scan
 from mm.data.splits import Clips
 from mm.distributed.world import World
 from mm.weights.checkpoint import latest_readable, write_manifest

@@ -9,7 +9,7 @@ import pytest
 
 import mm
 from mm.data import store
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from tests.support import audit, media, runs
 
 

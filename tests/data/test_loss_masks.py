@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import mm
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader
 from mm.data.order import Sample
+from mm.data.scanning import scan
 from mm.media.writing import write_video
 from tests.support import loss_masks, media, pipelines
 from tests.support.checking import SIZE, check, listed, run

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mm
-from mm.config.data import DataConfig, DatasetConfig
+from mm.config.data import DataConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.condition_files import read_condition_file
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.data.sources import finding, read_entries
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files

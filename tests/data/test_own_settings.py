@@ -17,8 +17,8 @@ from mm.common.errors import UserError
 from mm.config.data import DataConfig
 from mm.data import check
 from mm.data.cutting import cut_windows
-from mm.data.dataset import scan
 from mm.data.order import Order, order_of
+from mm.data.scanning import scan
 from mm.data.splits import held_out_of
 from mm.planning.workload import Workload
 from tests.support import checking, media, runs

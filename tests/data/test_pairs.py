@@ -8,8 +8,8 @@ from PIL import Image
 
 import mm
 from mm.config.data import DataConfig
-from mm.data.dataset import scan
 from mm.data.order import clips_of, order_of
+from mm.data.scanning import scan
 from tests.support import media
 
 GOOD = ["a.mp4", "b.mp4", "tall.mp4", "long.mp4"]

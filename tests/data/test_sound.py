@@ -13,8 +13,8 @@ from PIL import Image
 import mm
 from mm.common.progress import silent
 from mm.data import splits
-from mm.data.dataset import scan
 from mm.data.loader import read_sample
+from mm.data.scanning import scan
 from mm.distributed.world import World
 from mm.loading.resolve import load_config
 from mm.media import audio

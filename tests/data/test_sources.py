@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mm
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data import contents, index
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.data.sources import read_entries, tables
 from mm.media.base import Framing
 from mm.media.clips import read_frames

@@ -14,9 +14,9 @@ from PIL import Image
 import mm
 from mm.data import index
 from mm.data.coverage import coverage
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader
 from mm.data.order import Sample
+from mm.data.scanning import scan
 from mm.data.sources.spans import parse_time
 from tests.support import media, runs
 from tests.support.checking import SIZE, check, listed, run

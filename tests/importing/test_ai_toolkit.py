@@ -12,7 +12,7 @@ from PIL import Image
 
 import mm
 from mm.common.errors import UserError
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.data.sources import read_entries
 from mm.optim.schedule import learning_rate
 from tests.support import checking, families, media, runs

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from mm.data.dataset import scan
+from mm.data.scanning import scan
 from mm.loading.resolve import load_config
 from mm.media.base import Framing
 from mm.media.clips import read_frames

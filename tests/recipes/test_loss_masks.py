@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 import mm
-from mm.data.dataset import scan
 from mm.data.loader import SampleReader, with_latents, with_text
 from mm.data.order import fixed_samples
+from mm.data.scanning import scan
 from mm.media.audio import Sound
 from mm.media.writing import write_video
 from mm.recipes.losses import stream_losses, total_loss

@@ -13,8 +13,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import mm
 from mm.cli import main
 from mm.common.seeding import derive
-from mm.data.dataset import scan
 from mm.data.order import order_of
+from mm.data.scanning import scan
 from mm.device.cpu import Cpu
 from mm.encoders.autoencoders.trainable import TrainedVae
 from mm.parallel.network import Network

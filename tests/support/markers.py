@@ -4,9 +4,9 @@ import numpy as np
 
 import mm
 from mm.config.conditions import Kinds
-from mm.data.dataset import scan
 from mm.data.loader import read_sample
 from mm.data.loss_masks import read_loss_mask
+from mm.data.scanning import scan
 from mm.media.base import Framing
 from tests.support.checking import SIZE
 

@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mm
 from mm.common.seeding import derive
 from mm.config.schema import TrainConfig
-from mm.data.dataset import scan
 from mm.data.order import order_of
+from mm.data.scanning import scan
 from mm.encoders.frozen import Encoders
 from mm.optim.schedule import learning_rate
 from mm.recipes.sora import SoraRecipe

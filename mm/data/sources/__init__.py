@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mm.common.errors import UserError, did_you_mean, some
 from mm.common.text import EncodingError
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources import lists
 from mm.data.sources.columns import NoManifest
 from mm.data.sources.entry import Entry

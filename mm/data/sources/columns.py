@@ -7,7 +7,7 @@ from typing import Any
 
 from mm.common.errors import UserError, did_you_mean
 from mm.config.conditions import AUDIO_FILE, LOSS_MASK
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.spans import SpanColumns, is_blank, parse_time
 from mm.media.base import VIDEO_SUFFIXES, Facts, suffix_of
 from mm.media.span import WHOLE, Span

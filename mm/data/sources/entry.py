@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mm.common.files import MIB
 from mm.common.triggers import placeholder_in, with_trigger_word
 from mm.config.conditions import kind_of
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.media.base import Facts, Media
 
 MAX_CAPTION_BYTES = MIB

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mm.common.errors import UserError
 from mm.common.paths import is_rooted
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.files import Files
 from mm.data.sources.moved import MovedFiles
 from mm.data.sources.names import composed, folded

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mm.common.errors import UserError
 from mm.common.text import open_text
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import Listed, locate, read_manifest, tidy_path

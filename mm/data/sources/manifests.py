@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from mm.common.errors import UserError
 from mm.common.paths import is_url
 from mm.config.conditions import AUDIO_FILE, MAX_REFERENCES, REFERENCE_SLOTS
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources import cells
 from mm.data.sources.columns import Columns, as_captions, is_remark
 from mm.data.sources.entry import Entry, NamedFile

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from mm.common.errors import UserError
 from mm.config.conditions import LOSS_MASK
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import Files
 from mm.data.sources.names import folded

@@ -13,7 +13,7 @@ from mm.common.memo import digest_of
 from mm.common.outputs import LEDGER
 from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, PREPARED, RUN_FILES, is_run
 from mm.common.text import EncodingError, read_text
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.companions import companions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry

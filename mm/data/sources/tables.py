@@ -11,7 +11,7 @@ from typing import IO, Any
 from mm.common.errors import UserError, first_line
 from mm.common.files import MIB
 from mm.common.text import open_text, read_text
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.columns import Columns, NoManifest, as_captions
 from mm.media.base import is_media
 

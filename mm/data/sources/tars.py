@@ -10,7 +10,7 @@ from typing import Any
 from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
 from mm.common.text import EncodingError, decode_text
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.companions import companions, is_companion_part
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mm.common.paths import is_url
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources import cells
 from mm.data.sources.columns import CONDITION_COLUMNS, Columns, plain
 from mm.data.sources.files import Files

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from mm.common.errors import UserError
-from mm.config.data import DatasetConfig, DatasetOptions
+from mm.config.datasets import DatasetConfig, DatasetOptions
 from mm.config.validation import validate
 from mm.data.sources import read_entries
 from mm.data.sources.entry import Entry

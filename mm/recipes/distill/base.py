@@ -12,7 +12,8 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
 from mm.common.runs import EMA_MARK, split_ema
-from mm.config.data import FOLDER_KEYS, DataConfig
+from mm.config.data import DataConfig
+from mm.config.datasets import FOLDER_KEYS
 from mm.config.registry import DISTILLATIONS
 from mm.config.sources import Tree, merge
 from mm.config.validation import validate

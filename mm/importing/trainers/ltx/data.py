@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mm.common.errors import UserError, some
-from mm.config.data import DatasetConfig
+from mm.config.datasets import DatasetConfig
 from mm.data.sources.manifests import listed_in
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
