@@ -33,9 +33,9 @@ class Mesh:
         self.pp_rank, self.dp_rank, self.cp_rank, self.tp_rank = place.tolist()
         if not self.distributed:
             return
-        if sys.platform == "win32":
-            raise UserError("parallel.mode=megatron needs Linux. Remove that key.")
         if not dist.is_initialized():  # Megatron wants groups even for one process
+            if sys.platform == "win32":
+                raise UserError("parallel.mode=megatron needs Linux. Remove that key.")
             dist.init_process_group(current().backend, store=dist.HashStore(), rank=0, world_size=1)
         if layout.ranks > 1:
             take_buffers(dist.group.WORLD)
