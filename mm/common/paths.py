@@ -6,7 +6,7 @@ A path that is kept as text has forward slashes, also on Windows: `C:/clips/a.mp
 import os
 import re
 import sys
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from platformdirs import user_cache_path
 
@@ -15,12 +15,13 @@ from mm.common.errors import UserError
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 3500  # the system's 4096, less the names that go beneath it
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_ROOT = re.compile(r"([A-Za-z]:)?[\\/]")
 _FORBIDDEN_ON_WINDOWS = re.compile(r'[<>"|\x01-\x1f]')
 
 
 def is_rooted(path: str | Path) -> bool:
     """Whether it is a full path on any system, such as /data, C:/data or \\\\server\\data."""
-    return bool(PureWindowsPath(str(path)).root)
+    return bool(_ROOT.match(str(path)))
 
 
 def is_url(text: str) -> bool:

@@ -14,7 +14,7 @@ from mm.loading.config import Config
 
 log = logging.getLogger(__name__)
 
-_SEARCHED_CLIPS = 1000
+_SEARCHED_CLIPS = 1000  # the first of each dataset, so that little of its index is read
 
 
 def require_matches(dataset: Dataset) -> None:
@@ -52,10 +52,12 @@ def announce_loss_masks(config: Config, dataset: Dataset) -> None:
     if count:
         others = " The others train on their whole pictures." if count < len(dataset) else ""
         log.info("%d of %d clips have a loss mask.%s", count, len(dataset), others)
-    undecided = np.array([source.masklabel is None for source in dataset.sources])
-    clips = np.flatnonzero(~masked & undecided[dataset.source])
-    spread = clips[:: 1 + len(clips) // _SEARCHED_CLIPS].tolist()
-    labels = (masklabel_of(dataset[clip].media) for clip in spread)
+    labels = (
+        masklabel_of(dataset[clip].media)
+        for index, source in enumerate(dataset.sources)
+        if source.masklabel is None
+        for clip in np.flatnonzero(~masked & (dataset.source == index))[:_SEARCHED_CLIPS].tolist()
+    )
     if label := next(filter(os.path.exists, labels), None):
         log.warning(
             "OneTrainer's masks, such as %s, are not used. To make them loss masks, set "
