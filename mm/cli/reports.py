@@ -130,8 +130,8 @@ def search(found: Sequence["Candidate"]) -> str:
     for settings, (_, temporal, spatial), parameters, memory in found:
         costs = (f"{parameters:,}", f"{memory / GIB:.2f}")
         rows.append((temporal, spatial, *costs, *settings.values()))
-    keys = (f"'vae.architecture.{key}={value}'" for key, value in found[0].settings.items())
-    return f"{table(rows)}\nLargest: {' '.join(keys)}"
+    keys = [f"vae.architecture.{key}={value}" for key, value in found[0].settings.items()]
+    return f"{table(rows)}\nLargest: {command_line(keys)}"
 
 
 def doctor(device: Device, findings: Sequence[Finding]) -> str:

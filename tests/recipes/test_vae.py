@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from functools import partial
 
@@ -184,7 +185,7 @@ def test_search_respects_the_ratio_and_both_budgets(capsys):
     assert main([*command, "--memory-gb", "0.04"]) == 0
     *rows, advice = capsys.readouterr().out.splitlines()[1:]
     assert all(float(row.split()[3]) <= 0.04 for row in rows)
-    config = mm.load_config(size, advice.split("'")[1::2])
+    config = mm.load_config(size, shlex.split(advice)[1:])
     model, clip = TrainedVae("wan_vae", config.vae.architecture), torch.zeros(1, 3, 17, 32, 32)
     count = sum(weight.numel() for weight in model.parameters())
     assert count <= 1e6 and f"{count:,}" in rows[0]
