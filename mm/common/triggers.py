@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from mm.common.names import composed
+
 _PLACEHOLDER = r"[\[{<] ?trigger(?:[ _]?word)? ?[\]}>]"
 _CERTAIN = re.compile(_PLACEHOLDER, re.IGNORECASE)
 # ai-toolkit also fills in [name], which is ordinary text where there is no trigger.
@@ -31,14 +33,14 @@ def with_trigger_word(caption: str, trigger: str, anywhere: bool = False) -> str
     """
     if _ANY.search(caption):
         return filled_in(caption, trigger)
-    places = _places(_composed(caption), _word(_composed(trigger)))
+    places = _places(composed(caption), _word(composed(trigger)))
     if 0 in places or (anywhere and places):
         return caption
     return f"{trigger.strip()} {caption}"
 
 
 def has_trigger_word(text: str, trigger: str) -> bool:
-    return bool(_places(_composed(text), _word(_composed(trigger))))
+    return bool(_places(composed(text), _word(composed(trigger))))
 
 
 def with_other_trigger(text: str, old: str, new: str) -> str:
@@ -51,10 +53,6 @@ def with_other_trigger(text: str, old: str, new: str) -> str:
 def _word(trigger: str) -> str:
     """A trigger may end in a comma, which sets it apart at the start of a caption."""
     return trigger.strip().rstrip(",")
-
-
-def _composed(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
 
 
 def _places(text: str, word: str) -> list[int]:

@@ -266,14 +266,12 @@ class Dataset:
         items = pairing.items[is_encoded & np.isin(rows, self.rows)]
         if self.condition_contents or not len(items):
             return
-
-        def file_of(item: int) -> Media:
-            return pairing.files(item // SLOTS)[FILE_SLOTS[item % SLOTS - 1]].media
-
         indexer = Indexer(self.listing.folder, Workers(world), progress)
         which = hashlib.sha256(items.tobytes()).hexdigest()
         name = digest_of("conditions", [path.name for path in self.listing.files], which)
-        path = indexer.workers.lead(lambda: indexer.hash_contents(name, file_of, items))
+        path = indexer.workers.lead(
+            lambda: indexer.hash_contents(name, self.listing.file_of, items)
+        )
         table, stamp = arrow.mapped(path).read_all(), hashlib.sha256(which.encode())
         for digests in table["digest"].chunks:
             stamp.update(b"".join(digests.to_pylist()))

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mm.config.conditions import FILE_SLOTS
 from mm.data import arrow
 from mm.data.index import FACTS, SIZES, SLOTS, Record, Tables, clips_in
 from mm.data.pairing import Pairing
-from mm.media.base import Facts
+from mm.media.base import Facts, Media
 from mm.media.span import Span
 
 
@@ -52,6 +53,11 @@ class Listing:
             end = facts.start + facts.seconds if facts.seconds else math.inf
             media = media._replace(span=Span(facts.start, end, media.span.crop))
         return Record(media, captions)
+
+    def file_of(self, item: int) -> Media:
+        """A row's clip or a file that it names, by its number in `Pairing.items`."""
+        row, slot = divmod(item, SLOTS)
+        return self.pairing.files(row)[FILE_SLOTS[slot - 1]].media if slot else self[row].media
 
     def column(self, fact: str) -> np.ndarray:
         return self.facts[:, FACTS.index(fact)]

@@ -107,9 +107,13 @@ class SampleReader:
         caption = self._caption(captions, key)
         text = self._text(caption, clip, kinds)
         loaded = Loaded(media.name, video, caption, text, key, 1.0, failures, kinds, files)
-        start, loss_weight = media.span.start + framing.start, dataset.loss_weight(clip)
-        loaded = replace(loaded, loss_weight=loss_weight, loss_mask=loss_mask)
-        return replace(loaded, row=dataset.row(clip), start=start)
+        return replace(
+            loaded,
+            row=dataset.row(clip),
+            start=media.span.start + framing.start,
+            loss_weight=dataset.loss_weight(clip),
+            loss_mask=loss_mask,
+        )
 
     def _text(
         self, caption: str, clip: int | None = None, kinds: Kinds = NO_KINDS

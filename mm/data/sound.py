@@ -11,7 +11,7 @@ import numpy as np
 from mm.common.errors import UserError, some
 from mm.common.memo import Memo, digest_of
 from mm.common.progress import Progress
-from mm.config.conditions import AUDIO_FILE, FILE_SLOTS, REFERENCE_SLOTS
+from mm.config.conditions import AUDIO_FILE, REFERENCE_SLOTS
 from mm.data import arrow
 from mm.data.dataset import Dataset
 from mm.data.index import SLOTS, Indexer
@@ -109,14 +109,11 @@ def sound_revisions(dataset: Dataset, world: World, progress: Progress) -> dict[
     items = np.union1d(own * SLOTS, pairing.items[is_heard])
     if not len(items):
         return {}
-
-    def file_of(item: int) -> Media:
-        row, slot = divmod(item, SLOTS)
-        return pairing.files(row)[FILE_SLOTS[slot - 1]].media if slot else listing[row].media
-
     name = digest_of([path.name for path in listing.files], hashlib.sha256(items.data).hexdigest())
     indexer = Indexer(listing.folder, Workers(world), progress)
-    dataset.sounds = indexer.workers.lead(lambda: indexer.revise_sounds(name, file_of, items))
+    dataset.sounds = indexer.workers.lead(
+        lambda: indexer.revise_sounds(name, listing.file_of, items)
+    )
     revisions = arrow.mapped(dataset.sounds).read_all()["revision"].to_numpy()
     revised = sorted(np.flatnonzero(revisions).tolist(), key=revisions.__getitem__)
     return {int(items[place]) // SLOTS: int(revisions[place]) for place in revised}

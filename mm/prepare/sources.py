@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mm.common.errors import UserError
 from mm.common.memo import digest_of
+from mm.common.names import composed, folded
 from mm.common.runs import PREPARED
 from mm.config.conditions import AUDIO_FILE, kind_of
 from mm.config.data import DataConfig
@@ -18,7 +19,6 @@ from mm.data.sources.columns import AUDIO_BEGINS
 from mm.data.sources.entry import Entry, paths_by_kind
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import tidy_path
-from mm.data.sources.names import composed, folded
 from mm.data.sources.namesakes import with_namesakes
 from mm.data.sources.sidecars import contents, read_sidecars
 from mm.media.base import ClipError, Media, is_media

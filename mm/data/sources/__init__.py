@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from mm.common.errors import UserError, did_you_mean, some
+from mm.common.names import folded
 from mm.common.text import EncodingError
 from mm.config.datasets import DatasetConfig
 from mm.data.sources import lists
@@ -17,7 +18,6 @@ from mm.data.sources.columns import NoManifest
 from mm.data.sources.entry import Entry
 from mm.data.sources.files import Files
 from mm.data.sources.manifests import listed_in, read_manifest
-from mm.data.sources.names import folded
 from mm.data.sources.sidecars import OTHER_SIDECARS, Sidecars, contents, read_sidecars, walk
 from mm.data.sources.tables import READERS
 from mm.data.sources.tars import COMPRESSED, read_tars

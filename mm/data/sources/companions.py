@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from mm.data.sources.names import composed
+from mm.common.names import composed
 from mm.media.base import is_media
 
 _KINDS = (

@@ -10,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 
 from mm.common.errors import UserError
+from mm.common.names import composed, folded
 from mm.common.paths import is_rooted
 from mm.config.datasets import DatasetConfig
 from mm.data.sources.files import Files
 from mm.data.sources.moved import MovedFiles
-from mm.data.sources.names import composed, folded
 from mm.data.sources.sidecars import is_litter
 from mm.data.sources.tars import read_tars
 from mm.media.base import VIDEO_SUFFIXES, Media, is_media, suffix_of

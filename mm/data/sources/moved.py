@@ -9,8 +9,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from mm.common.names import folded
 from mm.data.sources.files import Files
-from mm.data.sources.names import folded
 
 
 class Match(NamedTuple):

@@ -6,11 +6,11 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 
 from mm.common.errors import UserError
+from mm.common.names import folded
 from mm.config.conditions import LOSS_MASK
 from mm.config.datasets import DatasetConfig
 from mm.data.sources.entry import Entry, NamedFile
 from mm.data.sources.files import Files
-from mm.data.sources.names import folded
 from mm.data.sources.sidecars import contents, walk
 from mm.media.base import IMAGE_SUFFIXES, Media, is_media, suffix_of
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
+from mm.common.names import composed, folded
 from mm.common.outputs import LEDGER
 from mm.common.runs import CHECKPOINTS, CONFIG, LOCK, METRICS, PREPARED, RUN_FILES, is_run
 from mm.common.text import EncodingError, read_text
@@ -18,7 +19,6 @@ from mm.data.sources.columns import Columns, as_captions
 from mm.data.sources.companions import companions
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
-from mm.data.sources.names import composed, folded
 from mm.media.base import Media, is_media
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from typing import Any
 
 from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
+from mm.common.names import composed
 from mm.common.text import EncodingError, decode_text
 from mm.config.datasets import DatasetConfig
 from mm.data.sources.companions import companions, is_companion_part
 from mm.data.sources.entry import MAX_CAPTION_BYTES, Entry
 from mm.data.sources.files import Files
-from mm.data.sources.names import composed
 from mm.data.sources.sidecars import OTHER_SIDECARS, Sidecars, candidates, is_litter, parse_caption
 from mm.media.base import Media
 

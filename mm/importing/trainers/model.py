@@ -9,6 +9,7 @@ from mm.importing.trainers.paths import as_written
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.training import set_noise_range
 from mm.importing.trainers.translation import Translation
+from mm.weights.location import PIPELINE_INDEX
 
 PREDICTOR = "predictor.from_pretrained"
 LOW_NOISE = "predictor.low_noise_from_pretrained"
@@ -173,7 +174,7 @@ def set_whole_model(translation: Translation, table: Table, key: str) -> None:
     elif not found and _HUB_ID.fullmatch(text) and not is_file_name(text):
         translation.set("from_pretrained", text)
     else:
-        is_pipeline = not found or (path / "model_index.json").is_file()
+        is_pipeline = not found or (path / PIPELINE_INDEX).is_file()
         set_part(translation, "from_pretrained" if is_pipeline else PREDICTOR, table, key)
 
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from unicodedata import normalize
 
+from mm.common.names import composed
 from mm.importing.trainers.paths import as_written
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
@@ -154,7 +154,7 @@ def set_noise_range(translation: Translation, span: tuple[float, float]) -> None
 
 def set_run_name(translation: Translation, name: str | None, folder: str | None) -> None:
     """The other trainer's folder stays its own. The run takes its name, or else the folder's."""
-    name = normalize("NFC", name or as_written(folder or "").name)
+    name = composed(name or as_written(folder or "").name)
     if name := re.sub(r"[^\w.\-]+", "-", name)[:60].strip(".-"):
         translation.set("train.output_dir", f"runs/{name}")
 

@@ -1,4 +1,4 @@
-"""Comparing file names that different systems spell differently."""
+"""Comparing names that different systems spell differently."""
 
 import unicodedata
 
