@@ -1,4 +1,4 @@
-"""Which checkpoints stay: the latest, the best, and the last that a finite step followed."""
+"""Which checkpoints stay: the latest, the best, a verdict's, and the last that a step proved."""
 
 import logging
 import sys
@@ -16,6 +16,7 @@ from mm.common.runs import BEST, CHECKPOINT_FILES, CHECKPOINTS, followed, list_c
 from mm.config.schema import CheckpointConfig
 from mm.distributed.world import World
 from mm.weights.checkpoint import Damaged, Manifest, read_manifest, verify, verify_once
+from mm.weights.verdict import read_verdict
 
 log = logging.getLogger(__name__)
 
@@ -118,10 +119,15 @@ def _prune(run: Path, config: CheckpointConfig, held_out: str, last_finite: int 
     if config.keep_best:
         _link_best(run, ranking, held_out)
     for folder in list(manifests)[: -config.keep] if config.keep else []:
-        if folder not in kept:
+        if folder not in kept and not _leads_verdict(run, manifests[folder]):
             remove_folder(folder, CHECKPOINT_FILES)
             log.info("The checkpoint %s is pruned, since checkpoint.keep=%d.", folder, config.keep)
     return True
+
+
+def _leads_verdict(run: Path, manifest: Manifest) -> bool:
+    verdict = read_verdict(run)
+    return bool(verdict and verdict.leader and verdict.leader.matches(manifest))
 
 
 def _link_best(run: Path, ranking: Ranking, held_out: str) -> None:

@@ -136,7 +136,8 @@ def export(arguments: Namespace, progress: Progress) -> None:
 
     a = arguments
     comfyui = a.format == "comfyui" if a.format else None
-    export(a.run, a.output, a.overrides, comfyui=comfyui, merge=a.merge, ema=a.ema)
+    if usage := export(a.run, a.output, a.overrides, comfyui=comfyui, merge=a.merge, ema=a.ema):
+        show(usage)
 
 
 def search(arguments: Namespace, progress: Progress) -> None:

@@ -15,7 +15,9 @@ MANIFEST = "checkpoint.json"  # in each checkpoint
 CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
 INDEX, PARENTS = "index", "parents"
 PREPARED = ".prepared"  # where mm prepare keeps its work, in its output folder
+VERDICT = "verdict.json"  # what mm eval last said of the run
 EMA_MARK = "@ema"
+BEST_MARK = "@best"
 BEST = "best"  # among the checkpoints: a link to one, or else a file that holds its name
 CHECKPOINT_FILES = re.compile(
     rf"checkpoint\.json|\.metadata(\.tmp)?|__\d+_\d+\.distcp|{SCRATCH.pattern}"
@@ -23,7 +25,7 @@ CHECKPOINT_FILES = re.compile(
 # What a run keeps at its top, and a dataset in the same folder must not take for its own.
 RUN_FILES = re.compile(
     r"checkpoints|config\.json|metrics(-\d+)?(\.damaged)?\.jsonl|index|parents|features|previews"
-    r"|profile|tensorboard|wandb|contact-sheet(-\d+)?\.png"
+    r"|profile|tensorboard|wandb|contact-sheet(-\d+)?\.png|verdict\.json"
 )
 _NAME = re.compile(r"step-(\d{1,18})")
 _SECTIONS = {"recipe", "options", "data", "train", "parallel", "checkpoint", "logging"}
@@ -80,11 +82,22 @@ def followed(path: Path) -> Path:
 
 
 def split_ema(name: object, follow: bool = True) -> tuple[Path, bool]:
-    """Split `RUN@ema` into (RUN, True), unless a folder really has that name."""
+    """Split `RUN@ema` into (RUN, True), unless a folder really has that name.
+
+    A `@best` on either side of the mark stays with the run.
+    """
     text = os.path.expanduser(str(name))
+    if text.lower().endswith(both := EMA_MARK + BEST_MARK) and not os.path.exists(text):
+        text = text[: -len(both)] + BEST_MARK + EMA_MARK
     ema = text.lower().endswith(EMA_MARK) and not os.path.exists(text)
     path = Path(text[: -len(EMA_MARK)] if ema else text)
     return followed(path) if follow else path, ema
+
+
+def split_best(path: Path) -> tuple[Path, bool]:
+    """Split `RUN@best` into (RUN, True), unless a folder really has that name."""
+    best = path.name.lower().endswith(BEST_MARK) and not os.path.exists(path)
+    return (Path(str(path)[: -len(BEST_MARK)]) if best else path), best
 
 
 def names_checkpoint(name: object) -> bool:
@@ -109,7 +122,7 @@ def refuse_pruned(name: object, key: str) -> None:
 
 def names_run(name: object) -> bool:
     """Whether this is the path of a run or a checkpoint, and not of a diffusers pipeline."""
-    folder = split_ema(name)[0]
+    folder = split_best(split_ema(name)[0])[0]
     if not name or os.path.exists(folder / "model_index.json"):
         return False
-    return names_checkpoint(name) or (os.path.isdir(folder) and is_run(folder))
+    return names_checkpoint(folder) or (os.path.isdir(folder) and is_run(folder))

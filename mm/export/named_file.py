@@ -8,6 +8,7 @@ from pathlib import Path
 from mm.common.errors import UserError
 from mm.common.files import replacing
 from mm.common.outputs import check_named, not_ours
+from mm.loading.sampling_loras import by_stage, split_source
 from mm.loading.source import ModelSource
 
 _KEY = "--output"
@@ -27,6 +28,8 @@ def _named_paths(source: ModelSource) -> Iterator[str]:
     trees = [source.config.as_tree(), *([source.run.manifest.config] if source.run else [])]
     for tree in trees:
         yield from _texts(tree)
+    for key, adapters in by_stage(source.config):
+        yield from (split_source(adapter, key)[0] for adapter in adapters)
     for part in source.config.spec.weighted_parts.values():
         for model in (part, *part.components().values()):
             with suppress(UserError):

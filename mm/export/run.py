@@ -17,6 +17,7 @@ from mm.encoders.image import PROCESSOR_CONFIG
 from mm.export.named_file import check_file, names_a_file, place_files
 from mm.export.privacy import remove_local_paths
 from mm.export.single_file import check_autoencoder, write_single_files
+from mm.export.usage import usage
 from mm.export.vae import write_vae
 from mm.export.weights import Joined, write_weights
 from mm.families.base import Expert
@@ -31,6 +32,7 @@ from mm.weights.carried import as_overrides
 from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX, Location
 from mm.weights.parents import base_of
 from mm.weights.part import WeightedConfig
+from mm.weights.verdict import resolve_best
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +52,12 @@ def export(
     comfyui: bool | None = None,
     merge: bool = False,
     ema: bool = False,
-) -> None:
-    """Nothing appears until all of it is written. By default, only one file is for ComfyUI."""
+) -> str | None:
+    """Nothing appears until all of it is written. By default, only one file is for ComfyUI.
+
+    Returns how to use it, if the run is of a LoRA.
+    """
+    run, ema = resolve_best(run, "RUN", ema)
     if not (found := find_checkpoint(run, ema)):
         raise UserError("RUN must be a run or a checkpoint. That is a diffusers pipeline already.")
     checkpoint, manifest = found
@@ -73,16 +79,20 @@ def export(
         with preparing(output, "--output") as scratch:
             outputs = place_files(_write_model(source, scratch, comfyui, adapters_only), output)
         log.info("Exported %s to %s.", checkpoint, " and ".join(map(str, outputs)))
-        return
+        return usage(source, merge)
+    advice = None
     with filling(output, "--output") as scratch:
         if manifest.config.get("vae"):
             config_of(checkpoint, manifest.config)  # This refuses a newer release's.
             config = load_stored(combine([manifest.config, *overrides]))
             write_vae(config, checkpoint, scratch, ema)
         else:
-            _write_model(ModelSource.of(*found, overrides, ema), scratch, comfyui, adapters_only)
+            source = ModelSource.of(*found, overrides, ema)
+            _write_model(source, scratch, comfyui, adapters_only)
+            advice = usage(source, merge)
         remove_local_paths(scratch)
     log.info("Exported %s to %s.", checkpoint, output)
+    return advice
 
 
 @working("Writing the model")

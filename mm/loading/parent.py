@@ -1,5 +1,6 @@
 """A config that starts from a run: which checkpoint that means, and what comes with it."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,14 @@ from mm.common.migrations import reading_config_of
 from mm.common.paths import expanded, is_rooted
 from mm.common.runs import (
     BEST,
+    BEST_MARK,
     EMA_MARK,
     followed,
     is_checkpoint,
     names_checkpoint,
     names_run,
     refuse_pruned,
+    split_best,
     split_ema,
 )
 from mm.config.conditions import FILE_KINDS
@@ -25,11 +28,15 @@ from mm.config.validation import validate
 from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.lora.locate import split_expert
+from mm.loading.sampling_loras import KEYS, split_source
 from mm.loading.single_files import LOW_NOISE
 from mm.loading.stored import config_of
 from mm.loading.trained import Trained
 from mm.weights import parents
 from mm.weights.checkpoint import Manifest, latest_readable, read_manifest
+from mm.weights.verdict import resolve_best
+
+log = logging.getLogger(__name__)
 
 PARTS = (
     *("ae", "audio_ae", "text_encoder", "image_encoder", "predictor", "diffusion"),
@@ -79,13 +86,15 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
         folder = expanded(str(folder))
         run = _run_folder(tree)
         if last := latest_readable(run):
-            section, name = recorded_as.split(".")
-            before = split_expert(_section(last[1].config, section).get(name) or "")[0]
-            if names_checkpoint(parents.kept(run, before)) and _means(folder, ema, before):
-                return Parent(before, last[1], under_way=True)
+            for before in _recorded(last[1], recorded_as):
+                if names_checkpoint(parents.kept(run, before)) and _means(folder, ema, before):
+                    if split_best(folder)[1]:
+                        log.info("%s stays %s, which this run began with.", value, before)
+                    return Parent(before, last[1], under_way=True)
     if not names_run(value):
         return None
-    folder = followed(folder).resolve()
+    name, ema = resolve_best(folder, key, ema)
+    folder = followed(Path(name)).resolve()
     if names_checkpoint(folder) and not is_checkpoint(folder):
         refuse_pruned(folder, key)
         raise UserError(f"{key}: the checkpoint {folder} is gone. Give another one, or its run.")
@@ -97,8 +106,20 @@ def find(tree: Tree, value: object, key: str, recorded_as: str) -> Parent | None
     return Parent(name, Trained.open(name).manifest)
 
 
+def _recorded(manifest: Manifest, key: str) -> list[str]:
+    """The names that a run has under this key, without strengths and experts."""
+    section, name = key.split(".")
+    value = _section(manifest.config, section).get(name) or ""
+    if isinstance(value, list):
+        return [split_source(source, key)[0] for source in value]
+    return [split_expert(value)[0]]
+
+
 def _means(folder: Path, ema: bool, recorded: str) -> bool:
     checkpoint, was_ema = split_ema(recorded)
+    folder, by_verdict = split_best(folder)
+    if by_verdict:  # The verdict may have chosen the EMA.
+        ema = ema or was_ema
     best = folder.name == BEST and folder.parent.resolve() == checkpoint.parent
     # A path of another system is compared as it is written, since it would resolve to one here.
     same = {folder, folder.resolve()} & {checkpoint, parents.run_of(checkpoint)}
@@ -125,7 +146,27 @@ def inherit(tree: Tree, stated: frozenset[str]) -> Tree:
         saved.pop(LOW_NOISE, None)  # the parent has both experts
         source = {"from_pretrained": parent.name, "subfolder": None}
         tree = tree | {"predictor": merge(saved, predictor) | source}
+    for key in KEYS:
+        tree = _with_best_named(tree, key)
     return _with_adapters(tree, parent)
+
+
+def _with_best_named(tree: Tree, key: str) -> Tree:
+    """Each `RUN@best` in a list of adapters becomes the checkpoint that it means now."""
+
+    def named(source: object) -> object:
+        if not isinstance(source, str | os.PathLike) or BEST_MARK not in str(source).lower():
+            return source
+        name, expert, strength = split_source(str(source), key)
+        if not (found := find(tree, name, key, key)):
+            return source
+        return found.name + (f":{strength}" if strength != 1 else "") + (expert and f"@{expert}")
+
+    section, name = key.split(".")
+    if not (given := _section(tree, section).get(name)):
+        return tree
+    sources = list(map(named, given)) if isinstance(given, list | tuple) else named(given)
+    return tree | {section: tree[section] | {name: sources}}
 
 
 def _with_adapters(tree: Tree, parent: Parent | None) -> Tree:

@@ -33,6 +33,7 @@ from mm.weights.checkpoint import Manifest, latest_intact, verify
 from mm.weights.location import PIPELINE_INDEX, Location
 from mm.weights.part import WeightedConfig
 from mm.weights.source import WeightSource
+from mm.weights.verdict import resolve_best
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 def find_checkpoint(model: str | os.PathLike[str], ema: bool) -> tuple[Path, Manifest] | None:
     """The checkpoint that `model` names, or None if it is a diffusers pipeline."""
-    location = Location.parse(os.fspath(model), "MODEL")
+    name, ema = resolve_best(os.fspath(model), "MODEL", ema)
+    location = Location.parse(name, "MODEL")
     folder, found = Path(location.root), None
     if location.is_local and not location.file(PIPELINE_INDEX):
         if is_checkpoint(folder) or (folder / ".metadata").exists():
@@ -83,7 +85,7 @@ class ModelSource:
     def find(
         cls, model: str | os.PathLike[str], overrides: Sequence[str] = (), ema: bool = False
     ) -> "ModelSource":
-        name = os.fspath(model)
+        name, ema = resolve_best(os.fspath(model), "MODEL", ema)
         if not Path(name).is_dir() and (preset := find_preset(name)):
             config = load_config(preset, _ONE_SAMPLE, overrides)
             if ema or not getattr(config.predictor, "from_pretrained", None):
@@ -97,7 +99,7 @@ class ModelSource:
                 return cls.find(path.parent, overrides, ema)
             if not path.is_dir():
                 return cls._of_config(path, overrides, ema)
-        if found := find_checkpoint(model, ema):
+        if found := find_checkpoint(name, ema):
             return cls.of(*found, overrides, ema)
         try:
             return cls(load_config({"from_pretrained": name}, _ONE_SAMPLE, overrides))

@@ -21,6 +21,7 @@ from mm.recipes.custom import PREFIX
 from mm.weights import tensors
 from mm.weights.checkpoint import EMA
 from mm.weights.shards import Shard
+from mm.weights.verdict import resolve_best
 
 
 def predict(
@@ -46,6 +47,7 @@ def predict(
         On every rank, what `forward` returns, joined in the items' order. Each tensor is
         [N, ...], on the host.
     """
+    run, ema = resolve_best(os.fspath(run), "run", ema)
     found = find_checkpoint(run, ema)
     if (
         not found

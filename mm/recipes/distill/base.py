@@ -56,7 +56,9 @@ class DistillRecipe(SoraRecipe):
             return tree | {"from_pretrained": location.root, "distill": section | {"teacher": None}}
         other = isinstance(data := tree.get("data"), dict) and data.get("path")
         saved = found.handed_on(found.manifest.config, same_data=not other)
-        section = section | ({"teacher_ema": True} if ema else {})
+        teacher, chosen_ema = split_ema(found.name)  # A verdict may have chosen the EMA.
+        found = found._replace(name=teacher.as_posix())
+        section = section | ({"teacher_ema": True} if ema or chosen_ema else {})
         if (earlier := saved.get("distill") or {}).get("teacher") == found.name:
             # This is the student's own checkpoint, whose sampling settings are not the teacher's.
             section = {key: earlier[key] for key in ("teacher_steps", "guidance")} | section

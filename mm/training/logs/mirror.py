@@ -19,6 +19,7 @@ from mm.common.runs import (
     MANIFEST,
     METRICS,
     PARENTS,
+    VERDICT,
     list_checkpoints,
     step_of,
 )
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 5.0
 _LONGEST_PAUSE = 300.0
 _FIRST_LOOK_SECONDS = 10.0
-_SENT = {CHECKPOINTS, CONFIG, METRICS, INDEX, PARENTS, "previews"}
+_SENT = {CHECKPOINTS, CONFIG, METRICS, INDEX, PARENTS, VERDICT, "previews"}
 _PROBE = ".mm-mirror"  # an empty file, which shows that the mirror can be written
 # These are the server's answers, and so no outage.
 _REFUSALS = (FileNotFoundError, NotADirectoryError, FileExistsError, PermissionError)
@@ -227,6 +228,7 @@ class Mirror:
                     raise
         for path in small:
             self._put(remote, path)
+        self._put_growing(remote, VERDICT)
         self._put_growing(remote, METRICS)
         self._state = state
 
