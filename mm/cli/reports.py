@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mm.data.stages import Stage
     from mm.importing.imported import Imported
     from mm.planning.fit import Estimate
+    from mm.planning.memory import TrainingMemory
     from mm.planning.plan import Plan
     from mm.recipes.vae.search import Candidate
 
@@ -203,6 +204,7 @@ def plan(found: "Plan", as_json: bool) -> str:
             f"{job.config.train.global_batch_size}.",
             table(rows),
             *advice,
+            *_preserving(job),
             "These are estimates. A layout fits within 90% of a device, and counts its blocks by",
             f"recompute. Time: FLOPs at {cluster.tflops:g} TFLOP/s, the pipeline bubble, and "
             "exchanges at",
@@ -210,6 +212,16 @@ def plan(found: "Plan", as_json: bool) -> str:
             f"{cluster.network_bandwidth:g} GB/s between. Encoding is not counted.",
         ]
     )
+
+
+def _preserving(job: "TrainingMemory") -> list[str]:
+    if not job.config.preserve.weight:
+        return []
+    trained, plain = job.passes
+    return [
+        f"With preserve.weight, a sample takes {trained:.3g} pass(es) with gradients and "
+        f"{plain:.3g} without, on average."
+    ]
 
 
 def _stage_times(stages: Sequence[tuple["Stage", float]]) -> list[str]:

@@ -71,7 +71,7 @@ def upgrade_manifest(fields: Record) -> Record:
 
 
 def with_implied_settings(config: Record) -> Record:
-    """A stored config, with how its release read the data where it had no key to say so."""
+    """A stored config, with what its release did where it had no key to say so."""
     data = dict(config["data"])
     for key, value in {"encoding": "cp1252", "skip_stills": False}.items():
         if data.get(key) is None:
@@ -79,7 +79,8 @@ def with_implied_settings(config: Record) -> Record:
     implied = {}
     if config.get("predictor"):  # 0.1.0 read no condition files that a manifest names
         implied["conditions"] = {"control": 0.0, "mask": 0.0, "reference": 0.0}
-    return implied | config | {"data": data}
+    # Until it had the key, no run was held to its base.
+    return implied | {"preserve": {"weight": 0.0}} | config | {"data": data}
 
 
 # Runs and feature stores of release 0.2.0

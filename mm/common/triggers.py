@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from functools import reduce
 
 from mm.common.names import composed
 
@@ -15,6 +17,10 @@ _UNSPACED = re.compile(
     "[\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u3000-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uffdc"
     "\U00020000-\U0003ffff]"
 )
+_BRACKETS = ("()", "[]", "{}", "<>", '""', "''", "\u201c\u201d", "\u300c\u300d", "\uff08\uff09")
+_COMMAS = ",;:\u3001\uff0c\uff1b\uff1a"
+_STOPS = ".!?\u3002\uff01\uff1f"
+_ATTACHED = re.compile(r"['\u2019]s\b|-(?=\w)", re.IGNORECASE)  # as in "X's hat" and "X-style"
 
 
 def placeholder_in(text: str) -> str | None:
@@ -50,14 +56,54 @@ def with_other_trigger(text: str, old: str, new: str) -> str:
     return text
 
 
+def with_class_word(caption: str, triggers: Sequence[str], class_word: str) -> str | None:
+    """With that word in place of each trigger, in any letter case. None if it has no trigger.
+
+    Without a word, a trigger goes with the spaces and punctuation that set it apart.
+    """
+    text = composed(caption)
+    words = sorted((_word(composed(trigger)) for trigger in triggers), key=len, reverse=True)
+    spans: list[tuple[int, int]] = []
+    for word in filter(None, words):  # One trigger may be a part of another.
+        for start in _places(text, word, re.IGNORECASE):
+            end = start + len(word)
+            if all(end <= first or last <= start for first, last in spans):
+                spans.append((start, end))
+    if not spans:
+        return None
+    spans.sort()
+    starts = [*(start for start, _ in spans), len(text)]
+    ends = [0, *(end for _, end in spans)]
+    pieces = [text[end:start] for end, start in zip(ends, starts, strict=True)]
+    return class_word.join(pieces) if class_word else reduce(_closed_up, pieces).strip()
+
+
+def _closed_up(before: str, after: str) -> str:
+    """The text on both sides of a word that has gone."""
+    if attached := _ATTACHED.match(after):
+        after = after[attached.end() :]
+    if before[-1:] + after[:1] in _BRACKETS:
+        before, after = before[:-1], after[1:]
+    left, right = before.rstrip(" \t"), after.lstrip(" \t")
+    if not left or left[-1] in "\r\n":  # It began a line, or was all of it.
+        right = right.lstrip(f"{_COMMAS}{_STOPS} \t")
+        return left + right.removeprefix("\r").removeprefix("\n")
+    if left[-1] in _STOPS:
+        right = right.lstrip(_COMMAS + _STOPS)
+        return left + right if right[:1] in " \r\n" else before + right
+    if not right or right[0] in f"{_COMMAS}{_STOPS}\r\n":
+        return left.rstrip(_COMMAS) + right
+    return left + right if right[0] in ")]}" else before + right
+
+
 def _word(trigger: str) -> str:
     """A trigger may end in a comma, which sets it apart at the start of a caption."""
     return trigger.strip().rstrip(",")
 
 
-def _places(text: str, word: str) -> list[int]:
+def _places(text: str, word: str, flags: int = 0) -> list[int]:
     """Where it stands as a whole word."""
-    found = re.finditer(re.escape(word), text)
+    found = re.finditer(re.escape(word), text, flags)
     return [m.start() for m in found if not any(_is_inside_word(text, at) for at in m.span())]
 
 

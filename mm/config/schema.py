@@ -25,6 +25,7 @@ from mm.config.values import (
     MAX_BATCH,
     Amount,
     Beta,
+    Caption,
     Count,
     Dtype,
     LocalPath,
@@ -171,6 +172,20 @@ class LoraConfig(Section):
         return rank, self.alpha or rank
 
 
+class PreserveConfig(Section):
+    """Holds a LoRA to its base where the trigger is absent."""
+
+    weight: Amount | None = tunable(
+        None, "The weight of that loss. 0 is off. Left out, 1 with a class word and otherwise 0."
+    )
+    class_word: Caption | None = tunable(
+        None, "The word in the trigger's place, such as `dog`. Left out, the trigger is taken out."
+    )
+    every: UpTo64 = tunable(
+        4, "One step in this many has that loss, at this many times its weight."
+    )
+
+
 def _flag_as_count(value: Any) -> Any:
     return {"true": 1, "false": 0}.get(str(value).lower(), value)
 
@@ -259,6 +274,7 @@ class RawConfig(Section):
     conditioner: list[_AnyPart] = free([], "Plug-ins that add conditions, each with a `model_id`.")
     conditions: ConditionsConfig | None = free(None, "How often each condition is given.")
     lora: LoraConfig | None = free(None, "Train adapters, and freeze the rest.")
+    preserve: PreserveConfig = Field(default_factory=PreserveConfig)
     options: dict[str, Any] = fixed({}, "The settings of a plug-in recipe or of your own module.")
     load_video_features: bool = free(False, "Read latents from the feature store.")
     load_text_features: bool = free(False, "Read text states from the feature store.")

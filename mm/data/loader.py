@@ -26,6 +26,7 @@ from mm.device import current
 from mm.device.cpu import HOST
 from mm.encoders.frozen import Encoders
 from mm.families.spec import ModelSpec
+from mm.loading.preserve import ClassCaptions
 from mm.media.base import ClipError, Framing, Media
 from mm.media.clips import channels_first, read_frames
 from mm.media.references import ReferenceFile, probe_reference
@@ -52,13 +53,16 @@ class Loaded:
     loss_weight: float = 1.0  # its dataset's
     # The latents' weights in the loss, [1, t, h, w]. Without a model, it is the mask's bytes.
     loss_mask: Tensor | None = None
+    class_caption: str | None = None  # for `preserve`, if its caption has a trigger
+    class_text: tuple[Tensor, ...] | None = None  # stored states
 
     def on_device(self) -> "Loaded":
         upload = current().upload
         video = self.video.each(upload) if isinstance(self.video, Latents) else upload(self.video)
         text = self.text and tuple(map(upload, self.text))
         loss_mask = None if self.loss_mask is None else upload(self.loss_mask)
-        return replace(self, video=video, text=text, loss_mask=loss_mask)
+        class_text = self.class_text and tuple(map(upload, self.class_text))
+        return replace(self, video=video, text=text, loss_mask=loss_mask, class_text=class_text)
 
 
 class SampleReader:
@@ -74,19 +78,21 @@ class SampleReader:
         self.store = store
         self.spec = spec
 
-    def __call__(self, sample: Sample) -> Loaded:
+    def __call__(self, sample: Sample, class_captions: ClassCaptions | None = None) -> Loaded:
         key = derive(self.seed, sample.step, sample.position)
         failures: list[ClipError] = []
         for clip in self._candidates(sample.clip, key):
             try:
-                return self._read(clip, key, failures)
+                return self._read(clip, key, failures, class_captions)
             except ClipError as error:
                 failures.append(error)
         kinds = self.spec.conditioning.required if self.spec else NO_KINDS
         video = self._blank(sample.shape, kinds)
         return Loaded(failures[0].name, video, "", self._text(""), key, 0.0, failures, kinds)
 
-    def _read(self, clip: int, key: int, failures: list[ClipError]) -> Loaded:
+    def _read(
+        self, clip: int, key: int, failures: list[ClipError], class_captions: ClassCaptions | None
+    ) -> Loaded:
         dataset = self.dataset
         if error := dataset.unreadable.get(clip):
             raise ClipError(error.name, error.reason)
@@ -104,9 +110,14 @@ class SampleReader:
         loss_mask = read_loss_mask(dataset, clip, framing, has_sound)
         if self.spec and loss_mask is not None:
             loss_mask = latent_weights(loss_mask, framing.frames, self.spec.ae)
-        caption = self._caption(captions, key)
+        written = captions[derive(key, "caption") % len(captions)]
+        is_dropped = uniform(key, "dropout") < self.config.caption_dropout
+        caption = "" if is_dropped else written
         text = self._text(caption, clip, kinds)
         loaded = Loaded(media.name, video, caption, text, key, 1.0, failures, kinds, files)
+        if class_captions and (class_caption := class_captions(written)) is not None:
+            loaded.class_caption = "" if is_dropped else class_caption
+            loaded.class_text = self._text(loaded.class_caption, clip, kinds)
         return replace(
             loaded,
             row=dataset.row(clip),
@@ -140,11 +151,6 @@ class SampleReader:
             framing = framing._replace(crop=uniform(key, "crop"))
         return framing
 
-    def _caption(self, captions: list[str], key: int) -> str:
-        if uniform(key, "dropout") < self.config.caption_dropout:
-            return ""
-        return captions[derive(key, "caption") % len(captions)]
-
     def _candidates(self, clip: int, key: int) -> Iterable[int]:
         """The clip, then stand-ins of the same shape, so that no rank's plan has to change."""
         yield clip
@@ -173,10 +179,14 @@ def with_text(loaded: Loaded, encoders: Encoders) -> Features:
     """Its latents come first, since a text encoder may read their pictures."""
     video = loaded.video
     assert isinstance(video, Latents)
-    text = loaded.text or encoders.encode_caption(loaded.caption, video.get(PICTURES))
-    return Features(
+    pictures = video.get(PICTURES)
+    text = loaded.text or encoders.encode_caption(loaded.caption, pictures)
+    features = Features(
         video, text, loaded.seed, loaded.weight, loaded.loss_mask, loss_weight=loaded.loss_weight
     )
+    if (caption := loaded.class_caption) is not None:
+        features.class_text = loaded.class_text or encoders.encode_caption(caption, pictures)
+    return features
 
 
 def held_out_draws(loaded: Loaded, features: Features, draws: int) -> list[Features]:

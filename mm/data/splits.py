@@ -170,8 +170,11 @@ class Clips(Data):
             self.changes_since(last[1].data)
         self._comment_on(shared, bool(last and last[1].held_out == self.held_out_fingerprint))
         self.shape = self.train.usual_shape()
+        self.may_have_silent_clips = AUDIO_FILE in config.file_kinds  # for a model with sound
         if not self._quiet and AUDIO_FILE in config.file_kinds and (ae := config.spec.audio_ae):
-            count_sound(self.train, ae, _LISTENED_CLIPS, world, progress).announce()
+            sound = count_sound(self.train, ae, _LISTENED_CLIPS, world, progress)
+            sound.announce()
+            self.may_have_silent_clips = sound.with_sound < sound.total
 
     def _train_on(self, train: Dataset) -> None:
         self.train = train

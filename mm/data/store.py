@@ -34,6 +34,7 @@ from mm.device.base import Device
 from mm.device.cpu import HOST
 from mm.distributed.world import World
 from mm.loading.config import Config
+from mm.loading.preserve import ClassCaptions
 from mm.media.base import ClipError
 from mm.media.span import WHOLE
 from mm.nn.features import Latents
@@ -144,6 +145,7 @@ class Store:
         self.root = Path(config.data.cache_dir)
         self.video = config.load_video_features
         self.text = config.load_text_features
+        self._class_captions = ClassCaptions(config) if config.preserve.weight else None
         makers = {
             key: [
                 _settings(part)
@@ -210,6 +212,8 @@ class Store:
                 *filter(None, [self.video and dataset.condition_stamp]),
                 *self._sound_revisions.items(),
             ]
+            if self.text and (classes := self._class_captions):
+                requested.append([classes.triggers, classes.word])
             fact = "" if UNSETTLED in stamps else digest_of(makers, requested, folders, stamps)
             return fact, bool(fact) and Ledger(dataset.listing.folder).has(fact)
 
@@ -257,6 +261,9 @@ class Store:
             yield from map(Caption, ["", *more])  # the first is what caption dropout leaves
             for clip in range(len(self.dataset) if self.text and not self._checked else 0):
                 texts = self.dataset[clip].captions
+                if self._class_captions:
+                    changed = map(self._class_captions, texts)
+                    texts = [*texts, *(text for text in changed if text is not None)]
                 shown = self.conditioning.shown
                 if not shown:
                     yield from map(Caption, texts)
@@ -289,10 +296,16 @@ class Store:
             if (names := [name for share in shares for name in share[index]])
         ]
         if lacks:
+            needs_more = self._class_captions and any(texts for _, texts in shares)
+            hint = (
+                " preserve.weight needs each caption without its trigger, too."
+                if needs_more
+                else ""
+            )
             raise UserError(
                 f"The feature store {self.root} lacks the {'; and the '.join(lacks)}. They are "
                 "new, or they, their size, rate or conditions, or their encoder's weights or "
-                "precision have changed. Run mm encode with this same config and overrides."
+                f"precision have changed.{hint} Run mm encode with this same config and overrides."
             )
         if self._fact and not self._checked and world.is_main:
             Ledger(self.dataset.listing.folder).add(self._fact)

@@ -37,10 +37,10 @@ class Passes(NamedTuple):
         without_gradients: Forward passes alone, such as a teacher's.
     """
 
-    with_gradients: int = 1
-    without_gradients: int = 0
+    with_gradients: float = 1
+    without_gradients: float = 0
 
-    def work(self, lora: bool) -> int:
+    def work(self, lora: bool) -> float:
         """The cost in forward passes. It is less with LoRA, whose base needs no gradients."""
         return (2 if lora else 3) * self.with_gradients + self.without_gradients
 

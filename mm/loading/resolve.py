@@ -17,6 +17,7 @@ from mm.loading.config import Config
 from mm.loading.data_defaults import complete_buckets, complete_data
 from mm.loading.exported import apply_exported
 from mm.loading.own_encoders import check_own_encoders
+from mm.loading.preserve import complete_preserve
 from mm.loading.published import PublishedConfigs
 from mm.loading.recipe import import_parts, schema_of
 from mm.loading.rounded_sizes import round_sizes
@@ -48,6 +49,7 @@ def load_config(*sources: ConfigSource) -> Config:
     if config.data.stages:
         check_stages(config)
     defaults.complete_training(config, stated)
+    complete_preserve(config)
     complete_sampling(config, stated)
     # A run that is under way may have best checkpoints to keep from when it did validate.
     if config.checkpoint.keep_best and not (

@@ -6,6 +6,7 @@ from mm.common.errors import UserError
 from mm.families.base import PredictorConfig
 from mm.families.capabilities import CAPABILITIES, require
 from mm.loading.config import Config
+from mm.loading.preserve import check_preserve
 from mm.loading.recipe import Roles, recipe_of
 from mm.nn.attention import VideoAttention
 from mm.nn.routing import routed_blocks
@@ -37,7 +38,9 @@ def has_video_attention(predictor: PredictorConfig) -> bool:
 
 
 def check_recipe(config: Config) -> None:
-    """Another network would have to see the same packs and routes."""
+    """Refuse what the recipe cannot train with."""
+    check_preserve(config)
+    # Another network would have to see the same packs and routes.
     if not config.is_diffusion or recipe_of(config).roles(config) != Roles():
         _refuse(config, f"recipe={config.recipe}", ["train.pack_tokens", "train.token_routing"])
 

@@ -71,11 +71,14 @@ class Features:
     # In a stage, its shares of the latent frames and of the area that it has at the final size.
     shrunk: tuple[float, float] | None = None
     loss_weight: float = 1.0  # a factor on its loss. It still counts as `weight` samples
+    class_text: tuple[Tensor, ...] = ()  # without the trigger, in a step that `preserve` holds
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Features":
         text = tuple(map(change, self.text))
         mask = None if self.mask is None else change(self.mask)
-        return replace(self, video=self.video.each(change), text=text, mask=mask)
+        class_text = tuple(map(change, self.class_text))
+        video = self.video.each(change)
+        return replace(self, video=video, text=text, mask=mask, class_text=class_text)
 
 
 def by_name(prediction: Tensor | Tensors) -> Tensors:

@@ -13,6 +13,7 @@ from mm.device import current
 class Routing(NamedTuple):
     share: float  # of the tokens, that bypasses
     seeds: tuple[int, ...]  # of the samples
+    in_every_pass: bool = False  # also without gradients, to compare with a pass that trains
 
     def choose(self, order: Tensor, appended: int = 0) -> Tensor:
         """The tokens that go through every block, [B, kept].

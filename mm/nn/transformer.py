@@ -134,7 +134,8 @@ class Transformer(Predictor, ABC):
     def _start(self, inputs: Inputs) -> Hidden:
         hidden = self.embed(inputs)
         kept = None
-        if inputs.routing and self.training and torch.is_grad_enabled():
+        trains = self.training and torch.is_grad_enabled()
+        if inputs.routing and (trains or inputs.routing.in_every_pass):
             order = torch.arange(math.prod(hidden.grid))
             # Under sparsity, runs of the kept tokens have to be tiles again.
             if self.sparsity.for_clip(len(order)).share:

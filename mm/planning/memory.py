@@ -13,6 +13,7 @@ from mm.encoders.frozen import TEXT_CACHE_BYTES
 from mm.families.flops import Flops
 from mm.loading import sampling_loras
 from mm.loading.config import Config
+from mm.loading.preserve import step_passes
 from mm.loading.recipe import recipe_of
 from mm.parallel.experts import census
 from mm.planning.activations import Activations
@@ -73,9 +74,8 @@ class TrainingMemory:
         self.encoders = EncoderMemory(self.spec, self.precision, on_host)
         self.activations = cache(partial(Activations, self.predictor))
         self._experts = census(config)
-        recipe = recipe_of(config)
-        self.passes = recipe.passes(config)
-        roles = recipe.roles(config)
+        self.passes = step_passes(config)
+        roles = recipe_of(config).roles(config)
         self._trained_models = self._experts.trained * (1 + len(roles.trained))
         # With a LoRA, all roles share their expert's frozen base.
         bases = self._experts.trained if config.lora else len(roles.frozen)
@@ -296,7 +296,7 @@ class TrainingMemory:
         blocks, ends = self._held(layout, rank)
         sizes = [self.trained_bytes(weights) / layout.sharers for weights in blocks]
         all_gradients = sum(sizes) + self.trained_bytes(ends) / layout.sharers
-        if activations.micro_batches > 1:
+        if activations.micro_batches > 1 or self.config.preserve.weight:
             gradients = [all_gradients] * len(blocks)
         else:  # Only the later blocks have theirs.
             gradients = [sum(sizes) - earlier for earlier in accumulate(sizes)]
@@ -316,18 +316,22 @@ class TrainingMemory:
         video, text = self.online(settings)
         share = config.train.global_batch_size // layout.dp_size * config.data.clips_per_sample
         sample = encoders.latents(shape) + encoders.prompt(shape)
-        features = sample * share * (settings.encoder_offload_interval if encodes else 1)
+        class_text = encoders.prompt(shape) if config.preserve.weight else 0
+        features = (
+            (sample + class_text) * share * (settings.encoder_offload_interval if encodes else 1)
+        )
         if layout.pp_size > 1 and rank in (0, layout.pp_size - 1):
             features += sample * share  # A pipeline's ends hold the step's noised batches too.
         loaded = 0.0
         if encodes:
-            read = 3 * math.prod(shape) if video else sample
+            read = 3 * math.prod(shape) if video else sample + class_text
             references = self.spec.reference_bytes() if video else 0
             loaded = (read + references) * samples_ahead(config, share)
             if not self.on_host:
                 features += read * min(share, 4)  # These are uploaded ahead.
             if text:
                 captions = sum(self.workload.clips.values()) or math.inf
+                captions *= 2 if class_text else 1
                 features += min(TEXT_CACHE_BYTES, captions * encoders.caption)
         draws = config.validation.draws if config.validation and not self.on_host else 1
         held_out = math.ceil(self.workload.held_out / layout.dp_size) * draws * sample

@@ -16,6 +16,7 @@ from mm.data.splits import Clips
 from mm.data.store import recorded_digests
 from mm.job import Job
 from mm.loading.config import Config
+from mm.loading.preserve import is_held, step_passes
 from mm.loading.recipe import MODEL_SECTIONS, Passes
 from mm.nn.features import VIDEO, Features, Tensors, by_name
 from mm.nn.model import OWN_ADAPTER
@@ -33,6 +34,7 @@ from mm.recipes.means import Means
 from mm.recipes.modules import AddedModule
 from mm.recipes.noising import NoisedBatch, add_noise, stream_names
 from mm.recipes.packing import noise_pack, pack_losses
+from mm.recipes.preservation import PRESERVE_LOSS, Preservation, require_something_to_hold
 from mm.sampling.previews import Panel, Previewer, Variant
 from mm.weights.shards import Shard
 
@@ -62,7 +64,7 @@ class SoraRecipe(Recipe):
             `batch.hidden_states`. `setup` may set it too.
     """
 
-    sections: ClassVar[tuple[str, ...]] = MODEL_SECTIONS
+    sections: ClassVar[tuple[str, ...]] = (*MODEL_SECTIONS, "preserve")
     device_defaults: ClassVar = {}
     figures: ClassVar[tuple[str, ...]] = ()
     hidden_blocks: tuple[int, ...] = ()
@@ -99,7 +101,11 @@ class SoraRecipe(Recipe):
         self.config = config = job.config
         self.spec = config.spec
         self.options: Any = self.Options and self.Options(**config.options)
+        if config.preserve.weight:
+            require_something_to_hold(config, data)
         self.feed: FeatureFeed = FeatureFeed(job, data)
+        self._preservation = Preservation(config, self._add_noise_again, self.record)
+        self._to_hold: Sequence[Sequence[Features]] = ()  # until this step's predictor updates
         self._weighting = _weighting(data.train)
         keeps_guidance = self._keeps_guidance(config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
@@ -223,6 +229,9 @@ class SoraRecipe(Recipe):
         if self.config.train.pack_tokens:
             prepare = partial(noise_pack, add_noise, self.spec.one_at_a_time)
             losses = partial(pack_losses, losses)
+        if role == PREDICTOR and self._to_hold:
+            self._preservation.forward_backward(network, self._to_hold, optimizer.scale)
+            self._to_hold = ()
         totals = network.forward_backward(batches, losses, prepare=prepare, scale=optimizer.scale)
         self.feed.upload_ahead()
         if type(self).step is SoraRecipe.step:  # This update is the step's last, and it waits.
@@ -248,7 +257,9 @@ class SoraRecipe(Recipe):
         warmed_up = min(1, step / (train.sparsity_warmup_steps or 1))
         sparsity = full._replace(share=full.share * warmed_up)
         self._set_sparsity(sparsity)
-        update = self.step(self.feed.take(step), lr)
+        batches = self.feed.take(step)
+        self._to_hold = batches if is_held(self.config, step) else ()
+        update = self.step(batches, lr)
         self._set_sparsity(full)  # Validation and previews show what sampling would give.
         return StepResult(update, self._flops(step, sparsity), self._means.result(self.feed.sum))
 
@@ -284,7 +295,8 @@ class SoraRecipe(Recipe):
         config = self.config
         shapes = Counter(sample.shape for sample in self.feed.samples(step))
         forward = sum(count * self.feed.flops(shape, sparsity) for shape, count in shapes.items())
-        return forward * self.passes(config).work(bool(config.lora)) * config.data.clips_per_sample
+        work = step_passes(config, step).work(bool(config.lora))
+        return forward * work * config.data.clips_per_sample
 
     def _logged_streams(self) -> tuple[str, ...]:
         """Where there are several streams, each one's loss is logged too."""
@@ -292,7 +304,17 @@ class SoraRecipe(Recipe):
         return (VIDEO, *others) if others and self._logs_stream_losses else ()
 
     def _metric_names(self) -> list[str]:
-        return [*self.figures, *(f"{name}_loss" for name in self._logged_streams())]
+        names = [*self.figures, *(f"{name}_loss" for name in self._logged_streams())]
+        return [*names, PRESERVE_LOSS] if self.config.preserve.weight else names
+
+    def _add_noise_again(self, samples: Sequence[Features]) -> NoisedBatch:
+        """For `preserve`, which needs no guided target. What `add_noise` records is dropped."""
+        means, empty_prompt = self._means, self._empty_prompt
+        self._means, self._empty_prompt = Means(self._metric_names()), ()
+        try:
+            return self.add_noise(samples)
+        finally:
+            self._means, self._empty_prompt = means, empty_prompt
 
     def _asking_for_hidden_states(self, add_noise: AddNoise, samples: Any) -> NoisedBatch:
         batch = add_noise(samples)

@@ -29,6 +29,7 @@ from mm.encoders.prompts import Prompt, States
 from mm.families.flops import Flops
 from mm.job import Job
 from mm.loading.config import Config
+from mm.loading.preserve import ClassCaptions, is_held
 from mm.media.base import ClipError
 from mm.nn.features import Features, Latents
 
@@ -66,6 +67,7 @@ class FeatureFeed(Feed):
         if config.encoder_offload_interval > 1:
             self.encoders.offload()
 
+        self._class_captions = ClassCaptions(config)
         self._cache: deque[list[Features]] = deque()
         self._names = defaultdict[int, list[str]](list)  # by step, as are the failures
         self._failures = defaultdict[int, list[ClipError]](list)
@@ -170,7 +172,8 @@ class FeatureFeed(Feed):
         return self._readers[self.config.data.stage_at(step)]
 
     def _load(self, sample: Sample) -> Loaded:
-        return self._reader_at(sample.step)(sample)
+        class_captions = self._class_captions if is_held(self.config, sample.step) else None
+        return self._reader_at(sample.step)(sample, class_captions)
 
     def _encode(self, loaded: Loaded) -> Features:
         return with_text(with_latents(loaded, self.spec, self.encoders), self.encoders)
