@@ -40,9 +40,13 @@ class Passes(NamedTuple):
     with_gradients: float = 1
     without_gradients: float = 0
 
-    def work(self, lora: bool) -> float:
-        """The cost in forward passes. It is less with LoRA, whose base needs no gradients."""
-        return (2 if lora else 3) * self.with_gradients + self.without_gradients
+    def work(self, lora: bool, reached: float = 1.0) -> float:
+        """The cost in forward passes. It is less with LoRA, whose base needs no gradients.
+
+        `reached` is the share of the model that a backward pass goes through.
+        """
+        backward = reached if lora else 2 * reached
+        return (1 + backward) * self.with_gradients + self.without_gradients
 
 
 class RecipeSchema:

@@ -5,6 +5,7 @@ no mask, and each segment can be dense, sparse or split over ranks as it would b
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ class Segments:
         self._contexts = contexts
         self._video = [batch.video.shape[:2] for batch in batches]
         self._text = [batch.text.shape[:2] for batch in batches]
+        self._time = [batch.time.shape[:2] for batch in batches]
+        self.has_dropout = any(context.lora_masks is not None for context in contexts)
 
     def join(self, batches: Sequence[Hidden]) -> tuple[Hidden, Context]:
         """Each of the states becomes [1, all rows, ...]."""
@@ -51,6 +54,15 @@ class Segments:
         return [
             batch._replace(video=v, text=t) for batch, v, t in zip(batches, *states, strict=True)
         ]
+
+    def in_turn(
+        self, block: Callable[..., Any], video: Tensor, text: Tensor, time: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        states = _apart(video, self._video), _apart(text, self._text), _apart(time, self._time)
+        results = map(block, *states, self._contexts)
+        return tuple(
+            None if pieces[0] is None else _joined(pieces) for pieces in zip(*results, strict=True)
+        )
 
     @torch.compiler.disable
     def each(

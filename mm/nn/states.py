@@ -49,6 +49,7 @@ class Inputs(NamedTuple):
         streams: What is denoised besides the video, by name. A clip with sound has `audio`.
         perturbation: What this pass leaves out.
         hidden_blocks: The blocks whose output is wanted too, counted in the order that they run.
+        lora_masks: What `lora.dropout` drew, [B, layers, rank], for a pass that trains.
     """
 
     latents: Tensor
@@ -62,6 +63,7 @@ class Inputs(NamedTuple):
     streams: Mapping[str, Stream] = {}
     perturbation: Perturbation = Perturbation()
     hidden_blocks: tuple[int, ...] = ()
+    lora_masks: Tensor | None = None
 
     @property
     def all_streams(self) -> dict[str, Stream]:
@@ -116,6 +118,7 @@ class Hidden(NamedTuple):
     hidden_blocks: tuple[int, ...] = ()
     hidden_states: Tensors = {}  # the outputs of those of them that have run
     skipping: bool | None = None  # the step cache's decision, once the first block has run
+    lora_masks: Tensor | None = None
 
     @property
     def tokens(self) -> int:
@@ -144,7 +147,14 @@ def hidden_from(tree: Sequence[Any]) -> Hidden | Pack:
 
 
 class Segmented(Protocol):
-    """What attention needs of a pack."""
+    """What attention and `lora.dropout` need of a pack."""
+
+    has_dropout: bool
+
+    def in_turn(
+        self, block: Callable[..., Any], video: Tensor, text: Tensor, time: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        """Calls a block's `forward` on each segment alone, and joins what it returns."""
 
     def each(
         self,
@@ -187,6 +197,7 @@ class Context(NamedTuple):
     segments: Segmented | None = None  # of a pack. They have the masks, grids and tiles.
     perturbed: bool = False  # This block is to skip its self-attention.
     isolated: bool = False  # The streams are not to attend to each other.
+    lora_masks: Tensor | None = None  # Each segment of a pack has its own.
 
     def modulation_rows(self) -> Tensor | None:
         """The `rows` with which `mm.nn.modulation` applies parts of the time states to the video.

@@ -87,6 +87,10 @@ class Transformer(Predictor, ABC):
         """This stage's blocks between `embed` and `head`, in the order that they run."""
         return self._listed(self.block_lists)
 
+    def block_numbers(self) -> dict[str, int]:
+        """What `lora.blocks` calls each block of the row. The model must be whole."""
+        return {name: number for number, name in enumerate(self.row_blocks())}
+
     def _listed(self, lists: Sequence[str]) -> dict[str, Any]:
         return {
             f"{name}.{index}": block
@@ -148,6 +152,7 @@ class Transformer(Predictor, ABC):
             isolated=inputs.perturbation.isolated,
             kept=kept,
             hidden_blocks=inputs.hidden_blocks,
+            lora_masks=inputs.lora_masks if trains else None,
         )
 
     def _run_row(
@@ -229,6 +234,7 @@ class Transformer(Predictor, ABC):
             whole_frames=by_frame and has_all_tokens,
             tiles=sparsity.tiles(tokens - hidden.appended, grid, device),
             isolated=hidden.isolated,
+            lora_masks=hidden.lora_masks,
         )
 
 

@@ -6,13 +6,14 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from mm.nn.dropout import Droppable
 from mm.nn.lora import Factors
 from mm.nn.lora_linear import lora_linear, quantized_lora_linear
 from mm.nn.model import OWN_ADAPTER
 from mm.nn.quantized import QuantizedLinear
 
 
-class LoraLinear(lora.Linear):
+class LoraLinear(Droppable, lora.Linear):
     """peft writes the update, scales it and adds it: three tensors as large as the output.
 
     Here the scale goes on the narrow side, and one product adds itself to the other's result.
@@ -34,13 +35,13 @@ class LoraLinear(lora.Linear):
             return self.base_layer(x)
         base, down, up = self.base_layer, self.lora_A[self.adapter], self.lora_B[self.adapter]
         scale = self.scaling[OWN_ADAPTER]
-        if _is_one_frozen_product(base):
+        if self.keep is None and _is_one_frozen_product(base):
             return _as_one_operator(x, base, down.weight, up.weight, scale)
         # The compiler fuses this sum into the next kernel. Tensor parallelism needs these calls.
         if torch.compiler.is_compiling() or not isinstance(base, nn.Linear):
-            return base(x) + up(down(x) * scale)
+            return base(x) + up(self.dropped(down(x) * scale))
         rows = x.flatten(0, -2)
-        middle, output = down(rows) * scale, base(rows)
+        middle, output = self.dropped(down(rows) * scale), base(rows)
         middle, factor = middle.to(output.dtype), up.weight.to(output.dtype).T
         # Selective recompute keeps the output of a layer that narrows, so that must stay as it is.
         if base.in_features > base.out_features:

@@ -65,6 +65,11 @@ class WanVace(Wan):
         on_this_stage = super().row_blocks()
         return {name: on_this_stage[name] for name in names if name in on_this_stage}
 
+    def block_numbers(self) -> dict[str, int]:
+        """Wan's blocks keep their numbers, and a VACE block has that of the one that it hints."""
+        numbers = {f"blocks.{index}": index for index in range(self.config.num_layers)}
+        return numbers | {f"vace_blocks.{place}": index for place, index in enumerate(self.hinted)}
+
     def embed(self, inputs: Inputs) -> Hidden:
         given = inputs.conditions["context"]
         if (reference := inputs.conditions.get("reference")) is not None:
