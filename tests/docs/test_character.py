@@ -76,5 +76,6 @@ def test_stills_and_clips_become_one_lora(wan, footage, hub, tmp_path, monkeypat
         (tmp_path / "runs/character/previews/step-000002-prompts.json").read_text()
     )
     assert previews["captions"][0] == "zxq walks along a beach"
+    assert runs.metrics(tmp_path / "runs/character")[1]["preserve_loss"] > 0
     assert len(frames_of("character.mp4")) > 1
     assert all(key.startswith("diffusion_model.") for key in load_file("character.safetensors"))

@@ -115,6 +115,26 @@ def test_masks_carry_over_unless_they_would_be_the_wrong_way_round(here):
     assert "not 0.1" in left_out
 
 
+@pytest.mark.parametrize(
+    ("train", "trigger", "expected", "listed"),
+    [
+        ({"diff_output_preservation": True}, "zxq", (1, "person"), "Separate settings"),
+        ({"inverted_mask_prior": True}, None, (0.5, None), None),
+        ({"inverted_mask_prior": True, "inverted_mask_prior_multiplier": 2}, None, (2, None), None),
+        ({"blank_prompt_preservation": True}, None, (0, None), "blank_prompt_preservation"),
+    ],
+)
+def test_preservation_is_carried_over(here, train, trigger, expected, listed):
+    datasets = [toolkit_dataset("a", mask_path="masks")]
+    job = toolkit_job(datasets=datasets, trigger_word=trigger, train=train)
+    config, left_out = load_tree(job, here)
+    assert (config.preserve.weight, config.preserve.class_word) == expected
+    if listed:
+        assert listed in left_out
+    else:
+        assert "inverted_mask_prior" not in left_out
+
+
 def test_what_is_switched_on_and_has_no_counterpart_is_listed(here):
     job = toolkit_job(
         datasets=[toolkit_dataset("a", flip_x=True, network_weight=0.5, num_frames=33)],

@@ -259,6 +259,27 @@ def test_the_data_decides_the_sizes_and_whether_to_store(planned, job):
 
 
 @pytest.mark.slow
+def test_preserving_adds_passes_and_no_second_base(planned, capsys):
+    """In forward passes, a LoRA's step is two. A held one has the base's and two more."""
+    job = [SMALL, LORA, "data.frames=17", "train.global_batch_size=2", "train.recompute=none"]
+    off, usual, always = (
+        planned(*job, "preview=null", *own, gib=500)
+        for own in (
+            ["preserve.weight=0"],
+            ["preserve.weight=1"],
+            ["preserve.weight=1", "preserve.every=1"],
+        )
+    )
+    times = [row["step_seconds"] / off["step_seconds"] for row in (usual, always)]
+    assert times == pytest.approx([(2 + 3 / 4) / 2, (2 + 3) / 2])
+    for part in ("weights", "activations", "optimizer"):
+        assert always["breakdown"][part] == off["breakdown"][part]
+    assert always["breakdown"]["features"] > off["breakdown"]["features"]
+    assert main(["plan", *job, "preserve.weight=1", "--devices", "1", "--memory-gb", "500"]) == 0
+    assert "1.25 pass(es) with gradients and 0.25 without" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_every_network_and_pass_of_a_recipe_counts(planned):
     """In bytes a weight: 4 if it trains, 8 more for its moments, and about 2 if it is frozen."""
     fixed = ["data.frames=17", "train.global_batch_size=1", "train.recompute=none", "preview=null"]

@@ -7,6 +7,7 @@ from mm.importing.trainers.ai_toolkit import placeholders
 from mm.importing.trainers.ai_toolkit.datasets import read_datasets
 from mm.importing.trainers.ai_toolkit.model import read_model
 from mm.importing.trainers.ai_toolkit.network import read_network
+from mm.importing.trainers.ai_toolkit.preservation import read_preservation
 from mm.importing.trainers.ai_toolkit.training import in_steps, read_training
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
@@ -48,6 +49,7 @@ def _read_process(translation: Translation, process: Table, name: str) -> None:
     training.set_run_name(translation, name, None)
     translation.set("train.seed", process.get("training_seed", int))
     read_training(translation, train, model, arch)
+    read_preservation(translation, train)
 
     save = process.table("save")
     save.ignore("dtype", "save_format", "hf_repo_id", "hf_private")
