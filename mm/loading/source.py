@@ -12,7 +12,16 @@ from mm.common.paths import user_path
 from mm.common.runs import CONFIG, is_checkpoint, is_run, names_checkpoint
 from mm.config.origins import flatten
 from mm.config.schema import ParallelConfig
-from mm.config.sources import Tree, combine, find_preset, merge, merge_sources, presets
+from mm.config.sources import (
+    ConfigSource,
+    Source,
+    Tree,
+    combine,
+    find_preset,
+    merge,
+    merge_sources,
+    presets,
+)
 from mm.distributed.world import World
 from mm.families.base import Expert
 from mm.loading import stages
@@ -83,7 +92,7 @@ class ModelSource:
 
     @classmethod
     def find(
-        cls, model: str | os.PathLike[str], overrides: Sequence[str] = (), ema: bool = False
+        cls, model: str | os.PathLike[str], overrides: Sequence[Source] = (), ema: bool = False
     ) -> "ModelSource":
         name, ema = resolve_best(os.fspath(model), "MODEL", ema)
         if not Path(name).is_dir() and (preset := find_preset(name)):
@@ -109,12 +118,18 @@ class ModelSource:
             raise UserError(f"{error}{hint}") from None
 
     @classmethod
-    def _of_config(cls, path: Path, overrides: Sequence[str], ema: bool) -> "ModelSource":
+    def starting_point(cls, config: ConfigSource, overrides: Sequence[Source]) -> "ModelSource":
+        """The weights that a config names, without any LoRA that it would train further."""
+        loaded = load_config(config, _ONE_SAMPLE, _NOT_TRAINING, overrides)
+        loaded.require_files()
+        return cls(loaded)
+
+    @classmethod
+    def _of_config(cls, path: Path, overrides: Sequence[Source], ema: bool) -> "ModelSource":
         """The model that a config starts from, with the LoRA that it would train further."""
         if not path.exists():
             raise UserError(f"MODEL: {path} does not exist.")
-        config = load_config(path, _ONE_SAMPLE, _NOT_TRAINING, overrides)
-        config.require_files()
+        config = cls.starting_point(path, overrides).config
         if ema or not config.spec.predictor.from_pretrained:
             raise UserError(
                 f"{path} names no {'EMA' if ema else 'trained'} weights. Train it, and give the "
@@ -132,7 +147,7 @@ class ModelSource:
 
     @classmethod
     def of(
-        cls, folder: Path, manifest: Manifest, overrides: Sequence[str], ema: bool
+        cls, folder: Path, manifest: Manifest, overrides: Sequence[Source], ema: bool
     ) -> "ModelSource":
         saved = manifest.config
         if not saved.get("predictor"):
@@ -151,7 +166,7 @@ class ModelSource:
         tree["train"] = {"seed": saved["train"]["seed"]}  # a fresh base is drawn from it again
         tree["sampling"] = before.sampling.handed_on()
         run = Trained(folder, manifest, ema)
-        moved = any("from_pretrained=" in override for override in overrides)
+        moved = any(key.endswith("from_pretrained") for key in flatten(combine(overrides)))
         base = run.predictor.from_pretrained
         if saved["lora"]:
             tree["lora"] = saved["lora"] | {"from_pretrained": None}
