@@ -151,13 +151,26 @@ def _names(value: Any) -> Any:
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 _Rank = Annotated[int, Field(gt=0, le=4096), Number]
 _Names = Annotated[list[str], BeforeValidator(_names), Field(min_length=1)]
 
 
-class LoraConfig(Section):
-    """With `from_pretrained`, the rank and targets that are left out come from that adapter."""
+_LoraType = Annotated[Literal["lora", "lokr", "dora"], BeforeValidator(_lower_case)]
+# LyCORIS and ai-toolkit write -1 for no choice.
+_LokrFactor = Annotated[_Rank | None, BeforeValidator(lambda n: None if str(n) == "-1" else n)]
 
+
+class LoraConfig(Section):
+    """With `from_pretrained`, a type, size and targets that are left out come from that adapter."""
+
+    type: _LoraType = fixed("lora", "The kind of adapter: `lora`, `lokr` or `dora`.")
+    lokr_factor: _LokrFactor = fixed(
+        None, "The side of a LoKr's first factor. Lower trains more. Left out, the fewest train."
+    )
     rank: _Rank | None = fixed(None, "The adapters' rank. Left out, 16.")
     alpha: Rate | None = fixed(None, "The update is scaled by alpha / rank. Left out, the rank.")
     target_modules: _Names | None = fixed(

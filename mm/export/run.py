@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mm.common.errors import UserError
 from mm.common.files import write_json
@@ -28,6 +28,7 @@ from mm.loading.lora import locate, writing
 from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.stored import config_of, load_stored
 from mm.loading.trained import Trained
+from mm.loading.weights import RunWeights
 from mm.weights.carried import as_overrides
 from mm.weights.location import MODULAR_INDEX, PIPELINE_INDEX, Location
 from mm.weights.parents import base_of
@@ -168,15 +169,15 @@ def _base_name(expert: Expert, run: Trained) -> str | None:
 
 def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> dict[str, Path]:
     assert source.config.lora and source.run
-    rank, alpha = source.config.lora.sizes
+    lora = source.config.lora
+    rank, alpha = lora.sizes
     paths = {}
     for expert in source.config.spec.predictor.experts():
         if not (adapter := source.run.adapter(expert)):
             continue
         facts = {
             "base_model": _base_name(expert, source.run),
-            "rank": rank,
-            "alpha": alpha if comfyui else rank,
+            **({} if lora.type == "lokr" else {"rank": rank, "alpha": alpha if comfyui else rank}),
             "step": step,
             "expert": expert.name,
             **expert.config.file_spec.lora_metadata(dict(expert.config)),
@@ -184,7 +185,11 @@ def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int)
         }
         path = paths[expert.name] = folder / locate.file_name(expert)
         write = writing.write_comfyui if comfyui else writing.write_diffusers
-        write(path, adapter, expert.config, {k: str(v) for k, v in facts.items() if v})
+        if not comfyui:
+            writing.check_lokr_for_diffusers(adapter, lora.lokr_factor)
+        # Only a DoRA's file depends on the base's weights, so no other needs them at hand.
+        base = cast(RunWeights, source.weights(expert)).base if lora.type == "dora" else None
+        write(path, adapter, expert.config, {k: str(v) for k, v in facts.items() if v}, base)
         if expert.name and not comfyui:
             usual = folder / locate.DIFFUSERS_PAIR[expert.name]
             usual.parent.mkdir(exist_ok=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from mm.common.errors import UserError, some
 from mm.common.runs import is_checkpoint, names_checkpoint, split_ema
 from mm.config.origins import flatten
-from mm.config.schema import OPTIONAL_KEYS
+from mm.config.schema import OPTIONAL_KEYS, LoraConfig
 from mm.config.sources import Tree
 from mm.families.base import Expert
 from mm.families.spec import ModelSpec
@@ -68,12 +68,26 @@ def complete_model(config: Config) -> None:
 def complete_lora(config: Config) -> None:
     """Fill in the rank and alpha, and refuse targets that name no layer."""
     if lora := config.lora:
-        lora.rank, lora.alpha = lora.sizes
+        _complete_size(lora)
         targets(config.spec.predictor.build(), lora.target_modules)
 
 
+def _complete_size(lora: LoraConfig) -> None:
+    if lora.type != "lokr":
+        if lora.lokr_factor:
+            raise UserError(f"lora.lokr_factor is for lora.type=lokr, and this is a {lora.type}.")
+        lora.rank, lora.alpha = lora.sizes
+        return
+    if lora.rank or lora.alpha:
+        log.warning(
+            "A LoKr trains two whole factors, so lora.rank and lora.alpha have no effect. "
+            "lora.lokr_factor sets its size."
+        )
+    lora.rank = lora.alpha = None
+
+
 def complete_lora_from_start(config: Config) -> None:
-    """The same, with the rank and targets of `lora.from_pretrained` as the defaults."""
+    """The same, with the type, size and targets of `lora.from_pretrained` as the defaults."""
     lora, predictor = config.lora, config.spec.predictor
     name, expert = locate.split_expert((lora and lora.from_pretrained) or "")
     # A run under way does without the checkpoint that it started from.
@@ -85,16 +99,11 @@ def complete_lora_from_start(config: Config) -> None:
         lora.from_pretrained = f"{local.absolute()}{expert and '@'}{expert}"
     adapters = start.adapters(lora.from_pretrained, predictor, log.warning).values()
     needed = {layer for adapter in adapters for layer in adapter}
-    rank = max(len(factors.down) for adapter in adapters for factors in adapter.values())
     layers = predictor.build()
     if lora.target_modules is None and needed != set(targets(layers, None)):
         lora.target_modules = sorted(needed)
-    lora.rank = lora.rank or rank
-    lora.rank, lora.alpha = lora.sizes
-    if lora.rank < rank:
-        raise UserError(
-            f"lora.rank={lora.rank} is below the rank of {lora.from_pretrained}, {rank}."
-        )
+    start.complete_type(lora, list(adapters), predictor, bool(config.given("lora.type")))
+    _complete_size(lora)
     if left_out := sorted(needed - set(targets(layers, lora.target_modules))):
         raise UserError(
             f"lora.target_modules leaves out {some(left_out, 3)} of {lora.from_pretrained}."

@@ -89,6 +89,8 @@ def _stage_bytes(config: Config, key: str, sources: list[str]) -> int:
         if strength:
             files = [dict(_stored_shapes(path)) for path in _files_here(name, expert, key)]
             total += max(_bytes_of(f, predictor) for f in files or [_guessed_shapes(predictor)])
+    if total and config.lora and config.lora.type != "lora":  # The run's own is merged first.
+        total += _whole_matrix_bytes(predictor)
     if total and (config.parallel.tp > 1 or config.train.precision == "fp32"):
         # The block's weights are then gathered or copied too.
         total += 4 * max(map(sum, _block_sizes(predictor)), default=0)

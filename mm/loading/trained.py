@@ -15,7 +15,8 @@ from mm.config.registry import PREDICTORS
 from mm.config.schema import LoraConfig
 from mm.config.validation import validate
 from mm.families.base import Expert, PredictorConfig
-from mm.nn.lora import DOWN, UP, Adapter, Factors, linear_layers, targets
+from mm.loading.lora.shapes import trained_shapes, with_tensors
+from mm.nn.lora import Adapter, linear_layers, targets
 from mm.weights import parents, tensors
 from mm.weights.checkpoint import EMA, Manifest, verify_once
 from mm.weights.digests import is_digest_of
@@ -110,29 +111,29 @@ class Trained:
             )
 
     def adapter(self, expert: Expert) -> Adapter:
-        """The LoRA factors that the run trained for this expert. Empty if there are none."""
+        """What the LoRA run trained for this expert. Empty if there are none."""
         if not ((lora := self.lora) and self.holds(expert)):
             return {}
         verify_once(self.folder)
         outline = expert.config.build()
-        rank, alpha = lora.sizes
         layers = linear_layers(outline)
-        adapter = {}
-        shards = {}
         trained_on = self.predictor.tensor_shapes() if expert.config.forms() else None
-        for name in targets(outline, lora.target_modules):
+        names = targets(outline, lora.target_modules)
+        for name in names:
             outputs, inputs = layers[name].weight.shape
             if trained_on and trained_on.get(f"{name}.weight") != (outputs, inputs):
                 raise UserError(
                     f"{self.folder} adapts {name}, which differs between the full and the pruned "
                     "model. To carry it across, give this run to --lora."
                 )
-            factors = torch.empty(rank, inputs), torch.empty(outputs, rank)
-            adapter[name] = Factors(*factors, alpha / rank)
-            for side, factor in zip((DOWN, UP), factors, strict=True):
-                shards[f"{expert.prefix}{name}.{side}"] = Shard.of(factor)
-        self.read(shards)
-        return adapter
+        naming = expert.config.file_spec
+        stored = {
+            f"{name}.{ending}": torch.empty(shape)
+            for name, shapes in trained_shapes(outline, names, lora, naming).items()
+            for ending, shape in shapes.items()
+        }
+        self.read({expert.prefix + name: Shard.of(tensor) for name, tensor in stored.items()})
+        return with_tensors(outline, names, lora, naming, stored)
 
     def adapters_for(self, config: PredictorConfig, what: str) -> dict[str, Adapter]:
         """The run's adapters by expert name. They must fit the model that `config` describes,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from mm.families.base import Expert
 from mm.loading.config import Config
 from mm.loading.lora import start
 from mm.loading.trained import Trained
-from mm.nn.lora import DOWN, UP, merge
+from mm.nn.lora import GROWTH, SECOND, TRAINED, UP, merge
 from mm.nn.model import Model
 from mm.nn.projected import fill
 from mm.weights.checkpoint import verify_once
@@ -87,7 +88,7 @@ class RunWeights(WeightSource):
     def read(self, shards: Mapping[str, Shard]) -> None:
         if self.base:
             self.base.read(shards)
-            merge(shards, self.adapter)
+            merge(shards, self.adapter, self.base)
         else:
             self._run.read({self._prefix + name: shard for name, shard in shards.items()})
 
@@ -109,18 +110,19 @@ def open_weights(expert: Expert, seed: int) -> WeightSource:
 
 def fill_base(predictor: Model, expert: Expert, seed: int) -> None:
     """Whatever part of the predictor this rank holds, adapters aside."""
-    shards = {name: s for name, s in predictor.shards().items() if not name.endswith((DOWN, UP))}
+    shards = {name: s for name, s in predictor.shards().items() if not name.endswith(TRAINED)}
     fill(predictor, shards, open_weights(expert, seed))
 
 
 def fill_adapters(predictor: Model, expert: Expert, config: Config) -> None:
     assert config.lora
-    shards = {name: s for name, s in predictor.shards().items() if name.endswith((DOWN, UP))}
+    shards = {name: s for name, s in predictor.shards().items() if name.endswith(TRAINED)}
     RandomWeights(config.train.seed, expert.prefix).read(shards)
     if source := config.lora.from_pretrained:
         say = log.debug  # loading the config has warned already
         if adapter := start.adapters(source, config.spec.predictor, say).get(expert.suffix):
-            start.start_from(shards, adapter, config.lora)
+            base = partial(open_weights, expert, config.train.seed)
+            start.start_from(shards, adapter, config.lora, expert.config, base)
 
 
 def check_shapes(source: object, found: Shapes, expected: Shapes) -> None:
@@ -138,7 +140,7 @@ def check_shapes(source: object, found: Shapes, expected: Shapes) -> None:
 
 
 def _fresh(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    if name.endswith((".bias", UP)):
+    if name.endswith((".bias", UP, SECOND, GROWTH)):
         return torch.zeros(shape)
     if not name.endswith(".weight"):  # a table of offsets
         return torch.randn(shape, generator=generator) / math.sqrt(shape[-1])

@@ -1,7 +1,7 @@
-"""LoRA adapters: which layers get one, and merging them into weights."""
+"""LoRA, LoKr and DoRA adapters: what they hold, which layers get one, and merging them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,16 @@ from torch import Tensor, nn
 from mm.common.errors import UserError, did_you_mean
 from mm.nn.model import Model
 from mm.weights.shards import Shard
+from mm.weights.source import WeightSource
 
+# How the names of the tensors that train end.
 DOWN, UP = "lora_A.weight", "lora_B.weight"
+FIRST, SECOND = "lokr_w1.weight", "lokr_w2.weight"
+GROWTH = "lora_growth.weight"
+TRAINED = (DOWN, UP, FIRST, SECOND, GROWTH)
+
+SHORTEST = 1e-12  # DoRA divides by no row's length that is less
+COMFYUI_EPSILON = torch.finfo(torch.float32).eps  # which it adds to a row's length
 
 
 class Factors(NamedTuple):
@@ -20,11 +28,84 @@ class Factors(NamedTuple):
     up: Tensor  # [outputs, rank]
     scale: float  # alpha / rank
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.up), self.down.shape[1]
+
     def dense(self, device: torch.device) -> Tensor:
         return self.scale * self.up.to(device).float() @ self.down.to(device).float()
 
 
-Adapter = dict[str, Factors]  # by layer name
+class Kronecker(NamedTuple):
+    """LoKr."""
+
+    first: Tensor
+    second: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.first) * len(self.second), self.first.shape[1] * self.second.shape[1]
+
+    def dense(self, device: torch.device) -> Tensor:
+        return torch.kron(self.first.to(device).float(), self.second.to(device).float())
+
+
+class Magnitude(NamedTuple):
+    """How DoRA scales the rows, or the columns, of a changed weight.
+
+    Attributes:
+        values: [outputs, 1, 1] or [1, inputs, 1].
+        form: With `length` they are the new lengths, as in peft and LyCORIS. With `growth` they
+            are added to the lengths before the change, as in our checkpoints. `comfyui` divides
+            them by those, where they are for rows.
+    """
+
+    values: Tensor
+    form: Literal["length", "growth", "comfyui"] = "length"
+
+    def gains(self, weight: Tensor, changed: Tensor) -> Tensor:
+        """What `changed` is multiplied by. Both are [outputs, inputs, a convolution's kernel]."""
+        values = self.values.to(weight.device).float()
+        others = [axis for axis, size in enumerate(values.shape) if size == 1]
+        if self.form == "comfyui" and len(values) == len(weight):
+            return values / (weight.norm(dim=others, keepdim=True) + COMFYUI_EPSILON)
+        if self.form == "growth":
+            values = values + weight.norm(dim=(1, 2), keepdim=True)
+            others = [1, 2]
+        return values / changed.norm(dim=others, keepdim=True).clamp(min=SHORTEST)
+
+
+class Dora(NamedTuple):
+    """A linear layer's LoRA, with a magnitude for each row. Its methods take the base's weight."""
+
+    factors: Factors
+    magnitude: Magnitude
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.factors.shape
+
+    def of_rows(self, rows: slice) -> "Dora":
+        values = self.magnitude.values[rows]
+        factors = self.factors._replace(up=self.factors.up[rows])
+        return Dora(factors, self.magnitude._replace(values=values))
+
+    def gains(self, weight: Tensor) -> Tensor:
+        """[outputs, 1]."""
+        changed = weight + self.factors.dense(weight.device)
+        return self.magnitude.gains(weight[..., None], changed[..., None])[..., 0]
+
+    def applied_to(self, weight: Tensor) -> Tensor:
+        return (weight + self.factors.dense(weight.device)) * self.gains(weight)
+
+    def lengths(self, weight: Tensor) -> Tensor:
+        """Those of the adapted rows. One whose gain is negative counts as negative."""
+        changed = weight + self.factors.dense(weight.device)
+        return changed.norm(dim=1) * self.gains(weight)[:, 0]
+
+
+LayerAdapter = Factors | Kronecker | Dora
+Adapter = dict[str, LayerAdapter]  # by layer name
 
 
 def linear_layers(model: Model) -> dict[str, nn.Linear]:
@@ -49,9 +130,19 @@ def targets(model: Model, requested: Sequence[str] | None) -> list[str]:
 
 
 @torch.no_grad()
-def merge(shards: Mapping[str, Shard], adapter: Adapter) -> None:
-    for name, (down, up, scale) in adapter.items():
-        if shard := shards.get(f"{name}.weight"):
-            weight, (rows, columns) = shard.local, shard.index
-            change = up[rows].to(weight.device) @ down[:, columns].to(weight.device)
-            weight.copy_(weight.float() + scale * change)
+def merge(shards: Mapping[str, Shard], adapter: Adapter, base: WeightSource) -> None:
+    """The shards hold the weights of `base`."""
+    for layer, change in adapter.items():
+        name = f"{layer}.weight"
+        if not ((shard := shards.get(name)) and shard.local.numel()):
+            continue
+        weight, (rows, columns) = shard.local, shard.index
+        if isinstance(change, Dora):  # It needs whole rows, which a shard may not have.
+            whole = base.rows(name, shard.shape, rows)
+            weight.copy_(change.of_rows(rows).applied_to(whole)[:, columns])
+        elif isinstance(change, Kronecker):
+            weight.copy_(weight.float() + change.dense(weight.device)[rows, columns])
+        else:
+            down, up, scale = change
+            product = up[rows].to(weight.device) @ down[:, columns].to(weight.device)
+            weight.copy_(weight.float() + scale * product)

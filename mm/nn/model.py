@@ -11,7 +11,7 @@ from mm.nn.layers import TokenWise
 from mm.weights.shards import Shard
 
 OWN_ADAPTER = "default"  # as peft names it
-_ADAPTER = re.compile(r"(?<=\.lora_[AB])\.(\w+)(?=\.)")
+_ADAPTER = re.compile(r"(\.(?:lora_[AB]|lora_growth|lokr_w[12]))\.(\w+)(?=\.)")
 
 
 class Model(nn.Module):
@@ -37,9 +37,9 @@ class Model(nn.Module):
     def named_weights(self) -> dict[str, nn.Parameter]:
         """The parameters by their names in a checkpoint, without what peft's wrappers add."""
         return {
-            _ADAPTER.sub("", name.replace(".base_layer.", ".")): weight
+            _ADAPTER.sub(r"\1", name.replace(".base_layer.", ".")): weight
             for name, weight in self.named_parameters()
-            if not (found := _ADAPTER.search(name)) or found[1] == self.adapter
+            if not (found := _ADAPTER.search(name)) or found[2] == self.adapter
         }
 
     def shards(self, prefix: str = "") -> dict[str, Shard]:

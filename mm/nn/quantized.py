@@ -97,6 +97,24 @@ def input_gradient(
     return torch.mm(*factors).addmm_(grad, matrix) if factors else grad @ matrix
 
 
+@torch.library.custom_op("mm::quantized_row_statistics", mutates_args=())
+def row_statistics(
+    directions: Tensor, packed: Tensor, format: str, column_scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's length in fp32, and its products with the `directions`, [count, inputs]."""
+    kind = format_named(format)
+    matrix = _decoded(packed, kind, directions.shape[1], directions.dtype)
+    matrix = _by_columns(matrix, kind, column_scales)
+    lengths = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
+    return lengths, F.linear(matrix, directions)
+
+
+@row_statistics.register_fake
+def _empty_statistics(directions: Tensor, packed: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    lengths = directions.new_empty(len(packed), dtype=torch.float32)
+    return lengths, directions.new_empty(len(packed), len(directions))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, packed, _, ctx.format, column_scales = inputs
     ctx.columns = x.shape[-1]

@@ -203,4 +203,4 @@ class Experts(Network):
         if frozen or config.lora or not resuming:
             fill_base(predictor, self._origin(expert), config.train.seed)
         if config.lora and not frozen and not resuming:
-            fill_adapters(predictor, expert, config)
+            fill_adapters(predictor, self._origin(expert), config)

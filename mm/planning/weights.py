@@ -12,6 +12,7 @@ import torch
 
 from mm.device.transfer import host_bytes
 from mm.loading.config import Config
+from mm.loading.lora.shapes import trained_shapes
 from mm.nn.lora import linear_layers, targets
 from mm.nn.predictor import Predictor
 from mm.nn.projected import ProjectedLinear, projected_layers
@@ -88,7 +89,11 @@ class PredictorWeights:
         """An adapter counts with its layer's weight."""
         lora = self._config.lora
         linear = linear_layers(self.model)
-        adapted = {f"{layer}.weight" for layer in self.lora_layers}
+        adapted = {}
+        if lora:
+            naming = self._config.spec.predictor.file_spec
+            shapes = trained_shapes(self.model, self.lora_layers, lora, naming)
+            adapted = {f"{layer}.weight": list(own.values()) for layer, own in shapes.items()}
         frozen = {name: weight.nbytes for name, weight in self.frozen_model().named_parameters()}
         for name, layer in quantized_layers(self.frozen_model()).items():
             frozen[name] = layer.format.matrix_bytes(layer.out_features, layer.in_features)
@@ -99,12 +104,8 @@ class PredictorWeights:
                 sizes[f"{name}.weight"] = projection.weight.numel() + projection.basis.numel()
         found = {}
         for name, weight in self.model.named_parameters():
-            trained: list[tuple[int, ...]] = [] if lora else [weight.shape]
-            adapters = 0
-            if lora and name in adapted:
-                rank = lora.sizes[0]
-                trained = [(rank, weight.shape[1]), (len(weight), rank)]
-                adapters = rank * sum(weight.shape)
+            trained = adapted.get(name, []) if lora else [tuple(weight.shape)]
+            adapters = sum(map(math.prod, adapted.get(name, [])))
             in_block = name.startswith(self._block_prefixes)
             matrices = sizes[name] if in_block and name.rpartition(".")[0] in linear else 0
             is_matrix = in_block and muon.is_matrix(name, weight)
@@ -120,7 +121,9 @@ class PredictorWeights:
         optimizer = self._config.train.optimizer
         if optimizer == "adamw8bit":
             return state_bytes(shape)
-        return math.prod(shape) * (4 if optimizer == "muon" and is_matrix else 8)
+        return math.prod(shape) * (
+            4 if optimizer == "muon" and is_matrix and len(shape) == 2 else 8
+        )
 
     def _blocks(self, tp: int) -> list[Weights]:
         """Each block's weights on one of `tp` ranks."""
@@ -132,8 +135,9 @@ class PredictorWeights:
             for key, _ in block.named_parameters():
                 total, matrices, adapters, frozen, moments = self.by_name[f"{name}.{key}"]
                 ranks = tp if key.rpartition(".")[0] in cut_layers else 1
-                # Only one of an adapter's two factors is cut.
-                share = (1 + 1 / ranks) / 2 if self._config.lora else 1 / ranks
+                share = 1 / ranks
+                if lora := self._config.lora:  # One of a LoRA's factors is cut, and no LoKr's.
+                    share = 1 if lora.type == "lokr" else (1 + share) / 2
                 counts = (total / ranks, matrices / ranks, adapters * share)
                 parts.append(Weights(*counts, frozen / ranks, moments * share))
             blocks.append(Weights.sum(parts))

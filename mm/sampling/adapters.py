@@ -30,7 +30,7 @@ from mm.loading.lora.updates import Update, merge_updates
 from mm.loading.sampling_loras import KEYS, split_source
 from mm.loading.skipping import check_model
 from mm.loading.source import ModelSource
-from mm.nn.lora import Adapter, Factors
+from mm.nn.lora import Adapter, Factors, Kronecker
 from mm.weights.carried import Carried
 
 log = logging.getLogger(__name__)
@@ -167,14 +167,19 @@ def _is_copy(updates: Sequence[Update], original: Sequence[Update]) -> bool:
 
 
 def _effects(updates: Sequence[Update]) -> dict[str, Tensor]:
-    """What plain LoRA adds to each layer's output, for one fixed input."""
+    """What a LoRA's or a LoKr's factors add to each layer's output, for one fixed input."""
     pieces = defaultdict[str, dict[int, Tensor]](dict)
     for target, delta, _ in updates:
+        if not isinstance(delta, Factors | Kronecker):
+            continue
+        probe = torch.arange(delta.shape[1], device=HOST).cos()
         if isinstance(delta, Factors):
-            probe = torch.arange(delta.down.shape[1], device=HOST).cos()
             effect = delta.scale * (delta.up.float() @ (delta.down.float() @ probe))
-            for piece, rows in zip(target, effect.split([p.size for p in target]), strict=True):
-                pieces[piece.name][piece.start] = rows
+        else:
+            groups = probe.view(delta.first.shape[1], -1)
+            effect = (delta.first @ groups @ delta.second.T).flatten()
+        for piece, rows in zip(target, effect.split([p.size for p in target]), strict=True):
+            pieces[piece.name][piece.start] = rows
     return {
         name: torch.cat([rows[start] for start in sorted(rows)]) for name, rows in pieces.items()
     }

@@ -18,7 +18,6 @@ from mm.device import current
 from mm.loading.lora.names import Piece
 from mm.loading.lora.updates import Update, merge_updates
 from mm.nn.adapted import AdaptedLinear
-from mm.nn.lora import Factors
 from mm.nn.model import Model
 from mm.nn.quantized import FrozenMatrix
 from mm.transforms.compile import uncompiled
@@ -168,9 +167,9 @@ class _Overlay:
         self._module.set_submodule(name, layer.base_layer)
         if not (factors := layer.factors()):
             return []
-        down, up = _whole(factors.down), _whole(factors.up)
-        piece = Piece(f"{name}.weight", 0, len(up), (down.shape[1],))
-        return [Update((piece,), Factors(down, up, factors.scale))]
+        change = tree_map_only(Tensor, _whole, factors)
+        outputs, inputs = change.shape
+        return [Update.of((Piece(f"{name}.weight", 0, outputs, (inputs,)),), change)]
 
     def _stand_in(self, name: str, changed: set[str], cutting: ExitStack) -> None:
         """Make the layer one that may be merged into. `cutting` then restores any tensor split."""

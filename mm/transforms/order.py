@@ -115,7 +115,8 @@ def add_lora(model: Model, build: Build) -> None:
     if build.lora_layers is not None:
         present = linear_layers(model)
         names = [name for name in build.lora_layers if name in present]
-    inject(model, build.config.lora, build.dtype, names, build.adapters)
+    naming = build.weights.file_spec if build.weights else None
+    inject(model, build.config.lora, build.dtype, names, build.adapters, naming)
 
 
 def pipeline_parallel(model: Model, build: Build) -> None:

@@ -18,6 +18,7 @@ from mm.device import current
 from mm.nn.block import ParallelStyle
 from mm.nn.layers import Norm, RMSNorm
 from mm.transforms.context_parallel import all_to_all
+from mm.transforms.lora_parts import Split
 
 _collectives = torch.ops._c10d_functional  # unlike dist's, these compile
 
@@ -43,10 +44,13 @@ def parallelize_block(
 
 
 def _matrices(name: str, layer: nn.Module, factor: str) -> list[str]:
-    """The linear layers to cut. With a LoRA, those are the base and the factors on the cut side."""
+    """The linear layers to cut. With a LoRA, those are the base and the factors on the cut side.
+
+    A LoKr has no such factors.
+    """
     if isinstance(layer, nn.Linear):
         return [name]
-    adapters = (f"{name}.{factor}.{adapter}" for adapter in getattr(layer, factor))
+    adapters = (f"{name}.{factor}.{adapter}" for adapter in getattr(layer, factor, ()))
     return [f"{name}.base_layer", *adapters]
 
 
@@ -55,7 +59,7 @@ def _spread(weight: Tensor, mesh: DeviceMesh, dim: int) -> Any:
     return nn.Parameter(spread, weight.requires_grad)
 
 
-class _Linear(nn.Module):
+class _Linear(nn.Module, Split):
     def __init__(self, whole: Any, mesh: DeviceMesh, style: ParallelStyle, name: str) -> None:
         super().__init__()
         self.style = style
@@ -75,8 +79,8 @@ class _Linear(nn.Module):
         if self.style == "row":
             total = _AllReduce.apply(F.linear(x, self.weight.to_local()), self.group, True, False)
             return total if self.bias is None else total + self.bias.to(total.dtype)
-        bias = None if self.bias is None else self._my_rows(self.bias)
-        return F.linear(_shared(x, self.group), self._my_rows(self.weight), bias)
+        bias = None if self.bias is None else self.my_rows(self.bias)
+        return F.linear(_shared(x, self.group), self.my_rows(self.weight), bias)
 
     def around(self, whole: nn.Module) -> nn.Module:
         """A layer that takes and gives this rank's channels, though `whole` computes them all."""
@@ -86,10 +90,29 @@ class _Linear(nn.Module):
             whole, _MyChannels(self.mesh, 2 if self.style == "gated_column" else 1)
         )
 
-    def _my_rows(self, spread: Any) -> Tensor:
+    def my_columns(self, stored: Any) -> Tensor:
+        return stored.to_local() if self.style == "row" else stored
+
+    def over_inputs(self, partial: Tensor) -> Tensor:
+        return _all_reduce(partial, self.group) if self.style == "row" else partial
+
+    def all_inputs(self, x: Tensor) -> Tensor:
+        return _gathered(x, self.group, self.ranks, self.rank) if self.style == "row" else x
+
+    def for_my_outputs(self, whole: Tensor) -> Tensor:
+        return whole if self.style == "row" else _shared(whole, self.group)
+
+    def my_outputs(self, whole: Tensor) -> Tensor:
+        if self.style == "row":
+            return whole
+        return _my_channels(whole, 2 if self.style == "gated_column" else 1, self.ranks, self.rank)
+
+    def my_rows(self, stored: Any) -> Tensor:
         """A gated layer is stored in consecutive rows like any other, so that its shards are plain
         slices. To run, ranks trade halves of those, and each gets some values with their gates."""
-        rows = spread.to_local()
+        if self.style == "row":
+            return stored
+        rows = stored.to_local()
         if self.style != "gated_column":
             return rows
         half = len(rows) // 2
@@ -113,12 +136,14 @@ class _Gather(nn.Module):
         self.rank = mesh.get_local_rank()
 
     def forward(self, x: Tensor) -> Tensor:
-        gathered = _collectives.all_gather_into_tensor(
-            x.detach()[None].contiguous(), self.ranks, self.group
-        )
-        parts = list(_collectives.wait_tensor(gathered).unbind())
-        parts[self.rank] = x  # every rank has the whole gradient, and takes its own channels'
-        return torch.cat(parts, dim=-1)
+        return _gathered(x, self.group, self.ranks, self.rank)
+
+
+def _gathered(x: Tensor, group: str, ranks: int, rank: int) -> Tensor:
+    gathered = _collectives.all_gather_into_tensor(x.detach()[None].contiguous(), ranks, group)
+    parts = list(_collectives.wait_tensor(gathered).unbind())
+    parts[rank] = x  # every rank has the whole gradient, and takes its own channels'
+    return torch.cat(parts, dim=-1)
 
 
 class _MyChannels(nn.Module):
@@ -131,8 +156,11 @@ class _MyChannels(nn.Module):
         self.rank = mesh.get_local_rank()
 
     def forward(self, x: Tensor) -> Tensor:
-        shares = x.unflatten(-1, (self.parts, self.ranks, -1))
-        return shares[..., self.rank, :].flatten(-2).contiguous()
+        return _my_channels(x, self.parts, self.ranks, self.rank)
+
+
+def _my_channels(x: Tensor, parts: int, ranks: int, rank: int) -> Tensor:
+    return x.unflatten(-1, (parts, ranks, -1))[..., rank, :].flatten(-2).contiguous()
 
 
 class _MyHeads(nn.Module):

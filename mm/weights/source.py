@@ -1,10 +1,12 @@
 """What any source of weights offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
+from mm.device.cpu import HOST
 from mm.weights.quantization import Format
 from mm.weights.shards import Shard
 
@@ -15,6 +17,13 @@ class WeightSource(ABC):
     @abstractmethod
     def read(self, shards: Mapping[str, Shard]) -> None:
         """Set each shard to its slice of the tensor of that name."""
+
+    def rows(self, name: str, shape: Sequence[int], which: slice = slice(None)) -> Tensor:
+        """Consecutive rows of a matrix of this shape, in fp32 on the host."""
+        start, stop, _ = which.indices(shape[0])
+        rows = torch.empty(stop - start, shape[1], device=HOST)
+        self.read({name: Shard(rows, tuple(shape), (start, 0))})
+        return rows
 
     def packed(self, name: str, format: Format) -> Tensor | None:
         """The whole matrix as it is stored, if that is in this very format."""

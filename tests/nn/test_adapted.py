@@ -7,8 +7,8 @@ from torch import nn
 
 import mm
 from mm.loading.lora.names import own_layers
-from mm.loading.lora.updates import Difference, Kronecker, Update, merge_updates
-from mm.nn.lora import Factors
+from mm.loading.lora.updates import Difference, Update, merge_updates
+from mm.nn.lora import Factors, Kronecker, Magnitude
 from mm.planning.sampling import SamplingSettings, Video
 from tests.support import adapters
 
@@ -32,9 +32,9 @@ def test_a_small_change_moves_the_output_as_it_does_in_exact_arithmetic(kind):
     if kind == "convolution":
         delta = Difference(change[..., None])
     if kind == "dora":
-        magnitude = weight.norm(dim=1)[:, None, None]
+        magnitude = Magnitude(weight.norm(dim=1)[:, None, None])
         changed = weight + change
-        change = changed * magnitude[:, 0] / changed.norm(dim=1, keepdim=True) - weight
+        change = changed * magnitude.values[:, 0] / changed.norm(dim=1, keepdim=True) - weight
 
     def output(strength):
         own = nn.Sequential(type(layer)(64, 64, *[1] * (kind == "convolution")))

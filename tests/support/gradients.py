@@ -12,9 +12,9 @@ from mm.training.loop import Loop
 
 
 def _fill_adapters(weights):
-    """A new LoRA's second matrices are zero, which would make the first ones' gradients zero."""
+    """A new adapter's second matrices are zero, which would make the first ones' gradients zero."""
     for name, shard in weights.items():
-        if ".lora_B." in name:
+        if any(part in name for part in (".lora_B.", ".lokr_w2.", ".lora_growth.")):
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
             shard.local.copy_(0.1 * torch.randn(shard.shape, generator=generator)[shard.index])
 

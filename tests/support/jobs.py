@@ -33,6 +33,7 @@ CASES["ltx-0.9.5"] = families.Case("ltx-0.9.5", "t2v")
 MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
+OTHERS += ["lokr", "dora"]
 OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask"]
 # A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
 # loss as small as bf16's rounding.
@@ -126,6 +127,9 @@ class Jobs:
             job += ["diffusion.sample_sigmas=[1,0.7,0]", "diffusion.sampler=euler_ancestral"]
             job += ["sampling.refine_sampler=res_multistep"]
             return [*job, f"sampling.upscaler={self._upscaler}"]
+        if name in ("lokr", "dora"):
+            lean = ["predictor.quantize=int8", "train.stream_blocks=1", "train.recompute=selective"]
+            return [*self.settings("wan-t2v"), *watched, *lean, f"lora.type={name}"]
         if name == "packed":
             lean = ["train.stream_blocks=1", "train.recompute=selective"]
             return [*self.settings("lora"), *self._packed_files, *lean]

@@ -55,8 +55,8 @@ def run_updates(
     """A run's adapter as updates to this model."""
     layers = own_layers(config.build())
     updates = [
-        Update(with_inputs(layers[name]["weight"], factors.down.shape[1]), factors)
-        for name, factors in adapter.items()
+        Update.of(with_inputs(layers[name]["weight"], change.shape[1]), change)
+        for name, change in adapter.items()
         if name in layers
     ]
     lacking = [name for name in adapter if name not in layers]

@@ -17,8 +17,9 @@ from mm.loading.lora.carrying import Origin, carried, with_inputs
 from mm.loading.lora.locate import Say
 from mm.loading.lora.names import Layer, Layers, Target, flattened
 from mm.loading.lora.scaling import PeftSettings, Scaling, peft_settings, stated_alpha
-from mm.loading.lora.updates import Delta, Difference, Hadamard, Kronecker, Update, matrix_shape
-from mm.nn.lora import Factors
+from mm.loading.lora.updates import Delta, Difference, Hadamard, Update, matrix_shape
+from mm.loading.lora.writing import FOR_COMFYUI
+from mm.nn.lora import Factors, Kronecker, Magnitude
 from mm.weights.location import open_safetensors
 
 PREDICTOR = "predictor"
@@ -116,7 +117,7 @@ def read(
             scaling = _scaling(place, tensors, settings)
             if forms and forms.is_adaln(layer["weight"][0].name.removesuffix(".weight")):
                 layer = _as_trained(layer, tensors, scaling)
-            found = _updates(tensors, layer, scaling)
+            found = _updates(tensors, layer, scaling, FOR_COMFYUI.items() <= metadata.items())
         except _BAD_TENSOR as error:
             raise UserError(f"{path}: {place.layer} {first_line(error)}.") from None
         if taken & (changed := {(part, piece.name) for update in found for piece in update.target}):
@@ -204,13 +205,13 @@ def _as_trained(layer: Layer, tensors: Tensors, scaling: Scaling) -> Layer:
     return layer
 
 
-def _updates(tensors: Tensors, layer: Layer, scaling: Scaling) -> list[Update]:
+def _updates(tensors: Tensors, layer: Layer, scaling: Scaling, for_comfyui: bool) -> list[Update]:
     """Pops the tensors that it uses. The caller puts the layer's name before a ValueError."""
     shapes = ", ".join(f"{role} {list(tensor.shape)}" for role, tensor in tensors.items())
     weight = layer["weight"]
     updates = []
     if delta := _delta(tensors, scaling):
-        updates.append(Update(weight, delta, _magnitude(tensors, weight)))
+        updates.append(Update(weight, delta, _magnitude(tensors, weight, for_comfyui)))
     if "diff" in tensors:
         updates.append(Update(weight, Difference(tensors.pop("diff"))))
     if "bias" in layer and "diff_b" in tensors:
@@ -265,7 +266,7 @@ def _with_kernel(down: Tensor, core: Tensor) -> Tensor:
     return torch.einsum("ab...,bi->ai...", core.float(), down.float()).flatten(1)
 
 
-def _magnitude(tensors: Tensors, target: Target) -> Tensor | None:
+def _magnitude(tensors: Tensors, target: Target, for_comfyui: bool) -> Magnitude | None:
     """DoRA's magnitudes: per output in peft; per output or input in LyCORIS, by their shape."""
     role = "dora_scale" if "dora_scale" in tensors else "magnitude"
     if (values := tensors.pop(role, None)) is None:
@@ -274,7 +275,8 @@ def _magnitude(tensors: Tensors, target: Target) -> Tensor | None:
     by_input = role == "dora_scale" and values.ndim > 1 and len(values) == 1
     if values.numel() != (inputs if by_input else rows):
         raise ValueError(f"has a DoRA magnitude of {list(values.shape)} for {rows} outputs")
-    return values.float().reshape((1, -1, 1) if by_input else (-1, 1, 1))
+    values = values.float().reshape((1, -1, 1) if by_input else (-1, 1, 1))
+    return Magnitude(values, "comfyui" if for_comfyui and role == "dora_scale" else "length")
 
 
 def _fits(update: Update) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mm.loading.lora.names import Piece, Target
 from mm.nn.adapted import protect_from_rounding
-from mm.nn.lora import Factors
+from mm.nn.lora import Dora, Factors, Kronecker, LayerAdapter, Magnitude
 from mm.nn.quantized import FrozenMatrix
 from mm.weights.quantization import INT8
 
@@ -20,16 +20,6 @@ class Difference(NamedTuple):
 
     def dense(self, device: torch.device) -> Tensor:
         return self.values.to(device).float()
-
-
-class Kronecker(NamedTuple):
-    """LoKr."""
-
-    first: Tensor
-    second: Tensor
-
-    def dense(self, device: torch.device) -> Tensor:
-        return torch.kron(self.first.to(device), self.second.to(device))
 
 
 class Hadamard(NamedTuple):
@@ -48,16 +38,19 @@ Delta = Factors | Difference | Kronecker | Hadamard  # `dense` gives it as [rows
 class Update(NamedTuple):
     target: Target
     delta: Delta
-    magnitude: Tensor | None = None  # DoRA's: [outputs, 1, 1] or [1, inputs, 1]
+    magnitude: Magnitude | None = None  # DoRA's
+
+    @classmethod
+    def of(cls, target: Target, change: LayerAdapter) -> "Update":
+        return cls(target, *change) if isinstance(change, Dora) else cls(target, change)
 
     def applied_to(self, weight: Tensor) -> Tensor:
         changed = weight + self.delta.dense(weight.device).reshape(weight.shape)
         if self.magnitude is None:
             return changed
         grouped = changed.reshape(*weight.shape[:2], -1)  # a convolution's kernel comes last
-        others = [axis for axis, size in enumerate(self.magnitude.shape) if size == 1]
-        norm = grouped.norm(dim=others, keepdim=True).clamp(min=1e-12)
-        return (grouped * self.magnitude.to(weight.device) / norm).reshape(weight.shape)
+        gains = self.magnitude.gains(weight.reshape(grouped.shape), grouped)
+        return (grouped * gains).reshape(weight.shape)
 
 
 def matrix_shape(target: Target) -> tuple[int, int]:
