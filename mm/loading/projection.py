@@ -1,6 +1,6 @@
 """Whether a frozen predictor's AdaLN layers are projected onto their input's curve.
 
-They stay whole where an adapter moves that curve, and for DoRA, which needs their rows' lengths.
+They stay whole where an adapter moves that curve, or where a DoRA needs their rows' lengths.
 """
 
 import logging
@@ -46,7 +46,7 @@ def project(model: Model, weights: PredictorConfig, config: Config, download: bo
         for name, layer in linear_layers(model).items()
         if forms.is_adaln(name) and layer.in_features > 2 * RANK
     }
-    if not layers or _trains_curve(forms, model, config.lora):
+    if not layers or _needs_whole(forms, model, config.lora):
         return
     if config.preview and sampling_loras.may_change(config, forms.embedder, download):
         return
@@ -68,17 +68,20 @@ def for_adapters(config: Config, updates: Iterable[Update], own: LoraConfig | No
     predictor = config.spec.predictor
     if not ((forms := predictor.forms()) and forms.projects):
         return config
-    needs_whole = (own and _trains_curve(forms, predictor.build(), own)) or any(
-        update.magnitude is not None or forms.makes_curve(update.target[0].name)
-        for update in updates
+    needs_whole = (own and _needs_whole(forms, predictor.build(), own)) or any(
+        forms.makes_curve(name) or (magnitude and forms.is_adaln(name.removesuffix(".weight")))
+        for name, magnitude in ((update.target[0].name, update.magnitude) for update in updates)
     )
     return config.with_values({forms.projection_key: False}) if needs_whole else config
 
 
-def _trains_curve(forms: Forms, model: Model, lora: LoraConfig | None) -> bool:
+def _needs_whole(forms: Forms, model: Model, lora: LoraConfig | None) -> bool:
     endings = tuple(f".{ending}" for ending in (lora and lora.target_modules) or ())
+    is_dora = lora is not None and lora.type == "dora"
     return any(
-        f".{name}".endswith(endings) for name in linear_layers(model) if forms.makes_curve(name)
+        f".{name}".endswith(endings)
+        for name in linear_layers(model)
+        if forms.makes_curve(name) or (is_dora and forms.is_adaln(name))
     )
 
 
