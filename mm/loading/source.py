@@ -232,7 +232,7 @@ class ModelSource:
             source = source.base
         projected.fill(predictor, predictor.shards(), source)
         layers = own_layers(expert.config.build())
-        updates = [Update(layers[name]["weight"], factors) for name, factors in adapter.items()]
+        updates = [Update.of(layers[name]["weight"], change) for name, change in adapter.items()]
         merge_updates(predictor, updates, 1.0)
 
     def weights(self, expert: Expert) -> WeightSource:
