@@ -34,7 +34,7 @@ MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
 OTHERS += ["lokr", "dora"]
-OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask"]
+OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask", "preserve"]
 # A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
 # loss as small as bf16's rounding.
 LOUD_TEXT = "text_encoder.scale=8"
@@ -118,6 +118,10 @@ class Jobs:
         if name == "loss-mask":
             masked = [f"data.path={self._masked}", f"validation.path={self._masked}"]
             return [*self.settings("wan-t2v"), *watched, *masked, "data.on_overlap=keep"]
+        if name == "preserve":
+            held = ["lora.rank=2", "data.trigger=zxq", "preserve.weight=100", "preserve.every=1"]
+            lean = ["predictor.quantize=int8", "train.stream_blocks=2", "train.recompute=full"]
+            return [*self.settings("loss-mask"), *held, *lean]
         if name == "files-i2v":
             return [*self.settings("wan-i2v"), *self._image_to_video_files]
         if name == "two-stage":
