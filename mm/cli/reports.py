@@ -1,7 +1,7 @@
 """What the reporting commands print."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -234,13 +234,33 @@ def _stage_times(stages: Sequence[tuple["Stage", float]]) -> list[str]:
     ]
 
 
-def evaluation(report: dict[str, Any]) -> str:
+def evaluation(report: Mapping[str, Any]) -> str:
     from mm.evaluation import wording
 
+    report = wording.with_verdict(report)
+    verdict = report["verdict"]
+    answer = [verdict["answer"], *(f"- {reason}" for reason in verdict["reasons"])]
+    if command := report.get("export_command"):
+        answer.append(f"To export it: {command}")
     shown = ("val_loss", "distance", "diversity", "nearest_distance")
     holders = zip(
         [*wording.names(report), "real clips"], [*report["models"], report["real"]], strict=True
     )
     rows = [(name, *(wording.figure(entry, key) for key in shown)) for name, entry in holders]
     figures = table([("model", *shown), *([c.replace("±", "+-") for c in row] for row in rows)])
-    return "\n".join([figures, *wording.verdicts(report)])
+    return "\n\n".join(filter(None, ["\n".join(answer), _verdict_table(report), figures]))
+
+
+def _verdict_table(report: Mapping[str, Any]) -> str:
+    """Empty where no model was judged against a base."""
+    from mm.evaluation import wording
+
+    figures = report["verdict"]["figures"]
+    rows = []
+    for entry, judged in zip(wording.entries(report), report["verdict"]["judged"], strict=True):
+        values = (
+            wording.judged_figure(judged, n, about["share"])[0] for n, about in figures.items()
+        )
+        rows.append((entry.label, *values, entry.standing))
+    heads = ("model", *(about["title"] for about in figures.values()), "verdict")
+    return table([heads, *rows]) if rows else ""

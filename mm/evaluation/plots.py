@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 210, 50, 16, 8, 38
 _COLOURS = ("#2f7ed8", "#e8730c", "#1b9e77", "#c0399b", "#8a63d2", "#b38f00", "#d7301f", "#17a2b8")
+COLOUR_COUNT = len(_COLOURS)
 _MOST_TICKS = 6
 
 
@@ -26,7 +27,7 @@ REAL = "#888"
 
 
 def colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+    return _COLOURS[index % COLOUR_COUNT]
 
 
 def legend(series: Sequence[Series]) -> str:

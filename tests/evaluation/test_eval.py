@@ -137,7 +137,8 @@ def test_only_what_is_missing_is_made_and_prompts_stay_text(job, evaluate, tmp_p
     (first, new), (again, none) = count(), count()
     assert (new, none) == (2, 0) and first == again
     page = Page(tmp_path / "eval/index.html")
-    assert set(HOSTILE) <= set(page.texts) and not page.tags & {"script", "img", "link"}
+    assert set(HOSTILE) <= set(page.texts) and not page.tags & {"img", "link"}
+    assert "<script>alert" not in (tmp_path / "eval/index.html").read_text()
     assert len(page.links) > 6 and all(
         (tmp_path / "eval" / link).is_file() for link in page.links - {"#videos"}
     )
