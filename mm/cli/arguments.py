@@ -131,7 +131,7 @@ def _sample(parser: argparse.ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="a run, a checkpoint, a preset, a config file, a diffusers folder or a hub id",
+        help="a run, RUN@best, a checkpoint, a preset, a config, a diffusers folder or a hub id",
     )
     _overrides(parser)
     what = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -240,7 +240,7 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
 
 def _export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run or a checkpoint")
+    add("run", metavar="RUN", help="a run, RUN@best or a checkpoint")
     _overrides(parser)
     add(
         "--output",
