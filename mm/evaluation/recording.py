@@ -44,7 +44,7 @@ def record_verdict(verdict: Mapping[str, Any], entrants: Sequence[Entrant]) -> s
         if judged and (run := run_with(judged.folder, judged.manifest)):
             runs[run][number] = judged
     leaders = _leaders(verdict, entrants)
-    named_best = {}
+    named_best = dict[int, str]()
     for run, checkpoints in runs.items():
         own = [number for number in leaders if number in checkpoints]
         record = Verdict(
