@@ -178,9 +178,32 @@ def _eval(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL|KEY=VALUE",
         help="as for mm sample; a LoRA goes on the last whole model before it",
     )
-    add("--data", type=_path, required=True, metavar="PATH", help="its held-out rows, or all of it")
-    add("--output", type=_path, required=True, metavar="DIR", help="for index.html and report.json")
+    add("--all-checkpoints", action="store_true", help="a run stands for all of its checkpoints")
+    add(
+        "--config",
+        type=_path,
+        metavar="FILE",
+        help="sample with this config's files, adapters and schedule, as from mm import",
+    )
+    add(
+        "--merge",
+        action=argparse.BooleanOptionalAction,
+        help="merge adapters into the weights as ComfyUI does (default: with either flag above)",
+    )
+    add(
+        "--data",
+        type=_path,
+        metavar="PATH",
+        help="its held-out rows, or all of it (default: the run's own)",
+    )
+    add("--output", type=_path, metavar="DIR", help="for the report (default: eval in the run)")
     add("--prompts", type=_path, metavar="FILE", help="one a line (default: the held-out captions)")
+    add(
+        "--other-prompts",
+        type=_path,
+        metavar="FILE",
+        help="of other subjects, which should stay as the base makes them",
+    )
     add("--max-prompts", type=int, metavar="N", help="default: 32 captions, or the whole file")
     add("--samples", type=int, default=usual.samples, metavar="N", help="of a prompt (default: 2)")
     _generating(parser)

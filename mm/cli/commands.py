@@ -63,14 +63,15 @@ def sample(arguments: Namespace, progress: Progress) -> None:
 def eval(arguments: Namespace, progress: Progress) -> None:
     from mm.cli import reports
     from mm.config.sources import is_override
-    from mm.evaluation.models import candidates
+    from mm.evaluation.candidates import candidates, default_output
     from mm.evaluation.options import Options
     from mm.evaluation.run import evaluate
 
     a = arguments
     a.overrides = [word for word in a.models if is_override(word) and not Path(word).exists()]
-    options = Options(**{field.name: getattr(a, field.name) for field in fields(Options)})
     names = [word for word in a.models if word not in a.overrides]
+    a.output = a.output or default_output(names)
+    options = Options(**{field.name: getattr(a, field.name) for field in fields(Options)})
     if report := evaluate(candidates(names, options), options, progress):
         show(reports.evaluation(report))
 

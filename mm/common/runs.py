@@ -16,6 +16,7 @@ CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
 INDEX, PARENTS = "index", "parents"
 PREPARED = ".prepared"  # where mm prepare keeps its work, in its output folder
 VERDICT = "verdict.json"  # what mm eval last said of the run
+EVAL = "eval"  # where mm eval puts its report, unless it is given another folder
 EMA_MARK = "@ema"
 BEST_MARK = "@best"
 BEST = "best"  # among the checkpoints: a link to one, or else a file that holds its name
@@ -25,7 +26,7 @@ CHECKPOINT_FILES = re.compile(
 # What a run keeps at its top, and a dataset in the same folder must not take for its own.
 RUN_FILES = re.compile(
     r"checkpoints|config\.json|metrics(-\d+)?(\.damaged)?\.jsonl|index|parents|features|previews"
-    r"|profile|tensorboard|wandb|contact-sheet(-\d+)?\.png|verdict\.json"
+    r"|profile|tensorboard|wandb|contact-sheet(-\d+)?\.png|verdict\.json|eval"
 )
 _NAME = re.compile(r"step-(\d{1,18})")
 _SECTIONS = {"recipe", "options", "data", "train", "parallel", "checkpoint", "logging"}
@@ -70,6 +71,11 @@ def is_run(folder: Path) -> bool:
     return (folder / CHECKPOINTS).is_dir() and bool(
         recorded_config(folder) or any(map(is_checkpoint, list_checkpoints(folder)))
     )
+
+
+def is_eval_folder(folder: Path) -> bool:
+    """Whether it is a run's own folder for reports. No dataset takes its videos for clips."""
+    return folder.name == EVAL and is_run(folder.parent)
 
 
 def followed(path: Path) -> Path:

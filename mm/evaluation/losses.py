@@ -1,9 +1,10 @@
 """`val_loss`, from the samples, noise and code of training's own validation."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from mm.evaluation.samples import version_of, versions_by_kind
 from mm.evaluation.statistics import Estimate, mean
 from mm.evaluation.workspace import Workspace
 from mm.families.base import Expert
-from mm.nn.features import Features, Latents, Tensors
+from mm.nn.features import AUDIO, VIDEO, Features, Latents, Tensors
 from mm.nn.states import Inputs
 from mm.objectives.base import Span
 from mm.recipes.guidance import keep_guidance
@@ -34,12 +35,15 @@ from mm.recipes.losses import stream_losses, total_loss
 from mm.recipes.noising import add_noise
 
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95)
+_STREAMS = (VIDEO, AUDIO)
 _WIDTH = 0.001  # of a level, so that it holds one of a discrete objective's timesteps
 
 
 class Losses(NamedTuple):
     overall: Estimate | None
     by_noise: dict[float, Estimate]
+    # Of the picture and of the sound, unweighted. A clip without sound counts only for the first.
+    by_stream: Mapping[str, Estimate] = MappingProxyType({})
 
 
 def validation_samples(model: Model, held: Dataset) -> list[Sample]:
@@ -63,7 +67,7 @@ def validation_losses(
             [[*version_of(held[s.clip].media), held[s.clip].captions, s] for s in samples],
             [versions_by_kind(held.named_files(s.clip)) for s in samples],
             [held.row_key(s.clip) for s in samples],
-            [draws, config.data.rate, config.condition_probs.model_dump(), LEVELS],
+            [draws, config.data.rate, config.condition_probs.model_dump(), LEVELS, _STREAMS],
         )
     )
     if not (found := space.world.on_main(lambda: space.recall([identity, task]))):
@@ -78,7 +82,12 @@ def validation_losses(
         return mean(losses.double().numpy(), np.arange(len(losses)), basis)
 
     by_noise = {level: estimate(found[str(level)]) for level in LEVELS if str(level) in found}
-    return Losses(estimate(found["all"]), {level: e for level, e in by_noise.items() if e})
+    by_stream = {name: estimate(found[name]) for name in _STREAMS if name in found}
+    return Losses(
+        estimate(found["all"]),
+        {level: loss for level, loss in by_noise.items() if loss},
+        {name: loss for name, loss in by_stream.items() if loss},
+    )
 
 
 def _encode(
@@ -117,7 +126,10 @@ def _encode(
 
 
 def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Workspace) -> Tensors:
-    """Each readable clip's loss: over all noise as in training, and at each level."""
+    """Each readable clip's loss: over all noise as in training, of each stream, and at each level.
+
+    A stream has values only for the clips that have it.
+    """
     config = model.config
     spec = config.spec
     pipeline = model.pipeline
@@ -126,24 +138,28 @@ def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Work
     readable, encoded = _encode(model, held, samples, space)
     empty = pipeline.encode_caption("") if spec.diffusion.keeps_guidance else None
 
-    def loss(predict: Callable[[Inputs], Tensors], features: Features, span: Span) -> float:
+    def loss(
+        predict: Callable[[Inputs], Tensors], features: Features, span: Span
+    ) -> dict[str, float]:
         batch = add_noise([features.each(current().upload)], config, spec, span)
         batch = keep_guidance(batch, spec, predict, empty) if empty else batch
         losses = stream_losses(predict(batch.inputs), batch.targets)
-        return total_loss(losses, spec.diffusion).item()
+        losses["all"] = total_loss(losses, spec.diffusion)
+        return {name: value.item() for name, value in losses.items()}
 
     def losses(
         predict: Callable[[Inputs], Tensors], expert: Expert, sample: Sample
     ) -> dict[str, float]:
         if not (draws := encoded.get(sample)):
             return {}
-        found = {}
+        found = dict[str, float]()
         low, high = spec.diffusion.within(expert.noise)
         if expert.chosen:
-            found["all"] = float(np.mean([loss(predict, draw, expert.noise) for draw in draws]))
+            drawn = [loss(predict, draw, expert.noise) for draw in draws]
+            found = {name: float(np.mean([row[name] for row in drawn])) for name in drawn[0]}
         for level in (level for level in LEVELS if low <= level < high):
             fresh = replace(draws[0], seed=derive(draws[0].seed, str(level)))
-            found[str(level)] = loss(predict, fresh, (level, level + _WIDTH))
+            found[str(level)] = loss(predict, fresh, (level, level + _WIDTH))["all"]
         return found
 
     columns = dict[str, list[list[float]]]()
@@ -151,6 +167,6 @@ def _measure(model: Model, held: Dataset, samples: Sequence[Sample], space: Work
         with pipeline.predicting(number) as predict:
             rows = space.share("val_loss", partial(losses, predict, expert), samples)
         rows = [row for row, fine in zip(rows, readable, strict=True) if fine]
-        for name in rows[0] if rows else ["all"]:
-            columns.setdefault(name, []).append([row[name] for row in rows])
+        for name in {name for row in rows for name in row} if rows else ["all"]:
+            columns.setdefault(name, []).append([row[name] for row in rows if name in row])
     return {name: torch.tensor(rows, dtype=torch.float64).mean(0) for name, rows in columns.items()}

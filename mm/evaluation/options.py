@@ -14,7 +14,7 @@ MAX_VIDEOS = 10_000  # of one model: distances are kept for every pair of them
 
 @dataclass(frozen=True)
 class Options:
-    data: Path
+    data: Path | None  # Without any, the judged run's own.
     output: Path
     overrides: Sequence[str] = ()
     prompts: Path | None = None
@@ -31,6 +31,20 @@ class Options:
     text_model: str | None = None
     train_data: Path | None = None
     train_clips: int = 1000
+    all_checkpoints: bool = False
+    config: Path | None = None
+    merge: bool | None = None  # By default, where `as_used` is so for another reason.
+    other_prompts: Path | None = None
+
+    @property
+    def as_used(self) -> bool:
+        """Whether a LoRA run is judged as its exported file, on the base that is given."""
+        return bool(self.all_checkpoints or self.config or self.merge)
+
+    @property
+    def merges(self) -> bool:
+        """Whether adapters are merged into the weights as ComfyUI merges them."""
+        return self.as_used and self.merge is not False
 
     def __post_init__(self) -> None:
         for flag, value, least, most in (

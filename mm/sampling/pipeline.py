@@ -39,6 +39,7 @@ from mm.sampling.conditions import Sources, encode_sources, require_adapter
 from mm.sampling.denoise import Forward, SampleInputs, Settings
 from mm.sampling.encoding import Encoded, SamplingEncoders
 from mm.sampling.fitting import Fitter
+from mm.sampling.merging import Survival
 from mm.sampling.predictors import Predictors
 from mm.sampling.request import Request, read_request, read_settings
 from mm.sampling.sage import check_sage
@@ -90,8 +91,12 @@ class Pipeline:
         loras: Sequence[LoraSource],
         offload: bool | None,
         earlier: "Pipeline | None" = None,
+        merge: bool = False,
     ) -> None:
-        """It shares with an `earlier` one whatever that reads or encodes, where it is the same."""
+        """It shares with an `earlier` one whatever that reads or encodes, where it is the same.
+
+        With `merge`, the predictor's adapters are rounded into its weights, as ComfyUI does it.
+        """
         self._read_loras: dict[Hashable, ReadLoras] = (
             earlier._read_loras if earlier else defaultdict(ReadLoras)
         )
@@ -118,8 +123,11 @@ class Pipeline:
         self.stages = Stages(self.config)
         stored_in = self.spec.predictor.dtype
         self.precision = DTYPES[stored_in] if stored_in else self.config.dtype
-        self._predictors = Predictors(source, self.config, self.precision, self.loras)
-        adapters = [self._predictors.run_adapter, *self.loras]
+        self._merged_loras = self.stage_loras.shared if merge else []
+        self._predictors = Predictors(
+            source, self.config, self.precision, self.loras, merge, self._merged_loras
+        )
+        adapters = self._predictors.kept_beside()
         self._fitter = Fitter(self.config, self.precision, offload, source.from_files, adapters)
         self._predictors.place(self._fitter.settings.offload, self._fitter.settings.stream_blocks)
         self._encoded: Encoded = earlier._encoded if earlier else Encoded(self.config.train)
@@ -336,7 +344,7 @@ class Pipeline:
         self._make_room_for_predictor()
 
         def passes(stage: int) -> AbstractContextManager[Forward]:
-            changes = self.stage_loras.by_expert(stage)
+            changes = self.stage_loras.by_expert(stage, self._merged_loras)
             return self._predictors.sampling(meshes[stage], changes)
 
         latents = self.stages.sample(passes, samples, settings, progress)
@@ -427,8 +435,18 @@ class Pipeline:
     def predicting(self, index: int) -> Iterator[Callable[[Inputs], Tensors]]:
         """The plain forward pass of one of the predictor's networks, in this process alone."""
         self._make_room_for_predictor()
+        self._predictors.use_sampling_loras(False)
         with self._predictors.running(index, SamplingMesh(self.config, 1, 1)) as predict:
             yield lambda inputs: {name: rows.float() for name, rows in predict(inputs).items()}
+
+    def survival(self) -> Survival | None:
+        """What merging leaves of the last of `loras`, or else of a run's own adapter."""
+        device.use(self.device)
+        return self._predictors.survival()
+
+    def merge_settings(self) -> list[object]:
+        """What decides how its adapters are rounded. Empty if none are merged."""
+        return self._predictors.merge_settings()
 
     def unload(self) -> None:
         """Free the weights. They load again if they are needed."""

@@ -73,14 +73,27 @@ class StageLoras:
     def digests(self) -> list[list[str]]:
         return [[lora.digest() for lora in loras] for loras in self.stages]
 
-    def by_expert(self, stage: int) -> list[list[Change]]:
-        """For each of the predictor's networks, counted from high noise."""
-        return [_changes(self.stages[stage], expert.part) for expert in self._experts]
+    @property
+    def shared(self) -> list[Lora]:
+        """Those that every stage has, at one strength."""
+        return [lora for lora in self.stages[0] if all(_is_in(lora, s) for s in self.stages)]
+
+    def by_expert(self, stage: int, merged: Sequence[Lora] = ()) -> list[list[Change]]:
+        """For each of the predictor's networks, counted from high noise, but for the `merged`."""
+        loras = [lora for lora in self.stages[stage] if not _is_in(lora, merged)]
+        return [_changes(loras, expert.part) for expert in self._experts]
 
     def for_text(self) -> list[TextLoras | None]:
         """For each stage."""
         by_stage = (list(filter(adapts_text, loras)) for loras in self.stages)
         return [TextLoras(loras) if loras else None for loras in by_stage]
+
+
+def _is_in(lora: Lora, others: Sequence[Lora]) -> bool:
+    """The copies of an adapter that was read once share its `updates`."""
+    return any(
+        other.updates is lora.updates and other.strength == lora.strength for other in others
+    )
 
 
 def _changes(loras: Sequence[Lora], part: str) -> list[Change]:
