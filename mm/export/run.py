@@ -106,7 +106,7 @@ def _write_model(
         _check_dense(source)
     files = {}
     if adapters_only:
-        files = _write_adapters(source, folder, comfyui, source.run.manifest.step)
+        files = write_adapters(source, folder, comfyui, source.run.manifest.step)
     elif comfyui:
         files = write_single_files(_without_few_steps(source), folder)
     else:
@@ -167,7 +167,7 @@ def _base_name(expert: Expert, run: Trained) -> str | None:
     return (Path(base.root).name if base.is_local else base.root) if base else None
 
 
-def _write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> dict[str, Path]:
+def write_adapters(source: ModelSource, folder: Path, comfyui: bool, step: int) -> dict[str, Path]:
     assert source.config.lora and source.run
     lora = source.config.lora
     rank, alpha = lora.sizes

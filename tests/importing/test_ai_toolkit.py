@@ -135,14 +135,28 @@ def test_preservation_is_carried_over(here, train, trigger, expected, listed):
         assert "inverted_mask_prior" not in left_out
 
 
+@pytest.mark.parametrize(
+    ("network", "expected"),
+    [
+        ({"type": "lokr", "lokr_factor": 8, "linear": 32}, ("lokr", 8, None)),
+        ({"type": "LoKr", "lokr_factor": -1}, ("lokr", None, None)),
+        ({"type": "dora", "linear": 32}, ("dora", None, 32)),
+    ],
+)
+def test_lokr_and_dora_are_carried_over(here, network, expected):
+    config, left_out = load_tree(toolkit_job(network=network), here)
+    assert (config.lora.type, config.lora.lokr_factor, config.lora.rank) == expected
+    assert "network" not in left_out and "LoKr" not in left_out
+
+
 def test_what_is_switched_on_and_has_no_counterpart_is_listed(here):
     job = toolkit_job(
         datasets=[toolkit_dataset("a", flip_x=True, network_weight=0.5, num_frames=33)],
-        network={"type": "lokr", "dropout": 0.1},
+        network={"type": "lorm", "dropout": 0.1},
         train={"diff_output_preservation": True, "loss_type": "mae", "lr_scheduler": "linear"},
     )
     config, left_out = load_tree(job, here)
-    for word in ("flip_x", "network_weight", "shrink_video", "lokr", "network.dropout", "rises"):
+    for word in ("flip_x", "network_weight", "shrink_video", "lorm", "network.dropout", "rises"):
         assert word in left_out
     assert "train.diff_output_preservation," in left_out
     assert "train.loss_type" in left_out

@@ -195,6 +195,26 @@ def test_kohyas_training_config_with_numbered_folders():
     assert not report.preset and "sd_xl_base" in str(report.left_out)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "arguments", "rank", "expected", "listed"),
+    [
+        ("networks.lokr", ["factor=4"], 8, ("lokr", 4, None), "LoKr's rank"),
+        ("lycoris.kohya", ["algo=lokr", "factor=-1"], 100000, ("lokr", None, None), ""),
+        ("lycoris.kohya", ["algo=locon", "dora_wd=True"], 8, ("dora", None, 8), ""),
+        ("lycoris.kohya", ["algo=loha"], 8, ("lora", None, 8), "loha"),
+    ],
+)
+def test_the_networks_type(module, arguments, rank, expected, listed):
+    write("dataset.toml", DATASET)
+    text = "task = 't2v-1.3B'\ndataset_config = 'dataset.toml'\nnetwork_alpha = 2\n"
+    text += f"network_module = '{module}'\nnetwork_args = {arguments}\nnetwork_dim = {rank}"
+    report, config = convert(write("train.toml", text))
+    assert (config.lora.type, config.lora.lokr_factor, config.lora.rank) == expected
+    lines = [line for line in report.left_out if "network" in line or "LoKr" in line]
+    assert [listed in line for line in lines] == ([True] if listed else [])
+
+
 GUI = """
 train_data_dir = "gone"
 network_module = "networks.lora"

@@ -254,8 +254,9 @@ def test_comfyuis_fused_and_swapped_layers_get_the_trained_weights(
     run = train(job, f"train.output_dir={tmp_path}/run", "data.frames=5", "data.fps=8")
     tensors = load_file(export(run, tmp_path / "comfy.safetensors"))
     model = built(job)
-    for name, stored in runs.stored_many(run, trained(model)).items():
-        trained(model)[name].data = stored
+    weights = {f"predictor.{name}": weight for name, weight in trained(model).items()}
+    for name, stored in runs.stored_many(run, weights).items():
+        weights[name].data = stored
     block = model.transformer_blocks[0]
 
     def matrices(*layers):

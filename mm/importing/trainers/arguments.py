@@ -37,6 +37,7 @@ _WITHOUT_EFFECT = (
     *("huber_c", "huber_scale", "huber_schedule", "multires_noise_discount", "noise_offset_type"),
     *("logging_dir", "save_precision", "save_state", "sample_sampler", "bucket_reso_steps"),
 )
+_WHOLE_LOKR_RANK = 4096  # A rank that no factor is large enough for asks for a whole one.
 _NUMBER = re.compile(r"\d*\.?\d+(?:e[-+]?\d{1,2})?", re.IGNORECASE)
 _PROMPT_OPTIONS = {"s": "sample_steps", "d": "seed", "l": "cfg_scale", "n": "negative_prompt"}
 
@@ -70,19 +71,39 @@ def _network(translation: Translation, table: Table) -> None:
     if not ("network_module" in table or "network_dim" in table):
         training.set_no_lora(translation)
         return
-    if arguments := table.get("network_args", list[str] | str):
-        items = arguments.split() if isinstance(arguments, str) else arguments
-        names = [item.partition("=")[0].strip() for item in items]
-        translation.leave_out(f"The network's argument(s) {some(names, 8)}.")
-    module = table.get("network_module", str, "")
-    if re.search(r"lycoris|loha|lokr|oft|dylora", module):
-        translation.leave_out(f"The network {module}. mm trains a plain LoRA of the same rank.")
+    given = table.get("network_args", list[str] | str, [])
+    items = (item.partition("=") for item in (given.split() if isinstance(given, str) else given))
+    arguments = {name.strip(): value.strip().lower() for name, _, value in items}
+    is_lokr = _network_type(translation, table, arguments) == "lokr"
+    if arguments:
+        translation.leave_out(f"The network's argument(s) {some(list(arguments), 8)}.")
     start = translation.path(table, "network_weights")
     translation.set("lora.from_pretrained", start)
-    if not (start and table.get("dim_from_weights", bool)):
+    if not (start and table.get("dim_from_weights", bool)) and not is_lokr:
         # Both trainers scale by 1 / rank unless they are given an alpha. An alpha of 0 is the rank.
         rank = table.get("network_dim", int, 4)
         training.set_lora(translation, rank, table.get("network_alpha", float, 1.0) or None)
+
+
+def _network_type(translation: Translation, table: Table, arguments: dict[str, str]) -> str:
+    """Pops the arguments that it carries over. LyCORIS names its type in one of them."""
+    module = table.get("network_module", str, "")
+    kind = arguments.pop("algo", "lora") if "lycoris" in module else module.rpartition(".")[2]
+    if kind == "lokr":
+        table.ignore("network_alpha")
+        is_whole = arguments.pop("full_matrix", "") == "true"
+        is_whole |= table.get("network_dim", int, 4) >= _WHOLE_LOKR_RANK
+        factor = None
+        if re.fullmatch(r"-?\d{1,4}", arguments.get("factor", "")):
+            factor = int(arguments.pop("factor"))
+        training.set_lokr(translation, factor, is_whole)
+    elif "lycoris" in module and kind in ("lora", "locon"):
+        if arguments.pop("dora_wd", "") == "true":
+            translation.set("lora.type", "dora")
+    elif re.search(r"lycoris|loha|oft|dylora", module):
+        name = f"{module} ({kind[:20]})" if "lycoris" in module else module
+        translation.leave_out(f"The network {name}. mm trains a plain LoRA of the same rank.")
+    return kind
 
 
 def _optimizer(translation: Translation, table: Table) -> None:

@@ -183,6 +183,10 @@ def _adapter(translation: Translation, table: Table) -> None:
     if (kind := table.get("type", str, "lora")) == "lora":
         training.set_lora(translation, table.get("rank", int, 16))
         translation.set("lora.from_pretrained", translation.path(table, "init_from_existing"))
+    elif kind == "lokr":
+        table.ignore("rank")
+        training.set_lokr(translation, table.get("decompose_factor", int), is_whole=False)
+        translation.set("lora.from_pretrained", translation.path(table, "init_from_existing"))
     else:
         training.set_lora(translation, 16)
         translation.leave_out(f"The adapter type {kind}. mm trains a plain LoRA, of rank 16.")

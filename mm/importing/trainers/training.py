@@ -26,6 +26,15 @@ def set_lora(translation: Translation, rank: int | None, alpha: float | None = N
         translation.set("lora.alpha", alpha)
 
 
+def set_lokr(translation: Translation, factor: int | None, is_whole: bool) -> None:
+    """`is_whole` says whether the second factor is never split into two of a low rank."""
+    translation.set("lora.type", "lokr")
+    if factor and factor > 0:
+        translation.set("lora.lokr_factor", factor)
+    if not is_whole:
+        translation.leave_out("The LoKr's rank and alpha. mm trains its second factor whole.")
+
+
 def set_no_lora(translation: Translation) -> None:
     """The TOML trainers keep every checkpoint, as mm does only for a LoRA."""
     translation.set("checkpoint.keep", 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 from mm.importing.trainers.ai_toolkit.model import UNETS, architecture
 from mm.importing.trainers.model import set_part
 from mm.importing.trainers.table import Table
-from mm.importing.trainers.training import set_lora, set_no_lora
+from mm.importing.trainers.training import set_lokr, set_lora, set_no_lora
 from mm.importing.trainers.translation import Translation
 from mm.loading.resolve import load_config
 from mm.nn.lora import targets
@@ -18,14 +18,17 @@ def read_network(translation: Translation, network: Table, model: Table, arch: s
         set_no_lora(translation)
         return
     kind = network.get("type", str, "lora").lower()
-    if kind not in ("lora", "locon"):
+    if kind == "dora":
+        translation.set("lora.type", "dora")
+    elif kind not in ("lora", "locon", "lokr"):
         translation.leave_out(f"The network type {kind[:20]}. mm trains a plain LoRA.")
     rank = network.get("rank", int, network.get("linear", int, 4))
     alpha = network.get("linear_alpha", float, network.get("alpha", float))
-    if architecture(model) in UNETS:
+    if kind == "lokr":
+        is_whole = network.get("lokr_full_rank", bool, True)
+        set_lokr(translation, network.get("lokr_factor", int), is_whole)
+    elif architecture(model) in UNETS:
         set_lora(translation, rank, alpha or 1)
-        if network.get("conv", int):
-            translation.leave_out("network.conv: mm adapts linear layers only.")
     else:
         set_lora(translation, rank)
         if alpha not in (None, rank):
@@ -33,6 +36,8 @@ def read_network(translation: Translation, network: Table, model: Table, arch: s
                 f"ai-toolkit ignores the alpha of {alpha:g} for a transformer and uses the rank. "
                 "So does this config."
             )
+    if architecture(model) in UNETS and network.get("conv", int):
+        translation.leave_out("network.conv: mm adapts linear layers only.")
     network.ignore("conv", "conv_alpha", "lokr_full_rank", "lokr_factor", "layer_offloading")
     network.ignore("split_multistage_loras", "old_lokr_format")
     if not network.get("transformer_only", bool, True):
