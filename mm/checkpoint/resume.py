@@ -12,6 +12,7 @@ from mm.config.data import DataConfig
 from mm.config.keys import Key, Resume, declared_keys, names_with
 from mm.config.values import Section
 from mm.data.changes import Changes, different_dataset
+from mm.loading import training_adapters
 from mm.loading.config import Config
 from mm.loading.recipe import RecipeSchema, recipe_of
 from mm.loading.sections import KINDS
@@ -83,6 +84,17 @@ def check_weights(
         raise UserError(
             f"{folder} holds a different model: the weights that it started from have changed "
             f"for {some(parts)}. {_FIX}"
+        )
+
+
+def check_training_adapters(folder: Path, saved: Manifest, digests: Mapping[str, str]) -> None:
+    """Unlike other weights, a run that records none has none."""
+    key = training_adapters.KEY
+    if saved.weights.get(key) != digests.get(key):
+        before = (saved.config.get("lora") or {}).get("training_adapters")
+        raise UserError(
+            f"{folder} holds a different model: the files or strengths in {key} are not those that "
+            f"it trained with ({some(before or ['none'])}). {_FIX}"
         )
 
 

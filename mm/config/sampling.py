@@ -53,7 +53,7 @@ Sigmas = Annotated[
     BeforeValidator(_split_at_commas),
     AfterValidator(_falling_to_zero),
 ]
-_Loras = Annotated[
+Loras = Annotated[
     list[Annotated[PathOrHubId, AfterValidator(_absolute_lora)]],
     Field(max_length=64),
     BeforeValidator(_as_list),
@@ -68,14 +68,14 @@ class SamplingConfig(Section):
     batch_guidance: bool | None = per_job(None, "Run the prompt and its negative as one batch.")
     tiled_decoding: bool | None = per_job(None, "Decode in tiles, which alters pictures a bit.")
     sage_attention: bool = per_job(False, "Use SageAttention, which is faster and approximate.")
-    loras: _Loras = free([], "Adapters that are on only while sampling, each as in `--lora`.")
+    loras: Loras = free([], "Adapters that are on only while sampling, each as in `--lora`.")
     upscaler: _Weights | None = free(
         None, "LTX-2's latent upscaler, for a first stage at a smaller size and a second one."
     )
     refine_sigmas: Sigmas = free(
         [0.909375, 0.725, 0.421875, 0.0], "The second stage's noise levels, ending in 0."
     )
-    refine_loras: _Loras | None = free(None, "The second stage's adapters, if they differ.")
+    refine_loras: Loras | None = free(None, "The second stage's adapters, if they differ.")
     refine_sampler: FlowSampler | None = free(None, "The second stage's sampler, if it differs.")
     refine_guidance: Amount = free(1.0, "The second stage's guidance.")
 

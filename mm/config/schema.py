@@ -14,13 +14,14 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from mm.common.errors import UserError, nearest, some
+from mm.config.blocks import Blocks
 from mm.config.conditions import ConditionsConfig
 from mm.config.data import DataConfig
 from mm.config.datasets import DataPath
 from mm.config.keys import fixed, free, per_job, tunable
 from mm.config.origins import Origins, flatten
 from mm.config.registry import RECIPES, is_plugin
-from mm.config.sampling import SamplingConfig
+from mm.config.sampling import Loras, SamplingConfig
 from mm.config.values import (
     MAX_BATCH,
     Amount,
@@ -176,7 +177,14 @@ class LoraConfig(Section):
     target_modules: _Names | None = fixed(
         None, "Endings of layers' names. Left out, the blocks' attention and feed-forward layers."
     )
+    blocks: Blocks | None = fixed(
+        None, "The blocks that get adapters, counted from 0, such as `10-39`. Left out, all."
+    )
+    dropout: Beta = tunable(0.0, "The share of each adapter's rank that a sample trains without.")
     from_pretrained: PathOrHubId | None = free(None, "A file, folder, hub id or run to start from.")
+    training_adapters: Loras = free(
+        [], "Frozen adapters that are on only while training. On a resume, their files may move."
+    )
 
     @property
     def sizes(self) -> tuple[int, float]:

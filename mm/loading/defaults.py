@@ -15,7 +15,8 @@ from mm.loading.config import Config
 from mm.loading.lora import locate, start
 from mm.loading.recipe import recipe_of
 from mm.loading.skipping import check_model
-from mm.nn.lora import targets
+from mm.nn.lora import block_of, chosen_blocks, dropout_layers, targets
+from mm.nn.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,15 @@ def complete_lora(config: Config) -> None:
     """Fill in the rank and alpha, and refuse targets that name no layer."""
     if lora := config.lora:
         _complete_size(lora)
-        targets(config.spec.predictor.build(), lora.target_modules)
+        _check_layers(config.spec.predictor.build(), lora)
+
+
+def _check_layers(model: Model, lora: LoraConfig) -> None:
+    if not dropout_layers(model, lora) and lora.dropout:
+        raise UserError(
+            "lora.dropout is for the layers in the blocks, and lora.target_modules names none of "
+            "those. Remove it."
+        )
 
 
 def _complete_size(lora: LoraConfig) -> None:
@@ -100,13 +109,35 @@ def complete_lora_from_start(config: Config) -> None:
     adapters = start.adapters(lora.from_pretrained, predictor, log.warning).values()
     needed = {layer for adapter in adapters for layer in adapter}
     layers = predictor.build()
-    if lora.target_modules is None and needed != set(targets(layers, None)):
-        lora.target_modules = sorted(needed)
+    if lora.blocks is not None:
+        _check_blocks_cover(layers, lora, needed)
+    if lora.target_modules is None and needed != set(targets(layers, None, lora.blocks)):
+        # With `blocks`, all of those get the kinds of layer that the start adapts.
+        kinds = {_within_block(layers, name) for name in needed} if lora.blocks else needed
+        lora.target_modules = sorted(kinds)
     start.complete_type(lora, list(adapters), predictor, bool(config.given("lora.type")))
     _complete_size(lora)
-    if left_out := sorted(needed - set(targets(layers, lora.target_modules))):
+    if left_out := sorted(needed - set(targets(layers, lora.target_modules, lora.blocks))):
         raise UserError(
             f"lora.target_modules leaves out {some(left_out, 3)} of {lora.from_pretrained}."
+        )
+    _check_layers(layers, lora)
+
+
+def _within_block(model: Model, layer: str) -> str:
+    block = block_of(model, layer)
+    return layer.removeprefix(f"{block}.") if block else layer
+
+
+def _check_blocks_cover(model: Model, lora: LoraConfig, needed: set[str]) -> None:
+    assert lora.blocks is not None
+    chosen = chosen_blocks(model, lora.blocks)
+    homes = {name: block_of(model, name) for name in sorted(needed)}
+    if left_out := [name for name, block in homes.items() if block and block not in chosen]:
+        raise UserError(
+            f"lora.blocks={lora.blocks} leaves out {some(left_out, 3)} of {lora.from_pretrained}, "
+            "whose changes would be lost. Widen it, or give that adapter to both "
+            "lora.training_adapters and sampling.loras instead, which keeps it frozen."
         )
 
 

@@ -45,6 +45,8 @@ PARTS = (
 # What weights with built-in guidance need of the objective that they were trained with.
 _DISTILLED = ("distilled_guidance", "sampler", "sample_steps", "sample_guidance")
 
+_OWN_TO_A_RUN = ("dropout", "training_adapters")
+
 
 class Parent(NamedTuple):
     name: str  # one checkpoint, so that it stays the same when its own run goes on
@@ -146,7 +148,7 @@ def inherit(tree: Tree, stated: frozenset[str]) -> Tree:
         saved.pop(LOW_NOISE, None)  # the parent has both experts
         source = {"from_pretrained": parent.name, "subfolder": None}
         tree = tree | {"predictor": merge(saved, predictor) | source}
-    for key in KEYS:
+    for key in (*KEYS, "lora.training_adapters"):
         tree = _with_best_named(tree, key)
     return _with_adapters(tree, parent)
 
@@ -183,6 +185,8 @@ def _with_adapters(tree: Tree, parent: Parent | None) -> Tree:
             raise UserError(f"lora.from_pretrained: {name} is not a LoRA run. Use from_pretrained.")
         with reading_config_of(split_ema(start.name)[0]):
             validate(LoraConfig, adapters, "lora")
+        if not start.under_way:  # These say how that run trained, and not what its adapter is.
+            adapters = {k: v for k, v in adapters.items() if k not in _OWN_TO_A_RUN}
         given = {key: value for key, value in lora.items() if value is not None}
         source = {"from_pretrained": f"{start.name}{expert and '@'}{expert}"}
         tree = tree | {

@@ -169,7 +169,7 @@ class ModelSource:
         moved = any(key.endswith("from_pretrained") for key in flatten(combine(overrides)))
         base = run.predictor.from_pretrained
         if saved["lora"]:
-            tree["lora"] = saved["lora"] | {"from_pretrained": None}
+            tree["lora"] = saved["lora"] | {"from_pretrained": None, "training_adapters": []}
         elif moved and all(expert.chosen for expert in run.predictor.experts()):
             base = None  # the predictor's first source need not exist
         tree["predictor"] = tree["predictor"] | {"from_pretrained": base}

@@ -118,7 +118,7 @@ class Trained:
         outline = expert.config.build()
         layers = linear_layers(outline)
         trained_on = self.predictor.tensor_shapes() if expert.config.forms() else None
-        names = targets(outline, lora.target_modules)
+        names = targets(outline, lora.target_modules, lora.blocks)
         for name in names:
             outputs, inputs = layers[name].weight.shape
             if trained_on and trained_on.get(f"{name}.weight") != (outputs, inputs):

@@ -1,5 +1,6 @@
 """LoRA, LoKr and DoRA adapters: what they hold, which layers get one, and merging them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -7,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mm.common.errors import UserError, did_you_mean
+from mm.config.blocks import block_numbers
+from mm.config.schema import LoraConfig
 from mm.nn.model import Model
+from mm.nn.transformer import Transformer
 from mm.weights.shards import Shard
 from mm.weights.source import WeightSource
 
@@ -112,7 +116,57 @@ def linear_layers(model: Model) -> dict[str, nn.Linear]:
     return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
 
 
-def targets(model: Model, requested: Sequence[str] | None) -> list[str]:
+def targets(model: Model, requested: Sequence[str] | None, blocks: str | None = None) -> list[str]:
+    """The layers that `lora.target_modules` and `lora.blocks` choose in a whole model."""
+    layers = _with_endings(model, requested)
+    if blocks is None:
+        return layers
+    chosen = tuple(f"{block}." for block in chosen_blocks(model, blocks))
+    kept = {name for name in layers if name.startswith(chosen)}
+    for ending in requested or ():
+        named = _with_endings(model, [ending])
+        if not any(block_of(model, name) for name in named):
+            kept.update(named)  # It can only mean these, such as an embedder's layers.
+        elif kept.isdisjoint(named):
+            raise UserError(
+                f"lora.blocks={blocks} leaves out every layer that ends in {ending}, which "
+                "lora.target_modules has."
+            )
+    if not any(name.startswith(chosen) for name in kept):
+        raise UserError(f"lora.target_modules names no layer in lora.blocks={blocks}.")
+    return [name for name in layers if name in kept]
+
+
+def chosen_blocks(model: Model, blocks: str) -> list[str]:
+    """The names of the blocks that `lora.blocks` means."""
+    if not isinstance(model, Transformer):
+        raise UserError(
+            "lora.blocks: a UNet has no row of blocks. Name its layers in lora.target_modules."
+        )
+    numbers = model.block_numbers()
+    wanted = block_numbers(blocks)
+    if max(wanted) > (last := max(numbers.values())):
+        raise UserError(f"lora.blocks has {max(wanted)}, and this model's blocks are 0 to {last}.")
+    return [name for name, number in numbers.items() if number in wanted]
+
+
+def block_of(model: Model, layer: str) -> str | None:
+    """The block of a transformer's row that holds this layer, if any does."""
+    for holder in model.block_lists if isinstance(model, Transformer) else ():
+        if found := re.match(rf"{re.escape(holder)}\.\d+(?=\.)", layer):
+            return found[0]
+    return None
+
+
+def dropout_layers(model: Model, config: LoraConfig) -> list[str]:
+    """Those in the row of blocks, where the first axis is known to be the samples. A UNet's all."""
+    layers = targets(model, config.target_modules, config.blocks)
+    if not isinstance(model, Transformer):
+        return layers
+    return [name for name in layers if block_of(model, name)]
+
+
+def _with_endings(model: Model, requested: Sequence[str] | None) -> list[str]:
     """By default, every attention and feed-forward projection in the blocks."""
     layers = list(linear_layers(model))
     if requested is None:

@@ -1,7 +1,7 @@
 """What any module offers so that a network can be built from it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from mm.nn.layers import TokenWise
 from mm.weights.shards import Shard
 
 OWN_ADAPTER = "default"  # as peft names it
+TRAINING_ADAPTER = "training_adapter"  # a layer's child, which no file or checkpoint holds
 _ADAPTER = re.compile(r"(\.(?:lora_[AB]|lora_growth|lokr_w[12]))\.(\w+)(?=\.)")
 
 
@@ -20,6 +21,7 @@ class Model(nn.Module):
     pre_process = post_process = True  # whether it is a pipeline's first stage, and its last
     adapter: str | None = OWN_ADAPTER  # the one in use, if it has any
     fp32_matrices: tuple[str, ...] = ()  # a block's layers that are never held rounded
+    merged_updates: Sequence[Any] = ()  # what `lora.training_adapters` added to its parameters
 
     def use_adapter(self, name: str | None) -> None:
         """For running, and for `named_weights`. None leaves the base alone."""
@@ -39,6 +41,7 @@ class Model(nn.Module):
         return {
             _ADAPTER.sub(r"\1", name.replace(".base_layer.", ".")): weight
             for name, weight in self.named_parameters()
+            if f".{TRAINING_ADAPTER}." not in name
             if not (found := _ADAPTER.search(name)) or found[2] == self.adapter
         }
 

@@ -3,6 +3,7 @@
 Every other model has a single one, which makes all of this a plain network.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,7 +15,8 @@ from mm.families.spec import ModelSpec
 from mm.job import Job
 from mm.loading.config import Config
 from mm.loading.rounding import check_frozen_base
-from mm.loading.weights import fill_adapters, fill_base
+from mm.loading.training_adapters import read_training_adapters
+from mm.loading.weights import fill_adapters, fill_base, open_weights
 from mm.nn.model import Model
 from mm.nn.predictor import Predictor
 from mm.nn.tiles import Sparsity
@@ -22,7 +24,10 @@ from mm.objectives.base import Span
 from mm.parallel.network import Network
 from mm.transforms.order import Build, build_model
 from mm.transforms.streaming import Slots
+from mm.transforms.training_adapters import fill_training_adapters
 from mm.weights.shards import local
+
+log = logging.getLogger(__name__)
 
 
 class Census(NamedTuple):
@@ -60,13 +65,16 @@ def index_at(spec: ModelSpec, timestep: float) -> int:
 
 def build_predictor(config: Config, expert: Expert) -> Predictor:
     """A predictor to train in one process, with its first weights. Nothing is compiled."""
+    frozen = read_training_adapters(config, log.warning).get(expert.suffix)
 
     def fill(predictor: Model) -> None:
         fill_base(predictor, expert, config.train.seed)
         if config.lora:
             fill_adapters(predictor, expert, config)
+        if frozen:
+            fill_training_adapters(predictor, frozen, open_weights(expert, config.train.seed))
 
-    build = Build(config, config.dtype, expert.config, eager=True)
+    build = Build(config, config.dtype, expert.config, training_adapters=frozen, eager=True)
     return build_model(expert.config.build(), build, fill)
 
 
@@ -83,6 +91,8 @@ class Experts(Network):
         """
         self._job = job
         self._start_from = start_from
+        # The job's checks have warned already.
+        self._training_adapters = read_training_adapters(job.config, log.debug)
         self._experts = [
             expert
             for expert in job.config.spec.predictor.experts()
@@ -194,6 +204,7 @@ class Experts(Network):
             weights=origin.config,
             slots=slots,
             adapters=adapters,
+            training_adapters=self._training_adapters.get(expert.suffix),
         )
 
     def _fill(self, expert: Expert, frozen: bool, predictor: Model) -> None:
@@ -204,3 +215,6 @@ class Experts(Network):
             fill_base(predictor, self._origin(expert), config.train.seed)
         if config.lora and not frozen and not resuming:
             fill_adapters(predictor, self._origin(expert), config)
+        if adapters := self._training_adapters.get(expert.suffix):
+            base = open_weights(self._origin(expert), config.train.seed)
+            fill_training_adapters(predictor, adapters, base)

@@ -18,6 +18,7 @@ from mm.distributed.mesh import Mesh
 from mm.distributed.packing import pack, unpack
 from mm.families.base import PredictorConfig
 from mm.job import Job
+from mm.loading.training_adapters import TrainingAdapters
 from mm.nn.features import Tensors
 from mm.nn.gradients import needs_gradients
 from mm.nn.model import OWN_ADAPTER, Model
@@ -89,11 +90,12 @@ class Network:
         weights: PredictorConfig | None = None,
         slots: Slots | None = None,
         adapters: Sequence[str] = (),
+        training_adapters: TrainingAdapters | None = None,
     ) -> None:
         """With `fill`, the module is created on the meta device, so that only this rank's pieces
         take memory. Unless it is `sharded`, every rank keeps all of it. A predictor that names its
         `weights` can be quantised and streamed, through `slots` if it shares them. With a LoRA, it
-        has room for these further `adapters`."""
+        has room for these further `adapters`. `fill` also fills any `training_adapters`."""
         self.mesh = job.mesh
         self.layout = job.mesh.layout
         self.dtype = job.config.dtype
@@ -118,6 +120,7 @@ class Network:
                 stage=blocks,
                 recompute=list(islice(modes, len(blocks))),
                 adapters=adapters,
+                training_adapters=training_adapters,
                 slots=slots,
             )
             self.stages.append(build_model(model, build, fill))

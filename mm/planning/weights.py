@@ -1,5 +1,6 @@
 """What a predictor's weights take, and where they are when some blocks are streamed."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
@@ -13,6 +14,7 @@ import torch
 from mm.device.transfer import host_bytes
 from mm.loading.config import Config
 from mm.loading.lora.shapes import trained_shapes
+from mm.loading.training_adapters import read_training_adapters
 from mm.nn.lora import linear_layers, targets
 from mm.nn.predictor import Predictor
 from mm.nn.projected import ProjectedLinear, projected_layers
@@ -23,6 +25,9 @@ from mm.optim.eight_bit import state_bytes
 from mm.parallel.experts import census
 from mm.transforms.order import Build, build_model
 from mm.transforms.streaming import RING, streamed
+from mm.transforms.training_adapters import branches_of
+
+log = logging.getLogger(__name__)
 
 
 class Weights(NamedTuple):
@@ -42,9 +47,16 @@ class PredictorWeights:
 
     def __init__(self, config: Config, precision: torch.dtype, from_files: bool = True) -> None:
         self._config = config
-        self.build = Build(config, precision, census(config).first, from_files, eager=True)
+        self._build = Build(config, precision, census(config).first, from_files, eager=True)
         self.blocks = cache(self._blocks)
         self.frozen_model = cache(self._frozen_model)
+
+    @cached_property
+    def build(self) -> Build:
+        """With two experts, it has the larger of their training adapters."""
+        adapters = read_training_adapters(self._config, log.debug).values()
+        largest = max(adapters, key=lambda each: each.size, default=None)
+        return replace(self._build, training_adapters=largest)
 
     @cached_property
     def model(self) -> Predictor:
@@ -60,7 +72,7 @@ class PredictorWeights:
     @cached_property
     def lora_layers(self) -> list[str]:
         lora = self._config.lora
-        return targets(self.model, lora.target_modules) if lora else []
+        return targets(self.model, lora.target_modules, lora.blocks) if lora else []
 
     def adapters_in(self, block: str) -> int:
         return sum(layer.startswith(f"{block}.") for layer in self.lora_layers)
@@ -75,6 +87,14 @@ class PredictorWeights:
             return 0
         blocks = self.model.named_blocks()
         return len(list(takewhile(lambda block: not self.adapters_in(block), blocks)))
+
+    @cached_property
+    def backward_share(self) -> float:
+        """The share of the row of blocks that a backward pass goes through."""
+        if not isinstance(self.model, Transformer):
+            return 1.0
+        reached = len(self.model.own_blocks()) - self.forward_only
+        return min(1.0, reached / len(self.model.row_blocks()))
 
     def _frozen_model(self) -> Predictor:
         return build_model(deepcopy(self.model), replace(self.build, frozen=True))
@@ -102,6 +122,9 @@ class PredictorWeights:
             frozen[f"{name}.weight"] += projection.basis.nbytes
             if lora:
                 sizes[f"{name}.weight"] = projection.weight.numel() + projection.basis.numel()
+        for layer, branch in branches_of(self.frozen_model()).items():
+            frozen[f"{layer}.weight"] += sum(weight.nbytes for weight in branch.parameters())
+            sizes[f"{layer}.weight"] += sum(weight.numel() for weight in branch.parameters())
         found = {}
         for name, weight in self.model.named_parameters():
             trained = adapted.get(name, []) if lora else [tuple(weight.shape)]

@@ -19,6 +19,7 @@ from mm.nn.routing import Routing
 from mm.nn.states import Inputs, Stream
 from mm.objectives.base import Noised, Span
 from mm.objectives.stratified import stratified_generator
+from mm.transforms.dropout import draw_masks
 
 REDUCED = "mm.reduced"  # marks the nodes of autograd's graph at which a `reduce` ends
 
@@ -126,6 +127,7 @@ def add_noise(
         fps=config.data.rate,
         routing=routing,
         streams=streams,
+        lora_masks=draw_masks(config, [sample.seed for sample in samples]),
     )
     videos = [sample.video for sample in noised]
     weights = [

@@ -15,6 +15,7 @@ from mm.data.feeds.features import FeatureFeed
 from mm.data.splits import Clips
 from mm.data.store import recorded_digests
 from mm.job import Job
+from mm.loading import training_adapters
 from mm.loading.config import Config
 from mm.loading.preserve import is_held, step_passes
 from mm.loading.recipe import MODEL_SECTIONS, Passes
@@ -26,6 +27,7 @@ from mm.nn.transformer import Transformer
 from mm.optim.adamw import AdamW, Trainable, Update
 from mm.parallel.experts import Experts, require_one_trained
 from mm.parallel.network import LossFn, Network
+from mm.planning.weights import PredictorWeights
 from mm.recipes.base import Recipe, StepResult
 from mm.recipes.checks import check_predictor, check_store
 from mm.recipes.guidance import keep_guidance
@@ -88,7 +90,8 @@ class SoraRecipe(Recipe):
             # The checkpoint replaces the predictor's first weights, so they need not be fetched.
             parts = {k: p for k, p in parts.items() if PREDICTOR not in k or p.is_cached()}
         recorded = recorded_digests(config)
-        return {key: recorded.get(key) or part.weights_digest() for key, part in parts.items()}
+        digests = {key: recorded.get(key) or part.weights_digest() for key, part in parts.items()}
+        return digests | training_adapters.digests(config)
 
     @classmethod
     def missing_weights(cls, config: Config) -> str | None:
@@ -110,6 +113,7 @@ class SoraRecipe(Recipe):
         keeps_guidance = self._keeps_guidance(config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
         self._previewer = Previewer(self.feed) if config.preview else None
+        self._backward_share = PredictorWeights(config, config.dtype).backward_share
         self._taken_names = {OWN_ADAPTER}  # of its networks and modules
         self._added_networks: list[Network] = []
         self._added_modules: list[AddedModule] = []
@@ -295,7 +299,7 @@ class SoraRecipe(Recipe):
         config = self.config
         shapes = Counter(sample.shape for sample in self.feed.samples(step))
         forward = sum(count * self.feed.flops(shape, sparsity) for shape, count in shapes.items())
-        work = step_passes(config, step).work(bool(config.lora))
+        work = step_passes(config, step).work(bool(config.lora), self._backward_share)
         return forward * work * config.data.clips_per_sample
 
     def _logged_streams(self) -> tuple[str, ...]:

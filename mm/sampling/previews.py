@@ -41,6 +41,7 @@ from mm.sampling.stages import Stages
 from mm.sampling.step_cache import Peers
 from mm.sampling.triggers import with_trigger
 from mm.transforms.lora_overlay import on_predictor
+from mm.transforms.training_adapters import without_training_adapters
 
 T = TypeVar("T")
 _ROWS_AHEAD = 32  # of later previews, whose captions are encoded while the encoders are loaded
@@ -275,7 +276,11 @@ class Previewer:
         def forward(stage: int, inputs: Inputs, call: Pass) -> Tensor | Tensors:
             network = variant.network.at(call.timestep)
             changes = self._loras.by_expert(stage)[index_at(config.spec, call.timestep)]
-            with on_predictor(network.stages, changes), _cached(network, call):
+            with (
+                without_training_adapters(network.stages) as undoing,
+                on_predictor(network.stages, [undoing, *changes]),
+                _cached(network, call),
+            ):
                 return network(inputs)
 
         def passes(stage: int) -> AbstractContextManager[Forward]:

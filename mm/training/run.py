@@ -32,6 +32,7 @@ from mm.distributed.mesh import Mesh
 from mm.distributed.world import World, connect
 from mm.families.capabilities import require, supports
 from mm.job import Job
+from mm.loading import training_adapters
 from mm.loading.config import Config
 from mm.loading.recipe import recipe_of
 from mm.loading.skipping import check_recipe
@@ -195,6 +196,7 @@ def _start(
     read_loras = ReadLoras()
     if not (saved and _is_finished(config, saved)):
         world.on_main(lambda: check_loras(config, read_loras))
+        world.on_main(lambda: _check_training_adapters(config, last))
     data = kind.data_type(config, world, progress)
     notes = Tree()
     config = data.completed(config)
@@ -240,6 +242,13 @@ def _start(
                 f"choose: {error}\nUse smaller clips, train.micro_batch_size=1 or more devices."
             )
     log.info("Trained to step %d in %s%s.", config.train.steps, run, data.summary())
+
+
+def _check_training_adapters(config: Config, last: tuple[Path, Manifest] | None) -> None:
+    """Refuse those that are missing, do not fit, or are not the ones that the run began with."""
+    training_adapters.read_training_adapters(config, log.warning)
+    if last:
+        resume.check_training_adapters(*last, training_adapters.digests(config))
 
 
 def _with_parents(config: Config, world: World, fresh: bool) -> Config:

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mm.loading.lora.shapes import LokrShapes
+from mm.nn.dropout import Droppable
 from mm.nn.lora import Kronecker
 from mm.nn.model import OWN_ADAPTER
 from mm.transforms.lora_parts import for_each, split_of
 
 
-class LokrLinear(nn.Module):
+class LokrLinear(Droppable, nn.Module):
     """peft forms the product, which is as large as the weight. Here the factors apply in turn.
 
     Under tensor parallelism every rank holds both factors whole.
@@ -51,6 +52,7 @@ class LokrLinear(nn.Module):
         x = split.for_my_outputs(split.all_inputs(x.to(output.dtype)))
         # The second factor acts within each group of inputs, and the first one mixes the groups.
         groups = F.linear(x.unflatten(-1, (first.shape[1], second.shape[1])), second)
+        groups = self.dropped(groups)
         update = F.linear(groups.mT, first).mT.flatten(-2)
         return output + split.my_outputs(update)
 

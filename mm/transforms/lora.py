@@ -28,7 +28,7 @@ def inject(
     `more` names further adapters of the same size, which take turns with the model's own.
     `naming` tells a LoKr which layers ComfyUI fuses.
     """
-    names = targets(model, config.target_modules) if names is None else names
+    names = targets(model, config.target_modules, config.blocks) if names is None else names
     model.requires_grad_(False).store_matrices_in(base_dtype)
     if not names:
         return

@@ -215,7 +215,7 @@ def _whole(weight: Any) -> Tensor:
 def _whole_linear(cut: Any) -> nn.Linear:
     outputs, inputs = cut.weight.shape
     layer = nn.Linear(inputs, outputs, bias=cut.bias is not None, device="meta")
-    for name, weight in cut.named_parameters():
+    for name, weight in cut.named_parameters(recurse=False):
         setattr(layer, name, _frozen(_whole(weight)))
     return layer
 

@@ -21,6 +21,7 @@ from mm.families.base import PredictorConfig
 from mm.loading.config import Config
 from mm.loading.projection import project
 from mm.loading.quantized import formats_of
+from mm.loading.training_adapters import TrainingAdapters
 from mm.nn.lora import linear_layers
 from mm.nn.model import Model
 from mm.nn.quantized import quantize
@@ -28,11 +29,13 @@ from mm.nn.transformer import Transformer
 from mm.nn.wrapping import wrap_forward
 from mm.transforms.compile import compile_block, share_first_graph
 from mm.transforms.context_parallel import split_tokens
+from mm.transforms.dropout import add_dropout
 from mm.transforms.graphs import Graphs, graphed_blocks, graphed_whole
 from mm.transforms.lora import inject
 from mm.transforms.offload import offloaded
 from mm.transforms.recompute import recompute_block, waiting
 from mm.transforms.streaming import Slots, WeightStream
+from mm.transforms.training_adapters import add_branches
 from mm.weights.shards import is_distributed
 
 M = TypeVar("M", bound=Model)
@@ -53,6 +56,7 @@ class Build:
     recompute: Sequence[Recompute] = ()  # for each of those; none by default
     lora_layers: Sequence[str] | None = None  # for a model that already lacks some blocks
     adapters: Sequence[str] = ()  # further ones, if it has a LoRA
+    training_adapters: TrainingAdapters | None = None  # `fill` sets their weights
     slots: Slots | None = None  # if it takes turns on the device with another model
     eager: bool = False  # no compiling, graphs, offloading or streaming
     device: torch.device | None = None  # where its weights are filled; the current one by default
@@ -99,7 +103,10 @@ def quantize_base(model: Model, build: Build) -> None:
 
 
 def project_adaln(model: Model, build: Build) -> None:
-    if build.weights and build.has_frozen_base:
+    if not (build.weights and build.has_frozen_base):
+        return
+    forms, adapters = build.weights.forms(), build.training_adapters
+    if not (forms and adapters and any(map(forms.makes_curve, adapters.changed))):
         project(model, build.weights, build.config, download=not build.eager)
 
 
@@ -130,6 +137,11 @@ def tensor_parallel(model: Model, build: Build) -> None:
 
         for block in model.own_blocks():
             parallelize_block(block, model.parallel_styles(block), build.mesh.devices["tp"])
+
+
+def add_training_adapters(model: Model, build: Build) -> None:
+    if build.training_adapters:
+        add_branches(model, build.training_adapters, build.dtype)
 
 
 def context_parallel(model: Model, build: Build) -> None:
@@ -172,6 +184,12 @@ def offload_activations(model: Model, build: Build) -> None:
         blocks = blocks[: waiting(len(blocks), build.layout)]
     for block in blocks:
         wrap_forward(block, offloaded)
+
+
+def lora_dropout(model: Model, build: Build) -> None:
+    lora = build.config.lora
+    if lora and lora.dropout and not build.frozen:
+        add_dropout(model, build.config)
 
 
 def capture_graphs(model: Model, build: Build) -> None:
@@ -224,9 +242,11 @@ TRANSFORMS: Sequence[Callable[[Model, Build], None]] = (
     add_lora,
     pipeline_parallel,
     tensor_parallel,
+    add_training_adapters,
     context_parallel,
     chunk_feed_forwards,
     recompute_and_compile,
     offload_activations,
+    lora_dropout,
     capture_graphs,
 )

@@ -82,6 +82,10 @@ class _Linear(nn.Module, Split):
         bias = None if self.bias is None else self.my_rows(self.bias)
         return F.linear(_shared(x, self.group), self.my_rows(self.weight), bias)
 
+    def cut_alike(self, whole: nn.Module, name: str) -> nn.Module:
+        """Another linear layer, which then takes or gives the same channels as this one."""
+        return _Linear(whole, self.mesh, self.style, name)
+
     def around(self, whole: nn.Module) -> nn.Module:
         """A layer that takes and gives this rank's channels, though `whole` computes them all."""
         if self.style == "row":

@@ -34,7 +34,7 @@ MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
 OTHERS += ["lokr", "dora"]
-OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask", "preserve"]
+OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask", "assisted", "preserve"]
 # A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
 # loss as small as bf16's rounding.
 LOUD_TEXT = "text_encoder.scale=8"
@@ -137,6 +137,11 @@ class Jobs:
         if name == "packed":
             lean = ["train.stream_blocks=1", "train.recompute=selective"]
             return [*self.settings("lora"), *self._packed_files, *lean]
+        if name == "assisted":
+            path = turbo.write(self.saved("wan"), self.root / "assistant.safetensors")
+            lean = ["predictor.quantize=int8", "train.stream_blocks=2", "train.recompute=full"]
+            options = [f"lora.training_adapters={path}:-0.5", "lora.blocks=1-3", "lora.dropout=0.3"]
+            return [*self.settings("lora"), *lean, *options]
         if name == "turbo":
             path = turbo.write(self.saved("wan"), self.root / "turbo.safetensors", text=True)
             lean = ["predictor.quantize=int8", "train.stream_blocks=1"]

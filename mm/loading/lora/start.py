@@ -236,7 +236,7 @@ def _start_lokr(
     config: PredictorConfig,
 ) -> None:
     model = config.build()
-    layers = targets(model, lora.target_modules)
+    layers = targets(model, lora.target_modules, lora.blocks)
     shapes = lokr_shapes(model, layers, lora.lokr_factor, config.file_spec)
     seconds = {shapes[name].owner: lokr.second for name, lokr in adapter.items()}
     for name, (first, _, owner) in shapes.items():
