@@ -163,7 +163,8 @@ class MergedWeights(WeightSource):
             updates = self._by_group[group]
             stored = self._stored(group)
             start = self._decoded(stored, torch.float32)
-            exact = self._patched(start, [pair for pair in updates if pair[0] == adapter])
+            own = [pair for pair in updates if pair[0] == adapter]
+            exact = self._patched(start, own, exactly=True)
             before = self._in_use(stored, [pair for pair in updates if pair[0] != adapter])
             after = self._in_use(stored, updates)
             for name in group:
@@ -205,12 +206,15 @@ class MergedWeights(WeightSource):
             decoded[name] = matrix.to(dtype)
         return decoded
 
-    def _patched(self, matrices: Matrices, updates: Sequence[tuple[int, Update]]) -> Matrices:
+    def _patched(
+        self, matrices: Matrices, updates: Sequence[tuple[int, Update]], exactly: bool = False
+    ) -> Matrices:
         """Copies in the same dtype, which are rounded after each update."""
+        apply = _applied_exactly if exactly else _applied_in_comfyui
         patched = {name: matrix.clone() for name, matrix in matrices.items()}
         for place, update in updates:
             parts = [patched[piece.name][piece.rows] for piece in update.target]
-            whole = _applied(update, torch.cat(parts), self._strengths[place])
+            whole = apply(update, torch.cat(parts), self._strengths[place])
             for part, rows in zip(parts, whole.split(list(map(len, parts))), strict=True):
                 part.copy_(rows)
         return patched
@@ -252,6 +256,17 @@ def survival(experts: Sequence[MergedWeights], adapter: int) -> Survival | None:
     return Survival(share, max(0.0, merged_square / intended_square - share**2) ** 0.5)
 
 
-def _applied(update: Update, weight: Tensor, strength: float) -> Tensor:
+def _applied_exactly(update: Update, weight: Tensor, strength: float) -> Tensor:
     weight = weight.float()
     return weight.lerp(update.applied_to(weight), strength)
+
+
+def _applied_in_comfyui(update: Update, weight: Tensor, strength: float) -> Tensor:
+    """It scales a DoRA's rows in the weight's dtype, and by their lengths before the change."""
+    magnitude = update.magnitude
+    if magnitude is None or magnitude.form == "growth" or len(magnitude.values) != len(weight):
+        return _applied_exactly(update, weight, strength)
+    changed = weight + update.delta.dense(weight.device).to(weight.dtype)
+    lengths = weight.norm(dim=1, keepdim=True) + torch.finfo(weight.dtype).eps
+    changed *= magnitude.values.to(weight).view(-1, 1) / lengths
+    return changed if strength == 1 else weight + strength * (changed - weight)
