@@ -213,7 +213,7 @@ class Store:
                 *self._sound_revisions.items(),
             ]
             if self.text and (classes := self._class_captions):
-                requested.append([classes.triggers, classes.word])
+                requested.append(digest_of(classes.triggers, classes.word))
             fact = "" if UNSETTLED in stamps else digest_of(makers, requested, folders, stamps)
             return fact, bool(fact) and Ledger(dataset.listing.folder).has(fact)
 
