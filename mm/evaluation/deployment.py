@@ -68,7 +68,10 @@ class Deployment:
 
     def base(self, name: str, ema: bool, before_training: bool, task: Tree) -> ModelSource:
         """A model that adapters go on. `task` has the conditions that those trained with."""
-        if self._is_model:
+        if names_run(self._pipeline) and self._weights and not names_run(self._weights):
+            # A file does not tell all of its architecture, which the run knows.
+            name, ema, before_training = str(self._pipeline), False, False
+        elif self._is_model:
             assert self._path
             whole = {"from_pretrained": self._pipeline, "data": {"path": None}}
             source = ModelSource.starting_point([task, self._path, whole], self._overrides)

@@ -249,6 +249,7 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
     runs = [run for _, run in judged if run.lora]
     size = data_settings.size_of(lead) if lead else {}
     bases = [source for candidate, (source, _) in pairs if candidate.is_base]
+    bases = [base for base in bases if lead_source and _family(base) == _family(lead_source)]
     if lead and judged and bases:
         size = data_settings.video_size(lead, bases[0])
 
