@@ -35,8 +35,10 @@ def options(folder, tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind", "layout"), in_ci(CASES, ["wan-recomputed-tp", "wan-recomputed-pp"])
 )
-def test_the_gradients_are_one_processs(saved, clips, conditioned, tmp_path, name, kind, layout):
-    folder = saved(name)
+def test_the_gradients_are_one_processs(
+    wan, saved, clips, conditioned, tmp_path, name, kind, layout
+):
+    folder = wan if name == "wan" else saved(name)
     job = [*pipelines.SMALL_JOB, f"from_pretrained={folder}", f"data.path={clips}"]
     job.append("lora.blocks=1-3")
     if name in models.every():

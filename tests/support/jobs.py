@@ -140,7 +140,7 @@ class Jobs:
         if name == "assisted":
             path = turbo.write(self.saved("wan"), self.root / "assistant.safetensors")
             lean = ["predictor.quantize=int8", "train.stream_blocks=2", "train.recompute=full"]
-            options = [f"lora.training_adapters={path}:-0.5", "lora.blocks=1-3", "lora.dropout=0.3"]
+            options = [f"lora.training_adapters={path}:-0.5", "lora.blocks=1", "lora.dropout=0.3"]
             return [*self.settings("lora"), *lean, *options]
         if name == "turbo":
             path = turbo.write(self.saved("wan"), self.root / "turbo.safetensors", text=True)
