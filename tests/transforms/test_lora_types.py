@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from peft.tuners.lokr.layer import factorization
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import mm
@@ -16,7 +17,7 @@ from mm.cli import main
 from mm.loading.lora.shapes import factorize
 from mm.parallel.experts import build_predictor
 from mm.planning.weights import PredictorWeights
-from tests.support import families, gradients, models, pipelines, runs, turbo
+from tests.support import families, gradients, media, models, pipelines, runs, turbo
 from tests.support.subsets import exhaustive, in_ci
 
 TYPES = {
@@ -296,3 +297,37 @@ def test_every_gradient_matches_one_process(
     gradients.record(tmp_path / "alone", *job)
     runs.succeed_on_ranks(2, ["gradients", tmp_path / "split", *job, *LAYOUTS[layout]])
     gradients.assert_same(tmp_path / "split", tmp_path / "alone")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("every-family")
+@pytest.mark.parametrize("kind", TYPES)
+def test_previews_and_a_further_run_have_the_adapter_on_any_layout(job, wan, tmp_path, kind):
+    """A further run on the merged weights starts with the loss of the same adapter unmerged."""
+    run = train(job, TYPES[kind])
+    other = turbo.write(wan, tmp_path / "other.safetensors")
+    job += ["train.steps=1", "train.lr=0", f"sampling.loras={other}", "preview.prompts=a"]
+    job += ["preview.steps=1", "preview.batch=0", "parallel.tp=2"]
+    starts = {"adapter": f"lora.from_pretrained={run}", "merged": f"from_pretrained={run}"}
+    for name, start in starts.items():
+        runs.succeed_on_ranks(2, ["train", *job, start, f"train.output_dir={tmp_path}/{name}"])
+    losses = [runs.metrics(tmp_path / name)[0]["loss"] for name in starts]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    sheets = (tmp_path / name / "previews/step-000001-prompts.png" for name in starts)
+    got, expected = (np.array(Image.open(path), int) for path in sheets)
+    np.testing.assert_allclose(got, expected, atol=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("every-family")
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("recipe", ["dmd2", "dpo", "muon", "adamw8bit"])
+def test_recipes_and_optimizers_match_one_process(job, saved, clips, tmp_path, kind, recipe):
+    more = {
+        "dmd2": [*pipelines.DMD2, "text_encoder.scale=8"],
+        "dpo": [*pipelines.DPO, f"data.path={media.write_pairs(tmp_path / 'pairs.csv', clips)}"],
+    }
+    job += more.get(recipe, [f"train.optimizer={recipe}", f"from_pretrained={saved('hunyuan')}"])
+    job += [*TYPES[kind], "train.steps=3", "train.lr=1e-3", "train.micro_batch_size=1"]
+    runs.succeed_on_ranks(2, ["train", *job, f"train.output_dir={tmp_path}/split"])
+    runs.assert_same_curve(tmp_path / "split", mm.train(job))
