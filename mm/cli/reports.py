@@ -204,7 +204,7 @@ def plan(found: "Plan", as_json: bool) -> str:
             f"{job.config.train.global_batch_size}.",
             table(rows),
             *advice,
-            *_preserving(job),
+            *_preserving(job, best),
             "These are estimates. A layout fits within 90% of a device, and counts its blocks by",
             f"recompute. Time: FLOPs at {cluster.tflops:g} TFLOP/s, the pipeline bubble, and "
             "exchanges at",
@@ -214,14 +214,24 @@ def plan(found: "Plan", as_json: bool) -> str:
     )
 
 
-def _preserving(job: "TrainingMemory") -> list[str]:
+def _preserving(job: "TrainingMemory", best: "Estimate") -> list[str]:
+    from mm.loading.preserve import GENERATION_STEPS
+
     if not job.config.preserve.weight:
         return []
-    trained, plain = job.passes
-    return [
+    trained, plain = job.passes(best.layout)
+    lines = [
         f"With preserve.weight, a sample takes {trained:.3g} pass(es) with gradients and "
         f"{plain:.3g} without, on average."
     ]
+    if shape := job.base_clip:
+        lines += [
+            f"That includes the base's own clips of {'x'.join(map(str, shape))}, which are each "
+            f"{job.samples_per_base_clip:.3g} times a sample's work.",
+            f"It first generates {job.config.preserve.clips} of them, in up to {GENERATION_STEPS} "
+            "sampling steps each.",
+        ]
+    return lines
 
 
 def _stage_times(stages: Sequence[tuple["Stage", float]]) -> list[str]:

@@ -15,6 +15,7 @@ MANIFEST = "checkpoint.json"  # in each checkpoint
 CONFIG, METRICS, LOCK = "config.json", "metrics.jsonl", ".lock"
 INDEX, PARENTS = "index", "parents"
 PREPARED = ".prepared"  # where mm prepare keeps its work, in its output folder
+BASE_CLIPS = "base-clips.safetensors"  # what the base generated, for a LoRA to keep its motion
 VERDICT = "verdict.json"  # what mm eval last said of the run
 EVAL = "eval"  # where mm eval puts its report, unless it is given another folder
 EMA_MARK = "@ema"
@@ -27,6 +28,7 @@ CHECKPOINT_FILES = re.compile(
 RUN_FILES = re.compile(
     r"checkpoints|config\.json|metrics(-\d+)?(\.damaged)?\.jsonl|index|parents|features|previews"
     r"|profile|tensorboard|wandb|contact-sheet(-\d+)?\.png|verdict\.json|eval"
+    r"|base-clips\.safetensors"
 )
 _NAME = re.compile(r"step-(\d{1,18})")
 _SECTIONS = {"recipe", "options", "data", "train", "parallel", "checkpoint", "logging"}

@@ -29,6 +29,7 @@ from mm.config.values import (
     Caption,
     Count,
     Dtype,
+    Frames,
     LocalPath,
     Number,
     PathOrHubId,
@@ -37,6 +38,7 @@ from mm.config.values import (
     Recompute,
     Seconds,
     Section,
+    Side,
     StepCacheSetting,
     UpTo64,
     UpTo1000,
@@ -204,6 +206,12 @@ class PreserveConfig(Section):
     )
     every: UpTo64 = tunable(
         4, "One step in this many has that loss, at this many times its weight."
+    )
+    clips: Annotated[int, Field(ge=0, le=64), Number] = tunable(
+        4, "If most samples are stills, the clips that the base generates to keep the motion."
+    )
+    clip_shape: tuple[Frames, Side, Side] | None = tunable(
+        None, "Their `[frames, height, width]`. Left out, at most 2 seconds of 480 x 832 pixels."
     )
 
 

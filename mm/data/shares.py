@@ -47,6 +47,22 @@ def shares_of(dataset: Dataset, failed: Collection[int] = ()) -> list[SourceShar
     ]
 
 
+def stills_of(dataset: Dataset) -> np.ndarray:
+    """A mask of the clips that train as one frame."""
+    mask: np.ndarray = np.array([shape[0] == 1 for shape in dataset.shapes])[dataset.bucket]
+    return mask
+
+
+def is_mostly_stills(dataset: Dataset) -> bool:
+    """Whether more than half of the samples that train are stills."""
+    stills = stills_of(dataset)
+    share = 0.0
+    for index, source in enumerate(shares_of(dataset)):
+        if source.clips:
+            share += source.share * float(stills[dataset.source == index].mean())
+    return round(share, 9) > 0.5
+
+
 def numbered_folders(dataset: Dataset) -> list[Path]:
     """Those named like `10_name` that hold clips, in datasets with no repeats or weight."""
     listing = dataset.listing

@@ -25,6 +25,7 @@ from mm.families.spec import ModelSpec
 from mm.loading.config import Config
 from mm.loading.exported import lora_carries, model_carries, needed_sparsity
 from mm.loading.lora import locate, writing
+from mm.loading.sampling import FEW_STEP_KEYS
 from mm.loading.source import ModelSource, find_checkpoint
 from mm.loading.stored import config_of, load_stored
 from mm.loading.trained import Trained
@@ -39,10 +40,6 @@ log = logging.getLogger(__name__)
 
 # Of a text encoder's settings.
 _APPLIED_BY_LOADING = ("model_id", "width", "quantize", "config", "connectors_config")
-_FEW_STEP_KEYS = {
-    *("sampler", "sample_steps", "sample_guidance"),
-    *("sample_schedule", "sample_sigmas", "sample_boundary"),
-}
 
 
 def export(
@@ -122,7 +119,7 @@ def _without_few_steps(source: ModelSource) -> ModelSource:
     config = source.config
     if not config.sampling.loras or source.run.manifest.config.get("distill"):
         return source
-    keys = _FEW_STEP_KEYS & type(config.spec.diffusion).model_fields.keys()
+    keys = FEW_STEP_KEYS & type(config.spec.diffusion).model_fields.keys()
     return replace(source, config=config.with_values({f"diffusion.{key}": None for key in keys}))
 
 

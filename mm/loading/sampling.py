@@ -10,6 +10,11 @@ from mm.objectives.schedules import resampled
 
 log = logging.getLogger(__name__)
 
+# The keys of `diffusion` that a run with `sampling.loras` sets for those adapters.
+FEW_STEP_KEYS = {
+    *("sampler", "sample_steps", "sample_guidance"),
+    *("sample_schedule", "sample_sigmas", "sample_boundary"),
+}
 _REPLACED_BY_SIGMAS = ("sample_steps", "sample_shift", "sample_schedule")
 _REFINING = ("refine_sigmas", "refine_loras", "refine_sampler", "refine_guidance")
 

@@ -25,6 +25,7 @@ _PHASES = {
     "step": "a training step",
     "store": "filling the feature store",
     "encode": "encoding",
+    "conditions": "encoding the conditions of the base's clips",
     "validation": "validation",
     "preview": "a preview",
     "upscale": "upscaling a preview",
@@ -138,8 +139,14 @@ def _changes(job: TrainingMemory, whole_rows: bool) -> list[Change]:
         (config.train.precision == "fp32", [{"train.precision": "bf16"}]),
         (hasattr(config.ae, "tiling") and not spec.ae.always_tiles, [{"ae.tiling": True}]),
         (config.preview, [{"preview": None}]),
+        (job.base_clip, _smaller_base_clips(job)),
     ]
     return [change for applies, change in changes if applies and change]
+
+
+def _smaller_base_clips(job: TrainingMemory) -> Change:
+    shapes = smaller_shapes(job.spec, job.base_clip) if job.base_clip else []
+    return [{"preserve.clip_shape": shape} for shape in shapes if shape[0] > 1]
 
 
 def _smaller_clips(job: TrainingMemory) -> Change:

@@ -13,8 +13,8 @@ from mm.encoders.frozen import TEXT_CACHE_BYTES
 from mm.families.flops import Flops
 from mm.loading import sampling_loras
 from mm.loading.config import Config
-from mm.loading.preserve import step_passes
-from mm.loading.recipe import recipe_of
+from mm.loading.preserve import base_clip_shape, clips_per_step, encodes_conditions, mean_passes
+from mm.loading.recipe import Passes, recipe_of
 from mm.parallel.experts import census
 from mm.planning.activations import Activations
 from mm.planning.encoders import EncoderMemory
@@ -62,24 +62,40 @@ class TrainingMemory:
         self.workload = workload
         self.on_host = on_host
         self.precision = config.dtype
+        self.base_clip = base_clip_shape(config, workload.mostly_stills)
         self.predictor = PredictorMemory(
             config,
             self.precision,
             workload.largest,
             smallest=workload.smallest,
             references=workload.references,
+            base_clip=self.base_clip,
         )
         self.spec = self.predictor.spec
         self.weights = self.predictor.weights
         self.encoders = EncoderMemory(self.spec, self.precision, on_host)
         self.activations = cache(partial(Activations, self.predictor))
         self._experts = census(config)
-        self.passes = step_passes(config)
         roles = recipe_of(config).roles(config)
         self._trained_models = self._experts.trained * (1 + len(roles.trained))
         # With a LoRA, all roles share their expert's frozen base.
         bases = self._experts.trained if config.lora else len(roles.frozen)
         self.frozen_models = bases + self._experts.idle
+
+    def passes(self, layout: Layout) -> Passes:
+        """Of a mean step, for each sample. A generated clip counts by its FLOPs, as do fillers."""
+        if not self.base_clip:
+            return mean_passes(self.config)
+        clips = math.ceil(clips_per_step(self.config) / layout.dp_size) * layout.dp_size
+        share = clips / self.config.train.global_batch_size
+        return mean_passes(self.config, share * self.samples_per_base_clip)
+
+    @cached_property
+    def samples_per_base_clip(self) -> float:
+        """How many of the largest samples take as many FLOPs as one generated clip."""
+        assert self.base_clip
+        flops = Flops(self.spec, self.config.train.token_routing)
+        return flops(self.base_clip) / flops(self.workload.largest)
 
     @cached_property
     def mean_block(self) -> tuple[float, float, float]:
@@ -181,6 +197,12 @@ class TrainingMemory:
             phases["store"] = max((self._encoding(*kind, settings) for kind in kinds), key=_total)
         if online or (encodes and video):
             phases["encode"] = resting | self._encoding(video, text, settings)
+        if self.base_clip and encodes_conditions(config) and rank == 0:
+            # This is done before the predictor is built.
+            phases["conditions"] = {
+                "encoders": self.encoders.weights(True, text, settings.stream_text_encoders),
+                "encoder_activations": self.encoders.encoding(self.base_clip),
+            }
         if config.validation:
             phases["validation"] = running | self._forward(layout, config.data.clips_per_sample)
             if not self.on_host:
@@ -224,6 +246,8 @@ class TrainingMemory:
         blocks, ends = self._held(layout, 0)
         gradients = self._trained_models * self.trained_bytes(Weights.sum([*blocks, ends]))
         tokens = sum(map(self.spec.tokens, self.workload.at_all_sizes)) * self.config.clips_per_pass
+        if self.base_clip:
+            tokens += self.spec.tokens(self.base_clip)
         fixed = 4 * tokens * self.spec.predictor.dimensions.width * self.precision.itemsize
         activations = self.activations(layout, 0, settings.feed_forward_chunks)
         pool = max(activations.during_backward(activations.modes(settings), offload=False))
@@ -232,7 +256,7 @@ class TrainingMemory:
         for name, parts in phases.items():
             work = activations.around if name == "step" else parts.get("activations", 0)
             graphs = {"gradients": gradients, "activations": work + kept}
-            held[name] = parts if name == "store" else parts | graphs
+            held[name] = parts if name in ("store", "conditions") else parts | graphs
         return held
 
     def _forward(self, layout: Layout, batch: int, step_cache: float = 1) -> Bytes:

@@ -91,13 +91,18 @@ class PredictorMemory:
         from_files: bool = True,
         smallest: Shape | None = None,
         references: ReferenceSets = (),
+        base_clip: Shape | None = None,
     ) -> None:
-        """`shape` and `smallest` are the extremes of the training clips."""
+        """`shape` and `smallest` are the extremes of the training clips.
+
+        `base_clip` is the shape of those that the base generates, which have a pass each.
+        """
         self.config = config
         self.spec = replace(config.spec, references=references)
         self.precision = precision
         self.shape = shape
         self._smallest = smallest or shape
+        self._base_clip = base_clip
         self.weights = PredictorWeights(config, precision, from_files)
         self.traces = Traces(cache(self._blocks), cache(self._forward), cache(self._trace_handoff))
 
@@ -185,8 +190,11 @@ class PredictorMemory:
 
     def _blocks(self, chunks: int, mode: Recompute) -> list[BlockBytes]:
         traced: dict[str, BlockBytes] = {}
+        fullest = self._fullest_passes()
+        if self._base_clip:
+            fullest.append([(self._base_clip, 1)])
         for example in self._examples.values():
-            passes = [self._train(example, mode, chunks, b) for b in self._fullest_passes()]
+            passes = [self._train(example, mode, chunks, batches) for batches in fullest]
             for name in passes[0]:
                 most = map(max, zip(*(blocks[name] for blocks in passes), strict=True))
                 traced[name] = BlockBytes(*most)

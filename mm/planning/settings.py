@@ -70,6 +70,8 @@ def storable(config: Config) -> dict[str, bool]:
 
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
     def text(value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"[{','.join(map(str, value))}]"
         return "null" if value is None else str(value).lower()
 
     return [f"{key}={text(value)}" for key, value in values.items()]

@@ -36,7 +36,8 @@ class _Rank:
         self.activations = job.activations(layout, rank, settings.feed_forward_chunks)
         self.modes = self.activations.modes(settings)
         self.size = job.spec.predictor.dimensions
-        self.trained, self.plain = job.passes  # passes with gradients, and without
+        self.passes = job.passes(layout)
+        self.trained, self.plain = self.passes  # with gradients, and without
         # The backward pass ends at the first block that trains.
         pairs = zip(self.activations.blocks, self.modes, strict=True)
         self.reached = [mode for block, mode in pairs if block >= job.weights.forward_only]
@@ -71,7 +72,7 @@ class _Rank:
     @property
     def _passes(self) -> float:
         """A micro-batch's work without recompute, in forward passes."""
-        return self.job.passes.work(bool(self.job.config.lora))
+        return self.passes.work(bool(self.job.config.lora))
 
     def _compute(self) -> float:
         cluster, settings = self.cluster, self.settings

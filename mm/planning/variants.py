@@ -22,7 +22,7 @@ _FROZEN = ("train.precision", "predictor.quantize", "predictor.expert")
 _WEIGHTS = (*_FROZEN, "lora.rank", "train.optimizer")
 _ENCODERS = ("train.precision", "text_encoder.quantize", "ae.tiling")
 _PASSES = (
-    *("train.precision", "lora.rank"),
+    *("train.precision", "lora.rank", "preserve.clip_shape"),
     *("train.micro_batch_size", "train.pack_tokens", "train.feed_forward_chunks"),
 )
 

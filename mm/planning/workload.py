@@ -11,6 +11,7 @@ from pathlib import Path
 from mm.config.values import Shape
 from mm.data.dataset import Dataset
 from mm.data.references import heaviest_references
+from mm.data.shares import is_mostly_stills
 from mm.data.stages import Stage, by_stage, stages_of
 from mm.data.store import INDEX
 from mm.loading.config import Config
@@ -62,6 +63,7 @@ class Workload:
     tokens: Mapping[Shape, int] = field(default_factory=dict)  # of those shapes
     # `clips` again, by the prefix of the keys that set their sizes.
     by_keys: Mapping[str, Mapping[Shape, int]] = field(default_factory=dict)
+    mostly_stills: bool = False
 
     @classmethod
     def of(cls, config: Config, datasets: Sequence[Dataset], done: int = 0) -> "Workload":
@@ -79,7 +81,10 @@ class Workload:
         clips = _counts(datasets)
         tokens = {shape: config.spec.tokens(shape) for shape in (*clips, *in_stages)}
         by_keys = _by_keys(datasets)
-        return cls(clips, held_out, repeats, disk, references, stages, in_stages, tokens, by_keys)
+        stills = is_mostly_stills(datasets[0])
+        return cls(
+            clips, held_out, repeats, disk, references, stages, in_stages, tokens, by_keys, stills
+        )
 
     @classmethod
     def assumed(cls, config: Config) -> "Workload":
@@ -96,6 +101,7 @@ class Workload:
             in_stages=in_stages,
             tokens=tokens,
             by_keys={prefix: dict.fromkeys(sizing.shapes, 0) for prefix, sizing in sizings},
+            mostly_stills=all(frames == 1 for frames, _, _ in clips),
         )
 
     @property

@@ -10,6 +10,7 @@ number does not depend on the data. A sample may have two things to hold:
 One that has both draws one from its seed, which then counts twice.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,14 +22,17 @@ from torch import Tensor
 from mm.common.errors import UserError
 from mm.common.seeding import derive, uniform
 from mm.config.conditions import LOSS_MASK
+from mm.data.shares import is_mostly_stills
 from mm.data.splits import Clips
 from mm.loading.config import Config
-from mm.loading.preserve import triggers_of
+from mm.loading.preserve import base_clip_shape, triggers_of
 from mm.nn.features import AUDIO, VIDEO, Features, Latents, Tensors, by_name, normal_like
 from mm.nn.states import Inputs, Pack
 from mm.parallel.network import Network
 from mm.recipes.noising import NoisedBatch, Target
 from mm.recipes.packing import noise_pack
+
+log = logging.getLogger(__name__)
 
 PRESERVE_LOSS = "preserve_loss"
 _STILL_SECONDS = 1.0  # of the sound that a still is given
@@ -47,13 +51,30 @@ class _Batch(NamedTuple):
     targets: Sequence[Mapping[str, Target]]  # of each of a pack's batches, or of the only one
 
 
-def require_something_to_hold(config: Config, data: Clips) -> None:
+def holds_samples(config: Config, data: Clips) -> bool:
+    """Whether any of the data's own samples may have something to hold."""
     has_masks = data.train.config.use_loss_masks and LOSS_MASK in data.train.condition_counts()
-    if not (triggers_of(config) or has_masks or data.may_have_silent_clips):
+    return bool(triggers_of(config) or has_masks or data.may_have_silent_clips)
+
+
+def holds_base_clips(config: Config, data: Clips) -> bool:
+    """Whether the job has clips that the base generates. It refuses one with nothing to hold."""
+    if not config.preserve.weight:
+        return False
+    mostly_stills = is_mostly_stills(data.train)
+    if base_clip_shape(config, mostly_stills):
+        return True
+    if not holds_samples(config, data):
         raise UserError(
             "preserve.weight has nothing to hold: the data has no trigger, no loss masks, and no "
             "silent clips for a model with sound. Set data.trigger, or preserve.weight=0."
         )
+    if mostly_stills and config.preserve.clips and not config.spec.predictor.family.stills_only:
+        log.warning(
+            "preserve.weight cannot keep the motion here, since the base has conditions of its own "
+            "for a clip. Add clips to the data."
+        )
+    return False
 
 
 class Preservation:
@@ -86,14 +107,14 @@ class Preservation:
         chosen = [each.sample for each in held]
         inputs: Inputs | Pack
         if self._config.train.pack_tokens:
-            inputs, _, batches = noise_pack(self._noise, self._spec.one_at_a_time, chosen)
+            inputs, _, batches = noise_pack(self.noise, self._spec.one_at_a_time, chosen)
             predictions = base(inputs)
         else:
-            batches = [self._noise(chosen)]
+            batches = [self.noise(chosen)]
             inputs = batches[0].inputs
             predictions = [base(inputs)]
         # A model with sound has one sample in a batch. Any other has only the video to hold.
-        streams = [each.streams for each in held] if self._spec.audio_ae else [{VIDEO}] * len(held)
+        streams = [each.streams if self._spec.audio_ae else frozenset([VIDEO]) for each in held]
         targets = list(map(self._targets, batches, predictions, streams))
         return _Batch(inputs, sum(sample.weight for sample in samples), targets)
 
@@ -124,7 +145,7 @@ class Preservation:
         like = torch.empty(spec.audio_ae.latent_shape(seconds), device="meta")
         return normal_like(like, generator)
 
-    def _noise(self, samples: Sequence[Features]) -> NoisedBatch:
+    def noise(self, samples: Sequence[Features]) -> NoisedBatch:
         """The samples' seeds give the noise of their own pass, and both networks the same route."""
         batch = self._add_noise(samples)
         routing = batch.inputs.routing and batch.inputs.routing._replace(in_every_pass=True)

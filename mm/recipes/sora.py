@@ -17,7 +17,7 @@ from mm.data.store import recorded_digests
 from mm.job import Job
 from mm.loading import training_adapters
 from mm.loading.config import Config
-from mm.loading.preserve import is_held, step_passes
+from mm.loading.preserve import clips_per_step, holds_motion, is_held
 from mm.loading.recipe import MODEL_SECTIONS, Passes
 from mm.nn.features import VIDEO, Features, Tensors, by_name
 from mm.nn.model import OWN_ADAPTER
@@ -34,9 +34,11 @@ from mm.recipes.guidance import keep_guidance
 from mm.recipes.losses import bypasses_reduce, checked_losses, stream_losses, total_loss
 from mm.recipes.means import Means
 from mm.recipes.modules import AddedModule
+from mm.recipes.motion import MOTION_LOSS, MotionLoss
 from mm.recipes.noising import NoisedBatch, add_noise, stream_names
 from mm.recipes.packing import noise_pack, pack_losses
-from mm.recipes.preservation import PRESERVE_LOSS, Preservation, require_something_to_hold
+from mm.recipes.preservation import PRESERVE_LOSS, Preservation, holds_base_clips, holds_samples
+from mm.sampling.base_clips import BaseClips
 from mm.sampling.previews import Panel, Previewer, Variant
 from mm.weights.shards import Shard
 
@@ -104,11 +106,14 @@ class SoraRecipe(Recipe):
         self.config = config = job.config
         self.spec = config.spec
         self.options: Any = self.Options and self.Options(**config.options)
-        if config.preserve.weight:
-            require_something_to_hold(config, data)
+        has_base_clips = holds_base_clips(config, data)
+        self._holds_samples = holds_samples(config, data)
         self.feed: FeatureFeed = FeatureFeed(job, data)
         self._preservation = Preservation(config, self._add_noise_again, self.record)
-        self._to_hold: Sequence[Sequence[Features]] = ()  # until this step's predictor updates
+        base_clips = BaseClips(self.feed) if has_base_clips else None
+        self._motion: MotionLoss | None = None
+        # It adds this step's gradients of `preserve`, and is dropped once the predictor updates.
+        self._hold: Callable[[Tensor], None] | None = None
         self._weighting = _weighting(data.train)
         keeps_guidance = self._keeps_guidance(config)
         self._empty_prompt = self.feed.encode_captions([""])[0] if keeps_guidance else ()
@@ -127,6 +132,9 @@ class SoraRecipe(Recipe):
         self.networks = {r: self.network.for_role(r, r in roles.frozen) for r in all_roles}
         self.setup()
         self._check_setup()
+        if base_clips:
+            clips = base_clips.generated(self.network)
+            self._motion = MotionLoss(job, clips, self._preservation.noise, self.record)
 
         added: list[Trainable] = [n for n in self._added_networks if not n.frozen]
         added += self._added_modules
@@ -233,9 +241,9 @@ class SoraRecipe(Recipe):
         if self.config.train.pack_tokens:
             prepare = partial(noise_pack, add_noise, self.spec.one_at_a_time)
             losses = partial(pack_losses, losses)
-        if role == PREDICTOR and self._to_hold:
-            self._preservation.forward_backward(network, self._to_hold, optimizer.scale)
-            self._to_hold = ()
+        if role == PREDICTOR and self._hold:
+            self._hold(optimizer.scale)
+            self._hold = None
         totals = network.forward_backward(batches, losses, prepare=prepare, scale=optimizer.scale)
         self.feed.upload_ahead()
         if type(self).step is SoraRecipe.step:  # This update is the step's last, and it waits.
@@ -262,7 +270,11 @@ class SoraRecipe(Recipe):
         sparsity = full._replace(share=full.share * warmed_up)
         self._set_sparsity(sparsity)
         batches = self.feed.take(step)
-        self._to_hold = batches if is_held(self.config, step) else ()
+        self._hold = None
+        if self._motion and self._holds_motion_in(step):
+            self._hold = partial(self._motion.forward_backward, self.network, step)
+        elif self._holds_samples_in(step):
+            self._hold = partial(self._preservation.forward_backward, self.network, batches)
         update = self.step(batches, lr)
         self._set_sparsity(full)  # Validation and previews show what sampling would give.
         return StepResult(update, self._flops(step, sparsity), self._means.result(self.feed.sum))
@@ -295,12 +307,23 @@ class SoraRecipe(Recipe):
         for network in (self.network, *self.networks.values(), *self._added_networks):
             network.sparsity = sparsity
 
+    def _holds_motion_in(self, step: int) -> bool:
+        return self._motion is not None and holds_motion(self.config, step)
+
+    def _holds_samples_in(self, step: int) -> bool:
+        is_due = is_held(self.config, step) and not self._holds_motion_in(step)
+        return is_due and self._holds_samples
+
     def _flops(self, step: int, sparsity: Sparsity) -> float:
         config = self.config
         shapes = Counter(sample.shape for sample in self.feed.samples(step))
         forward = sum(count * self.feed.flops(shape, sparsity) for shape, count in shapes.items())
-        work = step_passes(config, step).work(bool(config.lora), self._backward_share)
-        return forward * work * config.data.clips_per_sample
+        forward *= config.data.clips_per_sample
+        held = forward if self._holds_samples_in(step) else 0.0
+        if self._holds_motion_in(step):
+            held = clips_per_step(config) * self.feed.flops(config.preserve.clip_shape, sparsity)
+        costs = bool(config.lora), self._backward_share
+        return forward * self.passes(config).work(*costs) + held * Passes(1, 1).work(*costs)
 
     def _logged_streams(self) -> tuple[str, ...]:
         """Where there are several streams, each one's loss is logged too."""
@@ -309,7 +332,7 @@ class SoraRecipe(Recipe):
 
     def _metric_names(self) -> list[str]:
         names = [*self.figures, *(f"{name}_loss" for name in self._logged_streams())]
-        return [*names, PRESERVE_LOSS] if self.config.preserve.weight else names
+        return [*names, PRESERVE_LOSS, MOTION_LOSS] if self.config.preserve.weight else names
 
     def _add_noise_again(self, samples: Sequence[Features]) -> NoisedBatch:
         """For `preserve`, which needs no guided target. What `add_noise` records is dropped."""

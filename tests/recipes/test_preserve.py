@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 def steps_of(settings, count=1):
     """The first steps of a job, without updates, and the adapter that they ran with."""
-    steps, adapter, found = [], {}, {}
+    steps, adapter, found = [], {}, {"passes": []}
     add_noise, run_stage = SoraRecipe.add_noise, Network._run
 
     def noting_noise(recipe, samples):

@@ -34,7 +34,8 @@ MODELS = [*CASES, "sd", "two-stage"]
 OTHERS = ["lora", "online", "parked", "offloaded", "streamed", "distill", "vae", "own"]
 OTHERS += ["dmd2", "dpo", "less-work", "turbo", "packed", "references", "pruned", "files-i2v"]
 OTHERS += ["lokr", "dora"]
-OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask", "assisted", "preserve"]
+OTHERS += ["projected", "ltx2-files", "stages", "sources", "loss-mask", "assisted"]
+OTHERS += ["preserve", "motion"]
 # A student's loss comes from guidance. A tiny model barely heeds its text, which would leave that
 # loss as small as bf16's rounding.
 LOUD_TEXT = "text_encoder.scale=8"
@@ -63,6 +64,12 @@ class Jobs:
     @cached_property
     def _masked(self):
         return loss_masks.write_dataset(self.root / "masked")
+
+    @cached_property
+    def _stills(self):
+        (folder := self.root / "stills").mkdir(exist_ok=True)
+        media.write_stills(folder, 4)
+        return folder
 
     @cached_property
     def _pruned_file(self):
@@ -122,6 +129,11 @@ class Jobs:
             held = ["lora.rank=2", "data.trigger=zxq", "preserve.weight=100", "preserve.every=1"]
             lean = ["predictor.quantize=int8", "train.stream_blocks=2", "train.recompute=full"]
             return [*self.settings("loss-mask"), *held, *lean]
+        if name == "motion":
+            held = ["lora.rank=2", "data.trigger=zxq", "preserve.weight=1", "preserve.clips=2"]
+            held += [f"data.path={self._stills}", "diffusion.sample_steps=2"]
+            lean = ["predictor.quantize=int8", "train.stream_blocks=2", "train.recompute=full"]
+            return [*self.settings("wan-t2v"), *held, *lean]
         if name == "files-i2v":
             return [*self.settings("wan-i2v"), *self._image_to_video_files]
         if name == "two-stage":

@@ -21,6 +21,7 @@ from mm.data.feeds.base import Feed
 from mm.data.loader import Loaded, SampleReader, held_out_draws, prefetch, with_latents, with_text
 from mm.data.order import MicroBatch, Sample, clips_of, order_of
 from mm.data.packs import Size, assign_packs
+from mm.data.shares import is_mostly_stills
 from mm.data.splits import Clips
 from mm.data.store import Store, stored_parts
 from mm.device import current
@@ -29,7 +30,7 @@ from mm.encoders.prompts import Prompt, States
 from mm.families.flops import Flops
 from mm.job import Job
 from mm.loading.config import Config
-from mm.loading.preserve import ClassCaptions, is_held
+from mm.loading.preserve import ClassCaptions, base_clip_shape, is_held
 from mm.media.base import ClipError
 from mm.nn.features import Features, Latents
 
@@ -50,6 +51,8 @@ class FeatureFeed(Feed):
         self.spec = config.spec
         # Tracing must come before any loader thread starts.
         shapes = {shape: None for dataset in data.by_stage for shape in dataset.counts()}
+        if base_clip := base_clip_shape(config, is_mostly_stills(data.train)):
+            shapes[base_clip] = None
         self.flops = Flops(self.spec, train.token_routing, shapes)
         self._first = self.mesh.pp_rank == 0
         self._readers = [self._reader(dataset, train.seed) for dataset in data.by_stage]

@@ -13,6 +13,7 @@ from mm.common.errors import UserError, first_line
 from mm.common.files import SCRATCH
 from mm.common.outputs import Ledger
 from mm.common.runs import (
+    BASE_CLIPS,
     CHECKPOINTS,
     CONFIG,
     INDEX,
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 5.0
 _LONGEST_PAUSE = 300.0
 _FIRST_LOOK_SECONDS = 10.0
-_SENT = {CHECKPOINTS, CONFIG, METRICS, INDEX, PARENTS, VERDICT, "previews"}
+_SENT = {BASE_CLIPS, CHECKPOINTS, CONFIG, METRICS, INDEX, PARENTS, VERDICT, "previews"}
 _PROBE = ".mm-mirror"  # an empty file, which shows that the mirror can be written
 # These are the server's answers, and so no outage.
 _REFUSALS = (FileNotFoundError, NotADirectoryError, FileExistsError, PermissionError)
@@ -220,6 +221,8 @@ class Mirror:
             return
         remote = _open(self.run, self.url)
         self._put_growing(remote, CONFIG)  # first, since it says whose the rest is
+        for path in self.run.glob(BASE_CLIPS):  # A checkpoint resumes exactly only with these.
+            self._put(remote, path)
         for folder in filter(Path.is_dir, folders):
             try:
                 self._copy_folder(remote, folder)
