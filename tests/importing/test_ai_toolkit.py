@@ -152,11 +152,11 @@ def test_lokr_and_dora_are_carried_over(here, network, expected):
 def test_what_is_switched_on_and_has_no_counterpart_is_listed(here):
     job = toolkit_job(
         datasets=[toolkit_dataset("a", flip_x=True, network_weight=0.5, num_frames=33)],
-        network={"type": "lorm", "dropout": 0.1},
+        network={"type": "lorm", "network_kwargs": {"module_dropout": 0.1}},
         train={"diff_output_preservation": True, "loss_type": "mae", "lr_scheduler": "linear"},
     )
     config, left_out = load_tree(job, here)
-    for word in ("flip_x", "network_weight", "shrink_video", "lorm", "network.dropout", "rises"):
+    for word in ("flip_x", "network_weight", "shrink_video", "lorm", "module_dropout", "rises"):
         assert word in left_out
     assert "train.diff_output_preservation," in left_out
     assert "train.loss_type" in left_out

@@ -9,7 +9,8 @@ from mm.common.errors import some
 from mm.common.text import read_text
 from mm.config.foreign import flat_arguments, parse_foreign
 from mm.config.sources import MAX_BYTES
-from mm.importing.trainers import training
+from mm.config.values import Beta
+from mm.importing.trainers import adapters, training
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 
@@ -37,6 +38,7 @@ _WITHOUT_EFFECT = (
     *("huber_c", "huber_scale", "huber_schedule", "multires_noise_discount", "noise_offset_type"),
     *("logging_dir", "save_precision", "save_state", "sample_sampler", "bucket_reso_steps"),
 )
+PATTERNS = ("exclude_patterns", "include_patterns")  # among `network_args`
 _WHOLE_LOKR_RANK = 4096  # A rank that no factor is large enough for asks for a whole one.
 _NUMBER = re.compile(r"\d*\.?\d+(?:e[-+]?\d{1,2})?", re.IGNORECASE)
 _PROMPT_OPTIONS = {"s": "sample_steps", "d": "seed", "l": "cfg_scale", "n": "negative_prompt"}
@@ -53,6 +55,9 @@ def read_arguments(translation: Translation, file: Table) -> Table:
     translation.accumulation = table.get("gradient_accumulation_steps", PositiveInt, 1)
     training.set_batch(translation, table.get("train_batch_size", int, 1), translation.accumulation)
     _network(translation, table)
+    strengths = table.get("base_weights_multiplier", list[float] | float, [])
+    strengths = strengths if isinstance(strengths, list) else [strengths]
+    adapters.set_merged_adapters(translation, table, "base_weights", strengths)
     _optimizer(translation, table)
     _length(translation, table)
     _previews(translation, table)
@@ -67,13 +72,30 @@ def read_arguments(translation: Translation, file: Table) -> Table:
     return table
 
 
+def network_arguments(table: Table) -> dict[str, str]:
+    given = table.get("network_args", list[str] | str, [])
+    items = (item.partition("=") for item in (given.split() if isinstance(given, str) else given))
+    return {name.strip(): value.strip() for name, _, value in items}
+
+
+def reads_patterns(table: Table) -> bool:
+    """Only for Wan are musubi-tuner's layer names known to be those that its files have."""
+    return table.get("network_module", str, "").endswith("lora_wan")
+
+
 def _network(translation: Translation, table: Table) -> None:
     if not ("network_module" in table or "network_dim" in table):
         training.set_no_lora(translation)
         return
-    given = table.get("network_args", list[str] | str, [])
-    items = (item.partition("=") for item in (given.split() if isinstance(given, str) else given))
-    arguments = {name.strip(): value.strip().lower() for name, _, value in items}
+    arguments = {name: value.lower() for name, value in network_arguments(table).items()}
+    by_rank = Table(
+        {"rank_dropout": arguments.pop("rank_dropout", None)}, table.file, "network_args"
+    )
+    adapters.set_dropout(
+        translation, table.get("network_dropout", Beta), by_rank.get("rank_dropout", Beta)
+    )
+    if reads_patterns(table):
+        arguments = {name: value for name, value in arguments.items() if name not in PATTERNS}
     is_lokr = _network_type(translation, table, arguments) == "lokr"
     if arguments:
         translation.leave_out(f"The network's argument(s) {some(list(arguments), 8)}.")

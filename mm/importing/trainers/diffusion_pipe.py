@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from mm.common.errors import UserError
-from mm.importing.trainers import folders, model, training
+from mm.config.values import Beta
+from mm.importing.trainers import adapters, folders, model, training
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 from mm.media.base import is_media
@@ -109,6 +110,7 @@ def _aspects(table: Table) -> list[float]:
 def read_training(translation: Translation, table: Table) -> None:
     _model(translation, table.table("model"))
     _adapter(translation, table.table("adapter"))
+    adapters.set_merged_adapters(translation, table.table("model"), "merge_adapters")
     optimizer = table.table("optimizer")
     rate = optimizer.get("lr", float)
     training.set_optimizer(
@@ -180,6 +182,7 @@ def _adapter(translation: Translation, table: Table) -> None:
         training.set_no_lora(translation)
         return
     table.ignore("dtype")
+    adapters.set_dropout(translation, table.get("dropout", Beta), table.get("rank_dropout", Beta))
     if (kind := table.get("type", str, "lora")) == "lora":
         training.set_lora(translation, table.get("rank", int, 16))
         translation.set("lora.from_pretrained", translation.path(table, "init_from_existing"))

@@ -84,7 +84,7 @@ def choose_preset(translation: Translation, *names: str | None) -> str | None:
     return presets[0]
 
 
-def _in_models(translation: Translation, section: str, name: str) -> Path | None:
+def in_models(translation: Translation, section: str, name: str) -> Path | None:
     if not translation.models:
         return None
     folder = ModelsFolder(translation.models)
@@ -105,7 +105,7 @@ def set_part(
         return
     imported = translation.imported
     path, found = translation.locate(table, key, text)
-    if not found and (other := _in_models(translation, ours.partition(".")[0], path.name)):
+    if not found and (other := in_models(translation, ours.partition(".")[0], path.name)):
         path, found = other, True
     if _SHARD.search(path.name):
         path = path.parent

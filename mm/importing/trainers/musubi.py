@@ -1,5 +1,8 @@
 """musubi-tuner's dataset config, and its `--config_file`."""
 
+import ast
+import re
+import warnings
 from collections import Counter
 from contextlib import suppress
 from typing import Any, Literal
@@ -7,10 +10,16 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from mm.common.errors import UserError
-from mm.importing.trainers import folders, model, training
-from mm.importing.trainers.arguments import read_arguments
+from mm.importing.trainers import adapters, folders, model, training
+from mm.importing.trainers.arguments import (
+    PATTERNS,
+    network_arguments,
+    read_arguments,
+    reads_patterns,
+)
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
+from mm.loading.lora.names import original_layers, own_layers
 from mm.media.video import open_video
 
 _Extraction = Literal["head", "chunk", "slide", "uniform", "full"]
@@ -122,7 +131,10 @@ def _set_rate(translation: Translation, rates: Counter[float], resamples: bool) 
 
 def read_training(translation: Translation, file: Table) -> None:
     table = read_arguments(translation, file)
-    if not (preset := _preset(translation, table)):
+    preset = _preset(translation, table)
+    if reads_patterns(table) and network_arguments(table).keys() & PATTERNS:
+        _layers(translation, table, preset)
+    if not preset:
         return
     low, high = table.get("min_timestep", int, 0), table.get("max_timestep", int, 1000)
     if preset.endswith("a14b") and "dit_high_noise" in table:
@@ -143,6 +155,41 @@ def read_training(translation: Translation, file: Table) -> None:
             "Squeezing all timesteps between min_timestep and max_timestep. mm draws those that "
             "lie there, as preserve_distribution_shape does."
         )
+
+
+def _layers(translation: Translation, table: Table, preset: str | None) -> None:
+    """A layer trains unless it is excluded, and then only if it is also included."""
+    cause = f"The network's {' and '.join(PATTERNS)}"
+    if not preset:
+        translation.leave_out(f"{cause}.")
+        return
+    excluded, included = (_patterns(table, name) for name in PATTERNS)
+    predictor = adapters.predictor_of(translation)
+    outline = predictor.build()
+    theirs = {
+        layer["weight"][0].name.removesuffix(".weight"): name
+        for name, layer in original_layers(own_layers(outline), predictor.file_spec).items()
+    }
+
+    def matches(layer: str, patterns: list[re.Pattern[str]]) -> bool:
+        return any(pattern.fullmatch(theirs[layer]) for pattern in patterns)
+
+    def is_chosen(layer: str) -> bool:
+        return not matches(layer, excluded) or matches(layer, included)
+
+    adapters.set_layers(translation, outline, is_chosen, cause)
+
+
+def _patterns(table: Table, name: str) -> list[re.Pattern[str]]:
+    """The argument is a Python list of regular expressions."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about a backslash in a plain string
+            patterns = ast.literal_eval(network_arguments(table).get(name, "[]"))
+        if isinstance(patterns, list | tuple):
+            return [re.compile(pattern) for pattern in patterns]
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, re.error):
+        pass
+    raise table.error("network_args", f"should give {name} as a list of regular expressions")
 
 
 def _preset(translation: Translation, table: Table) -> str | None:

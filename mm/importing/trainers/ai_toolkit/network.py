@@ -1,15 +1,12 @@
 """The `network` section: the adapter, and the layers that get one."""
 
-import re
-from pathlib import Path
-
+from mm.config.values import Beta
+from mm.importing.trainers import adapters
 from mm.importing.trainers.ai_toolkit.model import UNETS, architecture
 from mm.importing.trainers.model import set_part
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.training import set_lokr, set_lora, set_no_lora
 from mm.importing.trainers.translation import Translation
-from mm.loading.resolve import load_config
-from mm.nn.lora import targets
 
 
 def read_network(translation: Translation, network: Table, model: Table, arch: str | None) -> None:
@@ -43,12 +40,15 @@ def read_network(translation: Translation, network: Table, model: Table, arch: s
     if not network.get("transformer_only", bool, True):
         translation.leave_out("network.transformer_only: mm adapts the layers in the blocks only.")
     options = network.table("network_kwargs")
+    by_rank = options.get("rank_dropout", Beta)
+    adapters.set_dropout(translation, network.get("dropout", Beta), by_rank)
     only = options.get("only_if_contains", list[str], [])
     ignored = options.get("ignore_if_contains", list[str], [])
     if arch:
         _read_targets(translation, arch, only, ignored)
         set_part(translation, "lora.from_pretrained", network, "pretrained_lora_path")
         _note_other_expert(translation, arch)
+        adapters.set_training_adapters(translation, model, "assistant_lora_path", on_hub=True)
 
 
 def _note_other_expert(translation: Translation, arch: str) -> None:
@@ -73,33 +73,12 @@ def _read_targets(translation: Translation, arch: str, only: list[str], ignored:
         return
     if not (only or ignored):
         return
-    imported = translation.imported
-    pipeline = imported.settings.get("from_pretrained", "")
-    is_local = Path(pipeline).is_absolute()
-    config = load_config({"from_pretrained": pipeline} if is_local else imported.preset)
-    layers = targets(config.spec.predictor.build(), None)
 
     def has(layer: str, words: list[str]) -> bool:
         return any(word.replace("$$", ".") in f"transformer.{layer}" for word in words)
 
-    chosen = [name for name in layers if (has(name, only) or not only) and not has(name, ignored)]
-    if not chosen:
-        translation.leave_out(
-            "network_kwargs, which leave no layer of mm's model. It adapts the attention and "
-            "feed-forward layers."
-        )
-    elif chosen != layers:
-        translation.set("lora.target_modules", _endings(chosen, layers))
+    def is_chosen(layer: str) -> bool:
+        return (has(layer, only) or not only) and not has(layer, ignored)
 
-
-def _endings(chosen: list[str], layers: list[str]) -> list[str]:
-    """A layer that is chosen in every block is named once."""
-
-    def ending(name: str) -> str:
-        return re.sub(r"^.*?\.\d+\.", "", name)
-
-    left = set(layers) - set(chosen)
-    whole = {
-        end for end in map(ending, chosen) if not any(name.endswith(f".{end}") for name in left)
-    }
-    return list(dict.fromkeys(ending(name) if ending(name) in whole else name for name in chosen))
+    model = adapters.predictor_of(translation).build()
+    adapters.set_layers(translation, model, is_chosen, "network_kwargs")

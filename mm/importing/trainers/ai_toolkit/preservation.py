@@ -1,5 +1,6 @@
 """The losses of the `train` section that hold a LoRA to its base."""
 
+from mm.importing.trainers import adapters
 from mm.importing.trainers.table import Table
 from mm.importing.trainers.translation import Translation
 
@@ -8,7 +9,7 @@ def read_preservation(translation: Translation, train: Table) -> None:
     """The network and the datasets come first."""
     settings = translation.imported.settings
     sources = translation.sources()
-    has_lora = any(key.startswith("lora") for key in settings)
+    has_lora = adapters.has_lora(translation)
     has_trigger = "data.trigger" in settings or any("trigger" in source for source in sources)
     has_masks = any("loss_mask_dir" in source for source in sources)
     on_captions = None

@@ -136,19 +136,17 @@ def _read_noise(translation: Translation, train: Table, arch: str) -> None:
 
 
 def _read_guidance(translation: Translation, train: Table, model: Table, arch: str) -> None:
-    has_adapter = bool(model.get("assistant_lora_path", str))
-    if has_adapter:
-        translation.leave_out(
-            "The training adapter in assistant_lora_path. In mm, diffusion.distilled_guidance "
-            "alone keeps a model's built-in guidance."
-        )
     if train.get("do_guidance_loss", bool):
         scale = train.get("guidance_loss_target", float | tuple[float, float], 3.0)
         if isinstance(scale, tuple):
             translation.leave_out("The range of guidance_loss_target. mm uses its middle.")
             scale = sum(scale) / 2
         translation.set("diffusion.distilled_guidance", scale)
-    elif arch.startswith("minimax_h3") and not has_adapter:
+    elif (
+        arch.startswith("minimax_h3") and "lora.training_adapters" in translation.imported.settings
+    ):
+        translation.set("diffusion.distilled_guidance", 1)  # The adapter takes its place.
+    elif arch.startswith("minimax_h3") and "assistant_lora_path" not in model:
         translation.set("diffusion.distilled_guidance", 1)
         translation.advise(
             "Without do_guidance_loss, training wears down H3's built-in guidance. To keep it, "

@@ -2,6 +2,8 @@
 
 import re
 
+from mm.config.values import Beta
+from mm.importing.trainers.adapters import set_dropout
 from mm.importing.trainers.model import (
     PREDICTOR,
     choose_preset,
@@ -70,6 +72,7 @@ def read_adapter(translation: Translation, model: Table, lora: Table) -> None:
     if mode == "lora":
         set_lora(translation, lora.get("rank", int, 64), lora.get("alpha", float, 64))
         translation.set("lora.target_modules", lora.get("target_modules", list[str], _ATTENTION))
+        set_dropout(translation, lora.get("dropout", Beta), None)
     else:
         lora.ignore_all()
     if not (start := translation.path(model, "load_checkpoint")):
