@@ -1,7 +1,8 @@
 """`lora.training_adapters`: reading them, and what they add to a predictor's tensors."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -55,11 +56,7 @@ class TrainingAdapters:
             for name in dict.fromkeys(piece.name for piece in update.target):
                 self._updates[name].append((update, strength))
         self.changed = list(self._updates)
-        self.branches = {
-            name: Branch(self._widths(f"{name}.weight"), f"{name}.bias" in self._updates)
-            for name in linear_layers(model)
-            if f"{name}.weight" in self._updates or f"{name}.bias" in self._updates
-        }
+        self.branches = self._branches(linear_layers(model))
         self.others = [n for n in self.changed if n.rpartition(".")[0] not in self.branches]
 
     @property
@@ -68,25 +65,44 @@ class TrainingAdapters:
         sides = (pair for branch in self.branches.values() for pair in pairwise(branch.widths))
         return sum(inputs * outputs for inputs, outputs in sides)
 
-    def _widths(self, name: str) -> tuple[int, ...]:
-        outputs, inputs = self._shapes[name]
+    def _branches(self, layers: Iterable[str]) -> dict[str, Branch]:
+        """A layer has one rank in all blocks, or a resized LoRA would compile a graph for each."""
+        ranks = {
+            layer: self._rank(f"{layer}.weight")
+            for layer in layers
+            if f"{layer}.weight" in self._updates or f"{layer}.bias" in self._updates
+        }
+        kinds = {layer: re.sub(r"\.\d+\.", ".", layer, count=1) for layer in ranks}
+        highest = dict.fromkeys(kinds.values(), 1)
+        for layer, rank in ranks.items():
+            highest[kinds[layer]] = max(highest[kinds[layer]], rank or 0)
+        branches = {}
+        for layer, rank in ranks.items():
+            outputs, inputs = self._shapes[f"{layer}.weight"]
+            widths = (inputs, outputs) if rank is None else (inputs, highest[kinds[layer]], outputs)
+            branches[layer] = Branch(widths, f"{layer}.bias" in self._updates)
+        return branches
+
+    def _rank(self, name: str) -> int | None:
+        """Of all the adapters together, or None if one of them is no plain LoRA."""
         rank = 0
         for update, _ in self._updates.get(name, ()):
             if not isinstance(update.delta, Factors) or update.magnitude is not None:
-                return inputs, outputs
+                return None
             rank += len(update.delta.down)
-        return inputs, max(1, rank), outputs
+        return rank
 
     def branch_weights(self, layer: str, base: WeightSource) -> list[Tensor]:
         """The matrices of a layer's branch in the order that they run, and then any bias."""
         widths, has_bias = self.branches[layer]
         name = f"{layer}.weight"
-        matrices = self._factors(name) if len(widths) == 3 else [self.difference(name, base)]
+        matrices = (
+            self._factors(name, *widths) if len(widths) == 3 else [self.difference(name, base)]
+        )
         return [*matrices, self.difference(f"{layer}.bias", base)] if has_bias else matrices
 
-    def _factors(self, name: str) -> list[Tensor]:
+    def _factors(self, name: str, inputs: int, rank: int, outputs: int) -> list[Tensor]:
         """Those of all the adapters, side by side."""
-        inputs, rank, outputs = self._widths(name)
         down = torch.zeros(rank, inputs, device=HOST)
         up = torch.zeros(outputs, rank, device=HOST)
         start = 0

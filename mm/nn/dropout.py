@@ -10,7 +10,7 @@ class Droppable:
 
     def dropped(self, middle: Tensor) -> Tensor:
         """`middle` is [B, ..., channels], or the same as rows. Channel c has the mask c % rank."""
-        if self.keep is None:
+        if self.keep is None or not middle.numel():
             return middle
         samples, rank = self.keep.shape
         channels = middle.shape[-1]

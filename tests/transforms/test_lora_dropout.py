@@ -106,6 +106,14 @@ def test_it_resumes_exactly_and_is_off_in_validation_and_previews(job, unbroken,
 
 
 @pytest.mark.exhaustive
+def test_packs_compile(job, unbroken, monkeypatch):
+    job += [*DROPOUT, *MIXED, "train.recompute=selective"]
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    runs.assert_same_curve(mm.train(job, "train.compile=true", "train.pack_tokens=64"), unbroken())
+
+
+@pytest.mark.exhaustive
 def test_new_masks_need_no_new_graph(job, unbroken, monkeypatch):
     job += [*DROPOUT, "train.recompute=full"]
     counter = CompileCounterWithBackend("aot_eager")

@@ -1,10 +1,13 @@
 """`lora.training_adapters` train as a base with them merged in does, and leave no other trace."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import mm
 from mm.cli import main
@@ -151,6 +154,32 @@ def test_a_run_pins_them_and_samples_and_exports_without(wan, job, unbroken, ada
     words = ["--prompt", "a cat", "--steps", 2, "--guidance", 1, "--output", tmp_path / "out.npy"]
     models.run("sample", run, *words)
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=5e-4)
+
+
+@pytest.mark.exhaustive
+def test_compiled_blocks_share_a_graph_only_if_they_have_the_same_branches(
+    job, unbroken, held_out, tmp_path, monkeypatch
+):
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for index in (0, 2, 3):  # each with another rank
+        layer = f"blocks.{index}.attn1.to_v"
+        tensors[f"{layer}.lora_A.weight"] = torch.randn(index + 1, 48, generator=generator)
+        tensors[f"{layer}.lora_B.weight"] = torch.randn(48, index + 1, generator=generator)
+    save_file(tensors, tmp_path / "resized.safetensors")
+    job += [*LORA, f"{KEY}={tmp_path}/resized.safetensors:0.1", "train.recompute=none"]
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    run = mm.train(job, "train.compile=true", "train.steps=1")
+    assert counter.frame_count == 2
+    job += [*PREVIEWS, "preview.every=1", "train.steps=3", "validation.draws=1"]
+    job += [f"validation.path={held_out}", "validation.max_clips=1", "validation.every=1"]
+    mm.train(job, "train.compile=true")
+    reference = unbroken()
+    runs.assert_same_curve(run, reference)
+    assert runs.val_losses(run) == pytest.approx(runs.val_losses(reference)[1:], rel=1e-4)
+    np.testing.assert_allclose(sheet(run), sheet(reference), atol=1)
 
 
 @pytest.mark.exhaustive
