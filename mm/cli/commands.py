@@ -89,7 +89,7 @@ def prepare(arguments: Namespace, progress: Progress) -> None:
 
     a = arguments
     options = Options(**{field.name: getattr(a, field.name) for field in fields(Options)})
-    if not find_spec("cv2"):
+    if not find_spec("num2words"):
         raise UserError("mm prepare needs its extra. In mm's folder, run: pip install '.[prepare]'")
     gc.disable()  # collecting takes a third of the imports' time, which a short job notices
     try:

@@ -247,7 +247,6 @@ def _stage_times(stages: Sequence[tuple["Stage", float]]) -> list[str]:
 def evaluation(report: Mapping[str, Any]) -> str:
     from mm.evaluation import wording
 
-    report = wording.with_verdict(report)
     verdict = report["verdict"]
     answer = [verdict["answer"], *(f"- {reason}" for reason in verdict["reasons"])]
     if command := report.get("export_command"):

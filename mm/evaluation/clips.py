@@ -21,7 +21,7 @@ from mm.evaluation.options import MAX_PROMPTS, MAX_VIDEOS, Options
 from mm.media.base import Framing, Media
 from mm.sampling.files import read_prompts
 
-_USUAL_PROMPTS = 32
+USUAL_PROMPTS = 32
 _SIDE = 256  # the shorter one, at which clips are measured
 _SEEDS_APART = 1_000_000  # between two samples of a prompt
 
@@ -31,6 +31,10 @@ class Prompt(NamedTuple):
     seeds: list[int]
     clip: int  # the held-out one that gives its conditions
     group: int  # that clip's, if the text is its caption; else one of its own
+
+    @property
+    def is_caption(self) -> bool:
+        return self.group == self.clip
 
 
 def common_framing(models: Sequence[Model], held: Dataset) -> Framing:
@@ -94,37 +98,38 @@ def unmarked_rows(held: Dataset) -> Dataset:
 def real_clips(held: Dataset, framing: Framing, most: int) -> list[int]:
     """In a fixed random order, so that asking for more only adds to them."""
     order = shuffled(len(held), "fixed")
-    clips = order[_lasting(held, framing)[order]][:most].tolist()
-    if not clips:
-        raise UserError(
-            f"--data: no held-out clip lasts the {framing.frames} frames that the models make. "
-            "Set data.frames."
-        )
-    return clips
+    return order[lasting(held, framing)[order]][:most].tolist()
 
 
-def _lasting(dataset: Dataset, framing: Framing) -> np.ndarray:
+def lasting(dataset: Dataset, framing: Framing) -> np.ndarray:
     return (dataset.seconds > (framing.frames - 1) / framing.fps) | (framing.frames == 1)
 
 
 def prompts_for(held: Dataset, clips: Sequence[int], options: Options) -> list[Prompt]:
-    """Sample 0 of prompt i has the seed that `mm sample --prompts` gives line i."""
+    """Those of `--prompts`, or else the clips' captions."""
     if options.prompts:
         texts = read_prompts(options.prompts, options.overrides)[: options.max_prompts]
-    else:
-        texts = [held[clip].captions[0] for clip in clips[: options.max_prompts or _USUAL_PROMPTS]]
+        return as_prompts(texts, held, clips, options)
+    texts = [held[clip].captions[0] for clip in clips[: options.max_prompts or USUAL_PROMPTS]]
+    return [p._replace(group=p.clip) for p in as_prompts(texts, held, clips, options)]
+
+
+def seeds_of(index: int, options: Options) -> list[int]:
+    """Sample 0 of prompt i has the seed that `mm sample --prompts` gives line i."""
+    return [options.seed + index + _SEEDS_APART * n for n in range(options.samples)]
+
+
+def as_prompts(
+    texts: Sequence[str], held: Dataset, clips: Sequence[int], options: Options
+) -> list[Prompt]:
+    """The clips come round in turn to give the conditions."""
     if len(texts) > MAX_PROMPTS or len(texts) * options.samples > MAX_VIDEOS:
         raise UserError(
             f"{len(texts)} prompts with --samples {options.samples} are above the limits of "
             f"{MAX_PROMPTS} prompts and {MAX_VIDEOS} videos. Lower --max-prompts."
         )
     return [
-        Prompt(
-            text,
-            [options.seed + index + _SEEDS_APART * n for n in range(options.samples)],
-            clip := clips[index % len(clips)],
-            len(held) + index if options.prompts else clip,
-        )
+        Prompt(text, seeds_of(index, options), clips[index % len(clips)], len(held) + index)
         for index, text in enumerate(texts)
     ]
 
@@ -136,7 +141,7 @@ def training_clips(
     found, notes, whole = dict[Media, None](), [], True
     for dataset in datasets:  # they may list the same files
         order = shuffled(len(dataset), "copies")
-        order = order[_lasting(dataset, framing)[order]]
+        order = order[lasting(dataset, framing)[order]]
         found |= dict.fromkeys(dataset[clip].media for clip in order[:most].tolist())
         whole &= len(order) <= most
     every = list(found)

@@ -11,11 +11,13 @@ from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
 from mm.device import current
 from mm.encoders.vision import VisionModel
+from mm.evaluation.likeness import PIXELS, patch_colours
 
-VERSION = 1  # raise it when the same clip starts to give other values
+VERSION = 2  # raise it when the same clip starts to give other values
 _FRAMES = 8  # that an image model sees, spread over the clip
 _CELLS = 4  # along each side of a frame, in which motion is followed
 _SMALL = 112  # DINOv2 takes any size, and a clip this small has nothing to show at a larger one
+_THUMBNAIL = 16  # pixels along each side
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model")
 
 
@@ -38,10 +40,15 @@ class FeatureModel(VisionModel):
 
     @torch.no_grad()
     def forward(self, clip: np.ndarray) -> dict[str, Tensor]:
-        """`looks` and `movement` are vectors. A still has only the first."""
-        whole, cells = self.to(current().torch_device)._frames(clip)
+        """`looks` and `movement` are vectors, and a still has only the first.
+
+        `patches` is [T, rows, rows, D], with vectors of unit length, and `colours` has theirs.
+        """
+        whole, patches = self.to(current().torch_device)._frames(clip)
+        cells = F.adaptive_avg_pool2d(patches.permute(0, 3, 1, 2), _CELLS).flatten(2).mT
         whole, cells = F.normalize(whole, dim=-1), F.normalize(cells, dim=-1)
-        found = {"looks": whole.mean(0)}
+        found = {"looks": whole.mean(0), "patches": F.normalize(patches, dim=-1)}
+        found["colours"] = patch_colours(_pictures(clip, len(patches), PIXELS * patches.shape[1]))
         if len(whole) < 2 or len(clip) < 2:
             return found
         # The drift of each cell shows which way things go. The sizes of the changes show how
@@ -54,7 +61,7 @@ class FeatureModel(VisionModel):
         return found | {"movement": torch.cat([drift, *sizes]), "subject_consistency": same}
 
     def _frames(self, clip: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Each frame's features, [T, D], and those of its cells, [T, cells, D]."""
+        """Each frame's features, [T, D], and those of its patches, [T, rows, rows, D]."""
         config, side = self.model.config, self.side
         if config.model_type.startswith("dinov2") and max(clip.shape[1:3]) <= _SMALL:
             side = _SMALL
@@ -70,8 +77,7 @@ class FeatureModel(VisionModel):
         rows = math.isqrt(states.shape[1])
         patches = states[:, -rows * rows :]  # after any class token and registers
         whole = states[:, 0] if states.shape[1] > rows * rows else patches.mean(1)
-        cells = F.adaptive_avg_pool2d(patches.mT.unflatten(2, (rows, rows)), _CELLS)
-        return whole, cells.flatten(2).mT
+        return whole, patches.unflatten(1, (rows, rows))
 
 
 class TextModel(VisionModel):
@@ -101,6 +107,11 @@ class TextModel(VisionModel):
         ids = current().upload(torch.tensor([words.input_ids]))
         both = self.model(input_ids=ids, pixel_values=pictures)
         return {"text_alignment": F.cosine_similarity(both.image_embeds, both.text_embeds).mean()}
+
+
+def thumbnails(clip: np.ndarray) -> Tensor:
+    """[T, 3, pixels]: a few frames, so small that only their layout and colours are left."""
+    return _pictures(clip, min(len(clip), _FRAMES), _THUMBNAIL).flatten(2).half()
 
 
 def pixel_changes(clip: np.ndarray) -> dict[str, Tensor]:

@@ -66,7 +66,6 @@ dd { margin: 0; }
 
 
 def render(report: Report) -> str:
-    report = wording.with_verdict(report)
     size = report["settings"]["measured_at"]
     width = 15 if size["width"] > size["height"] else 11
     shape = size["width"] / size["height"]

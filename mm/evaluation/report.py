@@ -58,8 +58,13 @@ def _have_plain_loss(models: Sequence[Model]) -> bool:
     return all(model.trained_with.get("recipe", "sora") == "sora" for model in models)
 
 
-def notes_on_training(trained: Collection[str], has_held_out: bool) -> list[str]:
+def notes_on_training(trained: Collection[str], has_held_out: bool, has_base: bool) -> list[str]:
     """`trained` names the clips of --data that a model trained on."""
+    if has_base and not has_held_out:
+        return [
+            "The real clips are in the training data too. So there is no val_loss, and a model "
+            "that copies them has the lowest distance."
+        ]
     if not has_held_out:
         return [
             "The real clips are in the training data too, where a model that copies them scores "
@@ -96,6 +101,8 @@ def _differences(results: Sequence[Result]) -> list[dict[str, Any]]:
     """Of each model from every one before it."""
     found = []
     for (first, earlier), (second, later) in combinations(enumerate(results), 2):
+        if len(earlier.videos) != len(later.videos):  # One of them was dropped early.
+            continue
         for name in (n for n in METRICS if n in earlier.figures and n in later.figures):
             if difference := later.figures[name].minus(earlier.figures[name]):
                 which = {"model": second, "baseline": first, "metric": name}
@@ -108,14 +115,14 @@ def build(
     results: Sequence[Result],
     real: Figures,
     prompts: Sequence[Prompt],
-    real_clips: Sequence[Media | None],
+    real_clip: Callable[[Prompt], str | None],
     link: Callable[[Path | Media], str],
 ) -> dict[str, Any]:
     models, labels = [], labels_of([result.model.name for result in results])
     for number, (result, label) in enumerate(zip(results, labels, strict=True), 1):
         model, settings, figures, by_noise, _, closest = result
-        # With another LoRA, it is no point on that run's curve.
-        run = model.run if model.candidate.name == model.candidate.model else None
+        # At another strength, it is no point on that run's curve.
+        run = model.trained if model.strength == 1 else None
         models.append(
             {"name": model.name, **_figures(figures)}
             | {
@@ -142,13 +149,13 @@ def build(
             }
         )
     rows, count = [], len(prompts[0].seeds)
-    for index, (prompt, clip) in enumerate(zip(prompts, real_clips, strict=True)):
+    for index, prompt in enumerate(prompts):
         videos = [list(map(link, r.videos[index * count : (index + 1) * count])) for r in results]
         rows.append(
             {
                 "prompt": prompt.text,
                 "seeds": prompt.seeds,
-                "real": clip and link(clip),
+                "real": real_clip(prompt),
                 "videos": videos,
             }
         )

@@ -1,8 +1,7 @@
-"""`mm eval`: every check that can fail quickly, then one model at a time, then the report."""
+"""`mm eval`: every check that can fail quickly, then the models' videos, then the report."""
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,21 @@ from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
+from mm.common.runs import is_eval_folder
 from mm.distributed.world import connect
-from mm.evaluation import clips, report, samples
-from mm.evaluation.losses import Losses, validation_losses, validation_samples
-from mm.evaluation.measuring import Measurer
-from mm.evaluation.metrics import Measured, diversity, figures_of
+from mm.evaluation import report, samples
+from mm.evaluation.clips import Prompt
+from mm.evaluation.material import Material, Sampled
+from mm.evaluation.metrics import Figures, Measured, diversity, figures_of
 from mm.evaluation.models import Candidate, Model, about, open_models
 from mm.evaluation.options import Options
 from mm.evaluation.page import render
-from mm.evaluation.trained_on import TrainingData
-from mm.evaluation.workspace import CACHE, Workspace
-from mm.media.base import ClipError, Media
+from mm.evaluation.recording import Entrant, record_verdict
+from mm.evaluation.verdict.answer import verdict_of
+from mm.evaluation.verdict.ranking import ranked
+from mm.evaluation.verdict.trial import Outcome, Trial, can_try
+from mm.evaluation.workspace import Workspace
+from mm.media.base import Media
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +44,8 @@ def evaluate(
         space = Workspace(options.output, world, progress if world.is_main else silent)
         world.on_main(lambda: _check_output(models, options, ledger))
         world.on_main(lambda: _check_parts(models))
-        evaluation = Evaluation(models, options, space)
-        results = [evaluation.result_of(model) for model in models]
+        evaluation = Evaluation(models, Material(models, options, space))
+        results = evaluation.run()
         whole = world.on_main(lambda: evaluation.publish(results, ledger))
     return whole if world.is_main else None
 
@@ -52,7 +55,8 @@ def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> 
         dataset.path for model in models for data in model.data for dataset in data.datasets
     )
     for path in filter(None, (options.data, options.train_data, *trained_on)):
-        if options.output.resolve().is_relative_to(Path(path).resolve()):
+        is_inside = options.output.resolve().is_relative_to(Path(path).resolve())
+        if is_inside and not is_eval_folder(options.output):
             raise UserError(
                 f"--output: {options.output} is inside the dataset {path}, where its videos would "
                 "count as clips. Choose another folder."
@@ -72,132 +76,105 @@ def _check_parts(models: Sequence[Model]) -> None:
 class Evaluation:
     """Every method but `publish` is collective."""
 
-    def __init__(self, models: Sequence[Model], options: Options, space: Workspace) -> None:
-        self.options = options
-        self.space = space
-        self.scanner = clips.Scanner(space.folder / CACHE / "index", space.world, space.progress)
-        lead = next((model for model in models if model.run), models[0])
-        self.held = held = self.scanner.held_out(lead, models)
-        self.framing = clips.common_framing(models, held)
-        assert lead.config.validation
-        most = max(lead.config.validation.max_clips, options.max_prompts or 0)
-        chosen = clips.real_clips(held, self.framing, most)
-        training = TrainingData(models, held, self.scanner, options)
-        self.trained = self._trained_clips(models, chosen, training)
-        unseen = [clip for clip in chosen if held[clip].media.name not in self.trained]
-        self.has_held_out = bool(unseen)
-        self.notes = training.notes + report.notes_on_training(self.trained, self.has_held_out)
-        chosen = unseen or chosen
-        prompts = clips.prompts_for(held, chosen, options)
-        for model in models:
-            with about(model.name), suppress(ClipError):  # such a clip is left out below
-                samples.request_for(model, held, prompts[0].clip, 0)
-        self.measure = Measurer(options, self.framing, space)
-        space.world.on_main(space.create)
-
-        media, captions = zip(*((held[c].media, held[c].captions[0]) for c in chosen), strict=True)
-        self.real = self._readable("real clips", media, chosen, captions)
-        if not self.real:
-            raise UserError(f"--data: none of the held-out clips of {options.data} can be read.")
-        self.prompts = clips.prompts_for(held, self.real.groups.tolist(), options)
-
-        self.trained_on, notes = space.world.on_main(
-            lambda: clips.training_clips(training.searched, self.framing, options.train_clips)
-        )
-        self.train = self._readable("training clips", self.trained_on, range(len(self.trained_on)))
-        self.notes += notes + report.notes_on(models, self.prompts, self.framing)
-        for note in self.notes:
+    def __init__(self, models: Sequence[Model], material: Material) -> None:
+        self._models = models
+        self._material = material
+        has_trial = material.space.world.on_main(lambda: can_try(models, material))
+        self._trial = Trial(models, material) if has_trial else None
+        self._outcome: Outcome | None = None
+        self._prompts = material.prompts
+        if self._trial and material.options.all_checkpoints:
+            self._prompts = self._trial.prompts.subject
+        self._notes = [
+            *material.notes,
+            *report.notes_on_training(material.trained, material.has_held_out, has_trial),
+            *report.notes_on(models, self._prompts, material.framing),
+        ]
+        for note in self._notes:
             log.warning("%s", note)
 
-    def _trained_clips(
-        self, models: Sequence[Model], real: Sequence[int], training: TrainingData
-    ) -> set[str]:
-        """The names of those that would be measured against, and that any model trained on."""
-        candidates = [(self.held, real)]
-        for model in models:
-            with about(model.name):
-                held = self.scanner.held_out(model)
-            candidates.append((held, [sample.clip for sample in validation_samples(model, held)]))
-        return self.space.world.on_main(lambda: training.among(candidates))
+    def run(self) -> list[report.Result]:
+        made: dict[int, Sampled] = {}
+        counts = dict.fromkeys(range(len(self._models)), len(self._prompts))
+        if trial := self._trial:
+            self._outcome = trial.run()
+            if self._prompts == trial.prompts.subject:
+                counts = {entrant.number: entrant.prompts for entrant in trial.entrants}
+                made = {e.number: e.sampled[e.prompts] for e in trial.entrants}
+                self._prompts = self._prompts[: max(counts.values())]
+        results = []
+        for number, model in enumerate(self._models):
+            prompts = self._prompts[: counts[number]]
+            sampled = made.get(number) or self._material.sample(model, prompts)
+            results.append(self._result_of(model, prompts, sampled))
+        return results
 
-    def _readable(
-        self,
-        task: str,
-        media: Sequence[Media],
-        groups: Sequence[int],
-        captions: Sequence[str] = (),
-    ) -> Measured | None:
-        measured, kept = [], []
-        for found, group in zip(self.measure(task, media, captions), groups, strict=True):
-            if isinstance(found, ClipError):
-                log.warning("Skipping %s", found)
-            else:
-                measured.append(found)
-                kept.append(group)
-        return Measured(measured, np.array(kept)) if measured else None
-
-    def result_of(self, model: Model) -> report.Result:
-        space, each = self.space, [prompt for prompt in self.prompts for _ in prompt.seeds]
-        with about(model.name):
-            identity = space.world.on_main(model.identity)
-            videos = samples.Videos(model, identity, self.prompts, self.held, space)
-            videos.encode_ahead()
-            losses = Losses(None, {})
-            if self.has_held_out:
-                held = self.scanner.held_out(model)
-                losses = validation_losses(model, identity, held, self.trained, space)
-            videos.make()
-        paths = videos.paths
-        model.pipeline.unload()
-        measured = []
-        for found in self.measure(
-            "measure", [Media(str(p)) for p in paths], [p.text for p in each]
-        ):
-            if isinstance(found, ClipError):
-                raise UserError(f"{found} Delete it, and it is made again.")
-            measured.append(found)
-        sampled = Measured(measured, np.array([prompt.group for prompt in each]))
-        figures, closest = figures_of(sampled, self.real, self.train), None
-        if self.train:
-            distances = sampled.distances(self.train)
+    def _result_of(self, model: Model, prompts: Sequence[Prompt], made: Sampled) -> report.Result:
+        """Any videos of other subjects follow those of these prompts, and do not count."""
+        material = self._material
+        groups = np.array([prompt.group for prompt in prompts for _ in prompt.seeds])
+        paths = made.paths[: len(groups)]
+        sampled = Measured(made.measures[: len(groups)], groups)
+        figures = figures_of(sampled, material.real, material.train)
+        closest = None
+        if material.train:
+            distances = sampled.distances(material.train)
             video, clip = np.unravel_index(distances.argmin(), distances.shape)
-            media = self.trained_on[self.train.groups[clip]]
-            closest = report.Closest(paths[video], media, float(distances.min()))
-        figures |= {"val_loss": losses.overall} if losses.overall else {}
-        return report.Result(model, videos.settings, figures, losses.by_noise, paths, closest)
+            media = material.trained_on[material.train.groups[clip]]
+            closest = report.Closest(paths[int(video)], media, float(distances.min()))
+        if made.losses.overall:
+            figures["val_loss"] = made.losses.overall
+        return report.Result(model, made.settings, figures, made.losses.by_noise, paths, closest)
 
     def publish(self, results: Sequence[report.Result], ledger: Ledger) -> dict[str, Any]:
-        assert self.real
-        real, held = figures_of(self.real, None, self.train), self.held
-        captions = [held[clip].captions[0] for clip in self.real.groups.tolist()]
-        by_caption = self.real._replace(groups=np.unique(captions, return_inverse=True)[1])
-        real |= {"diversity": varied} if (varied := diversity(by_caption)) else {}
+        material = self._material
+        options = material.options
 
         def link(source: Path | Media) -> str:
-            path = source if isinstance(source, Path) else self.measure.shown(source)
+            path = source if isinstance(source, Path) else material.measure.shown(source)
             return path.relative_to(ledger.folder).as_posix()
 
-        shown = [None if p.group != p.clip else held[p.clip].media for p in self.prompts]
-        whole = report.build(results, real, self.prompts, shown, link)
-        whole["notes"] = self.notes
-        whole["ranked_by"] = report.ranked_by(
-            [result.model for result in results], self.has_held_out
-        )
+        def real_clip(prompt: Prompt) -> str | None:
+            is_measured = prompt.is_caption and material.real
+            return link(material.held[prompt.clip].media) if is_measured else None
+
+        whole = report.build(results, self._real_figures(), self._prompts, real_clip, link)
+        labels = [model["label"] for model in whole["models"]]
+        metrics = report.ranked_by(self._models, material.has_held_out)
+        if self._trial and self._outcome:
+            verdict = verdict_of(self._trial, self._outcome, labels, link, real_clip)
+        else:
+            verdict = ranked(results, labels, metrics, len(self._prompts))
+        entrants = [
+            Entrant(model.name, model.trained, settings, model.pipeline.config, options.lora)
+            for model, settings, *_ in results
+        ]
+        whole |= {"notes": self._notes, "ranked_by": metrics, "verdict": verdict}
         whole["settings"] = {
-            "data": str(self.options.data),
-            "features": self.options.features,
-            "text_model": self.options.text_model,
-            "real_clips": len(self.real.clips),
-            "training_clips": len(self.train.clips) if self.train else 0,
+            "data": str(options.data or ", ".join(s.path for s in material.held.sources)),
+            "features": options.features,
+            "text_model": options.text_model,
+            "real_clips": len(material.real.clips) if material.real else 0,
+            "training_clips": len(material.train.clips) if material.train else 0,
             "measured_at": dict(
-                zip(("frames", "height", "width", "fps"), self.framing, strict=False)
+                zip(("frames", "height", "width", "fps"), material.framing, strict=False)
             ),
         }
         folders = (Path(model["videos"]).name for model in whole["models"])
         videos = dict(zip(folders, (result.videos for result in results), strict=True))
-        samples.lay_out(videos, self.prompts, ledger)
+        samples.lay_out(videos, self._prompts, ledger)
+        whole["export_command"] = record_verdict(verdict, entrants)
         write_json(ledger.folder / REPORT, whole, ledger.replacing)
         with ledger.replacing(ledger.folder / PAGE) as scratch:
             scratch.write_text(render(whole), "utf-8", errors="replace")
         log.info("See %s.", ledger.folder / PAGE)
         return whole
+
+    def _real_figures(self) -> Figures:
+        material = self._material
+        if not (real := material.real):
+            return {}
+        figures = figures_of(real, None, material.train)
+        captions = [material.held[clip].captions[0] for clip in real.groups.tolist()]
+        by_caption = real._replace(groups=np.unique(captions, return_inverse=True)[1])
+        return figures | {"diversity": varied} if (varied := diversity(by_caption)) else figures

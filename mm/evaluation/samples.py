@@ -123,7 +123,7 @@ class Videos:
         return self._text(prompt), self._request(prompt.clip)._replace(seed=seed)
 
     def _text(self, prompt: Prompt) -> str:
-        if self._model.options.prompts:
+        if not prompt.is_caption:
             trigger = self._model.config.data.trigger
             return filled_in(prompt.text, trigger) if trigger else prompt.text
         return self._model.with_own_trigger(prompt.text, self._held.config.trigger)
@@ -171,7 +171,7 @@ def lay_out(
     wanted = {
         root / folder / name: source
         for folder, sources in folders.items()
-        for name, source in zip(names, sources, strict=True)
+        for name, source in zip(names, sources, strict=False)  # A dropped model has fewer.
     }
     ledger.check(*wanted)
     stale = [path for path in root.glob("*/*.mp4") if path not in wanted and ledger.wrote(path)]

@@ -6,6 +6,8 @@ pairs them.
 """
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +24,15 @@ class Estimate(NamedTuple):
     @property
     def margin(self) -> float | None:
         """Half of the interval. None if there are too few groups for one."""
+        margin = self.margin_at(LEVEL)
+        return None if math.isinf(margin) else margin
+
+    def margin_at(self, level: float) -> float:
+        """Half of the interval of that level, which is infinite if there are too few groups."""
         if self.freedom < 1 or not np.isfinite(self.left_out).all():
-            return None
-        return t_quantile(self.freedom) * math.sqrt((len(self.left_out) - 1) * self.left_out.var())
+            return math.inf
+        error = math.sqrt((len(self.left_out) - 1) * self.left_out.var())
+        return t_quantile(self.freedom, level) * error
 
     @property
     def interval(self) -> list[float] | None:
@@ -45,11 +53,18 @@ class Estimate(NamedTuple):
         )
 
 
-def t_quantile(freedom: int) -> float:
+def combined(function: Callable[..., np.ndarray], *estimates: Estimate) -> Estimate:
+    """An elementwise function of estimates over the same groups."""
+    values = function(*(np.append(estimate.left_out, estimate.value) for estimate in estimates))
+    return Estimate(float(values[-1]), values[:-1], min(e.freedom for e in estimates))
+
+
+@cache
+def t_quantile(freedom: int, level: float = LEVEL) -> float:
     """Student's. With t = sqrt(freedom) tan(a), the density of a is cos(a) ^ (freedom - 1)."""
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(LEVEL * mass[-1], mass, edges[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(level * mass[-1], mass, edges[1:]))
 
 
 def mean(values: np.ndarray, groups: np.ndarray, basis: str = "") -> Estimate | None:
@@ -76,20 +91,36 @@ def energy_distance(
     if (fewest := min(len(np.unique(group)) for group in groups)) < 2:
         return None
 
-    def between_groups(distances: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The mean without each group, and last with all of them."""
-
-        def without_each(values: np.ndarray) -> np.ndarray:
-            lost = (names[:, None] == rows) @ values.sum(1)
-            lost += (names[:, None] == columns) @ values.sum(0)
-            return values.sum() - np.append(lost, 0)
-
-        apart = (rows[:, None] != columns).astype(float)
-        return _ratio(without_each(distances * apart), without_each(apart))
-
-    values = 2 * between_groups(across, x, y)
-    values -= between_groups(within[0], x, x) + between_groups(within[1], y, y)
+    values = 2 * _between_groups(across, x, y, names)
+    values -= _between_groups(within[0], x, x, names) + _between_groups(within[1], y, y, names)
     return Estimate(float(values[-1]), values[:-1], fewest - 1)
+
+
+def mean_over_pairs(values: np.ndarray, groups: np.ndarray, counted: np.ndarray) -> Estimate | None:
+    """Of a square matrix, over the pairs from different groups that are `counted`."""
+    names = np.unique(groups)
+    means = _between_groups(values, groups, groups, names, counted)
+    return (
+        Estimate(float(means[-1]), means[:-1], len(names) - 1) if np.isfinite(means).all() else None
+    )
+
+
+def _between_groups(
+    values: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    names: np.ndarray,
+    counted: np.ndarray | bool = True,
+) -> np.ndarray:
+    """The mean over pairs from different groups: without each group, and last with all of them."""
+
+    def without_each(terms: np.ndarray) -> np.ndarray:
+        lost = (names[:, None] == rows) @ terms.sum(1)
+        lost += (names[:, None] == columns) @ terms.sum(0)
+        return terms.sum() - np.append(lost, 0)
+
+    apart = ((rows[:, None] != columns) & counted).astype(float)
+    return _ratio(without_each(values * apart), without_each(apart))
 
 
 def _ratio(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:

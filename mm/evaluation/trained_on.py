@@ -61,12 +61,14 @@ class TrainingData:
         self._runs = scanner.world.on_main(lambda: _runs(models))
         self.notes = list[str]()
         self._known = list[Dataset]()
+        self._by_clips = dict[str, Dataset]()
         for run in self._runs:
             try:
                 config = config_as_trained(run.folder, run.manifest.config)
                 data = config.data.model_copy(update={"index_dir": None})
                 listed = scanner.scan(data, condition_kinds=config.file_kinds)
                 self._known.append(as_trained(_index(run), run.manifest.data, listed))
+                self._by_clips[run.manifest.data] = self._known[-1]
             except UserError as error:
                 self.notes.append(
                     f"The training data of {run_of(run.folder)} cannot be read, so copies of its "
@@ -77,10 +79,22 @@ class TrainingData:
             given = [self._named(options.train_data, held, scanner)]
         else:
             given = [unmarked_rows(held)] if held.listing.held_out.any() else []
+        self._given = given
         # These are searched for the clips that the videos copy.
         self.searched = given if options.train_data else given + self._known
         if options.train_data or not self._runs:  # a run knows better which rows it left out
             self._known += given
+
+    def of(self, model: Model) -> list[Dataset]:
+        """What this model itself trained on, as far as that is known."""
+        own = self._by_clips.get(model.trained.manifest.data) if model.trained else None
+        return [own] if own is not None else self._given
+
+    def before(self, model: Model) -> list[Dataset]:
+        """What the runs trained on that this model started from."""
+        runs = _parents(model.trained) if model.trained else filter(None, [model.run])
+        found = (self._by_clips.get(run.manifest.data) for run in runs)
+        return [dataset for dataset in found if dataset is not None]
 
     @staticmethod
     def _named(path: Path, held: Dataset, scanner: Scanner) -> Dataset:

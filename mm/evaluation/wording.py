@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mm.evaluation.metrics import METRICS
-
 Report = Mapping[str, Any]
 _STANDINGS = {"base": "The base", "best": "Chosen", "tied": "Tied", "worse": "Not chosen", "": ""}
 
@@ -108,33 +106,3 @@ def judged_figure(judged: Mapping[str, Any], name: str, is_share: bool) -> tuple
         return "-", ""
     form = ("{:z.0%}" if is_share else "{:z.3g}").format
     return form(found["value"]), " to ".join(map(form, found["interval"] or ()))
-
-
-def with_verdict(report: Report) -> Report:
-    if "verdict" in report:
-        return report
-    ranking = {"answer": " ".join(verdicts(report)), "outcome": "none", "best": None}
-    empty: dict[str, Any] = {key: {} for key in ("reasons", "tied", "judged", "videos", "figures")}
-    return {"verdict": ranking | empty, **report}
-
-
-def verdicts(report: Report) -> list[str]:
-    """Which model is best, and which cannot be told from it."""
-    models, paired, labels, said = report["models"], differences(report), names(report), []
-    if len(models) > 1 and not report["ranked_by"]:
-        return ["No clip is held out from training, so the models are not ranked."]
-    for metric in report["ranked_by"]:
-        ranked = sorted((m[metric], n) for n, m in enumerate(models) if m[metric] is not None)
-        if len(ranked) < 2:
-            continue
-        title, (best, *others) = METRICS[metric].title, [number for _, number in ranked]
-        against = {n: paired.get((max(n, best), min(n, best), metric)) for n in sorted(others)}
-        if not all(against.values()):
-            said.append(f"{title} does not compare these models: their data or noise differ.")
-        elif close := [labels[n] for n, pair in against.items() if pair and pair["within_noise"]]:
-            said.append(
-                f"{title} is lowest for {labels[best]}, but within noise of {', '.join(close)}."
-            )
-        else:
-            said.append(f"{title} is lowest for {labels[best]}, by more than noise.")
-    return said

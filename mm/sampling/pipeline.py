@@ -112,7 +112,7 @@ class Pipeline:
         source = replace(source, config=config)
         self._source = source
         self.spec = source.config.spec
-        self._triggers = Triggers(source, every_lora)
+        self.triggers = Triggers(source, every_lora)
         self.spec.check_libraries()
         if source.config.train.stream_blocks:
             require(self.spec.predictor, "stream_blocks")
@@ -334,7 +334,7 @@ class Pipeline:
         world = world or World()
         if world.is_main:
             for prompt, _ in jobs:
-                self._triggers.check(prompt)
+                self.triggers.check(prompt)
         meshes, mine = self._fit_jobs(jobs, world)
         rows = len(jobs) * len(mine[-1])
         settings = settings._replace(batch_guidance=self._fitter.settings.batch_guidance)

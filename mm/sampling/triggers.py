@@ -49,9 +49,12 @@ class Triggers:
             predictor = source.config.spec.predictor
             found.append((str(predictor.location), carried_by(predictor).triggers))
         self._unmentioned = {words: name for name, words in found if words}
+        self.tests = set[str]()  # prompts that are known to leave it out on purpose
 
     def check(self, prompt: str) -> None:
         """Each trigger is mentioned once."""
+        if prompt in self.tests:
+            return
         for words, name in list(self._unmentioned.items()):
             if not has_trigger(prompt, words):
                 del self._unmentioned[words]

@@ -1,0 +1,130 @@
+"""What is wrong with a model, by name and in words, with the worst first."""
+
+import math
+from typing import NamedTuple
+
+from mm.evaluation.verdict.race import Result, Standing
+from mm.evaluation.verdict.scores import LEAST_LEARNED, LIKENESS, PENALTIES
+from mm.evaluation.verdict.trial import Entrant
+
+_AS_LIKE = 0.9  # of the leader's likeness
+_NAMES = {
+    "motion": "motion",
+    "sound": "sound",
+    "sound_fit": "sound",
+    "drift": "leak",
+    "copying": "overtrained",
+    "diversity": "overtrained",
+    "prompt_effect": "overtrained",
+    "picture_fit": "overtrained",
+}
+_FINDINGS = {
+    "motion": "its videos move only {} as much as they should",
+    "sound": "it keeps only {} of the base's loudness or clarity",
+    "sound_fit": "on held-out sound it gains {} of what the best does",
+    "drift": "without the trigger, other subjects drift {} of the way towards yours",
+    "copying": "{} of its videos copy a training clip",
+    "diversity": "two seeds differ only {} as much as they should",
+    "prompt_effect": "the prompt has only {} of its effect on the base",
+    "picture_fit": "on held-out clips it gains {} of what the best does",
+}
+_HEADS = {
+    "motion": "has lost motion",
+    "sound": "has worse sound",
+    "leak": "leaks",
+    "overtrained": "is overtrained",
+}
+
+
+class Fault(NamedTuple):
+    name: str
+    text: str  # It follows the model's name.
+
+
+def percent(share: float) -> str:
+    return f"{max(0.0, share):.0%}"
+
+
+def faults_of(entrant: Entrant, result: Result[Entrant]) -> list[Fault]:
+    """Those beyond noise, and for a model that was dropped also what cost it most."""
+    if entrant.is_rounded_away:
+        text = (
+            f"is rounded away by the merge: only {percent(entrant.survival or 0)} of its update "
+            "survives in these weights."
+        )
+        if entrant not in result.left or not result.beats_base:
+            return [Fault("merge", text)]
+        return [Fault("merge", text), *_measured_faults(entrant, result)]
+    if entrant.as_trained is not None:
+        likeness = percent(result.standings[entrant].figures[LIKENESS].value)
+        text = (
+            "works as it trained, but is broken with the base, turbo adapter or steps that you "
+            f"use: its likeness is {percent(entrant.as_trained)} there and {likeness} here."
+        )
+        return [Fault("deployment", text)]
+    return _measured_faults(entrant, result)
+
+
+def _measured_faults(entrant: Entrant, result: Result[Entrant]) -> list[Fault]:
+    standing = result.standings[entrant]
+    figures, factors = standing.figures, standing.score.factors
+    has_learned = figures[result.learned].value >= LEAST_LEARNED[result.learned]
+    # Each factor as a share of the leader's, so that the least is what cost it most.
+    shares = dict(factors)
+    if result.beats_base:
+        leading = standing.leader.factors
+        shares = {name: value / (leading.get(name) or 1) for name, value in factors.items()}
+    elif has_learned:
+        shares[result.learned] = 1
+    level = 1 - (1 - result.level) / len(PENALTIES)
+    found = {n for n in PENALTIES if n in figures and PENALTIES[n].is_proven(figures[n], level)}
+    if entrant not in result.left or not result.beats_base:
+        costliest = min(shares, key=shares.__getitem__) if has_learned else result.learned
+        found |= {costliest} if shares[costliest] < 1 else set()
+    if "motion" in found:  # Frozen videos differ less, and fit moving clips worse.
+        found -= {"diversity", "prompt_effect", "picture_fit"}
+    if "picture_fit" in found and not _is_past_its_best(entrant, result, shares[result.learned]):
+        found = (found - {"picture_fit"}) | {result.learned}
+
+    faults = []
+    for name, head in _HEADS.items():
+        causes = [cause for cause in _NAMES if _NAMES[cause] == name and cause in found]
+        if causes:
+            findings = (_FINDINGS[cause].format(percent(figures[cause].value)) for cause in causes)
+            cost = math.prod(shares[cause] for cause in causes)
+            faults.append((cost, Fault(name, f"{head}: {', and '.join(findings)}.")))
+    if result.learned in found:
+        faults.append((shares[result.learned], _learned_less(entrant, standing, result)))
+    return [fault for _, fault in sorted(faults)]
+
+
+def _is_past_its_best(entrant: Entrant, result: Result[Entrant], learned: float) -> bool:
+    """Why it fits held-out clips badly: it looks like the subject, or came after a better fit."""
+    fits = {
+        e: s.figures["picture_fit"].value
+        for e, s in result.standings.items()
+        if "picture_fit" in s.figures
+    }
+    return learned >= _AS_LIKE or _is_later(entrant, max(fits, key=fits.__getitem__))
+
+
+def _is_later(first: Entrant, second: Entrant) -> bool:
+    """In the same run."""
+    one, other = first.model, second.model
+    if not (one.checkpoint and other.checkpoint):
+        return False
+    return one.checkpoint.parent == other.checkpoint.parent and (one.step or 0) > (other.step or 0)
+
+
+def _learned_less(entrant: Entrant, standing: Standing, result: Result[Entrant]) -> Fault:
+    learned = result.learned
+    own = percent(standing.figures[learned].value)
+    finding = (
+        f"its likeness is {own}" if learned == LIKENESS else f"its held-out loss fell by {own}"
+    )
+    if not result.beats_base:
+        return Fault("undertrained", f"is undertrained, or did not learn these clips: {finding}.")
+    finding += f", against {percent(standing.leader.factors[learned])} for the best"
+    if _is_later(entrant, result.left[0]):
+        return Fault("overtrained", f"is overtrained: {finding}.")
+    return Fault("undertrained", f"is undertrained: {finding}.")
