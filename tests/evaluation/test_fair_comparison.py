@@ -49,7 +49,7 @@ def train(base, data, folder, *more):
     )
 
 
-def test_clips_that_trained_give_no_loss_and_no_verdict(
+def test_clips_that_trained_give_no_loss_and_no_ranking(
     wan, own_clips, held_out, evaluate, tmp_path, capsys
 ):
     run = train(
@@ -58,7 +58,8 @@ def test_clips_that_trained_give_no_loss_and_no_verdict(
     report, _ = evaluate(own_clips, wan, run)
     assert [(m["val_loss"], m["val_loss_by_noise"]) for m in report["models"]] == [(None, [])] * 2
     for text in ((tmp_path / "eval/index.html").read_text(), capsys.readouterr().out):
-        assert "the models are not ranked" in text and "is lowest for" not in text
+        assert "likeness is judged on new prompts" in text and "is lowest for" not in text
+    assert evaluate(own_clips, run, run)[0]["verdict"]["answer"].endswith("are not ranked.")
 
     mixed = shutil.copytree(held_out, tmp_path / "mixed")
     for suffix in (".mp4", ".txt"):
