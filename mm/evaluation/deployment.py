@@ -17,7 +17,7 @@ from mm.common.outputs import scratch_folder
 from mm.common.runs import names_run
 from mm.config.data import DataConfig
 from mm.config.schema import TrainConfig
-from mm.config.sources import Source, Tree, combine, merge, merge_sources
+from mm.config.sources import Source, Tree, combine, find_preset, merge, merge_sources
 from mm.evaluation.candidates import find_run, teacher_of
 from mm.evaluation.options import Options
 from mm.evaluation.workspace import CACHE
@@ -48,7 +48,9 @@ class Deployment:
         self._path = options.config
         self._overrides = list(options.overrides)
         if self._path and not self._path.is_file():
-            raise UserError(f"--config: {self._path} is not a file.")
+            self._path = find_preset(str(self._path))
+            if not self._path:
+                raise UserError(f"--config: {options.config} is neither a file nor a preset.")
         tree, self.stated = merge_sources([self._path] if self._path else [])
         self._settings = _for_sampling(tree, self.stated)
         predictor = self._settings.get("predictor")
@@ -73,7 +75,9 @@ class Deployment:
             name, ema, before_training = str(self._pipeline), False, False
         elif self._is_model:
             assert self._path
-            whole = {"from_pretrained": self._pipeline, "data": {"path": None}}
+            whole: Tree = {"data": {"path": None}}
+            if names_run(self._pipeline):
+                whole["from_pretrained"] = self._pipeline
             source = ModelSource.starting_point([task, self._path, whole], self._overrides)
             if "predictor.expert" in self.stated:  # It says what trains.
                 stated = source.config.stated_keys() - {"predictor.expert"}

@@ -133,6 +133,12 @@ def test_graphs_replace_most_launches(jobs, name, lora):
     assert last.launches < eager.launches / 2
 
 
+def test_an_evaluation_merges_into_quantised_streamed_weights(jobs, features, tmp_path):
+    succeeds(*jobs.train("lora", "card", EAGER, "train.steps=1", "preview=null"))
+    succeeds(*jobs.evaluate_as_used(features, tmp_path / "eval"), EAGER)
+    assert len(list((tmp_path / "eval/samples").iterdir())) >= 2
+
+
 def test_the_other_commands_run(jobs, features, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_VARIANTS", 1)
     monkeypatch.setattr(demo.balls, "CASES", demo.balls.CASES[:2])

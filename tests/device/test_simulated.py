@@ -49,6 +49,7 @@ def jobs(saved, clips, held_out, features, tmp_path_factory):
             *("eval", lora, root / "card/wan-i2v", "--data", held_out, "--steps", 1, FP32),
             *("--features", features, "--output", root / "eval"),
         ),
+        "as-used": card(*jobs.evaluate_as_used(features, root / "as-used")),
         "check": card("check", *settings("wan-t2v"), "--sheet", root / "sheet.png"),
         "plan": card("plan", *settings("wan-t2v"), "--devices", 1, "--memory-gb", 1),
         "search": card("search", "vae-small", "--compression", 48, "--max-parameters", 2e6),
@@ -67,7 +68,7 @@ def jobs(saved, clips, held_out, features, tmp_path_factory):
     needs = {name: [f"{name}-start"] for name in (*MODELS, *OTHERS)}
     needs |= {f"{name}-{use}": [name] for name in MODELS for use in ("sample", "bf16")}
     needs |= {"export": ["lora"], "adapter": ["lora", "wan-t2v"], "eval": ["lora", "wan-i2v"]}
-    needs |= {"predict": ["own"]}
+    needs |= {"predict": ["own"], "as-used": ["lora"]}
     jobs.outcomes = runs.Outcomes(runs.on_simulated, commands, needs)
     return jobs
 
@@ -144,6 +145,13 @@ def test_predictions_come_back_to_the_host(jobs):
 def test_a_planted_host_tensor_fails(jobs, name):
     assert jobs.outcomes[name]["status"] == 1
     assert "on the same device" in jobs.outcomes[name]["said"]
+
+
+def test_an_evaluation_merges_on_the_device(jobs):
+    succeeded(jobs, "as-used")
+    base, lora = json.loads((jobs.root / "as-used/report.json").read_text())["models"]
+    assert lora["val_loss"] == pytest.approx(base["val_loss"], rel=0.2)
+    assert lora["val_loss"] != base["val_loss"]
 
 
 def test_an_evaluation_on_the_device_finds_trainings_losses(jobs):

@@ -6,17 +6,22 @@ import shutil
 import pytest
 import torch
 import yaml
-from safetensors import safe_open
 from safetensors.torch import load_file
 
 import mm
 from mm.cli import main
 from mm.common.errors import UserError
+from mm.common.progress import silent
 from mm.data.sources.sidecars import contents
+from mm.distributed.world import World
 from mm.evaluation.candidates import candidates
+from mm.evaluation.clips import Scanner
+from mm.evaluation.losses import validation_losses
 from mm.evaluation.models import open_models
 from mm.evaluation.options import Options
-from tests.support import media, pipelines, runs, single_files, turbo
+from mm.evaluation.workspace import Workspace
+from tests.support import installations, media, models, pipelines, runs, single_files, turbo
+from tests.support.subsets import in_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("as-used")]
 exhaustive = pytest.mark.exhaustive
@@ -66,12 +71,6 @@ def export(checkpoint, path, *flags):
     return path
 
 
-def contents_of(path):
-    """safetensors writes the entries of its metadata in any order."""
-    with safe_open(path, "pt") as file:
-        return file.metadata(), {name: t.tolist() for name, t in load_file(path).items()}
-
-
 def weight(model, expert=0):
     return model.pipeline._predictors[expert].get_submodule(LAYER).weight.detach()
 
@@ -93,11 +92,11 @@ def test_the_command_needs_neither_data_nor_output(run, wan, features, tmp_path)
     config = write(tmp_path / "mine.yaml", {"diffusion": {"sample_steps": 1}})
     words = ["eval", wan, run, "--all-checkpoints", "--config", config, "--features", features]
     assert main(list(map(str, (*words, *QUICK)))) == 0
-    models = json.loads((run / "eval/report.json").read_text())["models"]
+    found = json.loads((run / "eval/report.json").read_text())["models"]
     checkpoints = [str(run / "checkpoints" / f"step-00000{step}") for step in (1, 2)]
-    assert [model["name"] for model in models] == [str(wan), *checkpoints]
-    assert [model["sampling"]["steps"] for model in models] == [1, 1, 1]
-    assert [m["val_loss"] for m in models[1:]] == pytest.approx(runs.val_losses(run), rel=1e-5)
+    assert [model["name"] for model in found] == [str(wan), *checkpoints]
+    assert [model["sampling"]["steps"] for model in found] == [1, 1, 1]
+    assert [m["val_loss"] for m in found[1:]] == pytest.approx(runs.val_losses(run), rel=1e-5)
     assert "eval" not in contents(run)[0]
 
 
@@ -112,7 +111,7 @@ def test_each_checkpoint_is_its_exported_file_on_the_runs_own_base(run, opened, 
     for model, flags in ((first, ()), (last, ()), (averaged, ("--ema",))):
         (judged,) = (tmp_path / model.adapter).iterdir()
         own = export(model.checkpoint, tmp_path / "own.safetensors", *flags)
-        assert contents_of(judged) == contents_of(own)
+        assert judged.read_bytes() == own.read_bytes()
     assert len({model.identity() for model in (base, first, last, averaged)}) == 4
 
 
@@ -254,8 +253,8 @@ def test_stills_are_judged_on_videos_and_without_the_class_images(wan, clips, tm
 
 @pytest.mark.parametrize("kind", ["lokr", pytest.param("dora", marks=exhaustive)])
 def test_two_streamed_experts_sample_as_their_run(saved, clips, opened, tmp_path, kind):
-    lora = [f"lora.type={kind}", "lora.rank=2", "train.steps=1", "train.lr=2e-2"]
-    run = train(saved("a14b"), clips, tmp_path / "run", *lora, "train.steps=2")
+    lora = [f"lora.type={kind}", "lora.rank=2", "train.lr=2e-2"]
+    run = train(saved("a14b"), clips, tmp_path / "run", *lora)
     base, tuned = opened(run, config={"train": {"stream_blocks": 1}})
     expected = mm.load(run, "train.device=cpu").generate("a", steps=3)
     torch.testing.assert_close(tuned.pipeline.generate("a", steps=3), expected, rtol=0, atol=1e-4)
@@ -263,4 +262,62 @@ def test_two_streamed_experts_sample_as_their_run(saved, clips, opened, tmp_path
     export(run, tmp_path / "own.safetensors")
     for expert in ("high", "low"):
         judged = tmp_path / tuned.adapter / f"{expert}_noise_model.safetensors"
-        assert contents_of(judged) == contents_of(tmp_path / f"own_{expert}_noise.safetensors")
+        assert judged.read_bytes() == (tmp_path / f"own_{expert}_noise.safetensors").read_bytes()
+
+
+def test_sound_has_its_own_loss_over_the_clips_that_have_any(saved, conditioned, opened, tmp_path):
+    job = models.every()["ltx2"].job(saved("ltx2"), conditioned)
+    job += [f"validation.path={conditioned}", "data.on_overlap=keep", "validation.draws=1"]
+    job += ["lora.rank=2", "train.steps=1", "diffusion.audio_weight=0.5"]
+    run = mm.train(job, f"train.output_dir={tmp_path / 'run'}")
+    (model,) = opened(run)
+    space = Workspace(tmp_path / "eval", World(), silent)
+    space.create()
+    held = Scanner(tmp_path / "index", World(), silent).held_out(model)
+    with torch.no_grad():
+        streams = validation_losses(model, model.identity(), held, (), space).by_stream
+    clips, with_sound = (len(streams[name].left_out) for name in ("video", "audio"))
+    assert 0 < with_sound < clips
+    total = streams["video"].value + 0.5 * streams["audio"].value * with_sound / clips
+    assert total == pytest.approx(runs.val_losses(run)[-1], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", in_ci(installations.TEMPLATES, ["video_minimax_h3_t2v"]))
+def test_an_imported_workflow_judges_on_its_own_files(
+    name, templates, saved, clips, hub, opened, tmp_path
+):
+    """The hub is out of reach, so the preset that is given as the base has no weights."""
+    smaller = installations.TEMPLATES[name](saved, tmp_path / "models")
+    words = [templates / f"{name}.json", "--models", tmp_path / "models"]
+    config = tmp_path / "mine.yaml"
+    assert main(["import", *map(str, words), "--output", str(config)]) == 0
+    smaller += ["data.height=32", "data.width=64"]
+    job = [f"data.path={clips}", f"train.output_dir={tmp_path / 'run'}", "preview=null"]
+    job += ["train.steps=2", "train.global_batch_size=1", "train.warmup_steps=0", "train.lr=3e-2"]
+    run = mm.train(config, smaller, job, "train.device=cpu")
+    settings = yaml.safe_load(config.read_text())
+    names = (settings["preset"], run)
+    base, tuned = opened(*names, config=settings, overrides=smaller)
+    _, beside = opened(*names, config=settings, overrides=smaller, merge=False)
+    before = mm.load(config, *smaller, "train.device=cpu").generate("a", steps=2)
+    after = mm.load(config, *smaller, "train.device=cpu", lora=run).generate("a", steps=2)
+    torch.testing.assert_close(beside.pipeline.generate("a", steps=2), after, rtol=0, atol=1e-4)
+    learned = abs(after - before).mean()
+    assert abs(base.pipeline.generate("a", steps=2) - before).mean() < learned / 2
+    assert abs(tuned.pipeline.generate("a", steps=2) - after).mean() < learned / 2
+    assert tuned.survival() == pytest.approx(1, abs=0.1) and tuned.is_tuned_from(base)
+
+
+@exhaustive
+def test_two_ranks_judge_as_one_does(run, wan, features, tmp_path):
+    config = {"diffusion": {"sample_steps": 2}, "predictor": {"quantize": "fp8"}}
+    words = ["eval", wan, run, "--all-checkpoints", "--config", write(tmp_path / "c.yaml", config)]
+    words += ["--features", features, *QUICK, "--output"]
+    runs.succeed_on_ranks(2, [*words, tmp_path / "two"])
+    assert main([*map(str, words), str(tmp_path / "one")]) == 0
+    one, two = (
+        json.loads((tmp_path / name / "report.json").read_text()) for name in ("one", "two")
+    )
+    for ours, theirs in zip(one["models"], two["models"], strict=True):
+        for name in ("val_loss", "motion"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4)

@@ -1,10 +1,11 @@
 """Our adapters as files for diffusers and for ComfyUI."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from mm.common.errors import UserError
@@ -41,7 +42,7 @@ def write_diffusers(
             assert base
             weight = base.rows(f"{name}.weight", change.shape)
             tensors[f"{key}.lora_magnitude_vector"] = change.lengths(weight)
-    save_file(tensors, path, {"format": "pt", **facts})
+    _save(tensors, path, facts)
 
 
 def check_lokr_for_diffusers(adapter: Adapter, factor: int | None) -> None:
@@ -88,7 +89,7 @@ def write_comfyui(
         tensors |= {f"{key}.{ending}": tensor for ending, tensor in fused.items()}
     if config.file_spec.peft_keys and "rank" in facts:  # the scale is in the tensors
         facts = {**facts, "alpha": facts["rank"]}
-    save_file(tensors, path, {"format": "pt", **facts})
+    _save(tensors, path, facts)
 
 
 def _fused_lora(pieces: Sequence[Piece], adapter: Adapter, peft_keys: bool) -> dict[str, Tensor]:
@@ -132,3 +133,13 @@ def _dora_scale(change: object, weight: Tensor) -> Tensor:
     """[outputs, 1]. ComfyUI divides it by the rows' lengths before the update, and not after."""
     divisor = weight.norm(dim=1, keepdim=True) + COMFYUI_EPSILON
     return divisor * change.gains(weight) if isinstance(change, Dora) else divisor
+
+
+def _save(tensors: dict[str, Tensor], path: Path, facts: Mapping[str, str]) -> None:
+    """The same adapter gives the same bytes. safetensors alone writes metadata in any order."""
+    data = memoryview(save(tensors, {"format": "pt", **facts}))
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(bytes(data[8:end])), sort_keys=True, separators=(",", ":"))
+    header += " " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.writelines([len(header).to_bytes(8, "little"), header.encode(), data[end:]])
