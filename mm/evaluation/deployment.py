@@ -21,8 +21,7 @@ from mm.config.sources import Source, Tree, combine, find_preset, merge, merge_s
 from mm.evaluation.candidates import find_run, teacher_of
 from mm.evaluation.options import Options
 from mm.evaluation.workspace import CACHE
-from mm.export.run import _without_few_steps as without_few_steps
-from mm.export.run import write_adapters
+from mm.export.run import without_few_steps, write_adapters
 from mm.loading.config import Config
 from mm.loading.exported import run_id
 from mm.loading.lora import locate

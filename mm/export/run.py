@@ -105,15 +105,15 @@ def _write_model(
     if adapters_only:
         files = write_adapters(source, folder, comfyui, source.run.manifest.step)
     elif comfyui:
-        files = write_single_files(_without_few_steps(source), folder)
+        files = write_single_files(without_few_steps(source), folder)
     else:
-        _write_pipeline(_without_few_steps(source), folder)
+        _write_pipeline(without_few_steps(source), folder)
     _announce_sampling(source.config.spec, source.run.manifest.config)
     _announce_sampling_loras(source.config)
     return files
 
 
-def _without_few_steps(source: ModelSource) -> ModelSource:
+def without_few_steps(source: ModelSource) -> ModelSource:
     """A run's steps and guidance are for its `sampling.loras`, and the export has none of them."""
     assert source.run
     config = source.config

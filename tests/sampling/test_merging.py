@@ -107,7 +107,9 @@ def test_each_adapter_is_rounded_to_the_files_dtype_in_turn(wan, tmp_path, dtype
     assert (layer_of(pipeline).weight != after).float().mean() < 0.002  # where a tie falls
     share = ((after - before) * second).sum() / second.square().sum()
     noise = (after - before - share * second).norm() / second.norm()
-    assert share < 0.8 and pipeline.survival() == pytest.approx((share.item(), noise.item()), abs=0.01)
+    assert share < 0.8 and pipeline.survival() == pytest.approx(
+        (share.item(), noise.item()), abs=0.01
+    )
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A tiny job of every family and recipe, to run on one device and compare with the host."""
 
+import json
 from functools import cached_property
 
 from PIL import Image
@@ -217,6 +218,16 @@ class Jobs:
         words += ["--frames", 1 if name == "sd" else 5, "--height", 32, "--width", 32]
         words += ["--image", self.root / "first.png"] * name.endswith("i2v")
         return [*map(str, (*words, *more, "--output", self.root / place / f"{name}.npy"))]
+
+    def evaluate_as_used(self, features, output):
+        """The LoRA that trained in `card`, merged with a turbo adapter into every format."""
+        fast = turbo.write(self.saved("wan"), self.root / "fast.safetensors")
+        config = {"sampling.loras": [str(fast)], "train.stream_blocks": 1}
+        config |= dict(override.split("=", 1) for override in self._packed_files[:1])
+        (self.root / "used.json").write_text(json.dumps(config))
+        words = ["eval", self.root / "card/lora", "--config", self.root / "used.json", "--steps", 1]
+        words += ["--samples", 1, "--max-prompts", 1, "--train-clips", 0, "--features", features]
+        return [*map(str, (*words, "--output", output))]
 
 
 def alone(config, recompute=()):
