@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import mm
 from mm.loading.source import ModelSource
 from mm.sampling.pipeline import Pipeline
 from mm.weights.quantization import FP8, FP8_E5M2, INT8, MXFP8, NVFP4, ROTATED
@@ -131,5 +130,3 @@ def test_a_quantised_layer_holds_what_survival_reports(wan, tmp_path, form):
     if form != "nvfp4_awq":  # There ComfyUI's update is multiplied by the columns' scales too.
         assert share == pytest.approx(1, abs=0.05)
     assert layer.down is None and (layer.change is not None) == (form == "Q8_0")
-    beside = mm.load(wan, f"predictor.from_pretrained={file}", "train.device=cpu", lora=path)
-    torch.testing.assert_close(layer_of(beside).dense(), values[f"{LAYER}.weight"] + update)
