@@ -209,7 +209,9 @@ class PredictorMemory:
         live = LiveBytes()
         growth = {name: _Growth(block, live) for name, block in model.named_blocks().items()}
         block = model.get_submodule(example)
-        _label_cut_tensors(block, self.weights.transformer.parallel_styles(block), live)
+        # Every rank computes a LoKr's update whole, so none of its block is counted as cut.
+        if not (self.config.lora and self.config.lora.type == "lokr"):
+            _label_cut_tensors(block, self.weights.transformer.parallel_styles(block), live)
         conditions = {shape: condition_shapes(self.spec, shape) for shape, _ in batches}
         with shapes_only():
             for weight in model.to_empty(device=HOST).parameters():

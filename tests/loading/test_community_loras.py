@@ -266,9 +266,9 @@ def test_a_file_that_would_half_apply_is_refused(saved, tmp_path, more, message)
         mm.load(saved("wan"), lora=adapters.save(tmp_path / "bad.safetensors", FACTORS | more))
 
 
-def test_only_plain_factors_can_be_trained_further(job, tmp_path):
+def test_a_change_to_a_bias_cannot_be_trained_further(job, tmp_path):
     path = adapters.save(tmp_path / "a.safetensors", FACTORS | {(Q, "diff_b"): torch.ones(48)})
-    with pytest.raises(mm.UserError, match="only plain LoRA.*to_q.bias.*--lora"):
+    with pytest.raises(mm.UserError, match="only a LoRA, .*to_q.bias.*--lora"):
         mm.load_config(job, f"lora.from_pretrained={path}")
 
 

@@ -235,6 +235,23 @@ def test_a_dora_starts_from_a_lora_but_no_other_type_from_another(job, tmp_path)
         mm.load_config(job, f"lora.from_pretrained={dora}", "lora.type=lora")
 
 
+@slow
+def test_another_trainers_lokr_of_a_fused_layer_trains_further_if_it_splits(job, saved, tmp_path):
+    path, key = tmp_path / "a.safetensors", "diffusion_model.double_blocks.0.img_attn_"
+    job += [f"from_pretrained={saved('hunyuan')}", f"lora.from_pretrained={path}"]
+    first, second = torch.randn(4, 4), torch.randn(18, 6)
+    save_file({f"{key}qkv.lokr_w1": first, f"{key}qkv.lokr_w2": second}, path)
+    with pytest.raises(mm.UserError, match="to_q is no Kronecker product"):
+        mm.load_config(job)
+    path, second = tmp_path / "b.safetensors", torch.randn(6, 6)
+    save_file({f"{key}k.lokr_w1": first, f"{key}k.lokr_w2": second}, path)
+    model = built(job, f"lora.from_pretrained={path}", "lora.target_modules=to_q,to_k")
+    attention, x = model.transformer_blocks[0].attn, torch.randn(3, 24)
+    assert torch.equal(attention.to_q(x), attention.to_q.base_layer(x))
+    expected = attention.to_k.base_layer(x) + x @ torch.kron(first, second).T
+    torch.testing.assert_close(attention.to_k(x), expected)
+
+
 def as_comfyui_patches(weight, tensors, key):
     """What ComfyUI's weight adapters make of one layer of a file."""
     if f"{key}.lokr_w1" in tensors:
