@@ -18,8 +18,11 @@ def names_a_file(output: Path) -> bool:
     return output.suffix.lower() == ".safetensors" and not output.is_dir()
 
 
-def check_file(output: Path, source: ModelSource) -> None:
-    """The file may be replaced, unless the run depends on it."""
+def check_file(output: Path, source: ModelSource, expert: str) -> None:
+    """The file may be replaced, unless the run depends on it. `expert` may name the one to hold."""
+    experts = (source.run.predictor if source.run else source.config.spec.predictor).experts()
+    if expert and not any(other.name == expert and other.chosen for other in experts):
+        raise UserError(f"RUN: it has not trained a {expert}-noise expert. Leave out @{expert}.")
     check_named(output, _named_paths(source), _KEY)
 
 

@@ -55,6 +55,7 @@ def export(
 
     Returns how to use it, if the run is of a LoRA.
     """
+    run, expert = locate.split_expert(str(run))
     run, ema = resolve_best(run, "RUN", ema)
     if not (found := find_checkpoint(run, ema)):
         raise UserError("RUN must be a run or a checkpoint. That is a diffusers pipeline already.")
@@ -64,6 +65,8 @@ def export(
         raise UserError("--output: a VAE is exported as a folder, and not as one file.")
     if manifest.config.get("vae") and comfyui:
         raise UserError("--format comfyui is for a diffusion model or its LoRA, and not a VAE.")
+    if expert and not as_file:
+        raise UserError(f"--output: @{expert} is exported as one file. Give NAME.safetensors.")
     comfyui = as_file if comfyui is None else comfyui
     adapters_only = bool(manifest.config.get("lora")) and not merge
     output = output.resolve()
@@ -73,9 +76,10 @@ def export(
                 "--output: a whole model for diffusers is a folder. Name one, or drop --format."
             )
         source = ModelSource.of(*found, overrides, ema)
-        check_file(output, source)
+        check_file(output, source, expert)
         with preparing(output, "--output") as scratch:
-            outputs = place_files(_write_model(source, scratch, comfyui, adapters_only), output)
+            files = _write_model(source, scratch, comfyui, adapters_only)
+            outputs = place_files({expert: files[expert]} if expert else files, output)
         log.info("Exported %s to %s.", checkpoint, " and ".join(map(str, outputs)))
         return usage(source, merge)
     advice = None

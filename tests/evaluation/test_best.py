@@ -256,3 +256,9 @@ def test_an_expert_follows_the_mark(job, saved, tmp_path):
         assert found.digest() == expected.digest() and list(found.updates) == ["predictor"]
     config = mm.load_config(job, f"lora.from_pretrained={run}@best@low", "train.output_dir=other")
     assert config.lora.from_pretrained == f"{step(run, 1).as_posix()}@low"
+    export(f"{run}@best@low", tmp_path / "one/fox.safetensors")
+    assert [path.name for path in (tmp_path / "one").iterdir()] == ["fox.safetensors"]
+    assert main(["export", str(step(run, 1)), "--output", str(tmp_path / "both.safetensors")]) == 0
+    low = tmp_path / "both_low_noise.safetensors"
+    torch.testing.assert_close(load_file(tmp_path / "one/fox.safetensors"), load_file(low))
+    assert main(["export", f"{run}@best@low", "--output", str(tmp_path / "folder")]) == 2
