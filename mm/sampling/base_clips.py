@@ -10,6 +10,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ from mm.weights.location import open_safetensors
 log = logging.getLogger(__name__)
 
 _RECORD = "mm_base_clips"  # in the file's metadata
+_MOST_STILLS = 1000  # that are searched for different captions
 
 
 class BaseClip(NamedTuple):
@@ -135,21 +137,20 @@ class BaseClips:
                 raise not_ours(self._path, "train.output_dir")
 
     def _choose(self) -> tuple[list[str], list[Latents]]:
-        """The captions of some stills, and the conditions that the model cannot do without."""
+        """Some stills' captions, which differ if they can, and the conditions that are needed."""
         config, dataset = self._config, self._feed.data.train
         stills = np.flatnonzero(stills_of(dataset))
         stills = stills[shuffled(len(stills), config.train.seed, "base clips")]
-        chosen: list[tuple[str, Tensors]] = []
-        for still in stills.tolist():
-            media, captions = dataset[still]
-            with suppress(ClipError):  # Training names such a file when it comes to it.
-                chosen.append((captions[0], self._given(media)))
-            if len(chosen) == config.preserve.clips:
-                break
-        if not chosen:
+        given: dict[str, Tensors] = {}  # by caption
+        for still in stills[:_MOST_STILLS].tolist():
+            media, (caption, *_) = dataset[still]
+            if caption not in given and len(given) < config.preserve.clips:
+                with suppress(ClipError):  # Training names such a file when it comes to it.
+                    given[caption] = self._given(media)
+        if not given:
             raise UserError("data.path: none of the stills can be read. See mm check.")
-        chosen = (chosen * config.preserve.clips)[: config.preserve.clips]
-        return [caption for caption, _ in chosen], self._conditions([given for _, given in chosen])
+        captions = list(islice(cycle(given), config.preserve.clips))
+        return captions, self._conditions([given[caption] for caption in captions])
 
     def _given(self, still: Media) -> Tensors:
         """A model that needs a first frame animates the still itself."""

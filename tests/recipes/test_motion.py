@@ -105,6 +105,7 @@ def test_a_run_resumes_exactly_from_its_mirror_on_the_same_clips(held, tmp_path,
     assert [bool(loss) for loss in curve(reference)] == [False, True, False, True]
     assert [loss is not None for loss in curve(reference, "preserve_loss")] == [True, False] * 2
     run = mm.train(held, "train.steps=1", f"logging.mirror={tmp_path}/mirror")
+    assert len(set(captions_in(run))) == 3
     assert FILE not in contents(run)[1]
     shutil.rmtree(run)
     shutil.copytree(tmp_path / "mirror", run)
