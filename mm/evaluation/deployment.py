@@ -116,7 +116,7 @@ class Deployment:
         return replace(source, config=config.with_values(plain | {"sampling.loras": []}))
 
     def _open(self, name: str, ema: bool, settings: Tree) -> ModelSource:
-        sources = [settings, *self._overrides]
+        sources: list[Source] = [settings, *self._overrides]
         if not names_run(name):
             return self._completed(ModelSource.find(name, sources, ema))
         run = find_run(name, ema)

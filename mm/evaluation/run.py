@@ -42,6 +42,8 @@ def evaluate(
     first = models[0].pipeline
     with connect(first.device, first.config.parallel.timeout_seconds) as world:
         space = Workspace(options.output, world, progress if world.is_main else silent)
+        if len(set(world.gather(tuple(model.checkpoint for model in models)))) > 1:
+            raise UserError("A run saved a checkpoint as the processes started. Start again.")
         world.on_main(lambda: _check_output(models, options, ledger))
         world.on_main(lambda: _check_parts(models))
         evaluation = Evaluation(models, Material(models, options, space))

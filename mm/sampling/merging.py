@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mm.common.runs import names_checkpoint
 from mm.common.seeding import derive
@@ -20,7 +20,6 @@ from mm.loading.lora.names import original_layers, own_layers
 from mm.loading.lora.updates import Difference, Update, merge_updates
 from mm.loading.quantized import formats_of
 from mm.nn import projected
-from mm.nn.lora import linear_layers
 from mm.nn.model import Model
 from mm.nn.quantized import quantized_layers
 from mm.transforms.lora_overlay import Change
@@ -76,8 +75,9 @@ class BlockMatrices:
         self.shapes = {
             f"{place}.{name}.weight": tuple(layer.weight.shape)
             for place, block in outline.named_blocks().items()
-            for name, layer in linear_layers(block).items()
-            if name not in outline.fp32_matrices
+            for name, layer in block.named_modules()
+            if isinstance(layer, nn.Linear)
+            and name not in outline.fp32_matrices
             and not (forms and forms.is_adaln(f"{place}.{name}"))
         }
         formats = formats_of(outline, config, from_files)
@@ -228,7 +228,7 @@ class MergedWeights(WeightSource):
                 by_format[format].append(name)
         for format, names in by_format.items():
             # As in ComfyUI, the seed comes from the layer's name.
-            generator = torch.Generator(current().torch_device).manual_seed(derive(0, names[0]))
+            generator = torch.Generator().manual_seed(derive(0, names[0]))
             values = torch.cat([merged[name] for name in names])
             before = torch.cat([stored[name] for name in names])
             packed = requantize(values, before, format, generator)

@@ -1,7 +1,5 @@
 """Quantising a changed matrix again, with the scales and the random rounding of ComfyUI."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,6 +19,9 @@ _FP8 = torch.float8_e4m3fn
 _FP4_LARGEST = 6.0
 _FP4_EDGES = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between its magnitudes
 _FP4_DITHER = 1.25  # of a step
+_MANTISSA_BITS = 23  # of fp32
+_MANTISSA = (1 << _MANTISSA_BITS) - 1
+_MOST_DRAWS = 1_048_573  # a prime, so that no two rows get the same ones
 _TINY = 1e-30
 
 
@@ -72,15 +73,22 @@ def _largest(values: Tensor, before: Tensor) -> Tensor:
 
 
 def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.rand(like.shape, generator=generator, device=generator.device).to(like.device)
+    """Drawn on the host, so that every device rounds alike. A large matrix repeats the draws."""
+    count = like.numel()
+    draws = torch.rand(min(count, _MOST_DRAWS), generator=generator, device=generator.device)
+    return draws.to(like.device).repeat(-(-count // len(draws)))[:count].view(like.shape)
+
+
+def _power_of_two_below(magnitudes: Tensor) -> Tensor:
+    """For fp32 values. Clearing the mantissa is exact, and a logarithm is not."""
+    return (magnitudes.view(torch.int32) & ~_MANTISSA).view(torch.float32)
 
 
 def _to_fp8(values: Tensor, kind: torch.dtype, generator: torch.Generator) -> Tensor:
     """Each goes to one of its two neighbours, and is right on average."""
     limits = torch.finfo(kind)
     values = values.float()
-    exponents = values.abs().log2().floor().clamp(min=math.log2(limits.smallest_normal))
-    steps = exponents.exp2() * limits.eps
+    steps = _power_of_two_below(values.abs().clamp(min=limits.smallest_normal)) * limits.eps
     rounded = (values / steps + _uniform(values, generator)).floor() * steps
     return rounded.clamp(limits.min, limits.max).to(kind)
 
@@ -97,7 +105,7 @@ def _nvfp4(blocks: Tensor, format: NvFloat4, generator: torch.Generator) -> Tens
     scale = (blocks.abs().amax() / (most * _FP4_LARGEST)).clamp(min=_TINY)
     block_scales = (blocks.abs().amax(2) / _FP4_LARGEST / scale).clamp(max=most).to(_FP8)
     values = (blocks / (scale * block_scales.float()[..., None])).nan_to_num().flatten(1)
-    steps = (values.abs().log2().floor().clamp(-1, 2) - 1).exp2()
+    steps = _power_of_two_below(values.abs().clamp(0.5, 4)) / 2
     dithered = (values + (_uniform(values, generator) - 0.5) * steps * _FP4_DITHER).abs()
     # From 7 up, ComfyUI's mantissa overflows, which leaves a 4.
     dithered = torch.where(dithered >= 7, 4.0, dithered)
@@ -108,7 +116,9 @@ def _nvfp4(blocks: Tensor, format: NvFloat4, generator: torch.Generator) -> Tens
 
 def _mxfp8(blocks: Tensor, format: MxFloat8, generator: torch.Generator) -> Tensor:
     blocks = blocks.float()
-    exponents = (blocks.abs().amax(2) / torch.finfo(_FP8).max).log2().ceil().clamp(-126, 127)
-    codes = _to_fp8(blocks / exponents.exp2()[..., None], _FP8, generator).flatten(1)
+    needed = (blocks.abs().amax(2) / torch.finfo(_FP8).max).clamp(min=_TINY)
+    exponents = (needed.view(torch.int32) + _MANTISSA) >> _MANTISSA_BITS  # rounded up
+    scales = (exponents << _MANTISSA_BITS).view(torch.float32)
+    codes = _to_fp8(blocks / scales[..., None], _FP8, generator).flatten(1)
     one = torch.ones(1, device=blocks.device)
-    return format.join(codes.view(torch.uint8), (exponents + 127).to(torch.uint8), one)
+    return format.join(codes.view(torch.uint8), exponents.to(torch.uint8), one)
