@@ -122,9 +122,9 @@ class PredictorWeights:
             frozen[f"{name}.weight"] += projection.basis.nbytes
             if lora:
                 sizes[f"{name}.weight"] = projection.weight.numel() + projection.basis.numel()
-        for layer, branch in branches_of(self.frozen_model()).items():
-            frozen[f"{layer}.weight"] += sum(weight.nbytes for weight in branch.parameters())
-            sizes[f"{layer}.weight"] += sum(weight.numel() for weight in branch.parameters())
+        for name, branch in branches_of(self.frozen_model()).items():
+            frozen[f"{name}.weight"] += sum(weight.nbytes for weight in branch.parameters())
+            sizes[f"{name}.weight"] += sum(weight.numel() for weight in branch.parameters())
         found = {}
         for name, weight in self.model.named_parameters():
             trained = adapted.get(name, []) if lora else [tuple(weight.shape)]
