@@ -165,6 +165,7 @@ _Names = Annotated[list[str], BeforeValidator(_names), Field(min_length=1)]
 _LoraType = Annotated[Literal["lora", "lokr", "dora"], BeforeValidator(_lower_case)]
 # LyCORIS and ai-toolkit write -1 for no choice.
 _LokrFactor = Annotated[_Rank | None, BeforeValidator(lambda n: None if str(n) == "-1" else n)]
+_LorasOrNull = Annotated[Loras, BeforeValidator(lambda value: [] if value is None else value)]
 
 
 class LoraConfig(Section):
@@ -184,7 +185,7 @@ class LoraConfig(Section):
     )
     dropout: Beta = tunable(0.0, "The share of each adapter's rank that a sample trains without.")
     from_pretrained: PathOrHubId | None = free(None, "A file, folder, hub id or run to start from.")
-    training_adapters: Loras = free(
+    training_adapters: _LorasOrNull = free(
         [], "Frozen adapters that are on only while training. On a resume, their files may move."
     )
 

@@ -129,7 +129,7 @@ def test_a_run_pins_them_and_samples_and_exports_without(wan, job, unbroken, ada
     reference = unbroken(f"{KEY}={adapter}")
     run = mm.train(job, f"{KEY}={adapter}", "train.steps=1")
     other = turbo.write(wan, tmp_path / "other.safetensors", seed=1)
-    for changed in (other, f"{adapter}:0.5", "[]"):
+    for changed in (other, f"{adapter}:0.5", "[]", "null"):
         with pytest.raises(mm.UserError, match=f"different model.*{KEY}"):
             mm.train(job, f"{KEY}={changed}")
     moved = adapter.rename(tmp_path / "moved.safetensors")
