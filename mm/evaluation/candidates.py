@@ -94,7 +94,7 @@ def find_run(name: str, ema: bool = False) -> Trained:
         found = find_checkpoint(name, ema=False)
         assert found, "the name is that of a run"
         folder = found[0]
-    return Trained.open(f"{folder}{EMA_MARK if ema else ''}")
+    return Trained.open(f"{folder.resolve()}{EMA_MARK if ema else ''}")
 
 
 def teacher_of(run: Trained) -> str | None:
@@ -137,8 +137,8 @@ def _peek(name: str) -> Trained | None:
     with suppress(Damaged):
         name, ema = resolve_best(name, "MODEL", False)
         if is_checkpoint(folder := split_ema(name)[0]):
-            run = Trained.open(str(folder))
-        elif latest := latest_readable(folder):
+            run = Trained.open(str(folder.resolve()))
+        elif latest := latest_readable(folder.resolve()):
             run = Trained(*latest, ema)
         else:
             return None

@@ -12,6 +12,7 @@ import mm
 from mm.cli import main
 from mm.common.errors import CannotWrite
 from mm.evaluation import recording
+from mm.evaluation.candidates import find_run
 from mm.evaluation.recording import Entrant, record_verdict
 from mm.loading.source import ModelSource
 from mm.sampling.denoise import Settings
@@ -122,6 +123,8 @@ def test_the_marks_go_together_and_the_run_may_move(wan, fox, choose, tmp_path, 
     fox = fox.rename(tmp_path / "moved")
     for name in (f"{fox}@best", "moved/@best", "./moved@BEST"):
         assert named(name) == (2, False)
+    for name in ("moved@best", "moved/checkpoints/step-000002"):  # A relative base is a hub id.
+        assert find_run(name, ema=False).folder == step(fox, 2)
     assert named("moved@best@ema") == named("moved@ema@best") == (2, True)
     judge(wan, [step(fox, 1), f"{step(fox, 1)}@ema"], [f"{step(fox, 1)}@ema"])
     assert named("moved@best") == (1, True)
