@@ -250,7 +250,7 @@ def evaluation(report: Mapping[str, Any]) -> str:
     verdict = report["verdict"]
     answer = [verdict["answer"], *(f"- {reason}" for reason in verdict["reasons"])]
     if command := report.get("export_command"):
-        answer.append(f"To export it: {command}")
+        answer.append(f"{wording.export_heading(report)}: {command}")
     shown = ("val_loss", "distance", "diversity", "nearest_distance")
     holders = zip(
         [*wording.names(report), "real clips"], [*report["models"], report["real"]], strict=True

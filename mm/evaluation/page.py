@@ -81,7 +81,7 @@ def _answer(report: Report) -> Iterator[str]:
     yield from (f"<li>{escape(reason)}</li>" for reason in verdict["reasons"])
     yield "</ul>"
     if command := report.get("export_command"):
-        yield f"<p>To export it: <code>{escape(command)}</code></p>"
+        yield f"<p>{wording.export_heading(report)}: <code>{escape(command)}</code></p>"
     notes = (note for note in report["notes"] if note not in verdict["reasons"])
     yield from (f'<p class="note">{escape(note)}</p>' for note in notes)
 

@@ -31,7 +31,7 @@ class Entrant(NamedTuple):
 
 
 def record_verdict(verdict: Mapping[str, Any], entrants: Sequence[Entrant]) -> str | None:
-    """Returns the command that exports the winner, if that is a checkpoint.
+    """Returns the command that exports the winner or a tie's leader, if that is a checkpoint.
 
     A run that cannot be written to gets a warning, since the report is worth having without it.
     """
@@ -59,11 +59,12 @@ def record_verdict(verdict: Mapping[str, Any], entrants: Sequence[Entrant]) -> s
             named_best |= dict.fromkeys(own, f"{run}{BEST_MARK}")
         except UserError as error:
             log.warning("%s@best does not follow this verdict. %s", run, error)
-    if verdict["outcome"] != "winner":
+    first = next(iter(leaders), None)
+    if first is None or first in bases or not (checkpoint := entrants[first].checkpoint):
         return None
-    winner = next(iter(leaders))
-    checkpoint = entrants[winner].checkpoint
-    return _export_command(checkpoint, named_best.get(winner)) if checkpoint else None
+    # After a tie, RUN@best may be another checkpoint than the leader.
+    is_winner = verdict["outcome"] == "winner"
+    return _export_command(checkpoint, named_best.get(first) if is_winner else None)
 
 
 def _leaders(verdict: Mapping[str, Any], entrants: Sequence[Entrant]) -> dict[int, float]:

@@ -44,6 +44,10 @@ def differences(report: Report) -> dict[tuple[int, int, str], Mapping[str, Any]]
     }
 
 
+def export_heading(report: Report) -> str:
+    return "To export the leader" if report["verdict"]["outcome"] == "tie" else "To export it"
+
+
 def entries(report: Report) -> list[Entry]:
     """One for each of the verdict's `judged`."""
     verdict = report["verdict"]

@@ -90,7 +90,7 @@ def _adapter(source: str) -> str:
 
 def _origin(verdict: Verdict | None, leader: Leader | None, run: Path | None) -> str:
     if verdict and leader:
-        result = "chose it" if verdict.winner else "found it tied with others"
+        result = "chose it" if verdict.winner else "was a tie, and judged it"
         return f"The last verdict {result} with these settings."
     origin = "These are the run's own settings."
     if not (verdict and run):

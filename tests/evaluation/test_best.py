@@ -143,7 +143,7 @@ def test_without_a_winner_it_says_what_the_verdict_was(fox, choose, caplog):
     assert choose([]) is None
     with pytest.raises(mm.UserError, match=f'chose none: "{ANSWER}"'):
         named(f"{fox}@best")
-    assert choose([2, 1]) is None
+    assert shlex.split(choose([2, 1]))[2] == str(step(fox, 2))
     assert named(f"{fox}@best") == (2, False)
     assert f'only leads a tie. The last verdict was a tie: "{ANSWER}"' in caplog.text
     (fox / "checkpoints/best").write_text("step-000001")
