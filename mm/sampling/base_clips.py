@@ -72,7 +72,12 @@ class BaseClips:
         self._path = Path(config.train.output_dir, BASE_CLIPS)
         self._class_captions = ClassCaptions(config)
         # A resumed run that changes one of these asks for other clips.
-        self._settings = [config.preserve.clips, list(self._shape), self._class_captions.word]
+        self._settings = {
+            "clips": config.preserve.clips,
+            "shape": list(self._shape),
+            "triggers": sorted(self._class_captions.triggers),
+            "class_word": self._class_captions.word,
+        }
         self._captions, latents = job.world.on_main(lambda: self._read() or self._choose())
 
         prompts = [Prompt("")]
