@@ -212,7 +212,7 @@ class PreserveConfig(Section):
         4, "If most samples are stills, the clips that the base generates to keep the motion."
     )
     clip_shape: tuple[Frames, Side, Side] | None = tunable(
-        None, "Their `[frames, height, width]`. Left out, at most 2 seconds of 480 x 832 pixels."
+        None, "Their `[frames, height, width]`. Left out, up to 2 seconds of about 480 x 832."
     )
 
 
