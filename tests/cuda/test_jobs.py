@@ -20,7 +20,7 @@ WAITS = {
     "dmd2": 4,  # It has two more updates, of the critic.
 }
 COMPILED = ["wan-t2v", "cogvideox-5b-t2v", "hunyuan-t2v", "ltx-t2v", "sd", "streamed", "less-work"]
-COMPILED += ["packed", "references", "sources", "loss-mask"]
+COMPILED += ["packed", "references", "sources", "loss-mask", "assisted"]
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +122,11 @@ def test_such_a_model_compiles(name, more, saved, conditioned, tmp_path):
 
 
 @pytest.mark.null_driver
-@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "lora",
+    [[], ["lora.rank=2"], pytest.param(["lora.dropout=0.1"], marks=pytest.mark.exhaustive)],
+    ids=["full", "lora", "dropout"],
+)
 @pytest.mark.parametrize("name", ["wan-t2v", "hunyuan-t2v", "sd"])
 def test_graphs_replace_most_launches(jobs, name, lora):
     settings = [EAGER, "train.steps=3", "checkpoint.every=0", "encode_once=true", *lora]
