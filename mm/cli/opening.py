@@ -13,7 +13,8 @@ def opening(a: Namespace) -> str:
         case "sample":
             return f"Loading {a.model} to make {a.output}."
         case "eval":
-            return f"Getting ready to evaluate {_names(a.models) or 'models'} on {a.data}."
+            clips = a.data or "a run's own clips"
+            return f"Getting ready to evaluate {_names(a.models) or 'models'} on {clips}."
         case "import_":
             return f"Reading {_names(a.files) or 'a workflow'} to write {a.output}."
         case "prepare":

@@ -81,7 +81,7 @@ def _uniform(like: Tensor, generator: torch.Generator) -> Tensor:
 
 def _power_of_two_below(magnitudes: Tensor) -> Tensor:
     """For fp32 values. Clearing the mantissa is exact, and a logarithm is not."""
-    return (magnitudes.view(torch.int32) & ~_MANTISSA).view(torch.float32)
+    return (magnitudes.view(torch.int32) >> _MANTISSA_BITS << _MANTISSA_BITS).view(torch.float32)
 
 
 def _to_fp8(values: Tensor, kind: torch.dtype, generator: torch.Generator) -> Tensor:
