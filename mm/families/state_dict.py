@@ -1,5 +1,6 @@
 """How other programs name and store a predictor's tensors: in LoRA files, and in single files."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
@@ -49,6 +50,11 @@ class StateDictAdapter(FileSpec):
     form_keys: ClassVar[tuple[str, ...]] = ()
     task_keys: ClassVar[tuple[str, ...]] = ()
     bundled: ClassVar[Mapping[str, Naming]] = {}
+
+    def original_name(self, layer: str) -> str:
+        for pattern, replacement in self.original_names.items():
+            layer = re.sub(pattern, replacement, layer)
+        return layer
 
     def swaps_halves(self, layer: str) -> bool:
         return any(fnmatchcase(layer, glob) for glob in self.swapped_halves)

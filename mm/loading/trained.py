@@ -14,8 +14,8 @@ from mm.config.data import DataConfig
 from mm.config.registry import PREDICTORS
 from mm.config.schema import LoraConfig
 from mm.config.validation import validate
+from mm.families.adapter_shapes import trained_shapes, with_tensors
 from mm.families.base import Expert, PredictorConfig
-from mm.loading.lora.shapes import trained_shapes, with_tensors
 from mm.nn.lora import Adapter, linear_layers, targets
 from mm.weights import parents, tensors
 from mm.weights.checkpoint import EMA, Manifest, verify_once

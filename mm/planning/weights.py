@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from mm.device.transfer import host_bytes
+from mm.families.adapter_shapes import trained_shapes
 from mm.loading.config import Config
-from mm.loading.lora.shapes import trained_shapes
 from mm.loading.training_adapters import read_training_adapters
 from mm.nn.lora import linear_layers, targets
 from mm.nn.predictor import Predictor

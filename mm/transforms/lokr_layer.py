@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mm.loading.lora.shapes import LokrShapes
+from mm.families.adapter_shapes import LokrShapes
 from mm.nn.dropout import Droppable
 from mm.nn.lora import Kronecker
 from mm.nn.model import OWN_ADAPTER

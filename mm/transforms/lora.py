@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from mm.config.schema import LoraConfig
+from mm.families.adapter_shapes import lokr_shapes
 from mm.families.state_dict import StateDictAdapter
-from mm.loading.lora.shapes import lokr_shapes
 from mm.nn.lora import linear_layers, targets
 from mm.nn.model import OWN_ADAPTER, Model
 from mm.transforms.lokr_layer import add_lokr

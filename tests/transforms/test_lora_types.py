@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import mm
 from mm.cli import main
-from mm.loading.lora.shapes import factorize
+from mm.families.adapter_shapes import factorize
 from mm.parallel.experts import build_predictor
 from mm.planning.weights import PredictorWeights
 from tests.support import families, gradients, media, models, pipelines, runs, turbo

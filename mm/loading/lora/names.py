@@ -42,9 +42,7 @@ def own_layers(model: nn.Module) -> Layers:
 def original_layers(layers: Layers, naming: StateDictAdapter) -> Layers:
     fused = Layers()
     for name, layer in layers.items():
-        original = name
-        for pattern, replacement in naming.original_names.items():
-            original = re.sub(pattern, replacement, original)
+        original = naming.original_name(name)
         for kind, (whole,) in layer.items():
             half = whole._replace(size=whole.size // 2)
             swapped = naming.swaps_halves(name)

@@ -10,13 +10,13 @@ from torch import Tensor
 from mm.common.errors import UserError, some
 from mm.common.runs import names_checkpoint, refuse_pruned
 from mm.config.schema import LoraConfig
+from mm.families.adapter_shapes import lokr_shapes
 from mm.families.base import PredictorConfig
 from mm.loading.exported import needed_sparsity
 from mm.loading.lora import locate
 from mm.loading.lora.carrying import Origin, run_updates
 from mm.loading.lora.names import predictor_layers
 from mm.loading.lora.reading import PREDICTOR, read
-from mm.loading.lora.shapes import lokr_shapes
 from mm.loading.lora.updates import Update
 from mm.loading.trained import Trained
 from mm.nn.lora import (

@@ -9,9 +9,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from mm.common.errors import UserError
+from mm.families.adapter_shapes import factorize
 from mm.families.base import PredictorConfig
 from mm.loading.lora.names import Piece, original_layers, own_layers
-from mm.loading.lora.shapes import factorize
 from mm.nn.lora import COMFYUI_EPSILON, DOWN, UP, Adapter, Dora, Factors, Kronecker
 from mm.weights.source import WeightSource
 

@@ -1,6 +1,7 @@
 """The tensors that each type of adapter trains."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from mm.config.schema import LoraConfig
 from mm.families.state_dict import StateDictAdapter
-from mm.loading.lora.names import original_layers, own_layers
 from mm.nn.lora import (
     DOWN,
     FIRST,
@@ -49,16 +49,18 @@ def lokr_shapes(
     """
     linear = linear_layers(model)
     chosen = set(layers)
+    fused = defaultdict[str, dict[str, int]](dict)  # the rows of each layer's pieces there
+    for name, layer in linear.items():
+        pieces = 2 if naming.swaps_halves(name) else 1
+        fused[naming.original_name(name)][name] = layer.out_features // pieces
     shapes = {}
-    for fused in original_layers(own_layers(model), naming).values():
-        pieces = fused.get("weight", ())
-        names = (piece.name.removesuffix(".weight") for piece in pieces)
-        if not (members := [name for name in names if name in chosen]):
+    for sizes in fused.values():
+        if not (members := [name for name in sizes if name in chosen]):
             continue
         owner = linear[members[0]]
         groups, columns = factorize(owner.in_features, factor)
         rows = factorize(owner.out_features, factor)[1]
-        if (common := math.gcd(*(piece.size for piece in pieces))) % rows:
+        if (common := math.gcd(*sizes.values())) % rows:
             rows = factorize(common, factor)[1]
         for name in members:
             first = (linear[name].out_features // rows, groups)
