@@ -92,7 +92,7 @@ def _measured_faults(entrant: Entrant, result: Result[Entrant]) -> list[Fault]:
         if causes:
             findings = (_FINDINGS[cause].format(percent(figures[cause].value)) for cause in causes)
             cost = math.prod(shares[cause] for cause in causes)
-            faults.append((cost, Fault(name, f"{head}: {', and '.join(findings)}.")))
+            faults.append((cost, Fault(name, f"{head}: {'; '.join(findings)}.")))
     if result.learned in found:
         faults.append((shares[result.learned], _learned_less(entrant, standing, result)))
     return [fault for _, fault in sorted(faults)]
