@@ -295,7 +295,9 @@ class SingleFile(NamedTuple):
 
 def _spelt(value: Any) -> str:
     """An override is still text."""
-    return re.sub(r"\.0$", "", str(list(value) if isinstance(value, tuple) else value).lower())
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_spelt, value))}]"
+    return re.sub(r"\.0$", "", str(value).lower())
 
 
 def _without_history(config: Settings) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def left_half(self, picture, boxes):
 
 
 @pytest.mark.slow
-def test_stills_and_clips_become_one_lora(wan, footage, hub, tmp_path, monkeypatch):
+def test_stills_and_clips_become_one_lora(wan, footage, features, hub, tmp_path, monkeypatch):
     hub("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", wan)
     monkeypatch.chdir(tmp_path)
     for folder in ("photos", "footage"):
@@ -54,13 +54,15 @@ def test_stills_and_clips_become_one_lora(wan, footage, hub, tmp_path, monkeypat
     monkeypatch.setattr(Segmenter, "__call__", left_half)
     tiny = ["--detector", vision_models.detector(tmp_path / "detector")]
     tiny += ["--segmenter", vision_models.segmenter(tmp_path / "segmenter")]
+    smaller = {"prepare": tiny, "eval": ["--features", features, "--max-prompts", "2"]}
 
     for language, text in BLOCKS:
         if language == "yaml":
             (tmp_path / "character.yaml").write_text(yaml.safe_dump(shrunk(text)))
         for line in text.splitlines() if language == "bash" else ():
-            words = shlex.split(line)[1:]
-            status, _, said = run(*words, *(tiny if words[0] == "prepare" else ()))
+            # Two steps on random weights give no checkpoint that beats the base.
+            words = shlex.split(line.replace("@best", ""))[1:]
+            status, _, said = run(*words, *smaller.get(words[0], ()))
             assert status == 0 and "data.path=" not in said, said
 
     report = json.loads(run("check", "character.yaml", "--json")[1])
@@ -77,5 +79,7 @@ def test_stills_and_clips_become_one_lora(wan, footage, hub, tmp_path, monkeypat
     )
     assert previews["captions"][0] == "zxq walks along a beach"
     assert runs.metrics(tmp_path / "runs/character")[1]["preserve_loss"] > 0
+    verdict = json.loads((tmp_path / "runs/character/eval/report.json").read_text())["verdict"]
+    assert {"likeness", "drift"} <= verdict["figures"].keys()
     assert len(frames_of("character.mp4")) > 1
     assert all(key.startswith("diffusion_model.") for key in load_file("character.safetensors"))
