@@ -321,6 +321,7 @@ class SoraRecipe(Recipe):
         forward *= config.data.clips_per_sample
         held = forward if self._holds_samples_in(step) else 0.0
         if self._holds_motion_in(step):
+            assert config.preserve.clip_shape
             held = clips_per_step(config) * self.feed.flops(config.preserve.clip_shape, sparsity)
         costs = bool(config.lora), self._backward_share
         return forward * self.passes(config).work(*costs) + held * Passes(1, 1).work(*costs)

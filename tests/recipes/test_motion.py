@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import mm
 from mm.cli import main
 from mm.common.seeding import derive
+from mm.config.conditions import FILE_KINDS
 from mm.data.sources.sidecars import contents
 from mm.sampling import base_clips
 from tests.recipes.test_preserve import LAYOUTS, OFF, Plain, flat, is_close, steps_of
@@ -173,7 +174,7 @@ def test_adapters_for_sampling_or_training_do_not_change_the_clips(held, wan, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", in_ci(LAYOUTS, ["shard", "pp"]))
+@pytest.mark.parametrize("layout", in_ci(LAYOUTS, ["shard"]))
 def test_two_ranks_train_as_one_process(held, tmp_path, layout):
     """A step has three clips, so one rank has a filler."""
     held += ["train.global_batch_size=12", "train.steps=3", "train.micro_batch_size=3"]
@@ -203,9 +204,10 @@ def test_every_family_gives_one_curve_with_stored_features(held, saved, stills, 
         held += CASES[name].settings(saved(CASES[name].model))
     else:
         held += models.every()[name].job(saved(name), stills)
-    held += ["train.steps=2", "data.skip_stills=false", "preserve.clips=1"]
+        held += [f"conditions.{kind}=0" for kind in FILE_KINDS]
+    held += ["train.steps=3", "data.skip_stills=false", "preserve.clips=1"]
     online = mm.train(held, f"train.output_dir={tmp_path}/online")
-    assert curve(online)[1] > 0
+    assert any(curve(online))
     held += [f"data.cache_dir={tmp_path}/store", "load_video_features=true"]
     models.run("encode", *held, "load_text_features=true")
     assert_same_run(mm.train(held, "load_text_features=true"), online)

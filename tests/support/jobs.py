@@ -132,7 +132,7 @@ class Jobs:
             return [*self.settings("loss-mask"), *held, *lean]
         if name == "motion":
             held = ["lora.rank=2", "data.trigger=zxq", "preserve.weight=1", "preserve.clips=2"]
-            held += [f"data.path={self._stills}", "diffusion.sample_steps=2"]
+            held += [f"data.path={self._stills}", "diffusion.sample_steps=2", "preserve.every=1"]
             lean = ["predictor.quantize=int8", "train.stream_blocks=2", "train.recompute=full"]
             return [*self.settings("wan-t2v"), *held, *lean]
         if name == "files-i2v":

@@ -42,6 +42,8 @@ class NoisedFrame(Conditioner):
         return {FRAME: latents["mean"] * scale, _COPIES: torch.stack(copies) * scale}
 
     def for_training(self, stored: Latents, clean: Tensor, generator: Generator) -> Tensors:
+        if _COPIES not in stored:  # A generated clip keeps the frame that it started from.
+            return {FRAME: stored[FRAME]}
         mean, spread = stored[_COPIES][int(torch.randint(len(_LEVELS), (), generator=generator))]
         return {FRAME: mean + spread * normal_like(mean, generator)}
 
