@@ -33,7 +33,6 @@ TRIGGER = "zxq"
 ARMS = {
     "plain": ["preserve.weight=0"],
     "preserved": ["preserve.weight=1"],
-    "every-step": ["preserve.weight=1", "preserve.every=1"],
     "captions-alone": ["preserve.weight=1", "preserve.clips=0"],
     "clips-alone": ["preserve.weight=1"],
     "no-class-word": ["preserve.weight=1", "preserve.class_word=null"],
@@ -186,16 +185,19 @@ def write_sheet(rows: dict[str, np.ndarray], prompts: int, path: Path) -> None:
     Image.fromarray(grid(strips, labels, len(shown), strips[0].shape[1:3])[0]).save(path)
 
 
-def run_arm(task: Task, arm: str, run: Path, settings: list[str]) -> tuple[np.ndarray, float]:
-    """Its samples, and the CPU seconds of its training. A finished run has kept both."""
-    if not (kept := run / "benchmark.npz").exists():
+def run_arm(task: Task, arm: str, kept: Path, settings: list[str]) -> tuple[np.ndarray, float]:
+    """Its samples, and the CPU seconds of its training. A second command finds both in `kept`."""
+    if not kept.exists():
         class_word = [] if arm == "plain" else [f"preserve.class_word={task.class_word}"]
         without_captions = patch("mm.recipes.sora.holds_samples", return_value=False)
-        began = time.process_time()
-        with without_captions if arm == "clips-alone" else nullcontext():
-            mm.train(TRAINING, class_word, ARMS[arm], settings, f"train.output_dir={run}")
-        seconds = time.process_time() - began
-        np.savez(kept, videos=sample(task, run, task.prompts + task.others), seconds=seconds)
+        with tempfile.TemporaryDirectory() as scratch:
+            began = time.process_time()
+            with without_captions if arm == "clips-alone" else nullcontext():
+                run = mm.train(
+                    TRAINING, class_word, ARMS[arm], settings, f"train.output_dir={scratch}"
+                )
+            seconds = time.process_time() - began
+            np.savez(kept, videos=sample(task, run, task.prompts + task.others), seconds=seconds)
     with np.load(kept) as file:
         return file["videos"], float(file["seconds"])
 
@@ -236,7 +238,7 @@ def main() -> None:
         rows = {"base": base}
         for arm in arguments.arms:
             own = [*settings, f"train.seed={seed}"]
-            videos, seconds = run_arm(task, arm, root / f"{arm}-{seed}", own)
+            videos, seconds = run_arm(task, arm, root / f"{arm}-{seed}.npz", own)
             rows[arm] = videos
             figures = {
                 "subject": np.mean(list(map(task.likeness, videos[:count]))),
