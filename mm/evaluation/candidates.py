@@ -97,6 +97,10 @@ def find_run(name: str, ema: bool = False) -> Trained:
     return Trained.open(f"{folder.resolve()}{EMA_MARK if ema else ''}")
 
 
+def is_student(run: Trained) -> bool:
+    return bool(run.manifest.config.get("distill"))
+
+
 def teacher_of(run: Trained) -> str | None:
     distill = run.manifest.config.get("distill") or {}
     if not (teacher := parents.kept(parents.run_of(run.folder), distill.get("teacher"))):
@@ -155,13 +159,14 @@ def _is_base(
         return not names_run(names[0])
     if any(other and started_from(other, run) for other in later):
         return True
-    if not (is_first and later and options.as_used) or run.lora:
+    if not (is_first and later and options.as_used) or (run.lora and not is_student(run)):
         return False
     if not later[0]:
         return _is_lora(names[1])
+    if is_student(run):  # A LoRA that trained on its teacher is to be used on it.
+        return bool(later[0].lora) and not is_student(later[0])
     # A whole model before a LoRA run is its base, unless both are tunings of one model.
-    are_siblings = _origin(run) == _origin(later[0]) and not teacher_of(run)
-    return bool(later[0].lora) and not are_siblings
+    return bool(later[0].lora) and _origin(run) != _origin(later[0])
 
 
 def _origin(run: Trained) -> object:

@@ -224,13 +224,13 @@ def test_a_student_brings_its_steps_to_every_model(run, wan, clips, opened, tmp_
     student = train(wan, clips, tmp_path / "student", *distill, "train.steps=1")
     configs = [{"from_pretrained": student}, {"sampling": {"loras": [student]}}]
     configs.append({"predictor": {"from_pretrained": student}})
+    uses = [(names, config) for config in configs for names in ((wan, run), (run,))]
     own = update_in(export(run, tmp_path / "own.safetensors"))
     distilled = update_in(export(student, tmp_path / "student.safetensors"))
     start = single_files.state(wan / "transformer")[f"{LAYER}.weight"]
-    for config in configs:
-        for names in ((wan, run), (run,)):
-            base, tuned = opened(*names, config=config)
-            assert (steps_of(base), steps_of(tuned)) == (2, 2) and tuned.is_tuned_from(base)
+    for names, config in [*uses, ((student, run), {"train": {"tf32": False}})]:
+        base, tuned = opened(*names, config=config)
+        assert (steps_of(base), steps_of(tuned)) == (2, 2) and tuned.is_tuned_from(base)
         torch.testing.assert_close(weight(base), start + distilled, rtol=0, atol=1e-7)
         torch.testing.assert_close(weight(tuned), start + distilled + own, rtol=0, atol=1e-7)
 
