@@ -16,9 +16,10 @@ from mm.common.memo import digest_of
 from mm.common.outputs import scratch_folder
 from mm.common.runs import names_run
 from mm.config.data import DataConfig
+from mm.config.origins import flatten
 from mm.config.schema import TrainConfig
 from mm.config.sources import Source, Tree, combine, find_preset, merge, merge_sources
-from mm.evaluation.candidates import find_run, teacher_of
+from mm.evaluation.candidates import find_run, is_student, teacher_of
 from mm.evaluation.options import Options
 from mm.evaluation.workspace import CACHE
 from mm.export.run import without_few_steps, write_adapters
@@ -26,7 +27,7 @@ from mm.loading.config import Config
 from mm.loading.exported import run_id
 from mm.loading.lora import locate
 from mm.loading.parent import PARTS
-from mm.loading.sampling import complete_sampling
+from mm.loading.sampling import FEW_STEP_KEYS, complete_sampling
 from mm.loading.sampling_loras import KEYS, is_on_hub, split_source
 from mm.loading.source import ModelSource
 from mm.loading.trained import Trained
@@ -51,11 +52,19 @@ class Deployment:
             if not self._path:
                 raise UserError(f"--config: {options.config} is neither a file nor a preset.")
         tree, self.stated = merge_sources([self._path] if self._path else [])
+        if tree.get("recipe") == "distill":
+            raise UserError(
+                f"--config: {options.config} trains a student, so its weights are the teacher's. "
+                "To judge on the student, give its run as the base, and leave out this config."
+            )
         self._settings = _for_sampling(tree, self.stated)
         predictor = self._settings.get("predictor")
         self._weights = predictor.get("from_pretrained") if isinstance(predictor, dict) else None
         self._pipeline = tree.get("from_pretrained")
         names_pipeline = bool(self._pipeline and "from_pretrained" in self.stated)
+        self._preset_family = None
+        if self._pipeline and not names_pipeline:
+            self._preset_family = flatten(tree).get("predictor.model_id", [None])[0]
         # A preset's pipeline stands behind the files that the config names.
         self._is_model = names_pipeline or bool(self._pipeline and self._weights)
         if not self._pipeline and names_run(self._weights):
@@ -87,9 +96,19 @@ class Deployment:
             return source
         settings = merge(task, self._settings)
         if before_training:
-            return self._completed(_origin(find_run(name), [settings, *self._overrides]))
-        source = self._open(name, ema, settings)
-        return replace(source, run=None) if self._weights else source
+            run = find_run(name)
+            if self._preset_family:
+                settings = merge(_without_turbo(run), settings)
+            source = self._completed(_origin(run, [settings, *self._overrides]))
+        else:
+            source = self._open(name, ema, settings)
+            source = replace(source, run=None) if self._weights else source
+        if self._preset_family not in (None, family := source.config.spec.predictor.model_id):
+            raise UserError(
+                f"--config: {self._path} has the sampler of a {self._preset_family} model, and "
+                f"this is a {family} model."
+            )
+        return source
 
     def whole(self, name: str, ema: bool) -> ModelSource:
         """A model that is judged. It keeps its own predictor."""
@@ -142,6 +161,27 @@ def _origin(run: Trained, settings: Sequence[Source]) -> ModelSource:
     start = {"predictor": run.predictor.model_dump(mode="json", include=set(_WEIGHTS))}
     source = ModelSource.of(run.folder, run.manifest, [start, *settings], ema=False)
     return replace(source, run=None)
+
+
+def _without_turbo(run: Trained) -> Tree:
+    """Settings that undo a run's `sampling.loras`, with the steps and the stage that they need."""
+    saved = run.manifest.config
+    if is_student(run) or not (saved.get("sampling") or {}).get("loras"):
+        return {}
+    return {
+        "diffusion": dict.fromkeys(FEW_STEP_KEYS & saved["diffusion"].keys()),
+        "sampling": {"loras": [], "upscaler": None, "refine_loras": None},
+    }
+
+
+def with_sampler_of(source: ModelSource, other: Config) -> ModelSource:
+    """With the other's steps, guidance, schedule and `sampling` section."""
+    diffusion = other.spec.diffusion
+    if type(diffusion) is not type(source.config.spec.diffusion):
+        return source
+    keys = (key for key in type(diffusion).model_fields if key.startswith("sample"))
+    values = {f"diffusion.{key}": getattr(diffusion, key) for key in keys}
+    return replace(source, config=source.config.with_values(values | {"sampling": other.sampling}))
 
 
 def _for_sampling(tree: Tree, stated: Collection[str]) -> Tree:

@@ -18,8 +18,8 @@ from mm.config.validation import validate
 from mm.evaluation import data_settings
 from mm.evaluation.candidates import Candidate as Candidate
 from mm.evaluation.candidates import candidates as candidates
-from mm.evaluation.candidates import find_run, started_from
-from mm.evaluation.deployment import SIZE, Deployment, exported, without_judged
+from mm.evaluation.candidates import find_run, is_student, started_from
+from mm.evaluation.deployment import SIZE, Deployment, exported, with_sampler_of, without_judged
 from mm.evaluation.options import Options
 from mm.loading.config import Config
 from mm.loading.exported import carried_by
@@ -154,6 +154,15 @@ class Model:
         pipeline = Pipeline(source, loras, None, self.pipeline, self.options.merges)
         return replace(self, pipeline=pipeline, strength=strength)
 
+    def sampling_as(self, base: "Model") -> "Model":
+        """A full fine-tune with its base's sampler, which an adapter has by lying on that base."""
+        source = with_sampler_of(self.source, base.pipeline.config)
+        pipeline = Pipeline(source, self.candidate.loras, None, self.pipeline, self.options.merges)
+        data = {"data": self.config.data, "validation": self.config.validation}
+        return replace(
+            self, pipeline=pipeline, source=source, config=pipeline.config.with_values(data)
+        )
+
     def survival(self) -> float | None:
         """The share of its adapter's update that the merge keeps. None if nothing is merged."""
         return self._survival.share if self._survival else None
@@ -279,6 +288,14 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
         if triggers and not own and "data.trigger" not in stated:
             config = config.with_values({"data.trigger": triggers[0]})
         model = Model(candidate, options, pipeline, source, config, trained, adapter, strength)
+        if (
+            options.as_used
+            and trained
+            and not (candidate.is_lora or candidate.is_base or is_student(trained))
+        ):
+            own_bases = (base for base in models if base.candidate.is_base)
+            if base := next(filter(model.is_tuned_from, own_bases), None):
+                model = model.sampling_as(base)
         models.append(model)
     return models
 

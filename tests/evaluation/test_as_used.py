@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -219,6 +220,29 @@ def test_a_whole_run_is_judged_unless_it_is_a_base(run, wan, clips, bf16_file, o
     assert torch.equal(weight(plain.at_strength(0)), weight(plain_base))
 
 
+def test_a_runs_turbo_adapter_is_on_every_model_or_on_none(wan, clips, opened, tmp_path):
+    fast = turbo.write(wan, tmp_path / "turbo.safetensors")
+    few = [f"sampling.loras={fast}", "diffusion.sample_steps=4", "diffusion.sample_guidance=1"]
+    whole = train(wan, clips, tmp_path / "whole", *few, "train.steps=1")
+
+    def samplers(*names, **flags):
+        options = Options(None, tmp_path / "eval", ["train.device=cpu"], **flags)
+        found = open_models(candidates(list(map(str, names)), options), options)
+        return [(steps_of(model), len(model.pipeline.stage_loras.loras)) for model in found]
+
+    assert samplers(whole, all_checkpoints=True) == [(4, 1), (4, 1)]
+    assert samplers(wan, whole, all_checkpoints=True) == [(50, 0), (50, 0)]
+    assert samplers(whole, config=Path("wan2.1-t2v-1.3b")) == [(50, 0), (50, 0)]
+    assert samplers(wan, whole) == [(50, 0), (4, 1)]
+
+
+def test_a_config_of_another_family_or_for_distilling_is_refused(run, wan, opened):
+    with pytest.raises(UserError, match="sampler of a ltx2 model, and this is a wan model"):
+        opened(wan, run, config={"preset": "ltx-2.3"})
+    with pytest.raises(UserError, match="give its run as the base"):
+        opened(wan, run, config={"preset": "distill", "from_pretrained": wan})
+
+
 def test_a_student_brings_its_steps_to_every_model(run, wan, clips, opened, tmp_path):
     distill = ["recipe=distill", "distill.steps=2", "distill.teacher_steps=2", "lora.rank=2"]
     student = train(wan, clips, tmp_path / "student", *distill, "train.steps=1")
@@ -308,7 +332,6 @@ def test_an_imported_workflow_judges_on_its_own_files(
     assert tuned.survival() == pytest.approx(1, abs=0.1) and tuned.is_tuned_from(base)
 
 
-@exhaustive
 def test_two_ranks_judge_as_one_does(run, wan, features, tmp_path):
     config = {"diffusion": {"sample_steps": 2}, "predictor": {"quantize": "fp8"}}
     words = ["eval", wan, run, "--all-checkpoints", "--config", write(tmp_path / "c.yaml", config)]
@@ -321,3 +344,10 @@ def test_two_ranks_judge_as_one_does(run, wan, features, tmp_path):
     for ours, theirs in zip(one["models"], two["models"], strict=True):
         for name in ("val_loss", "motion"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4)
+    assert one["verdict"]["answer"] == two["verdict"]["answer"]
+    assert len(two["verdict"]["judged"]) >= 3
+    for ours, theirs in zip(one["verdict"]["judged"], two["verdict"]["judged"], strict=True):
+        assert (ours["status"], ours["prompts"]) == (theirs["status"], theirs["prompts"])
+        assert ours["figures"].keys() == theirs["figures"].keys()
+        for name, figure in ours["figures"].items():
+            assert theirs["figures"][name]["value"] == pytest.approx(figure["value"], abs=1e-3)
