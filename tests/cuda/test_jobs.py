@@ -1,5 +1,7 @@
 """Every family, recipe and command, tiny, through CUDA's real dispatch and argument checks."""
 
+import json
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -137,10 +139,15 @@ def test_graphs_replace_most_launches(jobs, name, lora):
     assert last.launches < eager.launches / 2
 
 
-def test_an_evaluation_merges_into_quantised_streamed_weights(jobs, features, tmp_path):
-    succeeds(*jobs.train("lora", "card", EAGER, "train.steps=1", "preview=null"))
-    succeeds(*jobs.evaluate_as_used(features, tmp_path / "eval"), EAGER)
-    assert len(list((tmp_path / "eval/samples").iterdir())) >= 2
+def test_a_verdict_merges_into_quantised_streamed_weights(jobs, features, tmp_path):
+    pytest.importorskip("cv2")
+    two = ["train.steps=2", "checkpoint.every=1", "preview=null"]
+    succeeds(*jobs.train("lora", "card", EAGER, *two))
+    words = jobs.evaluate_as_used(features, tmp_path / "eval")
+    succeeds(*words, "--all-checkpoints", "--samples", 2, "--max-prompts", 2, EAGER)
+    verdict = json.loads((tmp_path / "eval/report.json").read_text())["verdict"]
+    assert {row["model"] for row in verdict["judged"]} == {0, 1, 2}
+    assert json.loads((tmp_path / "card/lora/verdict.json").read_text())["judged"] == [1, 2]
 
 
 def test_the_other_commands_run(jobs, features, tmp_path, monkeypatch):
