@@ -53,6 +53,7 @@ def record_verdict(verdict: Mapping[str, Any], entrants: Sequence[Entrant]) -> s
             answer=verdict["answer"],
             judged=sorted({checkpoint.manifest.step for checkpoint in checkpoints.values()}),
             leader=_leader(entrants[own[0]], leaders[own[0]]) if own else None,
+            tied=[checkpoints[n].manifest.step for n in own] if verdict["outcome"] == "tie" else [],
         )
         try:
             _store(run, record)

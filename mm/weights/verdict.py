@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mm.common.errors import UserError
+from mm.common.errors import UserError, some
 from mm.common.files import MIB
 from mm.common.memo import digest_of
 from mm.common.migrations import refuse_newer_format
@@ -21,8 +21,10 @@ from mm.common.runs import (
     followed,
     is_checkpoint,
     is_run,
+    list_checkpoints,
     split_best,
     split_ema,
+    step_of,
 )
 from mm.common.terminal import command_line
 from mm.common.text import read_json
@@ -74,8 +76,9 @@ class Verdict(BaseModel):
     format_version: int
     outcome: Literal["winner", "tie", "none", "other"]  # "other": the best is not of this run
     answer: str
-    judged: list[int]  # the steps of this run that took part
+    judged: list[int] = Field(min_length=1)  # the steps of this run that took part
     leader: Leader | None
+    tied: list[int] = []  # the steps of this run that are in a tie
 
     @property
     def winner(self) -> Leader | None:
@@ -124,9 +127,12 @@ def _choose(run: Path, key: str, ema: bool) -> tuple[Path, bool]:
     folder = leader.folder_in(run) if leader else None
     if verdict and verdict.winner and folder:
         log.info("%s@best is %s", run, _describe_winner(verdict, folder, ema))
+        if later := [c.name for c in list_checkpoints(run) if step_of(c) > max(verdict.judged)]:
+            log.warning("That verdict did not judge %s. mm eval can compare them.", some(later, 3))
         return folder, verdict.winner.ema
     why = _why_no_winner(verdict)
-    if is_checkpoint(lowest := followed(run / CHECKPOINTS / BEST)):
+    lowest = followed(run / CHECKPOINTS / BEST)
+    if is_checkpoint(lowest) and not (folder and _lost_to_a_tie(verdict, lowest)):
         log.log(
             logging.WARNING if verdict else logging.INFO,
             "%s@best is %s, which is checkpoints/best: it has the lowest val_loss. %s",
@@ -137,12 +143,17 @@ def _choose(run: Path, key: str, ema: bool) -> tuple[Path, bool]:
         weights = _weights(folder, leader.ema or ema)
         log.warning("%s@best is %s, which only leads a tie. %s", run, weights, why)
         return folder, leader.ema
-    command = ["mm", "eval", "BASE", str(run), "--all-checkpoints", "--data", "CLIPS"]
+    command = ["mm", "eval", str(run), "--all-checkpoints"]
     raise UserError(
         f"{key}: {run} has no best checkpoint. {why} There is no checkpoints/best either. Name a "
         f"checkpoint in {run / CHECKPOINTS}, or get a verdict on all of them: "
-        f"{command_line([*command, '--output', 'report'])}"
+        f"{command_line(command)}"
     )
+
+
+def _lost_to_a_tie(verdict: Verdict | None, checkpoint: Path) -> bool:
+    step = step_of(checkpoint.resolve())
+    return bool(verdict and verdict.tied and step in verdict.judged and step not in verdict.tied)
 
 
 def _weights(folder: Path, ema: bool) -> str:

@@ -137,7 +137,7 @@ def test_the_marks_go_together_and_the_run_may_move(wan, fox, choose, tmp_path, 
 
 @slow
 def test_without_a_winner_it_says_what_the_verdict_was(fox, choose, caplog):
-    with pytest.raises(mm.UserError, match="No verdict has judged.*mm eval BASE .* --all-checkp"):
+    with pytest.raises(mm.UserError, match="No verdict has judged.*mm eval .* --all-checkp"):
         named(f"{fox}@best")
     choose([2])
     assert choose([]) is None
@@ -149,6 +149,15 @@ def test_without_a_winner_it_says_what_the_verdict_was(fox, choose, caplog):
     (fox / "checkpoints/best").write_text("step-000001")
     assert named(f"{fox}@best") == (1, False)
     assert "checkpoints/best: it has the lowest val_loss. The last verdict was a tie" in caplog.text
+    (fox / "checkpoints/best").write_text("step-000003")  # The verdict found it worse than both.
+    assert named(f"{fox}@best") == (2, False)
+
+
+def test_it_says_which_later_checkpoints_the_verdict_has_not_seen(fox, choose, caplog):
+    choose([1])
+    assert named(f"{fox}@best") == (1, False) and "did not judge" not in caplog.text
+    choose([1], among=(1, 2))
+    assert named(f"{fox}@best") == (1, False) and "did not judge step-000003" in caplog.text
 
 
 @slow
