@@ -80,6 +80,11 @@ def is_eval_folder(folder: Path) -> bool:
     return folder.name == EVAL and is_run(folder.parent)
 
 
+def holds_samples(folder: Path) -> bool:
+    """Whether mm eval has begun to write videos there. Its cache comes before its checks."""
+    return (folder / "cache").is_dir() and (folder / "samples").is_dir()
+
+
 def followed(path: Path) -> Path:
     """The checkpoint that the file `best` names. Any other path stays as it is."""
     if path.name == BEST and os.path.isfile(path):

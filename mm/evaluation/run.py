@@ -12,7 +12,7 @@ from mm.common.errors import UserError
 from mm.common.files import write_json
 from mm.common.outputs import Ledger
 from mm.common.progress import Progress, silent
-from mm.common.runs import is_eval_folder
+from mm.common.runs import holds_samples, is_eval_folder
 from mm.distributed.world import connect
 from mm.evaluation import report, samples
 from mm.evaluation.clips import Prompt
@@ -25,7 +25,7 @@ from mm.evaluation.recording import Entrant, record_verdict
 from mm.evaluation.verdict.answer import verdict_of
 from mm.evaluation.verdict.ranking import ranked
 from mm.evaluation.verdict.trial import Outcome, Trial, can_try
-from mm.evaluation.workspace import Workspace
+from mm.evaluation.workspace import CACHE, Workspace
 from mm.media.base import Media
 
 log = logging.getLogger(__name__)
@@ -53,12 +53,11 @@ def evaluate(
 
 
 def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> None:
-    trained_on = (
-        dataset.path for model in models for data in model.data for dataset in data.datasets
-    )
-    for path in filter(None, (options.data, options.train_data, *trained_on)):
-        is_inside = options.output.resolve().is_relative_to(Path(path).resolve())
-        if is_inside and not is_eval_folder(options.output):
+    sections = (data for model in models for data in (*model.data, model.config.data))
+    datasets = (dataset.path for data in sections for dataset in data.datasets)
+    output = options.output.resolve()
+    for path in filter(None, (options.train_data, *datasets)):
+        if output.is_relative_to(folder := Path(path).resolve()) and not _is_hidden(output, folder):
             raise UserError(
                 f"--output: {options.output} is inside the dataset {path}, where its videos would "
                 "count as clips. Choose another folder."
@@ -66,6 +65,15 @@ def _check_output(models: Sequence[Model], options: Options, ledger: Ledger) -> 
     ledger.check(
         *(options.output / name for name in (REPORT, PAGE, f"{samples.VIDEOS}/prompts.json"))
     )
+
+
+def _is_hidden(output: Path, dataset: Path) -> bool:
+    """Whether it is a run's own folder for reports, which this dataset passes over."""
+    if output == dataset or not is_eval_folder(output):
+        return False
+    # In a run that is its own dataset, a folder of that name may hold the user's clips.
+    is_new = all(path.name == CACHE for path in output.glob("*"))
+    return output.parent != dataset or is_new or holds_samples(output)
 
 
 def _check_parts(models: Sequence[Model]) -> None:

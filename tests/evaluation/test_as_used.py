@@ -101,6 +101,18 @@ def test_the_command_needs_neither_data_nor_output(run, wan, features, tmp_path)
     assert "eval" not in contents(run)[0]
 
 
+def test_no_report_goes_among_the_users_clips(run, held_out, features, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("eval"))
+    own = shutil.copytree(held_out, copy / "eval")
+    before = [sorted(folder.iterdir()) for folder in (own, held_out)]
+    for words in (["--data", own], ["--data", copy], ["--output", held_out / "report"]):
+        assert main(list(map(str, ["eval", copy, *words, "--features", features, *QUICK]))) == 2
+        assert "is inside the dataset" in capsys.readouterr().err
+    assert [sorted(folder.iterdir()) for folder in (own, held_out)] == before
+    assert main(["eval", str(copy), "--all-checkpoints", "--data", str(copy)]) == 2
+    assert "is inside the dataset" in capsys.readouterr().err and "eval" in contents(copy)[0]
+
+
 def test_each_checkpoint_is_its_exported_file_on_the_runs_own_base(run, opened, tmp_path):
     base, first, last = opened(run, all_checkpoints=True)
     assert (base.checkpoint, base.has_adapter, base.survival()) == (None, False, None)

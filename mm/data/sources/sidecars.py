@@ -12,7 +12,17 @@ from mm.common.errors import UserError, first_line
 from mm.common.memo import digest_of
 from mm.common.names import composed, folded
 from mm.common.outputs import LEDGER
-from mm.common.runs import CHECKPOINTS, CONFIG, EVAL, LOCK, METRICS, PREPARED, RUN_FILES, is_run
+from mm.common.runs import (
+    CHECKPOINTS,
+    CONFIG,
+    EVAL,
+    LOCK,
+    METRICS,
+    PREPARED,
+    RUN_FILES,
+    holds_samples,
+    is_run,
+)
 from mm.common.text import EncodingError, read_text
 from mm.config.datasets import DatasetConfig
 from mm.data.sources.columns import Columns, as_captions
@@ -60,7 +70,7 @@ def contents(folder: Path) -> tuple[list[str], list[str], bool]:
 
     def data(names: set[str]) -> list[str]:
         outputs = set(filter(RUN_FILES.fullmatch, names)) if written else set()
-        if EVAL in outputs and not (run and (folder / EVAL / "cache").is_dir()):
+        if EVAL in outputs and not (run and holds_samples(folder / EVAL)):
             outputs.remove(EVAL)  # A dataset may have a split of that name.
         return sorted(name for name in names - outputs if not is_litter(name))
 
