@@ -78,7 +78,7 @@ def test_stills_and_clips_become_one_lora(wan, footage, features, hub, tmp_path,
         (tmp_path / "runs/character/previews/step-000002-prompts.json").read_text()
     )
     assert previews["captions"][0] == "zxq walks along a beach"
-    assert runs.metrics(tmp_path / "runs/character")[1]["preserve_loss"] > 0
+    assert runs.metrics(tmp_path / "runs/character")[1]["motion_loss"] > 0
     verdict = json.loads((tmp_path / "runs/character/eval/report.json").read_text())["verdict"]
     assert {"likeness", "drift"} <= verdict["figures"].keys()
     assert len(frames_of("character.mp4")) > 1
