@@ -85,11 +85,14 @@ def _leaders(verdict: Mapping[str, Any], entrants: Sequence[Entrant]) -> dict[in
 def _leader(entrant: Entrant, strength: float) -> Leader:
     _, checkpoint, settings, config, loras = entrant
     assert checkpoint
+    base = config.spec.predictor.from_pretrained
+    is_elsewhere = checkpoint.lora and base != checkpoint.predictor.from_pretrained
     return Leader(
         step=checkpoint.manifest.step,
         files=digest_of(checkpoint.manifest.files),
         ema=checkpoint.ema,
         strength=strength,
+        base=base if is_elsewhere else None,
         sampling=sampling_of(config, settings.steps, settings.guidance, loras),
     )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mm.common.errors import some
 from mm.common.runs import CHECKPOINTS
 from mm.evaluation.clips import Prompt
+from mm.evaluation.deployment import Deployment
 from mm.evaluation.metrics import METRICS, Figures
 from mm.evaluation.models import Model
 from mm.evaluation.samples import VIDEOS, safe_name
@@ -52,6 +53,28 @@ def notes_on(models: Sequence[Model], prompts: Sequence[Prompt], framing: Framin
             "does not train on. So it does not rank these models."
         )
     return notes
+
+
+def notes_on_the_base(models: Sequence[Model]) -> list[str]:
+    """For a verdict against the first model."""
+    base, notes = models[0], []
+    if base.candidate.is_base and Deployment(base.options).names_weights:
+        weights = base.source.config.spec.predictor.from_pretrained
+        notes.append(f"The base is {weights}, as {base.options.config} says.")
+    if len(set(map(_sampler, models))) > 1:
+        notes.append(
+            "The models sample with different steps, guidance or sampling.loras, and the verdict "
+            "includes what those change. With --merge, all have the base's."
+        )
+    return notes
+
+
+def _sampler(model: Model) -> str:
+    config = model.pipeline.config
+    steps, guidance = config.spec.sampling_defaults()
+    given = model.candidate
+    guidance = guidance if given.guidance is None else given.guidance
+    return repr([given.steps or steps, guidance, config.sampling.loras])
 
 
 def _have_plain_loss(models: Sequence[Model]) -> bool:

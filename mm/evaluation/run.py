@@ -99,6 +99,7 @@ class Evaluation:
             *material.notes,
             *report.notes_on_training(material.trained, material.has_held_out, has_trial),
             *report.notes_on(models, self._prompts, material.framing),
+            *(report.notes_on_the_base(models) if has_trial else ()),
         ]
         for note in self._notes:
             log.warning("%s", note)

@@ -56,6 +56,8 @@ def usage(source: ModelSource, merged: bool) -> str | None:
         rows.append(("Strength", f"{strength:g}" + (" (training's is 1)" if strength != 1 else "")))
     elif strength != 1:
         log.warning("It is merged at strength 1, and was judged at %g.", strength)
+    if leader and leader.base:
+        rows.append(("Judged on", leader.base))
     if leader:
         rows += _rows(leader.sampling)
     else:

@@ -55,6 +55,7 @@ class Leader(BaseModel):
     files: str  # a digest, which tells it from a later checkpoint of the same step
     ema: bool
     strength: float
+    base: str | None = None  # the weights that its adapter went on, unless it trained on those
     sampling: Sampling
 
     def matches(self, manifest: Manifest) -> bool:

@@ -20,6 +20,7 @@ from mm.evaluation.clips import Scanner
 from mm.evaluation.losses import validation_losses
 from mm.evaluation.models import open_models
 from mm.evaluation.options import Options
+from mm.evaluation.report import notes_on_the_base
 from mm.evaluation.workspace import Workspace
 from tests.support import installations, media, models, pipelines, runs, single_files, turbo
 from tests.support.subsets import in_ci
@@ -134,6 +135,7 @@ def test_a_bf16_file_rounds_the_update_away(run, wan, bf16_file, opened, tmp_pat
     before = load_file(bf16_file)[f"{LAYER}.weight"].float()
     update = update_in(export(run, tmp_path / "own.safetensors"))
     assert torch.equal(weight(base), before)
+    assert notes_on_the_base([base, tuned])[0].startswith(f"The base is {bf16_file}")
     for model, strength in ((tuned, 1), (tuned.at_strength(300), 300)):
         expected = (before + strength * update).bfloat16().float()
         assert (weight(model) != expected).float().mean() < 0.002  # where a tie falls
@@ -246,6 +248,8 @@ def test_a_runs_turbo_adapter_is_on_every_model_or_on_none(wan, clips, opened, t
     assert samplers(wan, whole, all_checkpoints=True) == [(50, 0), (50, 0)]
     assert samplers(whole, config=Path("wan2.1-t2v-1.3b")) == [(50, 0), (50, 0)]
     assert samplers(wan, whole) == [(50, 0), (4, 1)]
+    assert "different steps" in notes_on_the_base(opened(wan, whole))[0]
+    assert not notes_on_the_base(opened(wan, whole, merge=True))
 
 
 def test_a_config_of_another_family_or_for_distilling_is_refused(run, wan, opened):

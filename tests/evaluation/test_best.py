@@ -103,7 +103,7 @@ def test_the_winner_is_exported_beside_other_files_with_how_to_use_it(
     assert "is step-000002, which the last verdict chose" in err
     said = " ".join(out.split())
     assert "Trigger: ohwx Strength: 0.8 (training's is 1) Steps: 4 Guidance: 1.5" in said
-    assert f"With: {turbo} at strength 0.5" in said
+    assert f"With: {turbo} at strength 0.5" in said and "Judged on" not in said
     written = folder.parent / "my fox.safetensors"
     after = {path: path.is_file() and path.read_bytes() for path in folder.parent.iterdir()}
     assert after == before | {written: written.read_bytes()}
@@ -115,6 +115,13 @@ def test_the_winner_is_exported_beside_other_files_with_how_to_use_it(
     assert "chose step-000002 instead" in capsys.readouterr().out
     words = ["export", str(fox), f"sampling.loras={turbo}:0.5", "--output", str(turbo)]
     assert main(words) == 2 and "is also an input" in capsys.readouterr().err
+
+
+def test_the_export_names_another_base_that_its_steps_are_for(wan, fox, choose, tmp_path, capsys):
+    other = shutil.copytree(wan, tmp_path / "other")
+    choose([2], keys=[f"from_pretrained={other}"])
+    export(f"{fox}@best", tmp_path / "fox.safetensors")
+    assert f"Judged on: {other} Steps: 4" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_marks_go_together_and_the_run_may_move(wan, fox, choose, tmp_path, monkeypatch):
