@@ -82,8 +82,11 @@ def clips_per_step(config: Config) -> int:
 def check_preserve(config: Config) -> None:
     preserve = config.preserve
     if not preserve.weight:
-        if preserve.class_word and "preserve.weight" not in config.stated_keys():
-            log.warning("This run keeps its preserve.weight=0, so preserve.class_word is not used.")
+        if preserve.class_word:  # The 0 may come from a run, or from a copy of its config.
+            log.warning(
+                "preserve.weight is 0, so preserve.class_word is not used. To use it, set "
+                "preserve.weight=1."
+            )
         return
     if "preserve" not in recipe_of(config).sections or config.data.pairs:
         what = f"recipe={config.recipe}{' on pairs' if config.data.pairs else ''}"

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import mm
+from mm.common.runs import CONFIG
 from mm.config.schema import RawConfig
 from mm.loading import resolve
 from mm.nn.features import by_name
@@ -293,7 +294,14 @@ def test_a_run_from_before_the_keys_resumes_without_the_loss(job, monkeypatch, c
         patch.setattr(resolve, "complete_preserve", lambda *_: None)
         mm.train(job, "lora.rank=2", "data.trigger=zxq", "train.steps=1")
     run = mm.train(job, "train.steps=2", "preserve.class_word=dog")
-    assert held_curve(run) == [None, None] and "keeps its preserve.weight=0" in caplog.text
+    assert held_curve(run) == [None, None] and "class_word is not used" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_class_word_added_to_a_runs_config_is_not_ignored_in_silence(job, tmp_path, caplog):
+    run = mm.train(job, "lora.rank=2", "data.trigger=zxq", "train.steps=1")
+    mm.train(run / CONFIG, "preserve.class_word=dog", f"train.output_dir={tmp_path}/second")
+    assert "class_word is not used. To use it, set preserve.weight=1" in caplog.text
 
 
 @pytest.mark.slow
