@@ -1,7 +1,10 @@
 """`preserve` together with each type of adapter, chosen blocks, dropout and a training adapter."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 
 import mm
 from tests.support import loss_masks, media, runs, turbo
@@ -66,3 +69,14 @@ def test_two_ranks_train_on_stills_as_one_process(on_stills, tmp_path, kind, bot
     one = mm.train(on_stills, f"train.output_dir={tmp_path}/one")
     runs.succeed_on_ranks(2, ["train", *on_stills, *split, "train.recompute=full"])
     np.testing.assert_allclose(curves(tmp_path / "run"), curves(one), rtol=1e-3, atol=1e-9)
+
+
+@pytest.mark.exhaustive
+def test_compiled_blocks_tell_the_base_from_the_adapted_model(on_stills, tmp_path, monkeypatch):
+    """The same blocks run with neither adapter, with the training one alone, and with both."""
+    on_stills += ["train.recompute=selective"]
+    eager = mm.train(on_stills, f"train.output_dir={tmp_path}/eager")
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    run = mm.train(on_stills, "train.compile=true")
+    np.testing.assert_allclose(curves(run), curves(eager), rtol=1e-3, atol=1e-9)
