@@ -96,6 +96,11 @@ class TrainingData:
         found = (self._by_clips.get(run.manifest.data) for run in runs)
         return [dataset for dataset in found if dataset is not None]
 
+    @property
+    def began_from_scratch(self) -> bool:
+        """Whether a model began from random weights, so that its captions are all that it knows."""
+        return any(not run.predictor.from_pretrained for run in self._runs)
+
     @staticmethod
     def _named(path: Path, held: Dataset, scanner: Scanner) -> Dataset:
         frames, height, width = held.config.shapes[0]

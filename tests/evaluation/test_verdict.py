@@ -156,3 +156,21 @@ def test_a_run_on_stills_with_nothing_held_out_is_judged_on_new_prompts(judge, w
     assert "judged on new prompts" in verdict["reasons"][-1]
     prompts = [row["prompt"] for row in verdict["videos"] if row["kind"] == "subject"]
     assert all(text.startswith("a zxq ball ") and "room" not in text for text in prompts)
+
+
+def test_a_base_from_scratch_is_asked_only_for_words_that_it_knows(judge, wan, tmp_path):
+    clips = write_clips(tmp_path / "clips", range(4))
+    job = [f"data.path={clips}", f"train.output_dir={tmp_path / 'base'}", "data.trigger=blue"]
+    base = mm.train(
+        pipelines.SMALL_JOB,
+        f"from_pretrained={wan}",
+        "predictor.from_pretrained=null",
+        job,
+        SIZE,
+        "train.steps=1",
+    )
+    run = train(base, clips, tmp_path / "tuned", 1)
+    verdict = judge([Behaviour()], "--max-prompts", 4, folder=run)
+    prompts = {row["prompt"] for row in verdict["videos"] if row["kind"] == "subject"}
+    assert prompts == {f"a zxq ball moves {way}" for way in WAYS}
+    assert "judged on the captions with new seeds" in verdict["reasons"][-2]

@@ -145,11 +145,17 @@ def _merits(label: str, result: Result[Entrant]) -> str:
 def _caveats(trial: Trial, result: Result[Entrant]) -> list[str]:
     caveats = []
     if not trial.has_held_out:
-        prompts = "new prompts" if trial.prompts.are_new else "your prompts"
+        prompts = "your prompts" if trial.options.prompts else "the captions with new seeds"
+        prompts = "new prompts" if trial.prompts.are_new else prompts
         caveats.append(
             f"No clip is held out from training, so likeness is judged on {prompts}, against the "
             "training clips, and there is no held-out loss."
         )
+        if not (trial.prompts.are_new or trial.options.prompts):
+            caveats.append(
+                "The base trained from scratch, and may know no other words than its captions'. "
+                "To judge on new prompts that it understands, give them as --prompts."
+            )
     if result.learned == LOSS_FALL:
         caveats.append(
             "No model's frames look more like the real clips than the base's, so they are judged "

@@ -54,7 +54,8 @@ def prompts_of_trial(material: Material, tuned: Model) -> Prompts:
     options, held = material.options, material.held
     trigger = tuned.config.data.trigger
     clips = [prompt.clip for prompt in material.prompts]
-    are_new = not (material.has_held_out or options.prompts)
+    # A model that trained from scratch may draw noise for words that it has never read.
+    are_new = not (material.has_held_out or options.prompts or material.training.began_from_scratch)
     listed = material.prompts
     if are_new:
         captions = [prompt.text for prompt in listed]

@@ -90,6 +90,7 @@ class Trial:
 
     def __init__(self, models: Sequence[Model], material: Material) -> None:
         self._material = material
+        self.options = material.options
         self.entrants = [Entrant(number, model) for number, model in enumerate(models)]
         self._base, *self._tuned = self.entrants
         lead = self._tuned[0].model
@@ -106,14 +107,14 @@ class Trial:
 
     def run(self) -> Outcome:
         count = len(self.prompts.subject)
-        rounds = rounds_up_to(count) if self._material.options.all_checkpoints else [count]
+        rounds = rounds_up_to(count) if self.options.all_checkpoints else [count]
         # The one further comparison in each round covers the base and the other strength.
         level = corrected_level((len(self._tuned) + 1) * len(rounds))
         result = race(self._tuned, self._judge, rounds, LIKENESS, level)
         self._find_failures_in_use(result)
         if self._shows_in_the_loss_alone(result):
             result = race(self._tuned, self._judge, rounds, LOSS_FALL, level)
-        if self._material.options.all_checkpoints:
+        if self.options.all_checkpoints:
             self._try_another_strength(result)
         return Outcome(self._base, result)
 
