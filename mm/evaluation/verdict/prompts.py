@@ -90,21 +90,26 @@ def _distinct_first(prompts: Sequence[Prompt]) -> list[Prompt]:
 
 
 def _new_prompts(captions: Sequence[str], tuned: Model) -> list[str]:
-    """The run's preview prompts, and scenes for the words with which all its captions begin."""
-    trigger = tuned.config.data.trigger
+    """The run's preview prompts, and then new scenes."""
+    previews = (tuned.trained_with.get("preview") or {}).get("prompts") or []
+    scenes = in_new_scenes(captions, tuned.config.data.trigger)
+    return [*(text for text in previews if text not in captions), *scenes]
+
+
+def in_new_scenes(captions: Sequence[str], trigger: str | None) -> list[str]:
+    """Each scene follows the words with which all captions begin, or else the trigger."""
+    if not trigger:  # Any word of a caption may be the subject's name.
+        pairs = zip(cycle(captions), _SCENES)
+        return [f"{caption.rstrip(' ,.')}, {scene}" for caption, scene in pairs]
     captions = [caption for caption in captions if names_subject(caption, trigger)] or captions
     places = zip(*(caption.split() for caption in captions), strict=False)
     words = [place[0] for place in takewhile(lambda place: len(set(place)) == 1, places)]
-    if len(set(captions)) == 1 and trigger and len(words) > 4:  # That is the whole of its scene.
+    if len(set(captions)) == 1 and len(words) > 4:  # That is the whole of its scene.
         words = []
     while words and words[-1].lower() in _LOOSE_ENDS:
         words.pop()
-    subject = " ".join(words).rstrip(",.")
-    if trigger:
-        subject = with_class_word(subject, [trigger], "[trigger]") or "[trigger]"
-    scenes = [f"{subject} {scene}" for scene in _SCENES] if subject else list(_OTHER_SUBJECTS)
-    previews = (tuned.trained_with.get("preview") or {}).get("prompts") or []
-    return [*(text for text in previews if text not in captions), *scenes]
+    subject = with_class_word(" ".join(words).rstrip(",."), [trigger], "[trigger]") or "[trigger]"
+    return [f"{subject} {scene}" for scene in _SCENES]
 
 
 def _other_texts(
