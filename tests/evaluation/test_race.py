@@ -72,3 +72,12 @@ def test_a_score_is_the_likeness_times_each_factor_and_has_both_errors():
     # Only the eight clips vary, and the factor's slope is 0.5 / 0.8. Student's t for 7 is 2.365.
     error = 0.8 * 0.5 * 0.625 * 0.1 / 7**0.5
     assert score.over(None).margin_at(0.95) == pytest.approx(2.365 * error, rel=1e-3)
+
+
+def test_a_score_takes_sound_from_only_some_of_the_clips():
+    sound = mean(0.4 + 0.1 * np.resize([1, -1], 8), np.arange(8))
+    figures = {LIKENESS: mean(np.ones(6), np.arange(6)), "sound_fit": sound}
+    score = score_of(figures | {"picture_fit": mean(np.ones(10), np.arange(10))}, LIKENESS)
+    assert score.value == pytest.approx(0.75)
+    error = 0.625 * 0.1 / 7**0.5
+    assert score.over(None).margin_at(0.95) == pytest.approx(2.365 * error, rel=0.02)

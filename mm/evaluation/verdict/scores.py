@@ -111,4 +111,12 @@ def score_of(figures: Figures, learned: str) -> Score:
 
 
 def _product(factors: list[Estimate]) -> Estimate:
-    return combined(lambda *values: np.prod(values, axis=0), *(factors or [_CERTAIN]))
+    """Only some clips may have sound. Leaving out one of the others changes nothing for it."""
+    factors = factors or [_CERTAIN]
+    groups = max(len(factor.left_out) for factor in factors)
+
+    def padded(factor: Estimate) -> Estimate:
+        rest = np.full(groups - len(factor.left_out), factor.value)
+        return factor._replace(left_out=np.append(factor.left_out, rest))
+
+    return combined(lambda *values: np.prod(values, axis=0), *map(padded, factors))
