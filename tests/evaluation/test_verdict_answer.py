@@ -1,6 +1,34 @@
 """The verdict's prompts and words, on made-up captions and figures."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from mm.evaluation.statistics import mean
+from mm.evaluation.verdict.faults import faults_of
 from mm.evaluation.verdict.prompts import in_new_scenes
+from mm.evaluation.verdict.race import race
+from mm.evaluation.verdict.scores import LIKENESS
+from mm.evaluation.verdict.trial import Entrant
+
+
+def raced(*checkpoints, noise=0.0):
+    """The entrants and the result, for a run's checkpoints that have these figures."""
+    entrants = [
+        Entrant(step, SimpleNamespace(name=str(step), checkpoint=Path("run", str(step)), step=step))
+        for step in range(1, len(checkpoints) + 1)
+    ]
+
+    def judge(left, count):
+        def figures(number):
+            errors = np.resize([noise, -noise], count) * (-1) ** number
+            values = checkpoints[number - 1].items()
+            return {name: mean(value + errors, np.arange(count)) for name, value in values}
+
+        return [figures(entrant.number) for entrant in left]
+
+    return entrants, race(entrants, judge, [12], LIKENESS, 0.95)
 
 
 def test_without_a_trigger_new_prompts_still_name_the_subject():
@@ -8,3 +36,12 @@ def test_without_a_trigger_new_prompts_still_name_the_subject():
     prompts = in_new_scenes(captions, None)
     assert all("Anna" in prompt and prompt not in captions for prompt in prompts)
     assert len(set(prompts)) == 12
+
+
+def test_a_poor_fit_is_overtraining_only_after_the_best_fit():
+    entrants, result = raced(*({LIKENESS: 0.8, "picture_fit": fit} for fit in (0.4, 1, -0.5)))
+    assert [[fault.text for fault in faults_of(entrant, result)] for entrant in entrants] == [
+        ["is undertrained: on held-out clips it gains 40% of what the best does."],
+        [],
+        ["is overtrained: its held-out loss for picture is above the base's."],
+    ]

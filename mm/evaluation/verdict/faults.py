@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from mm.evaluation.metrics import Figures
 from mm.evaluation.verdict.race import Result, Standing
-from mm.evaluation.verdict.scores import LEAST_LEARNED, LIKENESS, PENALTIES
+from mm.evaluation.verdict.scores import LEAST_LEARNED, LIKENESS, OVER_CLIPS, PENALTIES
 from mm.evaluation.verdict.trial import Entrant
 
 _AS_LIKE = 0.9  # of the leader's likeness
@@ -83,14 +84,18 @@ def _measured_faults(entrant: Entrant, result: Result[Entrant]) -> list[Fault]:
         found |= {costliest} if shares[costliest] < 1 else set()
     if "motion" in found:  # Frozen videos differ less, and fit moving clips worse.
         found -= {"diversity", "prompt_effect", "picture_fit"}
-    if "picture_fit" in found and not _is_past_its_best(entrant, result, shares[result.learned]):
-        found = (found - {"picture_fit"}) | {result.learned}
-
     faults = []
+    if "picture_fit" in found and not _is_past_its_best(entrant, result, shares[result.learned]):
+        found.remove("picture_fit")
+        if shares[result.learned] < _AS_LIKE:
+            found.add(result.learned)
+        elif result.learned not in found:
+            text = f"is undertrained: {_finding('picture_fit', figures)}."
+            faults.append((shares["picture_fit"], Fault("undertrained", text)))
     for name, head in _HEADS.items():
         causes = [cause for cause in _NAMES if _NAMES[cause] == name and cause in found]
         if causes:
-            findings = (_FINDINGS[cause].format(percent(figures[cause].value)) for cause in causes)
+            findings = (_finding(cause, figures) for cause in causes)
             cost = math.prod(shares[cause] for cause in causes)
             faults.append((cost, Fault(name, f"{head}: {'; '.join(findings)}.")))
     if result.learned in found:
@@ -98,14 +103,22 @@ def _measured_faults(entrant: Entrant, result: Result[Entrant]) -> list[Fault]:
     return [fault for _, fault in sorted(faults)]
 
 
+def _finding(cause: str, figures: Figures) -> str:
+    value = figures[cause].value
+    if cause in OVER_CLIPS and value < 0:
+        return f"its held-out loss for {cause.removesuffix('_fit')} is above the base's"
+    return _FINDINGS[cause].format(percent(value))
+
+
 def _is_past_its_best(entrant: Entrant, result: Result[Entrant], learned: float) -> bool:
-    """Why it fits held-out clips badly: it looks like the subject, or came after a better fit."""
+    """Why it fits held-out clips badly: it came after the best fit, or has the likeness."""
     fits = {
         e: s.figures["picture_fit"].value
         for e, s in result.standings.items()
         if "picture_fit" in s.figures
     }
-    return learned >= _AS_LIKE or _is_later(entrant, max(fits, key=fits.__getitem__))
+    best = max(fits, key=fits.__getitem__)
+    return _is_later(entrant, best) or (learned >= _AS_LIKE and not _is_later(best, entrant))
 
 
 def _is_later(first: Entrant, second: Entrant) -> bool:
@@ -124,7 +137,10 @@ def _learned_less(entrant: Entrant, standing: Standing, result: Result[Entrant])
     )
     if not result.beats_base:
         return Fault("undertrained", f"is undertrained, or did not learn these clips: {finding}.")
-    finding += f", against {percent(standing.leader.factors[learned])} for the best"
+    best = percent(standing.leader.factors[learned])
+    finding += f", against {best} for the best"
+    if learned == LIKENESS and standing.prompts < result.leading.prompts:
+        finding += f" on the first {standing.prompts} prompts"
     if _is_later(entrant, result.left[0]):
         return Fault("overtrained", f"is overtrained: {finding}.")
     return Fault("undertrained", f"is undertrained: {finding}.")
