@@ -248,7 +248,8 @@ def evaluation(report: Mapping[str, Any]) -> str:
     from mm.evaluation import wording
 
     verdict = report["verdict"]
-    answer = [verdict["answer"], *(f"- {reason}" for reason in verdict["reasons"])]
+    reasons = (reason for reason in verdict["reasons"] if reason != verdict["answer"])
+    answer = [verdict["answer"], *(f"- {reason}" for reason in reasons)]
     if command := report.get("export_command"):
         answer.append(f"{wording.export_heading(report)}: {command}")
     shown = ("val_loss", "distance", "diversity", "nearest_distance")

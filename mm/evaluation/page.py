@@ -78,7 +78,8 @@ def _answer(report: Report) -> Iterator[str]:
     verdict = report["verdict"]
     yield f'<p class="answer {escape(verdict["outcome"])}">{escape(verdict["answer"])}</p>'
     yield '<ul class="reasons">'
-    yield from (f"<li>{escape(reason)}</li>" for reason in verdict["reasons"])
+    reasons = (reason for reason in verdict["reasons"] if reason != verdict["answer"])
+    yield from (f"<li>{escape(reason)}</li>" for reason in reasons)
     yield "</ul>"
     if command := report.get("export_command"):
         yield f"<p>{wording.export_heading(report)}: <code>{escape(command)}</code></p>"

@@ -123,10 +123,12 @@ def test_equal_checkpoints_are_tied(judge):
     assert "cannot be told apart" in verdict["answer"]
 
 
-def test_frozen_and_untrained_checkpoints_are_no_better_than_the_base(judge):
+def test_frozen_and_untrained_checkpoints_are_no_better_than_the_base(judge, capsys):
     verdict = judge([BASE, Behaviour(travel=0)], "--max-prompts", 8)
     assert (verdict["best"], verdict["answer"]) == (None, "None is better than the base.")
     assert first_faults(verdict) == ["undertrained", "motion"]
+    for shown in (capsys.readouterr().out, (verdict["run"] / "eval/index.html").read_text("utf-8")):
+        assert shown.count(verdict["answer"]) == 1
 
 
 @pytest.mark.exhaustive

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from mm.evaluation.options import Options
 from mm.evaluation.statistics import mean
+from mm.evaluation.verdict.answer import how_to_get
 from mm.evaluation.verdict.faults import faults_of
 from mm.evaluation.verdict.prompts import in_new_scenes
 from mm.evaluation.verdict.race import race
@@ -45,3 +47,10 @@ def test_a_poor_fit_is_overtraining_only_after_the_best_fit():
         [],
         ["is overtrained: its held-out loss for picture is above the base's."],
     ]
+
+
+def test_a_tie_advises_only_flags_that_are_missing_and_allowed():
+    plain, rounds = Options(None, Path()), Options(None, Path(), all_checkpoints=True, samples=10)
+    assert how_to_get(50, plain).endswith("with --all-checkpoints --max-prompts 50.")
+    assert how_to_get(1000, rounds).endswith("with --max-prompts 1000.")
+    assert "--" not in how_to_get(2001, plain) + how_to_get(1001, rounds)

@@ -6,6 +6,7 @@ from typing import Any
 
 from mm.common.errors import some
 from mm.evaluation.clips import Prompt
+from mm.evaluation.options import MAX_PROMPTS, MAX_VIDEOS, Options
 from mm.evaluation.statistics import Estimate
 from mm.evaluation.verdict.faults import Fault, faults_of, percent
 from mm.evaluation.verdict.race import SMALLEST_LEAD, Result
@@ -114,13 +115,19 @@ def _answer(trial: Trial, outcome: Outcome, labels: Sequence[str]) -> dict[str, 
         answer += f" They are within {SMALLEST_LEAD:.0%} of each other, so take any of them."
     elif more:
         videos = len(trial.prompts.subject[0].seeds) + len(trial.prompts.others[:1])
-        answer += (
-            f" About {more * videos} more videos of each would tell: add --all-checkpoints "
-            f"--max-prompts {prompts + more}."
-        )
+        answer += f" About {more * videos} more videos of each would tell"
+        answer += how_to_get(prompts + more, trial.options)
     else:
         answer += " It takes more held-out clips, or at least two prompts, to tell."
     return verdict_with(answer, outcome="tie", tied=[e.model.name for e in tied], more_prompts=more)
+
+
+def how_to_get(prompts: int, options: Options) -> str:
+    """The end of a sentence."""
+    if prompts > min(MAX_PROMPTS, MAX_VIDEOS // options.samples):
+        return ", which is more than one evaluation takes. Choose by the videos."
+    flag = "" if options.all_checkpoints else "--all-checkpoints "
+    return f": run it again with {flag}--max-prompts {prompts}."
 
 
 def _merits(label: str, result: Result[Entrant]) -> str:
