@@ -285,7 +285,7 @@ def open_models(chosen: Sequence[Candidate], options: Options) -> list[Model]:
             sized = bool(own) or alike
             config = data_settings.with_data(pipeline.config, manifest, sized, stated, clips)
             triggers = _triggers_in_files(candidate, source, pipeline)
-        if triggers and not own and "data.trigger" not in stated:
+        if triggers and not trained and "data.trigger" not in stated:
             config = config.with_values({"data.trigger": triggers[0]})
         model = Model(candidate, options, pipeline, source, config, trained, adapter, strength)
         if (

@@ -161,3 +161,12 @@ def test_what_a_run_hands_on_keeps_its_trigger_and_its_clips(
 
     later = train(wan, held_out, tmp_path / "later", f"lora.from_pretrained={run}")
     assert evaluate(own_clips, later)[0]["models"][0]["val_loss"] is None
+
+
+def test_a_file_on_a_run_keeps_its_trigger(wan, own_clips, held_out, evaluate, tmp_path):
+    job = [f"from_pretrained={wan}", f"data.path={own_clips}", f"train.output_dir={tmp_path}/base"]
+    base = mm.train(pipelines.SMALL_JOB, job, "train.steps=1")
+    run = train(base, own_clips, tmp_path / "run", "data.trigger=zwx")
+    assert main(["export", str(run), "--output", f"{tmp_path}/lora.safetensors"]) == 0
+    _, made = evaluate(held_out, base, tmp_path / "lora.safetensors", "validation.max_clips=1")
+    assert any(prompt.startswith("zwx ") for prompt, _ in made)
