@@ -11,8 +11,8 @@ from mm.evaluation.verdict.answer import how_to_get
 from mm.evaluation.verdict.faults import faults_of
 from mm.evaluation.verdict.prompts import in_new_scenes
 from mm.evaluation.verdict.race import race
-from mm.evaluation.verdict.scores import LIKENESS
-from mm.evaluation.verdict.trial import Entrant
+from mm.evaluation.verdict.scores import LIKENESS, LOSS_FALL
+from mm.evaluation.verdict.trial import Entrant, Trial
 
 
 def raced(*checkpoints, noise=0.0):
@@ -54,3 +54,12 @@ def test_a_tie_advises_only_flags_that_are_missing_and_allowed():
     assert how_to_get(50, plain).endswith("with --all-checkpoints --max-prompts 50.")
     assert how_to_get(1000, rounds).endswith("with --max-prompts 1000.")
     assert "--" not in how_to_get(2001, plain) + how_to_get(1001, rounds)
+
+
+def test_an_early_checkpoint_that_is_rounded_away_leaves_the_others_their_loss():
+    (early, late), result = raced(*({LIKENESS: 0, LOSS_FALL: fall} for fall in (0, 0.2)))
+    trial = SimpleNamespace(_tuned=[early, late])
+    early.survival, late.survival = 0.5, 0.99
+    assert Trial._shows_in_the_loss_alone(trial, result)
+    late.survival = 0.5
+    assert not Trial._shows_in_the_loss_alone(trial, result)

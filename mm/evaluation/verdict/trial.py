@@ -214,11 +214,12 @@ class Trial:
     def _shows_in_the_loss_alone(self, result: Result[Entrant]) -> bool:
         """A LoRA of a movement or a voice changes no single frame."""
         found = [standing.figures for standing in result.standings.values()]
+        merged = [s.figures for e, s in result.standings.items() if not e.is_rounded_away]
         return (
             all(own[LIKENESS].value < LEAST_LEARNED[LIKENESS] for own in found)
             and all(LOSS_FALL in own for own in found)
-            and any(own[LOSS_FALL].value >= LEAST_LEARNED[LOSS_FALL] for own in found)
-            and not any(e.as_trained is not None or e.is_rounded_away for e in self._tuned)
+            and any(own[LOSS_FALL].value >= LEAST_LEARNED[LOSS_FALL] for own in merged)
+            and all(entrant.as_trained is None for entrant in self._tuned)
         )
 
     def _try_another_strength(self, result: Result[Entrant]) -> None:
