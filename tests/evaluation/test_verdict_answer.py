@@ -63,3 +63,11 @@ def test_an_early_checkpoint_that_is_rounded_away_leaves_the_others_their_loss()
     assert Trial._shows_in_the_loss_alone(trial, result)
     late.survival = 0.5
     assert not Trial._shows_in_the_loss_alone(trial, result)
+
+
+def test_a_failure_in_use_names_what_was_lost():
+    (frozen, unlike), result = raced({LIKENESS: 0.8, "motion": 0}, {LIKENESS: 0.01, "motion": 1})
+    frozen.as_trained = unlike.as_trained = 0.8
+    in_use, motion = faults_of(frozen, result)
+    assert (in_use.name, motion.name) == ("deployment", "motion") and "likeness" not in in_use.text
+    assert faults_of(unlike, result)[0].text.endswith("80% there and 1% here.")

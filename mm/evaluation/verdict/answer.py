@@ -66,7 +66,8 @@ def verdict_of(
 
     verdict = _answer(trial, outcome, labels)
     reasons = [_merits(label(result.left[0]), result) if result.beats_base else verdict["answer"]]
-    for entrant in sorted(named, key=lambda e: e not in result.left):
+    # A failure in use explains why the rest of its run looks undertrained.
+    for entrant in sorted(named, key=lambda e: (e.as_trained is None, e not in result.left)):
         reasons += [f"{label(entrant)} {fault.text}" for fault in faults[entrant][:2]]
     verdict["reasons"] = reasons + _caveats(trial, result)
 

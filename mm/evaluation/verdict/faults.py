@@ -23,7 +23,7 @@ _FINDINGS = {
     "motion": "its videos move only {} as much as they should",
     "sound": "it keeps only {} of the base's loudness or clarity",
     "sound_fit": "on held-out sound it gains {} of what the best does",
-    "drift": "without the trigger, other subjects drift {} of the way towards yours",
+    "drift": "other subjects drift {} of the way towards yours",
     "copying": "{} of its videos copy a training clip",
     "diversity": "two seeds differ only {} as much as they should",
     "prompt_effect": "the prompt has only {} of its effect on the base",
@@ -57,12 +57,12 @@ def faults_of(entrant: Entrant, result: Result[Entrant]) -> list[Fault]:
             return [Fault("merge", text)]
         return [Fault("merge", text), *_measured_faults(entrant, result)]
     if entrant.as_trained is not None:
-        likeness = percent(result.standings[entrant].figures[LIKENESS].value)
-        text = (
-            "works as it trained, but is broken with the base, turbo adapter or steps that you "
-            f"use: its likeness is {percent(entrant.as_trained)} there and {likeness} here."
-        )
-        return [Fault("deployment", text)]
+        likeness = result.standings[entrant].figures[LIKENESS].value
+        text = "works as it trained, but is broken with your base, turbo adapter or steps"
+        if likeness >= _AS_LIKE * entrant.as_trained:  # It lost something else.
+            return [Fault("deployment", f"{text}."), *_measured_faults(entrant, result)]
+        there, here = percent(entrant.as_trained), percent(likeness)
+        return [Fault("deployment", f"{text}: its likeness is {there} there and {here} here.")]
     return _measured_faults(entrant, result)
 
 
