@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from mm.evaluation.options import Options
 from mm.evaluation.statistics import mean
@@ -71,3 +72,10 @@ def test_a_failure_in_use_names_what_was_lost():
     in_use, motion = faults_of(frozen, result)
     assert (in_use.name, motion.name) == ("deployment", "motion") and "likeness" not in in_use.text
     assert faults_of(unlike, result)[0].text.endswith("80% there and 1% here.")
+
+
+@pytest.mark.parametrize(("noise", "by_loss"), [(0.05, False), (0.3, True)])
+def test_a_likeness_within_noise_leaves_the_verdict_to_the_loss(noise, by_loss):
+    # On twelve prompts, the margin is 2.2 / sqrt(11) of the noise: 0.03 and 0.2.
+    entrants, result = raced({LIKENESS: 0.1, LOSS_FALL: 0.2}, noise=noise)
+    assert Trial._shows_in_the_loss_alone(SimpleNamespace(_tuned=entrants), result) == by_loss

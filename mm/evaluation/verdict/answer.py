@@ -166,9 +166,9 @@ def _caveats(trial: Trial, result: Result[Entrant]) -> list[str]:
             )
     if result.learned == LOSS_FALL:
         caveats.append(
-            "No model's frames look more like the real clips than the base's, so they are judged "
-            "by their held-out loss. That suits a movement or a voice. A character or a style is "
-            "undertrained."
+            "No model's frames look more like the real clips than the base's, beyond noise, so "
+            "they are judged by their held-out loss. That suits a movement or a voice. A character "
+            "or a style is undertrained."
         )
     return caveats
 

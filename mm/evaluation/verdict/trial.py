@@ -17,7 +17,7 @@ from mm.evaluation.material import Material, Sampled
 from mm.evaluation.measuring import Row
 from mm.evaluation.metrics import Figures, Measured
 from mm.evaluation.models import Model, about
-from mm.evaluation.statistics import LEVEL
+from mm.evaluation.statistics import LEVEL, Estimate
 from mm.evaluation.verdict import figures
 from mm.evaluation.verdict.copies import TrainingClips
 from mm.evaluation.verdict.prompts import names_subject, prompts_of_trial
@@ -216,7 +216,7 @@ class Trial:
         found = [standing.figures for standing in result.standings.values()]
         merged = [s.figures for e, s in result.standings.items() if not e.is_rounded_away]
         return (
-            all(own[LIKENESS].value < LEAST_LEARNED[LIKENESS] for own in found)
+            not any(_has_gained(own[LIKENESS]) for own in found)
             and all(LOSS_FALL in own for own in found)
             and any(own[LOSS_FALL].value >= LEAST_LEARNED[LOSS_FALL] for own in merged)
             and all(entrant.as_trained is None for entrant in self._tuned)
@@ -246,6 +246,11 @@ class Trial:
         if both.beats_base and clearly_leads(after, before, result.level):
             result.standings[entrant] = both.standings[entrant]
             result.left = [other]
+
+
+def _has_gained(likeness: Estimate) -> bool:
+    """One prompt says nothing of the noise, so its value is taken as it is."""
+    return likeness.value >= max(LEAST_LEARNED[LIKENESS], likeness.margin or 0)
 
 
 def _subject_rows(
