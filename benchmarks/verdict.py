@@ -8,6 +8,7 @@ the count starts at 100.
 """
 
 import argparse
+import gc
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -90,6 +91,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=100)
     a = parser.parse_args()
     logging.getLogger("mm").setLevel(logging.ERROR)
+    gc.freeze()  # Each model that is unloaded starts a collection.
     prompts = a.planted / "prompts.txt"
     captions = [balls.caption("[trigger]", way) for way in balls.DIRECTIONS]
     prompts.write_text("\n".join(captions * (PROMPTS // len(captions))), encoding="utf-8")

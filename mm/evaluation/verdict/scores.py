@@ -41,7 +41,7 @@ OVER_PROMPTS = {
     "diversity": Penalty(0.4, 0.0, 0.25),
     "prompt_effect": Penalty(0.4, 0.0, 0.25),
     "sound": Penalty(0.6, 0.0, 0.25),
-    "drift": Penalty(0.1, 0.5, 0.5),
+    "drift": Penalty(0.1, 0.5, 0.6),
     "copying": Penalty(0.2, 1.0, 0.5),
 }
 # These are the falls of the held-out losses, as shares of the largest fall of any model.
