@@ -114,7 +114,7 @@ def prompts_for(held: Dataset, clips: Sequence[int], options: Options) -> list[P
     return [p._replace(group=p.clip) for p in as_prompts(texts, held, clips, options)]
 
 
-def seeds_of(index: int, options: Options) -> list[int]:
+def _seeds_of(index: int, options: Options) -> list[int]:
     """Sample 0 of prompt i has the seed that `mm sample --prompts` gives line i."""
     return [options.seed + index + _SEEDS_APART * n for n in range(options.samples)]
 
@@ -129,7 +129,7 @@ def as_prompts(
             f"{MAX_PROMPTS} prompts and {MAX_VIDEOS} videos. Lower --max-prompts."
         )
     return [
-        Prompt(text, seeds_of(index, options), clips[index % len(clips)], len(held) + index)
+        Prompt(text, _seeds_of(index, options), clips[index % len(clips)], len(held) + index)
         for index, text in enumerate(texts)
     ]
 

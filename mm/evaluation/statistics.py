@@ -96,7 +96,9 @@ def energy_distance(
     return Estimate(float(values[-1]), values[:-1], fewest - 1)
 
 
-def mean_over_pairs(values: np.ndarray, groups: np.ndarray, counted: np.ndarray) -> Estimate | None:
+def mean_over_pairs(
+    values: np.ndarray, groups: np.ndarray, counted: np.ndarray | bool = True
+) -> Estimate | None:
     """Of a square matrix, over the pairs from different groups that are `counted`."""
     names = np.unique(groups)
     means = _between_groups(values, groups, groups, names, counted)

@@ -104,6 +104,8 @@ def test_each_fault_is_named_and_the_good_checkpoint_is_exported(judge, tmp_path
     faulty = [Behaviour(travel=0.2), Behaviour(loudness=0.1), Behaviour(leak=1)]
     verdict = judge([Behaviour(learned=0.3), Behaviour(), *faulty, Behaviour(copies=True)])
     assert first_faults(verdict) == ["undertrained", None, "motion", "sound", "leak", "overtrained"]
+    changes = {row["model"]: row["figures"].get("change") for row in verdict["judged"]}
+    assert changes[2]["value"] == 0 and changes[5]["value"] > 0.5
     assert verdict["best"].endswith("step-000002") and verdict["strength"] == 1
     assert capsys.readouterr().out.startswith("Take ")
     assert sum(row["prompts"] for row in verdict["judged"]) < 7 * 32 / 2

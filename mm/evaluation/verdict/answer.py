@@ -22,10 +22,12 @@ _FIGURES = {
     "prompt_effect": ("Prompt's effect kept", "How much two prompts differ, against the base."),
     "sound": ("Sound kept", "Its loudness or its clarity, whichever is less, against the base."),
     "drift": ("Drift of others", "How far others came towards the subject, without the trigger."),
+    "change": ("Change of others", "In any direction, over the distance between two of them."),
     "copying": ("Copies", "The share of its videos that copy a training clip."),
     "survival": ("Survives the merge", "The share of its update that the rounded weights keep."),
     "score": ("Score", "What it learned, less what it lost. The base has 0."),
 }
+_MUCH_CHANGED = 0.5  # of the distance between the videos of two other subjects
 _KEPT = {"motion": "motion", "diversity": "diversity", "sound": "sound"}
 
 
@@ -146,7 +148,9 @@ def _merits(label: str, result: Result[Entrant]) -> str:
     if kept:
         said.append(f"It keeps {', '.join(kept[:-1])}{' and ' if kept[1:] else ''}{kept[-1]}.")
     if "drift" in figures:
-        said.append(f"Other subjects drift by {percent(figures['drift'].value)}.")
+        said.append(f"Other subjects come {percent(figures['drift'].value)} of the way towards it.")
+    if "change" in figures and figures["change"].value > _MUCH_CHANGED:
+        said.append("Their videos differ much from the base's, so look at those too.")
     return " ".join(said)
 
 

@@ -49,6 +49,7 @@ def of_videos(
                 lambda own, before, end: (own - before) / np.maximum(end - before, _LEAST_WAY),
                 *(scale.of(videos.others), scale.of(base.others), likest),
             )
+            figures["change"] = _change(videos.others, base.others)
         if clips:
             copies = [clips.is_copied_by(video["thumbnails"]) for video in videos.subject.clips]
             figures["copying"] = mean(np.array(copies, float), videos.subject.groups)
@@ -78,6 +79,14 @@ class _LikenessScale:
         estimate = mean(_similarities(videos.clips) @ self._weights, videos.groups)
         assert estimate, "features are finite"
         return estimate
+
+
+def _change(others: Measured, base: Measured) -> Estimate | None:
+    """Their pixels' distance from the base's on the same seed, over that between two subjects."""
+    after, before = (videos.stacked("thumbnails").flatten(1) for videos in (others, base))
+    moved = mean((after - before).norm(dim=1).numpy(), base.groups)
+    apart = mean_over_pairs(torch.cdist(before, before).numpy(), base.groups)
+    return combined(np.divide, moved, apart) if moved and apart and apart.left_out.all() else None
 
 
 def _similarities(videos: Clips) -> np.ndarray:

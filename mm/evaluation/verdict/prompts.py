@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mm.common.triggers import filled_in, has_trigger_word, with_class_word
 from mm.data.dataset import Dataset
 from mm.data.order import shuffled
-from mm.evaluation.clips import USUAL_PROMPTS, Prompt, as_prompts, seeds_of
+from mm.evaluation.clips import USUAL_PROMPTS, Prompt, as_prompts
 from mm.evaluation.material import Material
 from mm.evaluation.models import Model
 from mm.sampling.files import read_prompts
@@ -65,8 +65,9 @@ def prompts_of_trial(material: Material, tuned: Model) -> Prompts:
     without_trigger = [prompt.text for prompt in listed if prompt not in subject]
     if options.all_checkpoints:  # A few prompts come round again, with new seeds.
         count = options.max_prompts or max(USUAL_PROMPTS, len(subject))
-        repeated = enumerate(islice(cycle(_distinct_first(subject)), count))
-        subject = [prompt._replace(seeds=seeds_of(index, options)) for index, prompt in repeated]
+        repeated = list(islice(cycle(_distinct_first(subject)), count))
+        seeded = as_prompts([prompt.text for prompt in repeated], held, clips, options)
+        subject = [old._replace(seeds=new.seeds) for old, new in zip(repeated, seeded, strict=True)]
     if material.is_conditioned(tuned):  # A clip's first frame or control shows the subject.
         return Prompts(subject, [], are_new)
     texts = _other_texts(material, tuned, subject, without_trigger)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -183,7 +184,9 @@ class Trial:
         enough = max(result.leading.score.value / 2, LEAST_LEARNED[LIKENESS])
         for entrant in self._suspects(result, enough):
             model = entrant.model.as_trained()
-            if not model:
+            # Its own base may be on some of the machines only.
+            is_everywhere = all(self._material.space.world.everywhere(partial(bool, model)))
+            if not (model and is_everywhere):
                 continue
             base = Entrant(0, self._base.model.as_trained(entrant.model) or self._base.model)
             (found,) = self._judge([Entrant(entrant.number, model)], count, base)
