@@ -272,5 +272,5 @@ def _verdict_table(report: Mapping[str, Any]) -> str:
             wording.judged_figure(judged, n, about["share"])[0] for n, about in figures.items()
         )
         rows.append((entry.label, *values, entry.standing))
-    heads = ("model", *(about["title"] for about in figures.values()), "verdict")
+    heads = ("model", *figures, "verdict")
     return table([heads, *rows]) if rows else ""

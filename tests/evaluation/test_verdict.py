@@ -15,7 +15,7 @@ from mm.demo import balls
 from mm.evaluation.samples import Videos
 from mm.media.audio import Sound
 from mm.media.writing import write_video
-from tests.support import pipelines
+from tests.support import families, models, pipelines
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("verdict")]
 
@@ -178,3 +178,49 @@ def test_a_base_from_scratch_is_asked_only_for_words_that_it_knows(judge, wan, t
     prompts = {row["prompt"] for row in verdict["videos"] if row["kind"] == "subject"}
     assert prompts == {f"a zxq ball moves {way}" for way in WAYS}
     assert "judged on the captions with new seeds" in verdict["reasons"][-2]
+
+
+def figures_of(base, run, features, data):
+    """The names of the figures that a short verdict on real samples has."""
+    words = ["--max-prompts", 4, "--steps", 1, "--features", features, "--data", data]
+    assert main([*map(str, ("eval", base, run, "--all-checkpoints", *words))]) == 0
+    verdict = json.loads((run / "eval/report.json").read_text())["verdict"]
+    assert verdict["best"] is None  # One small step teaches nothing.
+    return set(verdict["figures"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("case", "more", "has", "lacks"),
+    [
+        ("wan t2v", [], {"likeness", "drift", "picture_loss"}, {"survival", "sound_loss"}),
+        ("wan-i2v i2v", ["lora.rank=2"], {"likeness", "survival"}, {"drift"}),
+        ("a14b t2v", ["lora.type=lokr"], {"likeness", "drift", "survival"}, {"sound"}),
+        ("sd t2v", ["lora.type=dora", "data.frames=1"], {"likeness", "drift"}, {"motion"}),
+    ],
+    ids=["all weights", "first frames", "two experts", "stills"],
+)
+def test_each_kind_of_model_gets_its_figures(
+    job, saved, held_out, features, case, more, has, lacks
+):
+    case = families.Case(*case.split())
+    base = saved(case.model)
+    short = ["train.steps=1", "train.lr=1e-6", "data.trigger=zxq"]
+    found = figures_of(base, mm.train(job, case.settings(base), short, more), features, held_out)
+    assert has <= found and not lacks & found
+
+
+@pytest.mark.exhaustive
+def test_a_model_with_sound_gets_its_loss_and_its_loudness(saved, features, tmp_path):
+    for name, seeds in (("clips", range(2)), ("held-out", range(100, 103))):
+        (tmp_path / name).mkdir()
+        for seed in seeds:
+            wave = 0.3 * np.sin(np.arange(32_000) / (3 + seed), dtype=np.float32)
+            frames = np.concatenate([draw("red", way, seed) for way in WAYS[:3]])
+            path = tmp_path / name / f"{seed}.mp4"
+            write_video(path, frames, 8, sound=Sound(np.stack([wave] * 2), 16_000))
+            path.with_suffix(".txt").write_text(f"ball {seed}")
+    base = saved("ltx2")
+    short = ["lora.rank=2", "train.steps=1", "train.lr=1e-6", f"train.output_dir={tmp_path}/run"]
+    run = mm.train(models.every()["ltx2"].job(base, tmp_path / "clips"), short, "conditions=null")
+    assert {"sound", "sound_loss"} <= figures_of(base, run, features, tmp_path / "held-out")
