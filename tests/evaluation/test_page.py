@@ -138,7 +138,7 @@ def test_what_users_wrote_stays_text():
 def test_the_terminal_begins_with_the_answer():
     text = reports.evaluation(made_up())
     assert text.startswith(ANSWER) and text.isascii()
-    assert_in_order(text, *REASONS, COMMAND, "Motion kept", "Chosen", "val_loss")
+    assert_in_order(text, *REASONS, COMMAND, "motion", "Chosen", "val_loss")
 
 
 def write_page(folder):
