@@ -21,8 +21,7 @@ Each is a LoRA run for a new subject, a magenta ball with a white core. What is 
 Single pictures do not reliably stop this model's balls, so the stills are held as clips.
 `rounded` and `student` take a plug-in, whose adapter then starts a plain run of one idle step.
 `deployed.yaml` samples with the DMD2 student from a bf16 file, and `bf16.yaml` with the teacher.
-The student is a whole model. ComfyUI rounds once after adding all adapters, so a turbo adapter
-would dither the weights, and a small update would survive on average.
+The student is a whole model, and not a turbo adapter.
 """
 
 import argparse

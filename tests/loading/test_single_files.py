@@ -313,6 +313,8 @@ def test_a_wan_of_a_published_size_is_recognised_and_the_rest_is_asked_for(tiny,
         recognised(tmp_path, "predictor", tiny[1])
     stated = ("predictor.num_attention_heads=4", "ae.latent_channels=4")
     assert recognised(tmp_path, "predictor", tiny[1], *stated).attention_head_dim == 12
+    patch = {"predictor": {"patch_size": ["1", "2", "2"]}}  # YAML's numbers arrive as text.
+    assert recognised(tmp_path, "predictor", tiny[1], *stated, patch).patch_size == (1, 2, 2)
     with pytest.raises(mm.UserError, match="predictor.attention_head_dim=128, but|do not make"):
         mm.load_config(
             "wan2.1-t2v-14b", f"predictor.from_pretrained={tmp_path}/predictor.safetensors"
