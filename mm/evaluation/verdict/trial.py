@@ -45,6 +45,7 @@ _MOST_REFERENCES = 32
 _MOST_SEARCHED = 20_000  # captions, for the trigger
 _WEAKER, _STRONGER = 0.7, 1.25
 _DIAGNOSING_PROMPTS = 6
+_FEWEST_TO_DIAGNOSE = 3  # Fewer prove nothing, and these videos may take all of the base's steps.
 
 
 @dataclass(eq=False)
@@ -181,6 +182,8 @@ class Trial:
     def _find_failures_in_use(self, result: Result[Entrant]) -> None:
         """Samples a few models as they trained, where that may be what they lack."""
         count = min(_DIAGNOSING_PROMPTS, len(self.prompts.subject))
+        if count < _FEWEST_TO_DIAGNOSE:
+            return
         enough = max(result.leading.score.value / 2, LEAST_LEARNED[LIKENESS])
         for entrant in self._suspects(result, enough):
             model = entrant.model.as_trained()
