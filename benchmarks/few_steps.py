@@ -13,7 +13,7 @@ import demo_clips
 
 import mm
 from mm.evaluation import wording
-from mm.evaluation.models import Candidate
+from mm.evaluation.candidates import Candidate
 from mm.evaluation.options import Options
 from mm.evaluation.run import evaluate
 

@@ -20,9 +20,9 @@ from PIL import Image, ImageFilter
 
 from mm import device
 from mm.evaluation import wording
+from mm.evaluation.candidates import candidates
 from mm.evaluation.features import FeatureModel, pixel_changes
 from mm.evaluation.metrics import Measured, diversity, figures_of
-from mm.evaluation.models import candidates
 from mm.evaluation.options import FEATURES, Options
 from mm.evaluation.run import evaluate
 from mm.media.base import Framing, Media

@@ -19,7 +19,7 @@ import numpy as np
 import mm
 from mm.demo import balls
 from mm.evaluation import wording
-from mm.evaluation.models import candidates
+from mm.evaluation.candidates import candidates
 from mm.evaluation.options import Options
 from mm.evaluation.run import evaluate
 from mm.evaluation.statistics import mean

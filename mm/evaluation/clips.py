@@ -37,6 +37,12 @@ class Prompt(NamedTuple):
         return self.group == self.clip
 
 
+def needs_whole_clips(models: Sequence[Model], held: Dataset) -> bool:
+    """A still can start a video or be its reference, but it gives no control or last frame."""
+    given = {kind for model in models for kind in model.given_kinds(held.condition_counts())}
+    return not given <= {"first_frame", "reference"}
+
+
 def common_framing(models: Sequence[Model], held: Dataset) -> Framing:
     """The first model's proportions and rate, for as long as the shortest video lasts.
 
@@ -48,8 +54,7 @@ def common_framing(models: Sequence[Model], held: Dataset) -> Framing:
     seconds = min((frames - 1) / rate for (frames, _, _), rate in sizes)
     frames = 1 + math.floor(seconds * fps + 1e-6)
     lengths = held.seconds[held.seconds > 0]
-    given = {kind for model in models for kind in model.given_kinds(held.condition_counts())}
-    if len(lengths) and given <= {"first_frame", "reference"}:
+    if len(lengths) and not needs_whole_clips(models, held):
         frames = min(frames, math.ceil(float(np.median(lengths)) * fps - 1e-6))
     scale = min(1, _SIDE / min(height, width))
     return Framing(frames, round(height * scale), round(width * scale), fps)
@@ -98,10 +103,10 @@ def unmarked_rows(held: Dataset) -> Dataset:
 def real_clips(held: Dataset, framing: Framing, most: int) -> list[int]:
     """In a fixed random order, so that asking for more only adds to them."""
     order = shuffled(len(held), "fixed")
-    return order[lasting(held, framing)[order]][:most].tolist()
+    return order[_lasting(held, framing)[order]][:most].tolist()
 
 
-def lasting(dataset: Dataset, framing: Framing) -> np.ndarray:
+def _lasting(dataset: Dataset, framing: Framing) -> np.ndarray:
     return (dataset.seconds > (framing.frames - 1) / framing.fps) | (framing.frames == 1)
 
 
@@ -141,7 +146,7 @@ def training_clips(
     found, notes, whole = dict[Media, None](), [], True
     for dataset in datasets:  # they may list the same files
         order = shuffled(len(dataset), "copies")
-        order = order[lasting(dataset, framing)[order]]
+        order = order[_lasting(dataset, framing)[order]]
         found |= dict.fromkeys(dataset[clip].media for clip in order[:most].tolist())
         whole &= len(order) <= most
     every = list(found)

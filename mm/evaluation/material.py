@@ -54,8 +54,11 @@ class Material:
         if self.has_held_out:
             lasting = self._not_trained(lasting)
         chosen = lasting or self.unseen or any_length
-        if not lasting:
-            self._require_first_frames_alone(models)
+        if not lasting and (len(models) == 1 or clips.needs_whole_clips(models, held)):
+            raise UserError(
+                f"--data: no held-out clip lasts the {self.framing.frames} frames that the models "
+                "make. Set data.frames."
+            )
         prompts = clips.prompts_for(held, chosen, options)
         for model in models:
             with about(model.name), suppress(ClipError):  # such a clip is left out below
@@ -101,15 +104,6 @@ class Material:
                 raise UserError(f"{measured} Delete it, and it is made again.")
             measures.append(measured)
         return Sampled(videos.settings, videos.paths, measures, found)
-
-    def _require_first_frames_alone(self, models: Sequence[Model]) -> None:
-        """Stills can show a subject and start a video, but they give no control or last frame."""
-        given = {kind for m in models for kind in m.given_kinds(self.held.condition_counts())}
-        if len(models) == 1 or not given <= {"first_frame", "reference"}:
-            raise UserError(
-                f"--data: no held-out clip lasts the {self.framing.frames} frames that the models "
-                "make. Set data.frames."
-            )
 
     def _trained_clips(self, models: Sequence[Model], real: Sequence[int]) -> set[str]:
         """The names of those that would be measured against, and that any model trained on."""

@@ -16,9 +16,7 @@ from mm.config.data import DataConfig
 from mm.config.sources import Tree, merge_sources
 from mm.config.validation import validate
 from mm.evaluation import data_settings
-from mm.evaluation.candidates import Candidate as Candidate
-from mm.evaluation.candidates import candidates as candidates
-from mm.evaluation.candidates import find_run, is_student, started_from
+from mm.evaluation.candidates import Candidate, find_run, is_student, started_from
 from mm.evaluation.deployment import SIZE, Deployment, exported, with_sampler_of, without_judged
 from mm.evaluation.options import Options
 from mm.loading.config import Config
@@ -166,10 +164,6 @@ class Model:
     def survival(self) -> float | None:
         """The share of its adapter's update that the merge keeps. None if nothing is merged."""
         return self._survival.share if self._survival else None
-
-    def merge_noise(self) -> float | None:
-        """The norm of what the merge's rounding adds, over that of the update."""
-        return self._survival.noise if self._survival else None
 
     @cached_property
     def _survival(self) -> Survival | None:

@@ -15,10 +15,11 @@ from mm.common.progress import Progress, silent
 from mm.common.runs import holds_samples, is_eval_folder
 from mm.distributed.world import connect
 from mm.evaluation import report, samples
+from mm.evaluation.candidates import Candidate
 from mm.evaluation.clips import Prompt
 from mm.evaluation.material import Material, Sampled
 from mm.evaluation.metrics import Figures, Measured, diversity, figures_of
-from mm.evaluation.models import Candidate, Model, about, open_models
+from mm.evaluation.models import Model, about, open_models
 from mm.evaluation.options import Options
 from mm.evaluation.page import render
 from mm.evaluation.recording import Entrant, record_verdict

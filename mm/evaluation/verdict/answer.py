@@ -28,7 +28,7 @@ _FIGURES = {
     "score": ("Score", "What it learned, less what it lost. The base has 0."),
 }
 _MUCH_CHANGED = 0.5  # of the distance between the videos of two other subjects
-_KEPT = {"motion": "motion", "diversity": "diversity", "sound": "sound"}
+_KEPT = ("motion", "diversity", "sound")
 
 
 def verdict_with(answer: str, reasons: Sequence[str] = (), **values: Any) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _answer(trial: Trial, outcome: Outcome, labels: Sequence[str]) -> dict[str, 
         return verdict_with("None is better than the base.")
     tied = result.left if result.beats_base else [*result.left, base]
     names = ["the base" if entrant is base else labels[entrant.number] for entrant in tied]
-    answer = f"{some(names[:-1], 8)} and {names[-1]} cannot be told apart."
+    answer = cannot_be_told_apart(names)
     if result.beats_base:
         answer += f" {name} leads, and is better than the base."
     more = result.more_prompts()
@@ -123,6 +123,10 @@ def _answer(trial: Trial, outcome: Outcome, labels: Sequence[str]) -> dict[str, 
     else:
         answer += " It takes more held-out clips, or at least two prompts, to tell."
     return verdict_with(answer, outcome="tie", tied=[e.model.name for e in tied], more_prompts=more)
+
+
+def cannot_be_told_apart(labels: Sequence[str]) -> str:
+    return f"{some(labels[:-1], 8)} and {labels[-1]} cannot be told apart."
 
 
 def how_to_get(prompts: int, options: Options) -> str:
@@ -140,11 +144,7 @@ def _merits(label: str, result: Result[Entrant]) -> str:
         said = [f"{label} comes {likeness} of the way from the base's looks to the real clips'."]
     else:
         said = [f"{label} lowers the held-out loss by {percent(figures[LOSS_FALL].value)}."]
-    kept = [
-        f"{percent(min(1, figures[n].value))} of the {word}"
-        for n, word in _KEPT.items()
-        if n in figures
-    ]
+    kept = [f"{percent(figures[name].value)} of the {name}" for name in _KEPT if name in figures]
     if kept:
         said.append(f"It keeps {', '.join(kept[:-1])}{' and ' if kept[1:] else ''}{kept[-1]}.")
     if "drift" in figures:

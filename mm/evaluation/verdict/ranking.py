@@ -7,7 +7,7 @@ from typing import Any
 from mm.common.errors import some
 from mm.evaluation.metrics import METRICS
 from mm.evaluation.report import Result
-from mm.evaluation.verdict.answer import verdict_with
+from mm.evaluation.verdict.answer import cannot_be_told_apart, verdict_with
 from mm.evaluation.verdict.race import corrected_level
 
 
@@ -47,8 +47,7 @@ def ranked(
     if len(left) == 1:
         answer = f"Take {labels[left[0]]}. It is nearest to the held-out clips, by more than noise."
         return verdict_with(answer, reasons, best=names[0], outcome="winner")
-    tied = [labels[number] for number in left]
-    answer = f"{some(tied[:-1], 8)} and {tied[-1]} cannot be told apart."
+    answer = cannot_be_told_apart([labels[number] for number in left])
     more = None
     if growths and math.isfinite(max(growths)):
         more = max(1, math.ceil(prompts * (max(growths) - 1)))

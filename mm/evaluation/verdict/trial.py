@@ -135,9 +135,9 @@ class Trial:
         trained = [self._trained_on(entrant.model) for entrant in entrants]
         found = figures.of_videos(videos, start, self._references, trained)
         if with_losses and _recipe(self._base.model) != "distill":
-            every = [self._falls(entrant) for entrant in (*self._tuned, *entrants)]
+            falls = {entrant: self._falls(entrant) for entrant in (*self._tuned, *entrants)}
             for own, entrant in zip(found, entrants, strict=True):
-                own |= self._falls(entrant) | figures.fits(self._falls(entrant), every)
+                own |= falls[entrant] | figures.fits(falls[entrant], list(falls.values()))
         return found
 
     def _falls(self, entrant: Entrant) -> Figures:
